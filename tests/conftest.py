@@ -1,0 +1,21 @@
+"""Set-up shared by every end-to-end test."""
+
+import os
+
+import pytest
+
+# Servers are started while gRPC's threads run, and its fork handlers can hang the child.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+pytest.register_assert_rewrite("harness")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Adds to a failure's report the end of the log of each server that the test's fixtures started."""
+    report = yield
+    if report.failed:
+        for name, value in getattr(item, "funcargs", {}).items():
+            if hasattr(value, "log_tail"):
+                report.sections.append((f"log of `{name}`", value.log_tail()))
+    return report

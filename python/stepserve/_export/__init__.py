@@ -1,0 +1,1 @@
+"""The stages of `stepserve.export`; `api` runs them in order."""

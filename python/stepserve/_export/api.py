@@ -1,0 +1,170 @@
+"""`stepserve.export`: describe, link, save, check, publish."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import nn
+
+from .._options import ExportError, Input, Output, Start
+from .check import Checker
+from .devices import borrowed, choose_devices, on_device
+from .errors import explained, require_choice
+from .folder import staged
+from .formats import FORMATS, Format
+from .links import link
+from .manifest import write_manifest
+from .program import Program, describe
+from .settings import allowed_batch_sizes, choice, count, duration
+
+
+def export(
+    module: nn.Module,
+    example_inputs: object,
+    folder: str | PathLike[str],
+    feed: Mapping[str, str] | None = None,
+    *,
+    inputs: Mapping[str, Input] | None = None,
+    outputs: Mapping[str, Output | None] | None = None,
+    output_names: Sequence[str] | None = None,
+    start: Start | None = None,
+    format: Literal["aoti", "torchscript"] = "aoti",
+    device: str | torch.device | Sequence[str] | None = None,
+    check: bool = True,
+    tolerance: float | None = None,
+    max_batch: int | None = None,
+    batch_sizes: Sequence[int] | None = None,
+    mode: Literal["auto", "inference", "no_grad", "grad"] | None = None,
+    advertise: Literal["plain", "sequence", "decoupled"] | None = None,
+    max_wait: str | timedelta | None = None,
+    idle_timeout: str | timedelta | None = None,
+    stall_timeout: str | timedelta | None = None,
+    max_sequences: int | None = None,
+    max_steps: int | None = None,
+    ops: Sequence[str | PathLike[str]] = (),
+) -> Path:
+    """Writes `module`, one step of a loop, as a model folder that `stepserve serve` can load.
+
+    Tensors are named after the arguments of `forward` and the keys, fields and positions within them:
+    `x`, `state.h`, `frames.0`. The name of a container stands for all that it holds.
+
+    Args:
+        module: The step. It is exported in eval mode and left as it was.
+        example_inputs: A tuple of arguments, a dict of keyword arguments, or the only argument. Each
+            tensor has a batch axis, of any size. Anything else is saved as a constant.
+        folder: Where to write. An earlier export there is replaced once this one has succeeded.
+        feed: For each fed-back input, the output that becomes its next value. A list fed by one output
+            becomes one stacked input: the output is appended and the oldest entry drops out.
+        inputs: Manifest keys, by input.
+        outputs: Manifest keys, by output. None leaves that output out of the program.
+        output_names: A name for each returned tensor, or for each item of the returned tuple.
+        start: A module that runs once per sequence and gives inputs their first values.
+        format: "aoti" compiles with AOTInductor, for this kind of machine, in a minute or so.
+            "torchscript" traces in seconds.
+        device: "cpu", "cuda", or both for a program each. Defaults to where the module is.
+        check: Whether to test that rows are independent and that the saved program equals the module.
+        tolerance: The relative error that the check allows. Defaults to 1e-3 for float32.
+        max_batch: The most rows in one step. Defaults to 32, or to the largest of `batch_sizes`.
+        batch_sizes: The only batch sizes that the program is given.
+        mode, advertise, max_wait, idle_timeout, stall_timeout, max_sequences, max_steps: Written to the
+            manifest as they are.
+        ops: Libraries of custom operators, already loaded into this process. They are copied to `folder`.
+
+    Returns:
+        The folder.
+
+    Raises:
+        ExportError: With the cause and, where there is one, the fix.
+    """
+    require_choice("format", format, FORMATS)
+    sizes = allowed_batch_sizes(max_batch, batch_sizes)
+    settings = {
+        "max_batch": sizes[-1],
+        "batch_sizes": None if batch_sizes is None else sizes,
+        "mode": choice("mode", mode, "auto", "inference", "no_grad", "grad"),
+        "advertise": choice("advertise", advertise, "plain", "sequence", "decoupled"),
+        "max_wait": duration("max_wait", max_wait),
+        "idle_timeout": duration("idle_timeout", idle_timeout),
+        "stall_timeout": duration("stall_timeout", stall_timeout),
+        "max_sequences": count("max_sequences", max_sequences),
+        "max_steps": count("max_steps", max_steps),
+        "ops": [Path(library).name for library in ops] or None,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(borrowed(module))
+        devices = choose_devices(module, device)
+        programs = {
+            "model": describe(
+                module,
+                example_inputs,
+                inputs=inputs or {},
+                outputs=outputs or {},
+                output_names=output_names,
+                feed=feed or {},
+                batch_sizes=sizes,
+            )
+        }
+        if start is not None:
+            stack.enter_context(borrowed(start.module))
+            programs["start"] = _describe_start(start, sizes)
+        link(programs["model"], feed or {}, programs.get("start"))
+
+        staging = stack.enter_context(staged(Path(folder)))
+        for library in ops:
+            with explained("ops"):
+                shutil.copy(library, staging)
+        files = {
+            stem: _save(program, staging, stem, FORMATS[format], devices, check, tolerance)
+            for stem, program in programs.items()
+        }
+        write_manifest(staging, settings, programs["model"], programs.get("start"), files)
+    return Path(folder)
+
+
+def _describe_start(start: Start, batch_sizes: Sequence[int]) -> Program:
+    try:
+        return describe(
+            start.module,
+            start.example_inputs,
+            inputs=start.inputs or {},
+            outputs=start.outputs or {},
+            output_names=start.output_names,
+            feed={},
+            batch_sizes=batch_sizes,
+            is_start=True,
+        )
+    except ExportError as error:
+        raise ExportError(f"start: {error}") from error.__cause__
+
+
+def _save(
+    program: Program,
+    folder: Path,
+    stem: str,
+    format: Format,
+    devices: Sequence[torch.device],
+    check: bool,
+    tolerance: float | None,
+) -> str | dict[str, str]:
+    """Saves a program for each device, and returns the manifest's `program` key."""
+    files = {}
+    for device in devices:
+        name = f"{stem}.{device.type}{format.suffix}" if len(devices) > 1 else f"{stem}{format.suffix}"
+        placed = replace(program, flat=program.flat.around(on_device(program.flat.module, device)))
+        checker = Checker(placed, device, tolerance)
+        if check:
+            checker.check_module()
+        format.save(placed, device, folder / name)
+        if check:
+            with explained("the saved program does not load"):
+                saved = format.load(folder / name)
+            checker.check_saved(saved)
+        files[device.type] = name
+    return files if len(files) > 1 else files[devices[0].type]

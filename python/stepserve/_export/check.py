@@ -1,0 +1,148 @@
+"""Checks that a module is fit to serve, and that its saved program gives the same results."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._options import ExportError
+from .errors import explained
+from .formats import Runner
+from .program import Program
+from .samples import Batch, free_dimensions, program_inputs, sample
+from .specs import InputSpec, dtype_name, is_free
+
+_CHAINED_STEPS = 3
+_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, torch.float64: 1e-6}
+
+
+class Checker:
+    def __init__(self, program: Program, device: torch.device, tolerance: float | None) -> None:
+        self._program = program
+        self._device = device
+        self._tolerance = tolerance
+
+    def check_module(self) -> None:
+        """Runs before compiling, which is slow and cannot mend what this finds."""
+        eager, sizes = self._program.flat, self._program.batch_sizes
+        rows = next((rows for rows in sizes if rows >= 3), sizes[-1])
+        batch = sample(self._program.inputs, rows)
+        with explained(f"forward failed on a batch of {rows}"):
+            together = self._run(eager, batch)
+            if difference := self._difference(self._run(eager, batch), together):
+                raise ExportError(
+                    f"two runs on the same inputs differ: {difference}. Pass state in as an input with a "
+                    'feed, and noise as an input with fill="normal" or "uniform"; or pass check=False'
+                )
+            for row in sorted({0, 1, rows - 1}) if rows > 1 else ():
+                # Among copies of itself, since a batch of one row may not be allowed.
+                alone = self._run(eager, {name: x[[row] * sizes[0]] for name, x in batch.items()})
+                if difference := self._difference(_row(together, row), _row(alone, 0)):
+                    raise ExportError(
+                        f"a row's result depends on the other rows of its batch: {difference}. "
+                        "The server batches unrelated sequences, so keep rows apart or pass max_batch=1"
+                    )
+
+    def check_saved(self, saved: Runner) -> None:
+        for case, first, steps in self._cases():
+            batch: Batch | None = first
+            for step in range(steps):
+                if batch is None:
+                    break
+                where = f"{case}, step {step + 1}"
+                with explained(f"forward failed on {where}"):
+                    expected = self._run(self._program.flat, batch)
+                self._require_declared_shapes(expected, where)
+                advice = (
+                    "Python branches, loops and numbers that depend on a tensor or its size are saved as "
+                )
+                advice += "constants: use tensor operations such as torch.where."
+                with explained(f"the saved program failed on {where}", advice):
+                    actual = self._run(saved, batch)
+                if difference := self._difference(actual, expected):
+                    raise ExportError(
+                        f"the saved program differs from eager PyTorch on {where}: {difference}\n"
+                        f"{advice} If this is only rounding, raise `tolerance`."
+                    )
+                # Both go on from the same state, or a chaotic model would fail on rounding alone.
+                batch = self._advance(batch, actual)
+
+    def _cases(self) -> Iterator[tuple[str, Batch, int]]:
+        inputs, sizes = self._program.inputs, self._program.batch_sizes
+        steps = _CHAINED_STEPS if any(spec.feed or spec.options.fill for spec in inputs) else 1
+        small = sorted({sizes[0], sizes[min(2, len(sizes) - 1)]})
+        for rows in small:
+            yield f"a batch of {rows}", sample(inputs, rows), steps
+        if sizes[-1] not in small:
+            yield f"a batch of {sizes[-1]}", sample(inputs, sizes[-1]), 1
+        for label, free in free_dimensions(inputs).items():
+            for size, rows in {free.largest: small[0], free.other: small[-1]}.items():
+                yield f"a batch of {rows} with `{label}` at {size}", sample(inputs, rows, {label: size}), 1
+
+    def _run(self, runner: Runner, batch: Batch) -> Batch:
+        program = self._program
+        with torch.set_grad_enabled(program.differentiates):
+            values = runner(*program_inputs(program.inputs, batch, self._device))
+        return {
+            spec.name: value.detach().movedim(spec.batch_axis, 0).to("cpu", copy=True)
+            for spec, value in zip(program.outputs, values, strict=True)
+        }
+
+    def _advance(self, batch: Batch, outputs: Batch) -> Batch | None:
+        """The next step's inputs, or None where the server would end the sequence."""
+        program = self._program
+        if any(spec.options.done and outputs[spec.name].any() for spec in program.outputs):
+            return None
+        following = {spec.name: _next_value(spec, batch[spec.name], outputs) for spec in program.inputs}
+        return following if all(spec.allows(following[spec.name]) for spec in program.inputs) else None
+
+    def _require_declared_shapes(self, outputs: Batch, where: str) -> None:
+        for spec in self._program.outputs:
+            row = list(outputs[spec.name].shape[1:])
+            if len(row) != len(spec.shape) or any(
+                not is_free(a) and a != b for a, b in zip(spec.shape, row, strict=True)
+            ):
+                raise ExportError(
+                    f"output `{spec.name}`: expected rows of shape {spec.shape}, got {row} on {where}. "
+                    "An output's shape may depend on the shapes of the inputs, but not on their values"
+                )
+
+    def _difference(self, actual: Batch, expected: Batch) -> str | None:
+        for name, wanted in expected.items():
+            got = actual[name]
+            if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+                found, due = (f"{dtype_name(x.dtype)} {list(x.shape)}" for x in (got, wanted))
+                return f"output `{name}` is {found}, not {due}"
+            wrong = ~self._close(got, wanted)
+            if wrong.any():
+                return (
+                    f"output `{name}` in {int(wrong.sum())} of {wrong.numel()} elements, "
+                    f"such as {got[wrong][0].item():.6g} for {wanted[wrong][0].item():.6g}"
+                )
+        return None
+
+    def _close(self, got: Tensor, wanted: Tensor) -> Tensor:
+        if not wanted.is_floating_point():
+            return got == wanted
+        tolerance = _TOLERANCES[wanted.dtype] if self._tolerance is None else self._tolerance
+        # Rounding errors follow the size of the whole tensor, not of an element that is near zero.
+        sizes = wanted[wanted.isfinite() & (wanted != 0)].abs()
+        typical = max(sizes.median().item() if sizes.numel() else 0, 1e-3)
+        return torch.isclose(got, wanted, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+
+
+def _row(batch: Batch, row: int) -> Batch:
+    return {name: value[row] for name, value in batch.items()}
+
+
+def _next_value(spec: InputSpec, value: Tensor, outputs: Batch) -> Tensor:
+    if spec.options.fill == "step":
+        return value + 1
+    if spec.feed is None:
+        return value
+    fed = outputs[spec.feed]
+    if spec.window is None:
+        return fed
+    axis = spec.window + 1
+    joined = torch.cat([value, fed if fed.ndim == value.ndim else fed.unsqueeze(axis)], axis)
+    return joined.narrow(axis, -value.shape[axis], value.shape[axis])

@@ -1,0 +1,77 @@
+"""What is known about each tensor of a program. A value here leads with its batch axis, as on the wire."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._options import ExportError, Input, Output
+
+Shape = list[int | str]
+"""One row's shape. A free dimension is -1 or a name."""
+
+_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+
+
+@dataclass
+class InputSpec:
+    name: str
+    options: Input
+    example: Tensor
+    shape: Shape
+    max_shape: list[int]
+    stacked_from: object = None
+    """The list argument that this input stands for, if any."""
+    feed: str | None = None
+    window: int | None = None
+    init: str | Tensor | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.example.dtype
+
+    @property
+    def batch_axis(self) -> int:
+        """Where the saved program wants the batch."""
+        return self.options.batch_axis if self.stacked_from is None else 0
+
+    @property
+    def free(self) -> dict[int, str]:
+        """A label for each free axis of `shape`. Axes with the same label have the same size."""
+        return {
+            axis: size if isinstance(size, str) else f"{self.name}[{axis}]"
+            for axis, size in enumerate(self.shape)
+            if is_free(size)
+        }
+
+    def allows(self, value: Tensor) -> bool:
+        """Whether the server would pass `value` to the program."""
+        if any(size > bound for size, bound in zip(value.shape[1:], self.max_shape, strict=True)):
+            return False
+        if self.options.range is None:
+            return True
+        low, high = self.options.range
+        wide = value.double()
+        return not ((wide < low) | (wide > high)).any()
+
+
+@dataclass
+class OutputSpec:
+    name: str
+    options: Output
+    dtype: torch.dtype
+    shape: Shape
+    batch_axis: int
+
+
+def is_free(size: int | str) -> bool:
+    return isinstance(size, str) or size == -1
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def require_dtype(what: str, dtype: torch.dtype) -> None:
+    if dtype_name(dtype) not in _DTYPES:
+        raise ExportError(f"{what}: expected one of the dtypes {', '.join(_DTYPES)}, got {dtype_name(dtype)}")

@@ -1,0 +1,1 @@
+"""End-to-end tests of `stepserve serve`, with eager PyTorch as the oracle."""

@@ -1,0 +1,44 @@
+"""Readings of the server's metrics. Memory is released just after an answer is sent, so these wait."""
+
+import time
+
+from harness import wait_until
+
+MIB = 1 << 20
+
+
+def steady(read, pause=0.1):
+    """The value of `read()` once it has stopped changing."""
+
+    def twice():
+        first = read()
+        time.sleep(pause)
+        return [first] if read() == first else None
+
+    return wait_until(twice, "a reading to hold still")[0]
+
+
+def wait_for_value(read, expected, what):
+    try:
+        wait_until(lambda: read() == expected, what)
+    except AssertionError:
+        raise AssertionError(f"{what}: expected {expected}, got {read()}") from None
+
+
+def batches_run(server, model):
+    return server.metric("stepserve_batch_size_count", model=model)
+
+
+def rows_run(server, model):
+    return server.metric("stepserve_batch_size_sum", model=model)
+
+
+def wait_for_sequences(server, model, count):
+    wait_for_value(lambda: server.metric("stepserve_sequences_active", model=model), count, "live sequences")
+
+
+def wait_for_baseline(server, active_bytes):
+    """Nothing is live or waiting in any model, and tensor memory is back where it was."""
+    for gauge in ("stepserve_sequences_active", "stepserve_requests_waiting"):
+        wait_for_value(lambda gauge=gauge: server.metric(gauge), 0, gauge)
+    wait_for_value(server.active_bytes, active_bytes, "active bytes")

@@ -1,0 +1,195 @@
+"""From launch to exit: flags, readiness, health, tracing and the drain."""
+
+import contextlib
+import socket
+import tempfile
+import time
+
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from harness import PATIENCE, Server, run, wait_until
+
+from server.calls import Answer, Sequence, assert_names, assert_same, f32, fails, i64, infer
+from server.folders import write_model
+from server.gate import Gated
+from server.gauges import batches_run, steady, wait_for_sequences
+from server.programs import Clock, Counter, Reverse
+from server.refusals import refusal
+from server.wire import Wire, request
+
+ONE = {"add": f32([[1, 1]])}
+Health = health_pb2.HealthCheckResponse
+
+
+@pytest.fixture(scope="module")
+def models(folder, gate):
+    write_model(folder / "counter", Counter(), max_batch=4)
+    write_model(folder / "clock", Clock())
+    write_model(folder / "unbounded", Reverse("int64"))
+    gate.write_model(folder / "gate")
+
+
+@pytest.fixture(scope="module")
+def server_args():
+    return ["--threads", "3", "--log-level", "debug"]
+
+
+def check(wire, service):
+    health = health_pb2_grpc.HealthStub(wire.channel)
+    return health.Check(health_pb2.HealthCheckRequest(service=service), timeout=PATIENCE).status
+
+
+def watch(wire, service):
+    health = health_pb2_grpc.HealthStub(wire.channel)
+    return health.Watch(health_pb2.HealthCheckRequest(service=service), timeout=PATIENCE)
+
+
+def test_health_knows_readiness_and_liveness_and_nothing_else(client, wire):
+    assert (check(wire, ""), check(wire, "liveness")) == (Health.SERVING, Health.SERVING)
+    assert client.is_server_live() and client.is_server_ready()
+    with fails("NOT_FOUND"):
+        check(wire, "other")
+    assert next(watch(wire, "other")).status == Health.SERVICE_UNKNOWN
+
+
+def test_log_states_the_compute_threads(server):
+    assert {record["threads"] for record in server.log if "threads" in record} == {3}
+
+
+def test_integer_input_without_a_range_draws_a_warning(server):
+    warnings = [str(record) for record in server.log if record["level"] == "WARN" and "range" in str(record)]
+    assert len(warnings) == 1
+    assert_names(warnings[0], "unbounded", "x")
+
+
+@pytest.mark.parametrize("kind", ["unary", "stream"])
+def test_traceparent_puts_the_callers_trace_id_in_the_log(server, wire, kind):
+    trace_id = kind.encode().hex().ljust(32, "a")
+    headers = [("traceparent", f"00-{trace_id}-00f067aa0ba902b7-01")]
+    if kind == "unary":
+        wire.stub.ModelInfer(request("counter", ONE), metadata=headers)
+    else:
+        wire.stream(request("counter", ONE), headers=headers).finish()
+    wait_until(lambda: trace_id in server.log_text, "the trace id in the log")
+
+
+def test_malformed_traceparent_is_ignored(client):
+    assert_same(infer(client, "counter", ONE, headers={"traceparent": "00-zz"})["sum"], ONE["add"])
+
+
+def test_ready_means_warmed_with_the_manifests_example(gate, tmp_path):
+    ticket, module = gate.ticket(), Gated(gate.folder)
+    module.tensors = module.tensors.replace("per_step = true", 'example = "ticket.npy"')
+    model = gate.write_model(tmp_path / "gate", module, arrays={"ticket.npy": np.array(ticket)})
+    with contextlib.ExitStack() as stack:
+        with gate.held(ticket):
+            server = stack.enter_context(Server(model, wait=False))
+            wire, client = stack.enter_context(Wire(server)), server.client()
+            gate.wait_for(ticket)
+            assert (check(wire, ""), check(wire, "liveness")) == (Health.NOT_SERVING, Health.SERVING)
+            answers = client.is_server_live(), client.is_server_ready(), client.is_model_ready("gate")
+            assert answers == (True, False, False)
+            assert [model.state for model in client.get_model_repository_index().models] == ["LOADING"]
+            with fails("UNAVAILABLE"):
+                wire.infer(gate.request(0))
+        wait_until(lambda: check(wire, "") == Health.SERVING, "readiness")
+        assert gate.journal().count(ticket) >= 2
+        assert_same(wire.infer(gate.request(0))["passed"], i64([0]))
+
+
+def test_flags_can_come_from_the_environment_and_a_unix_socket_serves_too(models, folder):
+    # pytest's own folders can be too long for a socket's path.
+    with tempfile.TemporaryDirectory() as sockets:
+        address, env = f"unix:{sockets}/s", {"STEPSERVE_NAME": "renamed"}
+        with Server(folder / "counter", args=["--listen", address], env=env) as server:
+            with triton.InferenceServerClient(address) as local:
+                Sequence(local, "renamed", 1)(ONE)
+            assert_same(infer(server.client(), "renamed", sequence_id=1)["sum"], f32([[2, 2]]))
+            assert not server.client().is_model_ready("counter")
+
+
+@pytest.mark.parametrize(
+    ("flags", "word"),
+    [
+        (["--memory", "lots"], "--memory"),
+        (["--device", "abacus"], "--device"),
+        (["--device", "cuda:99"], "cuda"),
+        (["--threads", "0"], "--threads"),
+        (["--name", "one-of-many"], "--name"),
+    ],
+    ids=str,
+)
+def test_bad_flag_exits_with_two(models, folder, flags, word):
+    assert word in refusal(folder, *flags).lower()
+
+
+def test_address_in_use_is_named(server, folder):
+    result = run("serve", folder / "counter", "--listen", server.target, "--metrics", "127.0.0.1:0")
+    assert result.returncode == 2
+    assert_names(result.stderr, server.target)
+
+
+def test_drain_refuses_new_work_lets_live_sequences_finish_or_move_and_then_exits(models, folder, gate):
+    with Server(folder, args=["--drain-timeout", "1h"]) as server, Wire(server) as wire:
+        for id in ("finisher", "mover"):
+            Sequence(server.client(), "counter", id)(ONE)
+        readiness = watch(wire, "")
+        assert next(readiness).status == Health.SERVING
+
+        with gate.held(ticket := gate.ticket()):
+            rollout = wire.begin(gate.request(ticket, steps=3))
+            gate.wait_for(ticket)
+            server.terminate()
+            assert next(readiness).status == Health.NOT_SERVING
+        assert_same(Answer(rollout.result())["passed"], i64([[ticket] * 3]))
+
+        with Wire(server) as late:
+            assert (check(late, ""), check(late, "liveness")) == (Health.NOT_SERVING, Health.SERVING)
+            assert not server.client().is_server_ready()
+            for new in ({}, {"steps": 2}, {"sequence_id": "new", "sequence_start": True}):
+                with fails("UNAVAILABLE"):
+                    late.infer(request("counter", ONE, **new))
+            assert late.infer(request("counter", sequence_id="finisher", sequence_end=True))["sum"][0, 0] == 2
+            state = late.infer(
+                request("counter", sequence_id="mover", steps=0, return_state=True, sequence_end=True)
+            )
+            assert_same(state["total"], f32([[1, 1]]))
+        assert server.wait_for_exit() == 0
+
+
+def test_drain_timeout_fails_what_is_left_despite_silent_and_unread_connections(models, folder):
+    with Server(folder, args=["--drain-timeout", "1s"]) as server, Wire(server) as wire, Wire(server) as deaf:
+        host, port = server.target.split(":")
+        Sequence(server.client(), "counter", "idle")(ONE)
+        unread = deaf.stream(request("clock", steps=50_000))
+        wait_until(lambda: batches_run(server, "clock") > 0, "the stream to begin")
+        steady(lambda: batches_run(server, "clock"))
+        endless = {"steps": 10_000_000, "every": 10_000_000}
+        running = wire.begin(request("counter", ONE, sequence_id="busy", sequence_start=True, **endless))
+        wait_for_sequences(server, "counter", 2)
+        behind = wire.begin(request("counter", sequence_id="busy"))
+
+        with socket.create_connection((host, int(port))):
+            began = time.monotonic()
+            server.terminate()
+            with fails("ABORTED", "busy"):
+                running.result()
+            assert time.monotonic() - began >= 1
+            with fails("UNAVAILABLE", "busy"):
+                behind.result()
+            # Far beyond the flag, but short of its default and of the stall and idle timeouts.
+            assert server.wait_for_exit(timeout=20) == 0
+        unread.cancel()
+
+
+def test_drain_timeout_holds_even_when_a_step_never_returns(models, folder, gate):
+    with Server(folder / "gate", args=["--drain-timeout", "200ms"]) as server, Wire(server) as wire:
+        with gate.held(ticket := gate.ticket()):
+            stuck = wire.begin(gate.request(ticket))
+            gate.wait_for(ticket)
+            server.terminate()
+            assert server.wait_for_exit(timeout=20) == 0
+        with fails("UNAVAILABLE"):
+            stuck.result()

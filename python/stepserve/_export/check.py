@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .._options import ExportError
 from .errors import explained
-from .formats import Runner
-from .program import Program
+from .program import Program, Runner
 from .samples import Batch, free_dimensions, program_inputs, sample
 from .specs import InputSpec, dtype_name, is_free
 

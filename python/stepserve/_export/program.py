@@ -19,6 +19,9 @@ from .results import Results
 from .samples import Batch, program_inputs
 from .specs import InputSpec, OutputSpec
 
+Runner = Callable[..., Sequence[torch.Tensor]]
+"""A program as the server calls it, saved or not."""
+
 
 @dataclass
 class Program:

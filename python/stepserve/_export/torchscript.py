@@ -1,0 +1,71 @@
+"""Traces a program into TorchScript, and loads it back."""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .errors import explained
+from .program import Program, Runner
+from .samples import program_inputs, sample
+
+_VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"}
+
+
+def save(program: Program, device: torch.device, path: Path) -> None:
+    # Quick to run, but more than one row: code often takes a short cut there.
+    batch = sample(program.inputs, next((rows for rows in program.batch_sizes if rows > 1), 1))
+    flat = program.flat
+    with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled(program.differentiates):
+        warnings.simplefilter("always")
+        with explained("forward failed"), _ValueReads() as reads:
+            flat(*program_inputs(program.inputs, batch, device))
+        if program.differentiates:
+            advice = 'A trace cannot record autograd.grad. Make the module scriptable, or pass format="aoti".'
+            with explained("torch.jit.script failed", advice):
+                flat = flat.around(torch.jit.script(flat.module))
+        with explained("torch.jit.trace failed"):
+            inputs = program_inputs(program.inputs, batch, device)
+            torch.jit.trace(flat, inputs, check_trace=False).save(str(path))
+
+    # The tracer also warns wherever Python reads a size. The check varies sizes, but cannot try every value.
+    for file, line in sorted(reads.places & {(warning.filename, warning.lineno) for warning in caught}):
+        message = (
+            "this reads a tensor's value in Python, so the saved program always does what it did for the "
+            "example. Use tensor operations such as torch.where, or export a module from torch.jit.script"
+        )
+        warnings.warn_explicit(message, UserWarning, file, line)
+
+
+def load(path: Path) -> Runner:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*deprecated")
+        module = torch.jit.load(str(path))
+
+    def run(*tensors: Tensor) -> Any:
+        # Optimising for each new shape would take longer than the few runs of a check.
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return module(*tensors)
+
+    return run
+
+
+class _ValueReads(TorchFunctionMode):
+    """Notes each file and line that turns a tensor into a Python value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: set[tuple[str, int]] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if getattr(func, "__name__", None) in _VALUE_READS:
+            caller = sys._getframe(1)
+            self.places.add((caller.f_code.co_filename, caller.f_lineno))
+        return func(*args, **(kwargs or {}))

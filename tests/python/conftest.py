@@ -1,0 +1,32 @@
+import pytest
+import tomllib
+import torch
+
+import stepserve
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def export(folder):
+    """Exports a module, or a function as one, to `folder`, and returns the manifest with tensors by name."""
+
+    def run(step, example_inputs, **options):
+        if not isinstance(step, torch.nn.Module):
+            step = type("Step", (torch.nn.Module,), {"forward": staticmethod(step)})()
+        stepserve.export(step, example_inputs, folder, **{"format": "torchscript", **options})
+        manifest = tomllib.loads((folder / "model.toml").read_text())
+        for table in filter(None, (manifest, manifest.get("start"))):
+            for kind in ("input", "output"):
+                table[kind] = {tensor.pop("name"): tensor for tensor in table[kind]}
+        return manifest
+
+    return run

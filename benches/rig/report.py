@@ -1,0 +1,144 @@
+"""Samples from interleaved rounds, and the table that compares their medians with the goals."""
+
+import operator
+import os
+import platform
+import re
+import statistics
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from rig import CORES, ROOT, BenchError
+
+PAGE = ROOT / "docs/performance.md"
+
+T = TypeVar("T")
+
+
+def in_turn(contestants: Sequence[T], turn: int) -> list[T]:
+    """Rotates the order, so that nobody always follows the same neighbour."""
+    first = turn % len(contestants)
+    return [*contestants[first:], *contestants[:first]]
+
+
+class Samples:
+    """Values by measure and contestant."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def add(self, measure: str, contestant: str, value: float) -> None:
+        self._values[measure][contestant].append(value)
+        print(f"  {measure}, {contestant}: {number(value)}", file=sys.stderr)
+
+    def medians(self, measure: str) -> dict[str, float]:
+        return {name: statistics.median(values) for name, values in self._values[measure].items()}
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Bounds on the ratio of stepserve's figure to the other's."""
+
+    higher_is_better: bool
+    must_reach: float
+    push_for: float | None
+
+    def verdict(self, ratio: float) -> str:
+        reaches = operator.ge if self.higher_is_better else operator.le
+        # Judged as it is printed, so that the table never contradicts itself.
+        ratio = round(ratio, 2)
+        if not reaches(ratio, self.must_reach):
+            return "**missed**"
+        return "both met" if self.push_for is not None and reaches(ratio, self.push_for) else "met"
+
+    def show(self, bound: float | None) -> str:
+        return "" if bound is None else f"{'≥' if self.higher_is_better else '≤'} {bound:g}"
+
+
+def at_least(must_reach: float, push_for: float | None = None) -> Goal:
+    return Goal(True, must_reach, push_for)
+
+
+def at_most(must_reach: float, push_for: float | None = None) -> Goal:
+    return Goal(False, must_reach, push_for)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. A figure is None when its contestant was left out of the run."""
+
+    label: str
+    ours: float | None
+    against: str
+    theirs: float | None
+    goal: Goal
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.ours is None or self.theirs is None else self.ours / self.theirs
+
+    @property
+    def missed(self) -> bool:
+        return self.ratio is not None and "missed" in self.goal.verdict(self.ratio)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def comparison(rows: Iterable[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        goal, ratio = row.goal, row.ratio
+        figures = [number(row.ours), row.against, number(row.theirs), number(ratio)]
+        verdict = "" if ratio is None else goal.verdict(ratio)
+        return [row.label, *figures, goal.show(goal.must_reach), goal.show(goal.push_for), verdict]
+
+    header = ["Measure", "stepserve", "Against", "Its figure", "Ratio", "Must reach", "Push for", "Result"]
+    return table(header, map(cells, rows))
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    fields = dict(re.findall(r"^(model name|cpu family|model|flags)\s*: (.*)$", info, re.MULTILINE))
+    if len(fields) < 4:
+        return platform.machine()
+    flags = fields["flags"].split()
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
+    return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']}, {vectors})"
+
+
+def hardware() -> str:
+    memory_gib = psutil.virtual_memory().total / 2**30
+    return f"{cpu_name()}, {CORES} cores, {memory_gib:.0f} GiB, {platform.system()}"
+
+
+def publish(section: str, text: str) -> None:
+    """Replaces what stands between the section's markers in the performance page."""
+    begin, end = f"<!-- {section}:begin -->", f"<!-- {section}:end -->"
+    before, _, rest = (PAGE.read_text() if PAGE.is_file() else "").partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise BenchError(f"{PAGE} lacks the markers {begin} and {end}")
+    PAGE.write_text(f"{before}{begin}\n{text}\n{end}{after}")
+    print(f"wrote {os.path.relpath(PAGE)}", file=sys.stderr)
+
+
+def conclude(section: str, rows: Sequence[Row], notes: Iterable[str], *, full_run: bool) -> int:
+    """Prints the results, publishes those of a full run, and returns the exit code."""
+    text = "\n\n".join([comparison(rows), *filter(None, notes)])
+    print(text, flush=True)
+    if full_run:
+        publish(section, text)
+    return int(any(row.missed for row in rows))

@@ -75,7 +75,8 @@ class Benchmark:
 
     def load(self, server: Server, sequences: int) -> perf_analyzer.Result:
         flags = [*perf_analyzer.for_seconds(self.seconds), "--concurrency-range", sequences, *self.load_flags]
-        return perf_analyzer.measure(server.target, server.model, *flags)
+        # One connection makes Triton faster and perf_analyzer cheaper.
+        return perf_analyzer.measure(server.target, server.model, *flags, one_connection=True)
 
     def throughput(self, name: str, server: Server) -> None:
         cpu_before = server.child.cpu_seconds()
@@ -196,7 +197,7 @@ class Benchmark:
         versions.append(f"perf_analyzer from tritonclient {pinned('perf-analyzer', 'tritonclient')}")
         return (
             f"Medians of {rounds} interleaved rounds on {hardware()}. {', '.join(versions)}, "
-            f"run for {self.seconds:g} s at a time with `{shlex.join(self.load_flags)}`."
+            f"run for {self.seconds:g} s at a time over one connection with `{shlex.join(self.load_flags)}`."
         )
 
 

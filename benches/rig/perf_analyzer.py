@@ -67,8 +67,11 @@ def for_seconds(seconds: float) -> list[object]:
     return ["--measurement-interval", interval_ms, "--stability-percentage", 100_000]
 
 
-def measure(target: str, model: str, *flags: object) -> Result:
+def measure(target: str, model: str, *flags: object, one_connection: bool = False) -> Result:
+    """Left to itself, perf_analyzer opens a connection for every six concurrent requests."""
     binary, env = install()
+    if one_connection:
+        env = {**env, "TRITON_CLIENT_GRPC_CHANNEL_MAX_SHARE_COUNT": "1000000"}
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.csv")
         cpu_before, start = _children_cpu_seconds(), time.perf_counter()

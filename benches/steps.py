@@ -29,8 +29,8 @@ LEAN, BATCHING, ECHO = "triton", "triton-batching", "triton-echo"
 # No one setting is Triton's best at everything, so each row takes the better of two.
 TRITONS = {
     LEAN: ("gru", triton.Settings()),
-    BATCHING: ("gru", triton.Settings(queue_delay_us=5000, instances=2)),
-    ECHO: ("echo", triton.Settings(queue_delay_us=5000, instances=2)),
+    BATCHING: ("gru", triton.Settings(queue_delay_us=500, instances=2)),
+    ECHO: ("echo", triton.Settings(queue_delay_us=500, instances=2)),
 }
 
 

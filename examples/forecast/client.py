@@ -29,7 +29,7 @@ def forecast(client: triton.InferenceServerClient, model: str, history: Array, l
     return np.hstack(list(steps))[:, :length]
 
 
-def plot(past: pd.Series, future: pd.DataFrame, width: int = 96, height: int = 16) -> str:
+def plot(past: pd.Series, future: pd.DataFrame, width: int = 72, height: int = 16) -> str:
     series = pd.concat([past.to_frame("measured"), future])
     columns = series.groupby(np.arange(len(series)) * width // len(series)).mean()
     levels = np.linspace(columns.max().max(), columns.min().min(), height)
@@ -80,7 +80,7 @@ def main() -> None:
 
     future = measured.to_frame("measured").assign(low=quantiles[0], median=quantiles[4], high=quantiles[8])
     print(f"Weekly CO2 at Mauna Loa, in ppm: a forecast from the record up to {past.index[-1]:%Y-%m-%d}\n")
-    print(plot(past[-156:], future), table(future), sep="\n\n")
+    print(plot(past[-104:], future), table(future), sep="\n\n")
     error = (future["median"] - future["measured"]).abs().mean()
     print(
         f"\n{args.weeks} weeks, from a model that predicts {VALUES_PER_STEP} at a time, "

@@ -49,6 +49,7 @@ def start(example=X, **options):
         ({"batch_sizes": [4, 2]}, "expected positive, rising numbers"),
         ({"batch_sizes": [2], "max_batch": 3}, "expected the largest of batch_sizes, 2, got 3"),
         ({"max_wait": 5}, 'a duration such as "5ms"'),
+        ({"idle_timeout": "0s"}, "expected a duration above zero"),
         ({"ops": ["missing.so"]}, "missing.so"),
         ({"start": start()}, "give one an init out of `start.output`"),
         ({"start": start(), "inputs": {"x": Input(init="start.h")}}, "the start outputs are `output`"),
@@ -78,6 +79,10 @@ def test_bad_option_is_refused(export, options, message):
         ("x", Input(pad=0, pad_to=[8]), "pad_to needs a shape with one free dimension"),
         ("x", Input(shape=[-1], max_shape=[6], pad=0, pad_to=[8]), "goes past max_shape"),
         ("x", Input(fill="normal", init="zeros"), "takes no init"),
+        ("x", Input(fill="normal", range=(0, 1)), "noise takes no range"),
+        ("x", Input(fill="normal", shape=[-1], max_shape=[8]), "a fill needs a fixed shape"),
+        ("x", Input(shape=["2d"], max_shape=[8]), "names that begin with a letter"),
+        ("index", Input(pad=0, range=(1, 5)), "pad=0 is outside range (1, 5)"),
         ("index", Input(fill="normal"), "noise needs a floating-point dtype"),
         ("index", Input(pad=float("nan")), "int64 cannot hold pad=nan"),
         ("index", Input(range=(0, 2)), "range (0, 2), got shape [] with values from 3 to 3"),
@@ -140,6 +145,11 @@ def test_dimensions_that_must_agree_need_one_name(export):
     free = Input(shape=[-1], max_shape=[9])
     with refused("need the same name"):
         export(lambda a, b: a + b, (X, X), inputs={"a": free, "b": free})
+
+
+def test_second_done_output_is_refused(export):
+    with refused("only one output may be done, got `output.0`, `output.1`"):
+        export(lambda x: (x > 0, x > 1), X, outputs={"output": Output(done=True)})
 
 
 def test_window_of_unequal_tensors_is_refused(export):

@@ -21,7 +21,7 @@ from .formats import FORMATS, Format
 from .links import link
 from .manifest import write_manifest
 from .program import Program, describe
-from .settings import allowed_batch_sizes, choice, count, duration
+from .settings import allowed_batch_sizes, choice, count, duration, timeout
 
 
 def export(
@@ -90,8 +90,8 @@ def export(
         "mode": choice("mode", mode, "auto", "inference", "no_grad", "grad"),
         "advertise": choice("advertise", advertise, "plain", "sequence", "decoupled"),
         "max_wait": duration("max_wait", max_wait),
-        "idle_timeout": duration("idle_timeout", idle_timeout),
-        "stall_timeout": duration("stall_timeout", stall_timeout),
+        "idle_timeout": timeout("idle_timeout", idle_timeout),
+        "stall_timeout": timeout("stall_timeout", stall_timeout),
         "max_sequences": count("max_sequences", max_sequences),
         "max_steps": count("max_steps", max_steps),
         "ops": [Path(library).name for library in ops] or None,

@@ -57,7 +57,7 @@ def _describe(name: str, node: Any, options: Input) -> InputSpec:
             raise ExportError(f"{what}: a list is a window along axis 0, got window={options.window}")
         spec.stacked_from, spec.window = node, 0
     spec.init = _init(what, spec)
-    _check_fill(what, options, example)
+    _check_fill(what, spec)
     _check_bounds(what, spec)
     return spec
 
@@ -75,6 +75,10 @@ def _shape(what: str, options: Input, example: Tensor) -> Shape:
     shape: Shape = list(row if options.shape is None else options.shape)
     if len(shape) != len(row) or any(not is_free(a) and a != b for a, b in zip(shape, row, strict=True)):
         raise ExportError(f"{what}: shape {shape} does not fit the example, which is {row} without its batch")
+    if any(size == 0 or (isinstance(size, str) and not size[:1].isalpha()) for size in shape):
+        raise ExportError(
+            f"{what}: expected sizes above 0, -1, or names that begin with a letter, got {shape}"
+        )
     return shape
 
 
@@ -108,12 +112,19 @@ def _check_padding(what: str, options: Input, shape: Shape, example: Tensor) -> 
             raise ExportError(f"{what}: pad_to needs a shape with one free dimension (-1), got {shape}")
 
 
-def _check_fill(what: str, options: Input, example: Tensor) -> None:
+def _check_fill(what: str, spec: InputSpec) -> None:
+    options, example = spec.options, spec.example
     require_choice(f"{what}: fill", options.fill, ("step", "normal", "uniform"))
     if options.fill is None:
         return
     if options.init is not None or options.per_step or options.pad is not None:
         raise ExportError(f"{what}: the server supplies a fill, so it takes no init, per_step or pad")
+    if spec.free:
+        raise ExportError(f"{what}: a fill needs a fixed shape, got {spec.shape}")
+    if options.fill == "step" and spec.dtype == torch.bool:
+        raise ExportError(f"{what}: the position needs a numeric dtype, got bool")
+    if options.fill != "step" and options.range is not None:
+        raise ExportError(f"{what}: noise takes no range")
     if options.fill != "step" and not example.is_floating_point():
         raise ExportError(f"{what}: noise needs a floating-point dtype, got {dtype_name(example.dtype)}")
 
@@ -124,6 +135,8 @@ def _check_bounds(what: str, spec: InputSpec) -> None:
         raise ExportError(f"{what}: range must be (lowest, highest), got {options.range}")
     if options.pad_to and any(options.pad_to[-1] > spec.max_shape[axis] for axis in spec.free):
         raise ExportError(f"{what}: pad_to {list(options.pad_to)} goes past max_shape {spec.max_shape}")
+    if options.range and options.pad is not None and not spec.in_range(torch.tensor(options.pad)):
+        raise ExportError(f"{what}: pad={options.pad} is outside range {options.range}")
     values = {"the example": spec.example}
     if isinstance(spec.init, Tensor):
         values["init"] = spec.init[None]

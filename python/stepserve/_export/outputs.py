@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._options import ExportError, Output
 from . import tree
-from .errors import explained
+from .errors import explained, listed
 from .results import Results
 from .samples import Batch, free_dimensions, sample
 from .specs import InputSpec, OutputSpec, Shape, is_free, require_dtype
@@ -54,6 +54,8 @@ def describe_outputs(
                     spec.shape[axis] = label if follows and not is_free(spec.shape[axis]) else -1
     for spec in specs:
         _check_max_shape(spec)
+    if len(done := [spec.name for spec in specs if spec.options.done]) > 1:
+        raise ExportError(f"only one output may be done, got {listed(done)}; combine them in the module")
     return specs
 
 

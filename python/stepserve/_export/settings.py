@@ -34,6 +34,13 @@ def choice(key: str, value: str | None, *choices: str) -> str | None:
     return value
 
 
+def timeout(key: str, value: str | timedelta | None) -> str | None:
+    text = duration(key, value)
+    if text is not None and not re.search("[1-9]", text):
+        raise ExportError(f"{key}: expected a duration above zero, got {value!r}")
+    return text
+
+
 def duration(key: str, value: str | timedelta | None) -> str | None:
     if isinstance(value, timedelta):
         value = f"{value // timedelta(microseconds=1)}us"

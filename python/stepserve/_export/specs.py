@@ -46,13 +46,16 @@ class InputSpec:
 
     def allows(self, value: Tensor) -> bool:
         """Whether the server would pass `value` to the program."""
-        if any(size > bound for size, bound in zip(value.shape[1:], self.max_shape, strict=True)):
-            return False
+        fits = all(size <= bound for size, bound in zip(value.shape[1:], self.max_shape, strict=True))
+        return fits and self.in_range(value)
+
+    def in_range(self, value: Tensor) -> bool:
         if self.options.range is None:
             return True
-        low, high = self.options.range
-        wide = value.double()
-        return not ((wide < low) | (wide > high)).any()
+        # Rounded as the values are, so that a float32 0.1 lies within (0, 0.1).
+        dtype = self.dtype if self.dtype.is_floating_point else torch.float64
+        value, (low, high) = value.to(dtype), torch.tensor(self.options.range, dtype=dtype)
+        return not ((value < low) | (value > high)).any()
 
 
 @dataclass

@@ -1,0 +1,128 @@
+//! The one error type. Each variant becomes one gRPC status code.
+
+use std::fmt::Display;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The request or file is wrong, and will be wrong again.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    NotFound(String),
+    /// The sequence does not stand where the client expects.
+    #[error("{0}")]
+    WrongPosition(String),
+    /// It can never fit a limit.
+    #[error("{0}")]
+    TooLarge(String),
+    /// No room now. Clients resend on this unasked, so it promises that no step was committed.
+    #[error("{0}")]
+    Unavailable(String),
+    /// Cut short after a committed step.
+    #[error("{0}")]
+    Aborted(String),
+    #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
+    Unsupported(String),
+    /// The program raised, or the server failed.
+    #[error("{0}")]
+    Internal(String),
+    #[error("{0}")]
+    Cancelled(String),
+}
+
+impl Error {
+    /// A request that is turned away for now: safe to resend only if it has changed nothing.
+    pub fn interrupted(committed: bool, message: String) -> Self {
+        if committed { Self::Aborted(message) } else { Self::Unavailable(message) }
+    }
+
+    pub fn timed_out() -> Self {
+        Self::Unavailable("its `timeout` passed while it waited in the queue".into())
+    }
+
+    /// Its name in metrics: the gRPC code, in lower case.
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Invalid(_) => "invalid_argument",
+            Self::NotFound(_) => "not_found",
+            Self::WrongPosition(_) => "failed_precondition",
+            Self::TooLarge(_) => "resource_exhausted",
+            Self::Unavailable(_) => "unavailable",
+            Self::Aborted(_) => "aborted",
+            Self::Forbidden(_) => "permission_denied",
+            Self::Unsupported(_) => "unimplemented",
+            Self::Internal(_) => "internal",
+            Self::Cancelled(_) => "cancelled",
+        }
+    }
+
+    /// Puts the name of the thing at fault in front of the message.
+    pub fn about(mut self, subject: impl Display) -> Self {
+        let (Self::Invalid(message)
+        | Self::NotFound(message)
+        | Self::WrongPosition(message)
+        | Self::TooLarge(message)
+        | Self::Unavailable(message)
+        | Self::Aborted(message)
+        | Self::Forbidden(message)
+        | Self::Unsupported(message)
+        | Self::Internal(message)
+        | Self::Cancelled(message)) = &mut self;
+        *message = format!("{subject}: {message}");
+        self
+    }
+
+    pub fn about_any(self, subject: Option<impl Display>) -> Self {
+        subject.into_iter().fold(self, Self::about)
+    }
+}
+
+/// Builds an [`Error::Invalid`] from a format string.
+macro_rules! invalid {
+    ($($format:tt)*) => { $crate::api::Error::Invalid(format!($($format)*)) };
+}
+pub(crate) use invalid;
+
+/// A client's text, fit for a message: a status travels in a header, and a log line must stay one line.
+pub fn quoted(text: &str) -> String {
+    const LONGEST: usize = 100;
+    let mut shown = String::from("`");
+    for character in text.chars().take(LONGEST) {
+        if character.is_control() {
+            shown.extend(character.escape_default());
+        } else {
+            shown.push(character);
+        }
+    }
+    if text.chars().nth(LONGEST).is_some() {
+        shown.push('…');
+    }
+    shown + "`"
+}
+
+/// Says that there is no `kind` of this name, and what there is.
+pub fn unknown_name<'a>(kind: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    const LISTED: usize = 30;
+    let known: Vec<_> = known.into_iter().take(LISTED + 1).map(quoted).collect();
+    let choices = match known.len() {
+        0 => "there are none".to_owned(),
+        1..=LISTED => format!("expected one of {}", known.join(", ")),
+        _ => format!("expected one of {}, …", known[..LISTED].join(", ")),
+    };
+    format!("unknown {kind} {}: {choices}", quoted(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quoted_text_is_short_and_on_one_line() {
+        assert_eq!(quoted("a\nb"), "`a\\nb`");
+        assert_eq!(quoted(&"é".repeat(5000)), format!("`{}…`", "é".repeat(100)));
+    }
+}

@@ -1,0 +1,16 @@
+//! Plain data that every other module speaks: tensors as bytes, requests, events and errors.
+
+mod dtype;
+mod error;
+mod model;
+pub mod npy;
+mod request;
+mod tensor;
+pub mod units;
+
+pub use dtype::{DType, Number};
+pub(crate) use error::invalid;
+pub use error::{Error, Result, quoted, unknown_name};
+pub use model::{Advertise, ModelInfo, TensorInfo};
+pub use request::{Delivery, Event, Message, Request, SequenceId, StepOptions};
+pub use tensor::{Shape, Tensor, element_count};

@@ -1,0 +1,75 @@
+//! What a client asks of a model, and what comes back.
+
+use std::fmt;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use super::{Error, Tensor, quoted};
+
+/// A client's name for a sequence. The number 7 and the text "7" are different names.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum SequenceId {
+    Number(i128),
+    Text(String),
+}
+
+impl fmt::Display for SequenceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "sequence {number}"),
+            Self::Text(text) => write!(f, "sequence {}", quoted(text)),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Delivery {
+    /// The whole answer in one message.
+    Unary,
+    Stream,
+}
+
+/// The request parameters that steer a step program. docs/requests.md says what each means.
+#[derive(Debug, Clone, Default)]
+pub struct StepOptions {
+    pub steps: Option<u64>,
+    pub chunk: Option<NonZeroU64>,
+    pub every: Option<NonZeroU64>,
+    pub sequence_start: bool,
+    pub sequence_end: bool,
+    pub position: Option<u64>,
+    pub expect_position: Option<u64>,
+    pub seed: Option<u64>,
+    pub return_state: bool,
+}
+
+/// A request that is well formed, but not yet checked against a model.
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub delivery: Delivery,
+    pub inputs: Vec<(String, Tensor)>,
+    /// Empty for the model's default outputs.
+    pub outputs: Vec<String>,
+    /// 1 is the most urgent, and `None` the least.
+    pub priority: Option<NonZeroU64>,
+    /// How long it may wait for its first step.
+    pub timeout: Option<Duration>,
+    pub options: StepOptions,
+}
+
+/// One response.
+#[derive(Debug, Clone)]
+pub struct Message {
+    /// The version of the model that ran.
+    pub version: u64,
+    pub outputs: Vec<(String, Tensor)>,
+    /// The index, within the request, of the first step in this message.
+    pub step: u64,
+    /// Where a client-driven sequence stands after the steps in this message.
+    pub position: Option<u64>,
+    pub seed: u64,
+    pub last: bool,
+}
+
+/// A request gets any number of messages and ends exactly once: with a `last` message, or an error.
+pub type Event = Result<Message, Error>;

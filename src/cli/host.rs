@@ -1,0 +1,99 @@
+//! How much of the machine this process may use: the least of the hardware and its cgroups' limits.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Host {
+    /// A fractional quota is rounded down: one thread more than it pays for gets them all throttled.
+    pub cpus: usize,
+    pub memory_bytes: usize,
+}
+
+impl Host {
+    pub fn detect() -> Self {
+        Self::read(Path::new("/"), std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    fn read(root: &Path, cores: usize) -> Self {
+        let numbers = |path: PathBuf| -> Vec<usize> {
+            fs::read_to_string(path)
+                .unwrap_or_default()
+                .split_whitespace()
+                .filter_map(|word| word.parse().ok())
+                .collect()
+        };
+        let installed =
+            numbers(root.join("proc/meminfo")).first().map_or(usize::MAX, |kibibytes| kibibytes << 10);
+        let mut host = Self { cpus: cores, memory_bytes: installed };
+        for group in cgroups(root) {
+            // "No limit" is `max` in version 2 and -1 in version 1, and neither parses.
+            let version_1 =
+                [numbers(group.join("cpu.cfs_quota_us")), numbers(group.join("cpu.cfs_period_us"))].concat();
+            for quota in [numbers(group.join("cpu.max")), version_1] {
+                if let [quota, period @ (1..)] = quota[..] {
+                    host.cpus = host.cpus.min(quota / period).max(1);
+                }
+            }
+            let limits = ["memory.max", "memory.limit_in_bytes"]
+                .into_iter()
+                .flat_map(|file| numbers(group.join(file)));
+            host.memory_bytes = limits.fold(host.memory_bytes, usize::min);
+        }
+        host
+    }
+}
+
+/// The folders of this process's cgroups and of their ancestors, whose limits bind it too.
+fn cgroups(root: &Path) -> Vec<PathBuf> {
+    let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
+    let groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let folders = groups.flat_map(|(controllers, path)| {
+        let mount = root.join("sys/fs/cgroup").join(controllers);
+        Path::new(path.trim_start_matches('/')).ancestors().map(move |group| mount.join(group))
+    });
+    folders.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host_with(files: &[(&str, &str)]) -> Host {
+        let root = tempfile::tempdir().unwrap();
+        for (name, text) in [("proc/meminfo", "MemTotal: 8388608 kB\nMemFree: 1 kB\n")].iter().chain(files) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        Host::read(root.path(), 16)
+    }
+
+    #[test]
+    fn a_quota_of_two_and_a_half_cpus_on_sixteen_cores_gives_two_threads() {
+        let host = host_with(&[
+            ("proc/self/cgroup", "0::/pod/app\n"),
+            ("sys/fs/cgroup/pod/app/cpu.max", "250000 100000\n"),
+            ("sys/fs/cgroup/pod/app/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/cpu.max", "max 100000\n"),
+            ("sys/fs/cgroup/pod/memory.max", "1048576\n"),
+        ]);
+        assert_eq!(host, Host { cpus: 2, memory_bytes: 1 << 20 });
+    }
+
+    #[test]
+    fn version_1_limits_are_found_at_a_containers_mount_point() {
+        let host = host_with(&[
+            ("proc/self/cgroup", "4:cpu,cpuacct:/docker/abc\n3:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us", "50000\n"),
+            ("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n"),
+        ]);
+        assert_eq!(host, Host { cpus: 1, memory_bytes: 8 << 30 });
+    }
+
+    #[test]
+    fn without_cgroups_the_hardware_is_the_limit() {
+        assert_eq!(host_with(&[]), Host { cpus: 16, memory_bytes: 8 << 30 });
+    }
+}

@@ -1,0 +1,121 @@
+//! A server's life: listen, load, serve, drain, stop.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{oneshot, watch};
+use tokio::task::{JoinSet, spawn_blocking};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::Failure;
+use crate::grpc::{self, Address, Health, Listener, Options};
+use crate::registry::{Phase, Registry};
+use crate::worker::Fatal;
+
+/// The end of a drain that is kept for failing what is left, so that clients hear why.
+const FAREWELL: Duration = Duration::from_millis(250);
+/// After a drain that emptied the server, how long clients get to take what is in transit.
+const LINGER: Duration = Duration::from_secs(3);
+
+type WorkerExit = oneshot::Receiver<Result<(), Fatal>>;
+
+pub struct Lifecycle {
+    pub registry: Arc<Registry>,
+    pub options: Options,
+    pub listen: Vec<Address>,
+    pub metrics: Address,
+    pub drain_timeout: Duration,
+}
+
+impl Lifecycle {
+    pub async fn run(self, mut worker_exit: WorkerExit) -> Result<(), Failure> {
+        let mut health = Health::new(self.registry.clone(), self.options.stuck_after).await;
+        let (close, closing) = watch::channel(());
+        let mut servers = JoinSet::new();
+        // Before the models load, so that liveness probes pass during a long warm-up.
+        for address in &self.listen {
+            let mut closing = closing.clone();
+            let listener = bind(address, "--listen", "listening").await?;
+            servers.spawn(grpc::serve(listener, self.registry.clone(), &health, self.options, async move {
+                _ = closing.changed().await
+            }));
+        }
+        tokio::spawn(grpc::serve_metrics(
+            bind(&self.metrics, "--metrics", "serving metrics").await?,
+            self.registry.clone(),
+        ));
+
+        let outcome = self.supervise(&mut health, &mut worker_exit).await;
+        let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAREWELL);
+        self.registry.set_phase(Phase::Draining);
+        health.refresh().await;
+        self.registry.worker.stop("the server is shutting down");
+        _ = close.send(());
+        _ = timeout_at(leave_by, servers.join_all()).await;
+        if !worker_exit.is_terminated() {
+            _ = timeout_at(leave_by, worker_exit).await;
+        }
+        self.registry.clear();
+        for address in self.listen.iter().chain([&self.metrics]) {
+            if let Address::Unix(path) = address {
+                _ = std::fs::remove_file(path);
+            }
+        }
+        outcome.map(|_| tracing::info!("stopped"))
+    }
+
+    /// Returns when it is time to stop, with how long the stop may take.
+    async fn supervise(
+        &self,
+        health: &mut Health,
+        worker_exit: &mut WorkerExit,
+    ) -> Result<Duration, Failure> {
+        let listen =
+            |kind| signal(kind).map_err(|error| Failure::Job(format!("cannot handle signals: {error}")));
+        let (mut terminate, mut interrupt) =
+            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let registry = self.registry.clone();
+        let mut loading = pin!(spawn_blocking(move || registry.load_all()));
+        let mut drain_by = None;
+        loop {
+            let phase = self.registry.phase();
+            tokio::select! {
+                loaded = &mut loading, if phase == Phase::Loading => {
+                    loaded.map_err(|error| Failure::Job(error.to_string()))??;
+                    self.registry.set_phase(Phase::Ready);
+                    health.refresh().await;
+                    tracing::info!("ready");
+                }
+                exit = &mut *worker_exit => {
+                    let cause = exit.ok().and_then(Result::err).map_or("it stopped unasked".into(), |fatal| fatal.to_string());
+                    return Err(Failure::Job(format!("the worker has died: {cause}")));
+                }
+                _ = interrupt.recv() => return Ok(FAREWELL),
+                _ = terminate.recv(), if drain_by.is_none() => {
+                    drain_by = Some(Instant::now() + self.drain_timeout);
+                    self.registry.set_phase(Phase::Draining);
+                    tracing::info!(timeout = ?self.drain_timeout, "draining");
+                }
+                () = sleep(Duration::from_millis(if drain_by.is_some() { 10 } else { 1000 })) => {}
+            }
+            health.refresh().await;
+            if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {
+                let empty = !self.registry.worker.holds_work() && self.registry.intake.held_bytes() == 0;
+                if empty || left <= FAREWELL {
+                    return Ok(left.clamp(FAREWELL / 2, LINGER));
+                }
+            }
+        }
+    }
+}
+
+async fn bind(address: &Address, flag: &str, announcement: &str) -> Result<Listener, Failure> {
+    let refused = |error| {
+        Failure::Input(format!("cannot listen on {address}: {error}; choose another address with {flag}"))
+    };
+    let (listener, bound) = Listener::bind(address).await.map_err(refused)?;
+    tracing::info!(address = %bound, "{announcement}");
+    Ok(listener)
+}

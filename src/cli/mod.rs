@@ -1,0 +1,110 @@
+//! The command line: one file for each subcommand.
+
+mod health;
+mod host;
+mod lifecycle;
+mod serve;
+mod status;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::api::Error;
+use crate::grpc::Address;
+use crate::grpc::client::{Code, Status};
+
+/// Serves autoregressive PyTorch models over gRPC: it runs their loop, batched at every step, in flat memory.
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+#[command(after_help = "Exit codes: 0 success, 1 the job ran and failed, 2 bad usage or input.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Serve(serve::Serve),
+    Status(status::Status),
+    Health(health::Health),
+}
+
+#[derive(Args)]
+struct Target {
+    /// The server's address: HOST:PORT or unix:PATH
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", env = "STEPSERVE_TARGET")]
+    target: Address,
+}
+
+/// Why a command did not succeed.
+#[derive(Debug)]
+enum Failure {
+    /// The job ran and failed.
+    Job(String),
+    /// Bad usage or input.
+    Input(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Input(error.to_string())
+    }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        match status.code() {
+            Code::InvalidArgument | Code::NotFound => Self::Input(status.message().to_owned()),
+            code => Self::Job(format!("{} ({code:?})", status.message())),
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name, and exits.
+pub fn main() -> ! {
+    let outcome = match Cli::parse().command {
+        Command::Serve(command) => command.run(),
+        Command::Status(command) => block_on(command.run()),
+        Command::Health(command) => block_on(command.run()),
+    };
+    let (code, message) = match outcome {
+        Ok(()) => crate::torch::exit(0),
+        Err(Failure::Job(message)) => (1, message),
+        Err(Failure::Input(message)) => (2, message),
+    };
+    // A server's log may be JSON, and its last line should be too.
+    if tracing::enabled!(tracing::Level::ERROR) {
+        tracing::error!("{message}");
+    } else {
+        eprintln!("error: {message}");
+    }
+    crate::torch::exit(code)
+}
+
+fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+    block_on_threads(1, command)
+}
+
+fn block_on_threads(
+    threads: usize,
+    command: impl Future<Output = Result<(), Failure>>,
+) -> Result<(), Failure> {
+    let mut builder = match threads {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = builder.worker_threads(threads).enable_all().build();
+    let runtime = runtime.map_err(|error| Failure::Job(format!("cannot start: {error}")))?;
+    let outcome = runtime.block_on(command);
+    // A model may still be loading, and is not worth waiting for.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Writes to standard output. A reader that has left, such as `head`, is no failure: the result says so.
+fn print(text: &[u8]) -> Result<bool, Failure> {
+    match std::io::Write::write_all(&mut std::io::stdout(), text) {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+        Err(error) => Err(Failure::Job(format!("cannot write the result: {error}"))),
+    }
+}

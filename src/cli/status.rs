@@ -1,0 +1,68 @@
+//! `stepserve status`.
+
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{Failure, Target, print};
+use crate::api::units::show_size;
+use crate::grpc::client::Client;
+use crate::grpc::proto::v1::StatusResponse;
+
+/// Show a running server's queues and memory
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    target: Target,
+    /// Print one JSON object, with sizes in bytes
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub async fn run(self) -> Result<(), Failure> {
+        let status = Client::connect(&self.target.target).await?.status().await?;
+        let text = if self.json { format!("{:#}\n", serde_json::json!(status)) } else { report(&status) };
+        print(text.as_bytes()).map(drop)
+    }
+}
+
+fn report(status: &StatusResponse) -> String {
+    let size = |bytes: u64| show_size(bytes as usize);
+    let devices = status.devices.iter().map(|device| {
+        let [active, peak, reserved, limit] =
+            [device.active_bytes, device.peak_bytes, device.reserved_bytes, device.limit_bytes].map(size);
+        [device.name.clone(), device.threads.to_string(), active, peak, reserved, limit]
+    });
+    let models = status.models.iter().map(|model| {
+        [
+            model.name.escape_debug().to_string(),
+            model.versions.iter().map(u64::to_string).collect::<Vec<_>>().join(","),
+            model.sequences_active.to_string(),
+            model.requests_waiting.to_string(),
+            model.steps.to_string(),
+            format!("{:.1}", model.rows as f64 / model.steps.max(1) as f64),
+        ]
+    });
+    format!(
+        "stepserve {} is {}, and has been up {}. Its queue holds {} of {}.\n\n{}\n{}",
+        status.version,
+        status.state,
+        humantime::format_duration(Duration::from_secs(status.uptime_seconds as u64)),
+        size(status.queue_bytes),
+        size(status.queue_limit_bytes),
+        table(["DEVICE", "THREADS", "ACTIVE", "PEAK", "RESERVED", "LIMIT"], devices),
+        table(["MODEL", "VERSIONS", "SEQUENCES", "WAITING", "STEPS", "MEAN BATCH"], models),
+    )
+}
+
+fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or_default();
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> =
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column))).collect();
+        format!("{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}

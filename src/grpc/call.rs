@@ -1,0 +1,103 @@
+//! One request, from its arrival on the wire to its last event.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::time::{Sleep, sleep};
+use tonic::metadata::MetadataMap;
+use tracing::Span;
+
+use super::decode::{self, Envelope};
+use super::proto::inference::ModelInferRequest;
+use crate::api::{Delivery, Error, Event, Result, SequenceId, quoted};
+use crate::registry::Registry;
+use crate::worker::reply::Answers;
+
+/// Dropping it cancels the request.
+pub struct Call {
+    pub envelope: Envelope,
+    pub sequence: Option<SequenceId>,
+    /// It has no `steps`, so a stream answers it in its turn among others like it.
+    pub in_stream_order: bool,
+    answers: Result<Answers>,
+    /// The worker keeps this deadline too, but cannot while it is inside a step.
+    queue_timeout: Option<Pin<Box<Sleep>>>,
+    span: Span,
+}
+
+impl Call {
+    pub fn start(registry: &Registry, message: ModelInferRequest, delivery: Delivery, trace: &Trace) -> Self {
+        let in_stream_order = !message.parameters.contains_key("steps");
+        let (envelope, incoming) = decode::request(message, delivery);
+        let span = tracing::debug_span!(
+            "request",
+            model = envelope.model,
+            id = envelope.id,
+            trace_id = trace.ids().map(|(trace_id, _)| trace_id),
+            parent_id = trace.ids().map(|(_, parent_id)| parent_id),
+        );
+        let timeout = incoming.request.as_ref().ok().and_then(|request| request.timeout);
+        Self {
+            sequence: incoming.sequence.clone(),
+            answers: registry.submit(&envelope.model, incoming),
+            queue_timeout: timeout.map(|timeout| Box::pin(sleep(timeout))),
+            in_stream_order,
+            envelope,
+            span,
+        }
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.envelope.id.len()
+            + self.envelope.model.len()
+            + self.answers.as_ref().map_or(0, Answers::held_bytes)
+    }
+
+    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        let event = ready!(self.poll_worker(context));
+        match &event {
+            Ok(message) if message.last => tracing::debug!(parent: &self.span, "request succeeded"),
+            Ok(_) => {}
+            Err(error) => tracing::debug!(parent: &self.span, %error, "request failed"),
+        }
+        // tritonclient hands its caller the text of a stream's error, and nothing else.
+        let id = &self.envelope.id;
+        Poll::Ready(
+            event.map_err(|error| {
+                error.about_any((!id.is_empty()).then(|| format!("request {}", quoted(id))))
+            }),
+        )
+    }
+
+    fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        let answers = self.answers.as_mut().map_err(|error| error.clone())?;
+        let event = answers.poll_next(context);
+        if event.is_pending()
+            && self.queue_timeout.take_if(|timer| timer.as_mut().poll(context).is_ready()).is_some()
+            && answers.withdraw()
+        {
+            return Poll::Ready(Err(Error::timed_out().about_any(self.sequence.as_ref())));
+        }
+        event
+    }
+}
+
+/// A call's W3C `traceparent` header, which ties its log lines to the caller's trace.
+pub struct Trace(Option<String>);
+
+impl Trace {
+    pub fn of(headers: &MetadataMap) -> Self {
+        Self(headers.get("traceparent").and_then(|value| value.to_str().ok()).map(str::to_owned))
+    }
+
+    /// A malformed header is ignored, as the standard asks.
+    fn ids(&self) -> Option<(&str, &str)> {
+        let mut fields = self.0.as_deref()?.split('-').skip(1);
+        let mut id = |digits| {
+            fields
+                .next()
+                .filter(|id| id.len() == digits && u128::from_str_radix(id, 16).is_ok_and(|id| id > 0))
+        };
+        Some((id(32)?, id(16)?))
+    }
+}

@@ -1,0 +1,28 @@
+//! The wire: services, conversion to and from `api`, and the one mapping from errors to statuses.
+
+mod admin;
+mod call;
+mod classify;
+pub mod client;
+mod decode;
+mod describe;
+mod encode;
+mod health;
+mod inference;
+mod server;
+mod status;
+mod stream;
+
+pub use health::Health;
+pub use server::{Address, Listener, Options, serve, serve_metrics};
+
+#[allow(clippy::all, dead_code)]
+pub mod proto {
+    pub mod inference {
+        tonic::include_proto!("inference");
+    }
+    pub mod v1 {
+        tonic::include_proto!("stepserve.v1");
+    }
+    pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
+}

@@ -1,0 +1,184 @@
+//! Listeners, and the services behind them.
+
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use axum::http::{self, header};
+use futures_util::{Stream, StreamExt};
+use tokio::net::{TcpListener, UnixListener};
+use tokio_stream::wrappers::{TcpListenerStream, UnixListenerStream};
+use tonic::Status;
+use tonic::codec::CompressionEncoding;
+use tonic::service::Routes;
+use tonic::transport::Server;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::HealthService;
+use tower::util::MapResponseLayer;
+
+use super::admin::Admin;
+use super::inference::Inference;
+use super::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
+use super::proto::v1::admin_service_server::AdminServiceServer;
+use super::{Health, proto, status};
+use crate::registry::Registry;
+
+const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
+/// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
+/// Finds clients whose machine vanished, which would otherwise keep their unread answers for ever.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy)]
+pub struct Options {
+    pub max_message_bytes: usize,
+    pub admin: bool,
+    pub stuck_after: Duration,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Address {
+    /// `HOST:PORT`.
+    Tcp(String),
+    Unix(PathBuf),
+}
+
+impl FromStr for Address {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if let Some(path) =
+            text.strip_prefix("unix://").or(text.strip_prefix("unix:")).filter(|path| !path.is_empty())
+        {
+            return Ok(Self::Unix(path.into()));
+        }
+        let text = text.strip_prefix("http://").unwrap_or(text);
+        match text.rsplit_once(':') {
+            Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
+                Ok(Self::Tcp(text.into()))
+            }
+            _ => Err("expected HOST:PORT, such as 127.0.0.1:8001, or unix:PATH"),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => f.write_str(address),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+pub enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
+
+impl Listener {
+    /// Also returns the address with the port that was given for a port of 0.
+    pub async fn bind(address: &Address) -> io::Result<(Self, Address)> {
+        match address {
+            Address::Tcp(address) => {
+                let listener = TcpListener::bind(address).await?;
+                let bound = Address::Tcp(listener.local_addr()?.to_string());
+                Ok((Self::Tcp(listener), bound))
+            }
+            Address::Unix(path) => {
+                // A socket that nobody answers on was left by a server that has gone.
+                let is_socket = fs::metadata(path)
+                    .is_ok_and(|file| std::os::unix::fs::FileTypeExt::is_socket(&file.file_type()));
+                let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+                if is_socket && tokio::net::UnixStream::connect(path).await.is_err_and(refused) {
+                    fs::remove_file(path)?;
+                }
+                Ok((Self::Unix(UnixListener::bind(path)?), address.clone()))
+            }
+        }
+    }
+}
+
+/// Serves gRPC until `shutdown`, and then until the open connections have closed.
+pub fn serve(
+    listener: Listener,
+    registry: Arc<Registry>,
+    health: &Health,
+    options: Options,
+    shutdown: impl Future<Output = ()> + Send + 'static,
+) -> Pin<Box<dyn Future<Output = Result<(), tonic::transport::Error>> + Send>> {
+    let limit = options.max_message_bytes;
+    let reword = MapResponseLayer::new(move |response: http::Response<tonic::body::Body>| {
+        let reworded =
+            Status::from_header_map(response.headers()).and_then(|status| status::reword(&status, limit));
+        reworded.map_or(response, Status::into_http)
+    });
+    let server = Server::builder()
+        .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .layer(reword)
+        .add_routes(routes(registry, health, options));
+    match listener {
+        Listener::Unix(listener) => Box::pin(
+            server.serve_with_incoming_shutdown(patient(UnixListenerStream::new(listener)), shutdown),
+        ),
+        Listener::Tcp(listener) => {
+            // tonic leaves the options of connections that it did not accept alone.
+            let connections = patient(TcpListenerStream::new(listener)).inspect(|connection| {
+                if let Ok(connection) = connection {
+                    _ = connection.set_nodelay(true);
+                    _ = socket2::SockRef::from(connection)
+                        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE_AFTER));
+                }
+            });
+            Box::pin(server.serve_with_incoming_shutdown(connections, shutdown))
+        }
+    }
+}
+
+/// Pauses after a failed accept: with no file descriptor left, it would fail again at once.
+fn patient<T>(connections: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
+    connections.filter_map(|connection| async move {
+        if let Err(error) = &connection {
+            tracing::warn!(%error, "cannot accept a connection");
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        connection.ok().map(Ok)
+    })
+}
+
+fn routes(registry: Arc<Registry>, health: &Health, options: Options) -> Routes {
+    // Responses are bounded before their first step, and never compressed: tensors gain little by it.
+    let inference = GrpcInferenceServiceServer::new(Inference { registry: registry.clone(), options })
+        .max_decoding_message_size(options.max_message_bytes)
+        .accept_compressed(CompressionEncoding::Gzip)
+        .accept_compressed(CompressionEncoding::Deflate);
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Routes::new(inference)
+        .add_service(AdminServiceServer::new(Admin(registry)))
+        .add_service(HealthServer::new(HealthService::from_health_reporter(health.reporter.clone())))
+        .add_service(reflection().build_v1().expect("the descriptors were compiled with the server"))
+        .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with the server"))
+}
+
+/// Serves `/metrics` for as long as the process lives.
+pub async fn serve_metrics(listener: Listener, registry: Arc<Registry>) -> io::Result<()> {
+    const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let page = axum::routing::get(move || async move {
+        ([(header::CONTENT_TYPE, OPENMETRICS)], registry.metrics.render())
+    });
+    let routes = axum::Router::new().route("/metrics", page);
+    match listener {
+        Listener::Tcp(listener) => axum::serve(listener, routes).await,
+        Listener::Unix(listener) => axum::serve(listener, routes).await,
+    }
+}

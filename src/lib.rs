@@ -1,0 +1,16 @@
+//! stepserve runs the loop of autoregressive PyTorch models behind gRPC.
+//!
+//! The library is the command line and nothing more: the public contract is the flags, the wire and
+//! the model folder. ARCHITECTURE.md maps the modules.
+
+mod api;
+mod cli;
+mod grpc;
+mod program;
+mod registry;
+mod schedule;
+mod telemetry;
+mod torch;
+mod worker;
+
+pub use cli::main;

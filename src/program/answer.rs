@@ -1,0 +1,207 @@
+//! Collects a rollout's returned steps, and turns them into messages.
+
+use super::noise;
+use super::plan::{Plan, Wanted, check_message};
+use super::rollout::Rollout;
+use super::spec::STEPS_RUN;
+use super::version::Version;
+use crate::api::{DType, Error, Message, Number, Result, Shape, Tensor, invalid};
+use crate::torch::{Fault, HostRows, Rows};
+use crate::worker::reply::Replier;
+
+/// One output, laid out as `[rows, capacity, ...]` and zero wherever nothing was written.
+struct Column {
+    output: usize,
+    /// Of one row at one step. `None` until the message's first value arrives.
+    shape: Option<Shape>,
+    cell_bytes: usize,
+    data: Vec<u8>,
+}
+
+/// The message being filled.
+pub struct Answer {
+    columns: Vec<Column>,
+    rows: usize,
+    capacity: usize,
+    filled: usize,
+    /// The indexes, within the request, of the first and last step that it holds.
+    first_step: u64,
+    last_step: u64,
+    /// Why it cannot be sent. The step that showed this has committed all the same.
+    pub problem: Option<Error>,
+}
+
+impl Answer {
+    pub fn new(plan: &Plan) -> Self {
+        let outputs = plan
+            .wanted
+            .iter()
+            .filter_map(|wanted| if let Wanted::Output(output) = wanted { Some(*output) } else { None });
+        Self {
+            columns: outputs
+                .map(|output| Column { output, shape: None, cell_bytes: 0, data: Vec::new() })
+                .collect(),
+            rows: plan.rows,
+            capacity: plan.steps_per_message as usize,
+            filled: 0,
+            first_step: 0,
+            last_step: 0,
+            problem: None,
+        }
+    }
+
+    pub fn outputs(&self) -> impl Iterator<Item = usize> {
+        self.columns.iter().map(|column| column.output)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.filled > 0 && self.filled == self.capacity
+    }
+
+    pub fn has_steps(&self) -> bool {
+        self.filled > 0
+    }
+
+    /// Takes one row's outputs for the current step, from its place in a batch.
+    pub fn record(&mut self, version: &Version, row: usize, batch: &[Option<HostRows>], place: usize) {
+        for index in 0..self.columns.len() {
+            let values = batch[self.columns[index].output].as_ref().expect("a returned output is downloaded");
+            let cell = values.row(place);
+            if self.problem.is_none() && self.columns[index].shape.as_deref() != Some(values.shape()) {
+                self.problem = self.lay_out(version, index, values.shape(), cell.len()).err();
+            }
+            if self.problem.is_none() {
+                self.columns[index].data[(row * self.capacity + self.filled) * cell.len()..][..cell.len()]
+                    .copy_from_slice(cell);
+            }
+        }
+    }
+
+    fn lay_out(&mut self, version: &Version, index: usize, shape: &[usize], cell_bytes: usize) -> Result<()> {
+        let bytes = cell_bytes.saturating_mul(self.rows).saturating_mul(self.capacity);
+        let other_bytes: usize = self.columns.iter().map(|column| column.data.len()).sum();
+        let column = &mut self.columns[index];
+        if let Some(earlier) = &column.shape {
+            let name = &version.manifest.step.outputs[column.output].signature.name;
+            return Err(invalid!(
+                "output `{name}` changed its shape from {earlier:?} to {shape:?}, so one response cannot hold it; stream it without `chunk`"
+            ));
+        }
+        check_message(bytes.saturating_add(other_bytes), version)?;
+        *column =
+            Column { output: column.output, shape: Some(shape.into()), cell_bytes, data: vec![0; bytes] };
+        Ok(())
+    }
+
+    /// Rows that became `done` were recorded in case the step proved to be the last. If not, that is undone.
+    pub fn close_step(&mut self, step: u64, returned: bool, newly_done: impl Iterator<Item = usize>) {
+        if self.problem.is_some() {
+            return;
+        }
+        if returned {
+            self.first_step = if self.filled == 0 { step } else { self.first_step };
+            self.last_step = step;
+            self.filled += 1;
+            return;
+        }
+        for row in newly_done {
+            for column in &mut self.columns {
+                column.data[(row * self.capacity + self.filled) * column.cell_bytes..][..column.cell_bytes]
+                    .fill(0);
+            }
+        }
+    }
+
+    /// Empties a column into a tensor, closing the gaps of a message that is not full.
+    fn take(&mut self, output: usize, dtype: DType, step_axis: bool) -> Result<Tensor> {
+        let column = self
+            .columns
+            .iter_mut()
+            .find(|column| column.output == output)
+            .expect("each wanted output has a column");
+        let (mut data, cell_shape) =
+            (std::mem::take(&mut column.data), column.shape.take().unwrap_or_default());
+        let (stride, used) = (self.capacity * column.cell_bytes, self.filled * column.cell_bytes);
+        for row in (1..self.rows).filter(|_| used < stride) {
+            data.copy_within(row * stride..row * stride + used, row * used);
+        }
+        data.truncate(self.rows * used);
+        let leading = [self.rows].into_iter().chain(step_axis.then_some(self.filled));
+        Tensor::new(dtype, leading.chain(cell_shape).collect(), data.into())
+    }
+}
+
+impl Rollout {
+    /// Sends the steps collected so far. Clients expect outputs in every message but the last.
+    pub fn emit(&mut self, version: &Version, replier: &mut Replier) -> Result<()> {
+        let message = self.take_message(version, false)?;
+        if !message.outputs.is_empty() {
+            replier.send(Ok(message));
+        }
+        Ok(())
+    }
+
+    /// Empties the answer into a message. Only the `last` holds state.
+    pub fn take_message(&mut self, version: &Version, last: bool) -> Result<Message> {
+        let step = &version.manifest.step;
+        let mut outputs = Vec::with_capacity(self.plan.wanted.len());
+        for &wanted in &self.plan.wanted {
+            let (name, tensor) = match wanted {
+                Wanted::Output(index) => {
+                    let signature = &step.outputs[index].signature;
+                    (signature.name.as_str(), self.answer.take(index, signature.dtype, self.plan.step_axis)?)
+                }
+                Wanted::StepsRun => {
+                    let counts = self.rows.iter().map(|row| Number::Int(row.steps_run.into()));
+                    (STEPS_RUN, Tensor::from_numbers(DType::I64, [self.rows.len()][..].into(), counts)?)
+                }
+                Wanted::State(index) if last => {
+                    (step.inputs[index].signature.name.as_str(), self.read_state(version, index)?)
+                }
+                Wanted::State(_) => continue,
+            };
+            outputs.push((name.to_owned(), tensor));
+        }
+        if last {
+            check_message(outputs.iter().map(|(_, tensor)| tensor.data().len()).sum(), version)?;
+        }
+        let steps_held =
+            if std::mem::take(&mut self.answer.filled) > 0 { self.answer.last_step + 1 } else { 0 };
+        let position = self.plan.in_sequence.then_some(self.origin + steps_held);
+        Ok(Message {
+            version: version.number,
+            outputs,
+            step: self.answer.first_step,
+            position,
+            seed: self.seed,
+            last,
+        })
+    }
+
+    /// The value that an input would get at each row's next step.
+    fn read_state(&self, version: &Version, index: usize) -> Result<Tensor> {
+        let input = &version.manifest.step.inputs[index];
+        let signature = &input.signature;
+        let (mut data, mut shape) = (Vec::new(), None);
+        for row in 0..self.rows.len() {
+            if let Some(fill) = input.fill {
+                noise::fill_row(fill, signature, self.seed_of(row), self.position(row), &mut data);
+                continue;
+            }
+            let value = self.held(version, row, index).expect("a row that has committed holds every input");
+            if *shape.get_or_insert(value.shape) != value.shape {
+                return Err(invalid!(
+                    "the rows of `{}` differ in shape; ask for their state in separate requests",
+                    signature.name
+                ));
+            }
+            let read = Rows::gather(version.site.device, signature.dtype, value.shape, &[value.source])
+                .and_then(|rows| rows.to_host());
+            let unreadable =
+                |fault: Fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name));
+            data.extend_from_slice(read.map_err(unreadable)?.row(0));
+        }
+        let shape = shape.map_or_else(|| signature.shape_near(0), Shape::from);
+        Tensor::new(signature.dtype, [self.rows.len()].into_iter().chain(shape).collect(), data.into())
+    }
+}

@@ -1,0 +1,299 @@
+//! Runs every version of one step model on the worker: the scheduler's decisions, carried out.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::step::{self, Failure};
+use super::task::{Job, Sequence, Task};
+use super::version::Stage;
+use crate::api::units::show_size;
+use crate::api::{Error, Message, Result};
+use crate::schedule::{Arrival, Batch, Due, Parked, Refusal, RequestKey, Scheduler};
+use crate::telemetry::{ModelMetrics, Timing};
+use crate::torch::Row;
+use crate::worker::{Context, Executor, Fatal, Outlook};
+
+pub struct ProgramExecutor {
+    name: String,
+    scheduler: Scheduler<Task, Sequence>,
+    metrics: Arc<ModelMetrics>,
+}
+
+impl Executor for ProgramExecutor {
+    type Job = Job;
+
+    fn submit(&mut self, job: Job, context: &mut Context) {
+        let (sequence, request) = (job.submission.sequence.clone(), job.submission.request.as_ref().ok());
+        let arrival = Arrival {
+            sequence: sequence.as_ref(),
+            rank: request.and_then(|request| request.priority).into(),
+            start_by: request.and_then(|request| job.submission.arrived.checked_add(request.timeout?)),
+        };
+        let key = self.scheduler.submit(arrival, Task::new(job));
+        self.task(key).replier.bind(key);
+        self.notice(key, context);
+    }
+
+    fn notice(&mut self, key: RequestKey, context: &mut Context) {
+        let Some(task) = self.scheduler.get_mut(key) else { return };
+        if task.replier.is_closed() {
+            self.cancel(key, context);
+        } else if task.replier.has_room() {
+            self.scheduler.resume(key, context.now);
+        }
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Outlook {
+        while let Some(due) = self.scheduler.poll(&mut context.room, context.now) {
+            match due {
+                Due::Open(key, sequence) => {
+                    if let Err(error) = self.open(key, sequence, context) {
+                        self.finish(key, Err(error), context);
+                    }
+                }
+                Due::Refused(key, refusal) => {
+                    let error = self.explain(key, refusal, context);
+                    self.finish(key, Err(error), context);
+                }
+                Due::Expired(id) => {
+                    tracing::debug!(model = self.name, "{id} expired");
+                    self.metrics.sequences_expired.inc();
+                }
+            }
+        }
+        self.publish();
+        let scheduler = &self.scheduler;
+        Outlook {
+            next_step: scheduler.next_batch(context.now),
+            next_deadline: scheduler.next_deadline(),
+            empty: scheduler.is_empty(),
+        }
+    }
+
+    fn step(&mut self, context: &mut Context) -> Result<(), Fatal> {
+        let Some(batch) = self.scheduler.plan(context.now) else { return Ok(()) };
+        if let Some(gone) = batch.parts.iter().find(|part| !self.task(part.key).replier.may_step()) {
+            self.cancel(gone.key, context);
+            self.scheduler.retry(batch);
+            return Ok(());
+        }
+        let version = self.task(batch.parts[0].key).version().clone();
+        let mut members = Vec::with_capacity(batch.parts.len());
+        for part in &batch.parts {
+            let task = self.task(part.key);
+            task.first_step.get_or_insert(context.now);
+            members
+                .push((task.rollout.take().expect("a scheduled request has a rollout"), part.rows.clone()));
+        }
+        let (stage, began) = (members[0].0.stage, context.now);
+        let outcome = step::run(&version, &mut members);
+        context.now = Instant::now();
+        for (part, (rollout, _)) in batch.parts.iter().zip(members) {
+            self.task(part.key).rollout = Some(rollout);
+        }
+        if let Err(failure) = outcome {
+            return self.recover(batch, failure, context);
+        }
+
+        if stage == Stage::Step {
+            self.metrics.stepped(batch.rows(), context.now - began);
+            version.statistics.ran_batch();
+        }
+        drop(version);
+        self.scheduler.succeeded(&batch);
+        for part in &batch.parts {
+            if self.scheduler.advance(part, context.now)
+                && let Some(outcome) = self.carry_on(part.key, context.now).transpose()
+            {
+                self.finish(part.key, outcome, context);
+            }
+        }
+        Ok(())
+    }
+
+    fn drop_idle(&mut self, context: &mut Context) {
+        while self.scheduler.evict_idle(&mut context.room).is_some() {}
+    }
+
+    fn abort(&mut self, reason: &str, context: &mut Context) {
+        for key in self.scheduler.keys().collect::<Vec<_>>() {
+            let error = Error::interrupted(self.task(key).committed(), reason.to_owned());
+            self.finish(key, Err(error), context);
+        }
+    }
+}
+
+impl ProgramExecutor {
+    pub fn new(name: String, metrics: Arc<ModelMetrics>) -> Self {
+        Self { name, scheduler: Scheduler::new(), metrics }
+    }
+
+    fn task(&mut self, key: RequestKey) -> &mut Task {
+        self.scheduler.get_mut(key).expect("the scheduler names only live requests")
+    }
+
+    fn open(&mut self, key: RequestKey, sequence: Option<Sequence>, context: &mut Context) -> Result<()> {
+        let task = self.task(key);
+        task.open(sequence)?;
+        let rollout = task.rollout.as_ref().expect("it has just been opened");
+        let (demand, work) = (rollout.demand(task.version()), rollout.work(task.version())?);
+        let admitted = self.scheduler.admit(key, demand, work, &mut context.room, context.now);
+        admitted.map_err(|refusal| self.explain(key, refusal, context))
+    }
+
+    /// Emits what a completed step has made ready and lines up the next, or returns the last message.
+    fn carry_on(&mut self, key: RequestKey, now: Instant) -> Result<Option<Message>> {
+        let Task { submission, rollout, replier, previous, .. } = self.task(key);
+        let (version, rollout) = (submission.version(), rollout.as_mut().expect("it has just stepped"));
+        if rollout.committed {
+            *previous = None;
+        }
+        let complete = rollout.finish_stage();
+        if let Some(problem) = &rollout.answer.problem {
+            return Err(problem.clone());
+        }
+        if complete {
+            return rollout.take_message(version, true).map(Some);
+        }
+        if rollout.answer.is_full() {
+            rollout.emit(version, replier)?;
+        }
+        let work = rollout.work(version)?;
+        if replier.has_room() {
+            self.scheduler.proceed(key, work, now);
+        } else {
+            let give_up = now + version.manifest.stall_timeout;
+            self.scheduler.pause(key, work, give_up);
+        }
+        Ok(None)
+    }
+
+    /// Nothing was committed, so smaller batches can start from the same state.
+    fn recover(&mut self, batch: Batch, failure: Failure, context: &mut Context) -> Result<(), Fatal> {
+        let key = batch.parts[0].key;
+        if matches!(failure, Failure::OutOfMemory { .. }) {
+            self.metrics.out_of_memory.inc();
+        }
+        let error = match failure {
+            Failure::Broken(fault) => {
+                return Err(Fatal(format!("the device failed in a step of `{}`: {fault}", self.name)));
+            }
+            Failure::OutOfMemory { .. } if batch.rows() > 1 => {
+                tracing::debug!(model = self.name, rows = batch.rows(), "out of memory; halving the batch");
+                self.scheduler.shrink(batch);
+                return Ok(());
+            }
+            _ if batch.rows() > 1 => {
+                self.scheduler.bisect(batch);
+                return Ok(());
+            }
+            Failure::OutOfMemory { shortfall_bytes } => self.out_of_memory(key, shortfall_bytes),
+            Failure::Mismatch { problem, .. } => Error::Internal(problem),
+            Failure::Raised(fault) => {
+                tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
+                Error::Internal(format!("the program raised: {fault}"))
+            }
+        };
+        self.finish(key, Err(error), context);
+        Ok(())
+    }
+
+    /// One row alone did not fit. Whether it ever could depends on how much is other requests' state.
+    fn out_of_memory(&mut self, key: RequestKey, shortfall_bytes: usize) -> Error {
+        let task = self.task(key);
+        let own_bytes: usize =
+            task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
+        let limit = show_size(task.version().site.device.memory().limit_bytes);
+        if Row::live_bytes().saturating_sub(own_bytes) > shortfall_bytes {
+            Error::interrupted(
+                task.committed(),
+                format!("out of memory: other sequences hold what a step needs of the {limit} of --memory"),
+            )
+        } else {
+            Error::TooLarge(format!("out of memory: a step of one row does not fit the {limit} of --memory"))
+        }
+    }
+
+    fn explain(&mut self, key: RequestKey, refusal: Refusal, context: &Context) -> Error {
+        let task = self.task(key);
+        let manifest = &task.version().manifest;
+        let demand = task.rollout.as_ref().map(|rollout| rollout.demand(task.version())).unwrap_or_default();
+        let (needed, free) =
+            (show_size(demand.state_bytes + demand.step_bytes), show_size(context.room.capacity_bytes));
+        let most = manifest.max_sequences;
+        match refusal {
+            Refusal::TimedOut => Error::timed_out(),
+            Refusal::Stalled => Error::Aborted(format!(
+                "the client read nothing for {:?} (stall_timeout)",
+                manifest.stall_timeout
+            )),
+            Refusal::RowsHeld => Error::Unavailable(format!(
+                "no room: client-driven sequences hold the {most} rows of max_sequences"
+            )),
+            Refusal::BytesHeld => Error::Unavailable(format!(
+                "no room: it needs {needed}, and client-driven sequences hold what --memory allows"
+            )),
+            Refusal::NeverRows => {
+                Error::TooLarge(format!("it has {} rows, and max_sequences is {most}", demand.rows))
+            }
+            Refusal::NeverBytes => {
+                Error::TooLarge(format!("it needs {needed}, and --memory leaves {free} beside the weights"))
+            }
+        }
+    }
+
+    fn cancel(&mut self, key: RequestKey, context: &mut Context) {
+        self.finish(key, Err(Error::Cancelled("the client has gone".into())), context);
+    }
+
+    /// The one way out. Memory and metrics are settled before the client hears, so it never sees them stale.
+    fn finish(&mut self, key: RequestKey, outcome: Result<Message>, context: &mut Context) {
+        let task = self.task(key);
+        let (rows, timing) = task
+            .rollout
+            .as_ref()
+            .map_or((0, Timing::default()), |rollout| (rollout.plan.rows, rollout.timing));
+        if let (Err(_), Some(rollout)) = (&outcome, &mut task.rollout)
+            && rollout.plan.streams
+            && rollout.answer.has_steps()
+        {
+            // Committed steps are the client's, even in a chunk that will never fill.
+            _ = rollout.emit(task.submission.version(), &mut task.replier);
+        }
+        let (sequence, position) = task.close(outcome.is_ok());
+        let parked = sequence.map(|sequence| Parked {
+            bytes: sequence.state.footprint(),
+            expires: context.now + sequence.version.manifest.idle_timeout,
+            state: sequence,
+        });
+        let Task { submission, mut replier, first_step, .. } =
+            self.scheduler.finish(key, parked, &mut context.room);
+        self.publish();
+
+        let (statistics, total) =
+            (&submission.version().statistics, context.now.saturating_duration_since(submission.arrived));
+        match &outcome {
+            Ok(_) => {
+                let queue =
+                    first_step.map_or(total, |began| began.saturating_duration_since(submission.arrived));
+                statistics.succeeded(rows, total, Timing { queue, ..timing });
+                self.metrics.succeeded(total, queue);
+            }
+            Err(error) => {
+                statistics.failed(total);
+                self.metrics.failed(error);
+            }
+        }
+        let outcome = outcome.map_err(|error| match (&submission.sequence, position) {
+            (Some(id), Some(position)) => error.about(format_args!("{id} at position {position}")),
+            (Some(id), None) => error.about(id),
+            (None, _) => error,
+        });
+        drop(submission);
+        replier.send(outcome);
+    }
+
+    fn publish(&self) {
+        self.metrics.sequences_active.set(self.scheduler.sequences_active() as i64);
+    }
+}

@@ -1,0 +1,290 @@
+//! Reads `model.toml`. Every refusal names the file, the line and the fix.
+
+mod syntax;
+mod tensors;
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use toml::{Spanned, Value};
+
+use self::syntax::{Key, OutputTable, Root, StartTable, Versioned};
+use super::spec::{FileRef, Function, Manifest, STEPS_RUN};
+use crate::api::units::parse_duration;
+use crate::api::{DType, Error, Result, invalid, quoted, unknown_name};
+use crate::torch::Mode;
+
+pub const FILE_NAME: &str = "model.toml";
+
+const FORMAT_VERSION: u32 = 1;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_MAX_STEPS: u64 = 10_000_000;
+const LARGEST_BATCH: u32 = 1 << 20;
+
+/// Files are looked for in `folder`, which is one version's, and then beside the manifest.
+pub fn read(path: &Path, folder: &Path, device_kind: &str) -> Result<Manifest> {
+    let bytes =
+        std::fs::read(path).map_err(|error| invalid!("{}: cannot be read: {error}", path.display()))?;
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
+        invalid!("{}:{line}: is not UTF-8 text; save it as UTF-8", path.display())
+    })?;
+    Reader { path, folder, device_kind, text: text.trim_start_matches('\u{feff}') }.manifest()
+}
+
+struct Reader<'a> {
+    path: &'a Path,
+    folder: &'a Path,
+    device_kind: &'a str,
+    text: &'a str,
+}
+
+impl Reader<'_> {
+    fn manifest(&self) -> Result<Manifest> {
+        if let Some(version) =
+            self.parse::<Versioned>()?.version.filter(|version| *version.get_ref() != FORMAT_VERSION)
+        {
+            let found = version.get_ref();
+            return Err(self.error(
+                &version,
+                format!("this stepserve reads manifest version {FORMAT_VERSION}, not {found}; upgrade it"),
+            ));
+        }
+        let root: Root = self.parse()?;
+        self.check_names(&root)?;
+        let start = root.start.as_ref().map(|start| self.start(start)).transpose()?;
+        let mut step = self.function(&root.program, &root.output)?;
+        for table in &root.input {
+            step.inputs.push(self.input(table.get_ref(), &step.outputs, start.as_ref())?);
+        }
+        let batch_sizes = self.sizes("batch_sizes", &root.batch_sizes)?;
+        Ok(Manifest {
+            path: self.path.to_owned(),
+            done: self.done(&root.output, &step)?,
+            mode: root.mode.as_ref().map_or(Ok(None), |mode| self.mode(mode))?,
+            advertise: root.advertise,
+            max_batch: self.max_batch(&root, &batch_sizes)?,
+            max_wait: self.duration("max_wait", &root.max_wait)?.unwrap_or_default(),
+            idle_timeout: self.timeout("idle_timeout", &root.idle_timeout)?,
+            stall_timeout: self.timeout("stall_timeout", &root.stall_timeout)?,
+            max_sequences: self
+                .count("max_sequences", &root.max_sequences)?
+                .map_or(usize::MAX, |count| count as usize),
+            max_steps: self.count("max_steps", &root.max_steps)?.unwrap_or(DEFAULT_MAX_STEPS),
+            operators: root.ops.iter().map(|name| self.file(name, name.get_ref())).collect::<Result<_>>()?,
+            batch_sizes,
+            step,
+            start,
+        })
+    }
+
+    fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        toml::from_str(self.text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            let source =
+                self.text.lines().nth(self.line(&span) - 1).filter(|_| span.start > 0 || !span.is_empty());
+            let place = source.map(|source| format!(", in {}", quoted(source.trim()))).unwrap_or_default();
+            self.error_in(&span, format!("{}{place}", error.message().replace(" field ", " key ")))
+        })
+    }
+
+    /// Clients name tensors without saying of which kind, so one name must mean one thing.
+    fn check_names(&self, root: &Root) -> Result<()> {
+        let start = root.start.iter();
+        let inputs = root.input.iter().chain(start.clone().flat_map(|start| &start.input));
+        let public = inputs
+            .map(|table| &table.get_ref().name)
+            .chain(root.output.iter().map(|table| &table.get_ref().name));
+        let private = start.flat_map(|start| &start.output).map(|table| &table.get_ref().name);
+        for mut names in [public.collect::<Vec<_>>(), private.collect()] {
+            names.sort_by_key(|name| name.span().start);
+            for (index, name) in names.iter().enumerate() {
+                let problem = match names[..index].iter().find(|earlier| earlier.get_ref() == name.get_ref())
+                {
+                    Some(earlier) => format!("is already used on line {}", self.line(&earlier.span())),
+                    None if name.get_ref() == STEPS_RUN => {
+                        "is reserved for the server's own output".to_owned()
+                    }
+                    None if name.get_ref().is_empty() => "is empty".to_owned(),
+                    None => continue,
+                };
+                return Err(
+                    self.error(name, format!("the name {} {problem}; rename it", quoted(name.get_ref())))
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// A function with its outputs, and as yet no inputs.
+    fn function(&self, program: &Spanned<Value>, outputs: &[Spanned<OutputTable>]) -> Result<Function> {
+        if outputs.is_empty() {
+            return Err(self.error(
+                program,
+                "the program has no output; add an [[output]] table for each of its results",
+            ));
+        }
+        let outputs = outputs.iter().map(|table| self.output(table.get_ref())).collect::<Result<_>>()?;
+        Ok(Function { program: self.program(program)?, inputs: Vec::new(), outputs })
+    }
+
+    fn start(&self, start: &StartTable) -> Result<Function> {
+        let mut function = self.function(&start.program, &start.output)?;
+        let misplaced = |key: &str, span| {
+            self.error_in(&span, format!("`{key}` has no meaning for [start], which runs once; remove it"))
+        };
+        for table in start.input.iter().map(Spanned::get_ref) {
+            let keys = [
+                ("feed", table.feed.as_ref().map(Spanned::span)),
+                ("init", table.init.as_ref().map(Spanned::span)),
+                ("fill", table.fill.as_ref().map(Spanned::span)),
+                ("per_step", table.per_step.as_ref().map(Spanned::span)),
+            ];
+            if let Some((key, span)) = keys.into_iter().find_map(|(key, span)| Some((key, span?))) {
+                return Err(misplaced(key, span));
+            }
+            function.inputs.push(self.input(table, &[], None)?);
+        }
+        match start.output.iter().find_map(|table| table.get_ref().done.as_ref()) {
+            Some(done) => Err(misplaced("done", done.span())),
+            None => Ok(function),
+        }
+    }
+
+    fn program(&self, program: &Spanned<Value>) -> Result<FileRef> {
+        let name = match program.get_ref() {
+            Value::Table(by_device) => {
+                if let Some(key) = by_device.keys().find(|key| !["cpu", "cuda"].contains(&key.as_str())) {
+                    return Err(self.error(program, unknown_name("device", key, ["cpu", "cuda"])));
+                }
+                let kind = self.device_kind;
+                by_device.get(kind).ok_or_else(|| {
+                    self.error(program, format!("there is no program for {kind}; add `{kind} = \"FILE\"`, or choose another --device"))
+                })?
+            }
+            name => name,
+        };
+        let wrong = || {
+            self.error(
+                program,
+                "expected `program` to be a file name, or { cpu = \"FILE\", cuda = \"FILE\" }",
+            )
+        };
+        self.file(program, name.as_str().ok_or_else(wrong)?)
+    }
+
+    fn file<T>(&self, key: &Spanned<T>, name: &str) -> Result<FileRef> {
+        let candidates: [PathBuf; 2] =
+            [self.folder.join(name), self.path.parent().unwrap_or(self.folder).join(name)];
+        let path = candidates.into_iter().find(|path| path.is_file()).ok_or_else(|| {
+            self.error(
+                key,
+                format!(
+                    "there is no file {} in {}; put it there, or correct the name",
+                    quoted(name),
+                    self.folder.display()
+                ),
+            )
+        })?;
+        Ok(FileRef { path, line: self.line(&key.span()) })
+    }
+
+    fn done(&self, tables: &[Spanned<OutputTable>], step: &Function) -> Result<Option<usize>> {
+        let flags = tables
+            .iter()
+            .enumerate()
+            .filter_map(|(index, table)| Some((index, table.get_ref().done.as_ref()?)));
+        let mut found = None;
+        for (index, flag) in flags.filter(|(_, flag)| *flag.get_ref()) {
+            let dtype = step.outputs[index].signature.dtype;
+            if dtype != DType::Bool {
+                return Err(self.error(
+                    flag,
+                    format!("a `done` output must have the dtype bool, not {}", dtype.torch_name()),
+                ));
+            }
+            if found.replace(index).is_some() {
+                return Err(self.error(flag, "only one output may be `done`; combine them in the program"));
+            }
+        }
+        Ok(found)
+    }
+
+    fn mode(&self, name: &Spanned<String>) -> Result<Option<Mode>> {
+        let mode = Mode::ALL.into_iter().find(|mode| mode.name() == name.get_ref());
+        if mode.is_none() && name.get_ref() != "auto" {
+            let known = Mode::ALL.map(Mode::name).into_iter().chain(["auto"]);
+            return Err(self.error(name, unknown_name("mode", name.get_ref(), known)));
+        }
+        Ok(mode)
+    }
+
+    fn max_batch(&self, root: &Root, batch_sizes: &[usize]) -> Result<usize> {
+        let largest = batch_sizes.last().copied();
+        let (Some(key), Some(rows)) = (&root.max_batch, self.count("max_batch", &root.max_batch)?) else {
+            return Ok(largest.unwrap_or(1));
+        };
+        match largest {
+            Some(largest) if rows as usize > largest => Err(self.error(
+                key,
+                format!("`max_batch` is {rows}, but the largest of `batch_sizes` is {largest}; lower it, or add that size"),
+            )),
+            _ if rows > LARGEST_BATCH => Err(self.error(key, format!("`max_batch` must be at most {LARGEST_BATCH}"))),
+            _ => Ok(rows as usize),
+        }
+    }
+
+    fn count<T: Copy + Default + PartialEq>(&self, name: &str, key: &Key<T>) -> Result<Option<T>> {
+        match key {
+            Some(count) if *count.get_ref() == T::default() => {
+                Err(self.error(count, format!("`{name}` must be 1 or more, not 0")))
+            }
+            _ => Ok(key.as_ref().map(|count| *count.get_ref())),
+        }
+    }
+
+    /// Sorted. Empty only when the key is absent.
+    fn sizes(&self, name: &str, key: &Key<Vec<u32>>) -> Result<Vec<usize>> {
+        let Some(list) = key else { return Ok(Vec::new()) };
+        let mut sizes: Vec<_> = list.get_ref().iter().map(|&size| size as usize).collect();
+        sizes.sort_unstable();
+        match sizes.first() {
+            Some(1..) => Ok(sizes),
+            _ => Err(self.error(list, format!("`{name}` must list sizes of 1 or more, such as [8, 32]"))),
+        }
+    }
+
+    fn duration(&self, name: &str, key: &Key<Value>) -> Result<Option<Duration>> {
+        let read = |value: &Spanned<Value>| {
+            parse_duration(value.get_ref().as_str().unwrap_or_default()).map_err(|expected| {
+                self.error(value, format!("`{name}`: {expected}, in quotes; got {}", value.get_ref()))
+            })
+        };
+        key.as_ref().map(read).transpose()
+    }
+
+    fn timeout(&self, name: &str, key: &Key<Value>) -> Result<Duration> {
+        match (key, self.duration(name, key)?) {
+            (Some(value), Some(Duration::ZERO)) => Err(self.error(
+                value,
+                format!("`{name}` must be above zero; for no practical limit, write \"100years\""),
+            )),
+            (_, duration) => Ok(duration.unwrap_or(DEFAULT_TIMEOUT)),
+        }
+    }
+
+    fn line(&self, span: &Range<usize>) -> usize {
+        self.text.as_bytes()[..span.start.min(self.text.len())].split(|&byte| byte == b'\n').count()
+    }
+
+    fn error<T>(&self, key: &Spanned<T>, message: impl Display) -> Error {
+        self.error_in(&key.span(), message)
+    }
+
+    fn error_in(&self, span: &Range<usize>, message: impl Display) -> Error {
+        invalid!("{}:{}: {message}", self.path.display(), self.line(span))
+    }
+}

@@ -1,0 +1,22 @@
+//! Step programs: a manifest and a compiled function, with the loop run around them.
+//!
+//! A `Version` is loaded from its `manifest` and tried out by `warmup`. A request is checked into a
+//! `plan` and becomes a `rollout`, which the `executor` puts through one `step` after another while
+//! its `answer` collects the outputs.
+
+mod answer;
+mod executor;
+mod manifest;
+mod noise;
+mod plan;
+mod rollout;
+mod spec;
+mod step;
+mod task;
+mod version;
+mod warmup;
+
+pub use executor::ProgramExecutor;
+pub use manifest::FILE_NAME as MANIFEST_FILE;
+pub use task::{Job, Submission};
+pub use version::{Site, Version};

@@ -1,0 +1,291 @@
+//! A request checked against a model. Nothing that fails here ever reaches libtorch.
+
+use std::num::NonZeroU64;
+
+use super::spec::{Init, Input, Manifest, STEPS_RUN};
+use super::version::{Stage, Version};
+use crate::api::units::show_size;
+use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
+use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
+
+const MAX_ROWS: usize = 1 << 20;
+/// The worker's bookkeeping for each row of a request.
+const ROW_OVERHEAD_BYTES: usize = 64;
+
+/// An input's value as the request gives it.
+pub struct Given {
+    /// `[rows, ...]`, or `[rows, steps, ...]` when it is `per_step`.
+    tensor: Tensor,
+    pub per_step: bool,
+    row_bytes: usize,
+}
+
+impl Given {
+    pub fn shape(&self) -> &[usize] {
+        &self.tensor.shape()[1 + usize::from(self.per_step)..]
+    }
+
+    pub fn row(&self, row: usize, step: u64) -> &[u8] {
+        let index = if self.per_step { row * self.tensor.shape()[1] + step as usize } else { row };
+        &self.tensor.data()[index * self.row_bytes..][..self.row_bytes]
+    }
+}
+
+/// One output of an answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    Output(usize),
+    StepsRun,
+    /// The value that this input would get at the next step.
+    State(usize),
+}
+
+pub struct Plan {
+    pub rows: usize,
+    pub steps: u64,
+    pub options: StepOptions,
+    pub in_sequence: bool,
+    /// It begins its rows afresh, rather than continuing a sequence.
+    pub starts: bool,
+    /// For each of the step's inputs.
+    pub given: Vec<Option<Given>>,
+    /// For each of the start program's inputs, if that is to run.
+    pub start_given: Option<Vec<Option<Given>>>,
+    pub wanted: Vec<Wanted>,
+    pub every: u64,
+    /// The most returned steps in one message, and whether they lie along an axis.
+    pub steps_per_message: u64,
+    pub step_axis: bool,
+    pub streams: bool,
+    /// Host memory for its inputs and its unread answer.
+    pub held_bytes: usize,
+}
+
+impl Plan {
+    pub fn new(version: &Version, request: &Request, in_sequence: bool) -> Result<Self> {
+        let mut plan = Self::check(version, request, in_sequence, version.site.max_message_bytes)?;
+        plan.check_answer_size(version)?;
+        Ok(plan)
+    }
+
+    /// A warm-up's plan. It returns nothing, and the limits on clients do not apply to it.
+    pub fn for_trial(version: &Version, request: &Request, rows: usize, steps: u64) -> Result<Self> {
+        Ok(Self { rows, steps, wanted: Vec::new(), ..Self::check(version, request, false, usize::MAX)? })
+    }
+
+    fn check(version: &Version, request: &Request, in_sequence: bool, limit_bytes: usize) -> Result<Self> {
+        let (manifest, options) = (&version.manifest, &request.options);
+        let steps = options.steps.unwrap_or(1);
+        if steps > manifest.max_steps {
+            return Err(invalid!(
+                "parameter `steps`: expected at most {} (max_steps), got {steps}",
+                manifest.max_steps
+            ));
+        }
+        check_sequence_options(options, in_sequence)?;
+        let every = options.every.map_or(1, NonZeroU64::get);
+        let (steps_per_message, step_axis) = match request.delivery {
+            Delivery::Unary => (u64::MAX, options.steps.is_some()),
+            Delivery::Stream => (options.chunk.map_or(1, NonZeroU64::get), options.chunk.is_some()),
+        };
+        let mut plan = Self {
+            rows: 1,
+            steps,
+            options: options.clone(),
+            in_sequence,
+            starts: !in_sequence || options.sequence_start,
+            given: Vec::new(),
+            start_given: None,
+            wanted: choose_outputs(manifest, request, steps)?,
+            every,
+            steps_per_message: steps_per_message.min(steps.div_ceil(every)),
+            step_axis,
+            streams: request.delivery == Delivery::Stream,
+            held_bytes: 0,
+        };
+        plan.take_inputs(manifest, request, limit_bytes)?;
+        Ok(plan)
+    }
+
+    /// Whether its rows keep state after their last step.
+    pub fn keeps_state(&self) -> bool {
+        self.in_sequence || self.wanted.iter().any(|wanted| matches!(wanted, Wanted::State(_)))
+    }
+
+    pub fn given(&self, stage: Stage, input: usize) -> Option<&Given> {
+        match (stage, &self.start_given) {
+            (Stage::Start, Some(given)) => given[input].as_ref(),
+            _ => self.given[input].as_ref(),
+        }
+    }
+
+    fn take_inputs(&mut self, manifest: &Manifest, request: &Request, limit_bytes: usize) -> Result<()> {
+        let step_inputs = &manifest.step.inputs[..];
+        let start_inputs = manifest.start.as_ref().map_or(&[][..], |start| &start.inputs);
+        let inputs = || step_inputs.iter().chain(start_inputs);
+        let mut given: Vec<Option<Given>> = inputs().map(|_| None).collect();
+        for (place, (name, tensor)) in request.inputs.iter().enumerate() {
+            let Some((index, input)) = inputs().enumerate().find(|(_, input)| input.signature.name == *name)
+            else {
+                let known =
+                    inputs().filter(|input| input.fill.is_none()).map(|input| input.signature.name.as_str());
+                return Err(Error::Invalid(unknown_name("input", name, known)));
+            };
+            let checked = if given[index].is_some() {
+                Err(invalid!("it is given twice"))
+            } else if index >= step_inputs.len() && !self.starts {
+                Err(invalid!(
+                    "it belongs to the start program, so only a sequence's first request may give it"
+                ))
+            } else {
+                self.check_input(input, tensor, limit_bytes)
+                    .and_then(|value| self.check_rows(value, place, request))
+            };
+            given[index] =
+                Some(checked.map_err(|error| error.about(format_args!("input {}", quoted(name))))?);
+        }
+
+        let from_start = |(input, given): (&Input, &Option<Given>)| {
+            matches!(input.init, Some(Init::Start(_))) && given.is_none()
+        };
+        let runs_start = self.starts && step_inputs.iter().zip(&given).any(from_start);
+        let needed = if runs_start { given.len() } else { step_inputs.len() };
+        let mut missing =
+            inputs().zip(&given).take(needed).filter(|(input, given)| input.is_required() && given.is_none());
+        if let Some((input, _)) = missing.next().filter(|_| self.starts) {
+            let signature = &input.signature;
+            return Err(invalid!(
+                "missing input `{}`: expected {} {}",
+                signature.name,
+                signature.dtype,
+                signature.describe(&["rows"])
+            ));
+        }
+        self.held_bytes = self.rows * ROW_OVERHEAD_BYTES
+            + given.iter().flatten().map(|given| given.tensor.data().len()).sum::<usize>();
+        self.start_given = Some(given.split_off(step_inputs.len())).filter(|_| runs_start);
+        self.given = given;
+        Ok(())
+    }
+
+    fn check_input(&self, input: &Input, tensor: &Tensor, limit_bytes: usize) -> Result<Given> {
+        if input.fill.is_some() {
+            return Err(invalid!("the server supplies it (`fill`), so it may not be sent"));
+        }
+        let per_step = input.per_step && tensor.shape().len() == input.signature.dims.len() + 2;
+        if per_step && (tensor.shape()[1] as u64 != self.steps || self.steps == 0) {
+            return Err(invalid!(
+                "expected a value for each of {} steps, got {}",
+                self.steps,
+                tensor.shape()[1]
+            ));
+        }
+        let leading: &[&str] = if per_step { &["rows", "steps"] } else { &["rows"] };
+        let tensor = input.accept(tensor, leading, limit_bytes)?;
+        Ok(Given { row_bytes: input.signature.bytes_of(&tensor.shape()[leading.len()..]), tensor, per_step })
+    }
+
+    /// The request's first input sets the number of rows.
+    fn check_rows(&mut self, given: Given, place: usize, request: &Request) -> Result<Given> {
+        let rows = given.tensor.shape()[0];
+        if place > 0 && rows != self.rows {
+            return Err(invalid!(
+                "expected {} rows, as {} has, got {rows}",
+                self.rows,
+                quoted(&request.inputs[0].0)
+            ));
+        } else if self.in_sequence && rows != 1 {
+            return Err(invalid!("a sequence has one row, got {rows} rows"));
+        } else if !(1..=MAX_ROWS).contains(&rows) {
+            return Err(invalid!("expected 1 to {MAX_ROWS} rows, got {rows}"));
+        }
+        self.rows = rows;
+        Ok(given)
+    }
+
+    /// Free dimensions count as 1 here, and in full once the program has shown their size.
+    fn check_answer_size(&mut self, version: &Version) -> Result<()> {
+        let step = &version.manifest.step;
+        let (mut step_bytes, mut closing_bytes) = (0usize, 0usize);
+        for wanted in &self.wanted {
+            let (total, signature) = match *wanted {
+                Wanted::Output(index) => (&mut step_bytes, &step.outputs[index].signature),
+                Wanted::State(index) => (&mut closing_bytes, &step.inputs[index].signature),
+                Wanted::StepsRun => continue,
+            };
+            *total =
+                total.saturating_add(signature.bytes_of(&signature.shape_near(1)).saturating_mul(self.rows));
+        }
+        let message_bytes =
+            step_bytes.saturating_mul(self.steps_per_message as usize).saturating_add(closing_bytes);
+        check_message(message_bytes, version)?;
+
+        let messages =
+            self.steps.div_ceil(self.every).div_ceil(self.steps_per_message.max(1)).max(1) as usize;
+        let whole_bytes = (message_bytes + MESSAGE_OVERHEAD_BYTES).saturating_mul(messages);
+        self.held_bytes += whole_bytes.min(WINDOW_BYTES + message_bytes);
+        Ok(())
+    }
+}
+
+/// Refuses a response whose tensors come to `bytes`, if that leaves no room for its names and parameters.
+pub fn check_message(bytes: usize, version: &Version) -> Result<()> {
+    let limit = version.site.max_message_bytes;
+    if bytes.saturating_add(MESSAGE_OVERHEAD_BYTES.min(limit / 2)) <= limit {
+        return Ok(());
+    }
+    Err(Error::TooLarge(format!(
+        "a response of {} would not fit the {} of --max-message; stream the steps with ModelStreamInfer, \
+         in smaller chunks, or return fewer with `every`",
+        show_size(bytes),
+        show_size(limit)
+    )))
+}
+
+fn check_sequence_options(options: &StepOptions, in_sequence: bool) -> Result<()> {
+    let used = [
+        ("sequence_start", options.sequence_start),
+        ("sequence_end", options.sequence_end),
+        ("position", options.position.is_some()),
+        ("expect_position", options.expect_position.is_some()),
+    ];
+    match used.iter().find(|(_, used)| *used) {
+        Some((name, _)) if !in_sequence => Err(invalid!("parameter `{name}` needs a `sequence_id`")),
+        _ if options.position.is_some() && !options.sequence_start => Err(invalid!(
+            "parameter `position` needs `sequence_start`; to check a position, use `expect_position`"
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn choose_outputs(manifest: &Manifest, request: &Request, steps: u64) -> Result<Vec<Wanted>> {
+    let outputs = || manifest.step.outputs.iter().enumerate();
+    let inputs = || manifest.step.inputs.iter().enumerate();
+    let offered = || {
+        let outputs =
+            outputs().map(|(index, output)| (output.signature.name.as_str(), Wanted::Output(index)));
+        let inputs = inputs().map(|(index, input)| (input.signature.name.as_str(), Wanted::State(index)));
+        outputs.chain([(STEPS_RUN, Wanted::StepsRun)]).chain(inputs)
+    };
+    let mut wanted = Vec::new();
+    for name in &request.outputs {
+        let Some((_, output)) = offered().find(|(known, _)| known == name) else {
+            return Err(Error::Invalid(unknown_name("output", name, offered().map(|(known, _)| known))));
+        };
+        if wanted.contains(&output) {
+            return Err(invalid!("output {} is requested twice", quoted(name)));
+        }
+        wanted.push(output);
+    }
+    if request.outputs.is_empty() {
+        wanted.extend(outputs().filter(|(_, output)| output.send).map(|(index, _)| Wanted::Output(index)));
+        wanted.extend(manifest.done.map(|_| Wanted::StepsRun));
+    }
+    for (index, _) in inputs().filter(|(_, input)| request.options.return_state && input.fill.is_none()) {
+        if !wanted.contains(&Wanted::State(index)) {
+            wanted.push(Wanted::State(index));
+        }
+    }
+    wanted.retain(|wanted| steps > 0 || matches!(wanted, Wanted::State(_)));
+    Ok(wanted)
+}

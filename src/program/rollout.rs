@@ -1,0 +1,264 @@
+//! A request in progress: its rows' state, and how far they have got.
+
+use std::hash::{Hash, Hasher};
+
+use rustc_hash::FxHasher;
+
+use super::answer::Answer;
+use super::plan::{Given, Plan};
+use super::spec::{Dim, Fill, Input};
+use super::version::{Stage, Version};
+use crate::api::{Error, Number, Result, invalid};
+use crate::schedule::{Class, Demand, Work};
+use crate::telemetry::Timing;
+use crate::torch::{Row, Source};
+
+/// One input's value for one sequence.
+pub struct Held {
+    pub row: Row,
+    /// An element outside the input's range. It fails the next step, unless the client replaces the value.
+    pub stray: Option<Number>,
+}
+
+/// Indexed by input. Where there is nothing, the input's `init` value applies.
+#[derive(Default)]
+pub struct State(Vec<Option<Held>>);
+
+impl State {
+    pub fn get(&self, input: usize) -> Option<&Held> {
+        self.0.get(input)?.as_ref()
+    }
+
+    pub fn slot(&mut self, input: usize) -> &mut Option<Held> {
+        if self.0.len() <= input {
+            self.0.resize_with(input + 1, || None);
+        }
+        &mut self.0[input]
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.iter().flatten().map(|held| held.row.bytes()).sum()
+    }
+
+    pub fn footprint(&self) -> usize {
+        self.0.iter().flatten().map(|held| Row::footprint(held.row.bytes())).sum()
+    }
+}
+
+#[derive(Default)]
+pub struct Progress {
+    pub state: State,
+    pub steps_run: u64,
+    pub done: bool,
+}
+
+/// Where a row's value for an input is.
+pub struct Value<'a> {
+    pub source: Source<'a>,
+    pub shape: &'a [usize],
+    stray: Option<Number>,
+}
+
+pub struct Rollout {
+    pub plan: Plan,
+    pub rows: Vec<Progress>,
+    /// The rows that are not done. The scheduler's row numbers index this.
+    pub live: Vec<usize>,
+    pub stage: Stage,
+    /// Steps that all live rows have run.
+    pub step: u64,
+    /// Where its rows stood when it began.
+    pub origin: u64,
+    pub seed: u64,
+    /// It has changed its sequence, or run a step.
+    pub committed: bool,
+    pub answer: Answer,
+    pub timing: Timing,
+}
+
+impl Rollout {
+    pub fn new(plan: Plan, origin: u64, seed: u64) -> Self {
+        let first = if plan.steps == 0 { Stage::Hold } else { Stage::Step };
+        Self {
+            rows: (0..plan.rows).map(|_| Progress::default()).collect(),
+            live: (0..plan.rows).collect(),
+            stage: if plan.start_given.is_some() { Stage::Start } else { first },
+            step: 0,
+            origin,
+            seed,
+            committed: false,
+            answer: Answer::new(&plan),
+            timing: Timing::default(),
+            plan,
+        }
+    }
+
+    pub fn position(&self, row: usize) -> u64 {
+        self.origin + self.rows[row].steps_run
+    }
+
+    pub fn seed_of(&self, row: usize) -> u64 {
+        self.seed.wrapping_add(row as u64)
+    }
+
+    /// The request's own value for an input, if the coming step is to use it.
+    pub fn given_now(&self, input: usize) -> Option<&Given> {
+        self.plan.given(self.stage, input).filter(|given| self.step == 0 || given.per_step)
+    }
+
+    /// What the coming step gets for an input that has no `fill`.
+    pub fn value<'a>(&'a self, version: &'a Version, row: usize, input: usize) -> Option<Value<'a>> {
+        match self.given_now(input) {
+            Some(given) => Some(Value {
+                source: Source::Host(given.row(row, self.step)),
+                shape: given.shape(),
+                stray: None,
+            }),
+            None => self.held(version, row, input),
+        }
+    }
+
+    /// What the row has committed for an input, or else its `init`.
+    pub fn held<'a>(&'a self, version: &'a Version, row: usize, input: usize) -> Option<Value<'a>> {
+        let held = self.rows[row].state.get(input);
+        let value = held.map(|held| &held.row).or(version.initial[input].as_ref())?;
+        Some(Value {
+            source: Source::Row(value),
+            shape: value.shape(),
+            stray: held.and_then(|held| held.stray),
+        })
+    }
+
+    /// Whether anything will read its rows' state after the coming step.
+    pub fn outlives_step(&self) -> bool {
+        self.stage != Stage::Step || self.step + 1 < self.plan.steps || self.plan.keeps_state()
+    }
+
+    /// The room that it needs. A value that does not exist yet counts at its smallest.
+    pub fn demand(&self, version: &Version) -> Demand {
+        let step = &version.manifest.step;
+        let (mut state_bytes, mut step_bytes) = (0usize, 0usize);
+        for (index, input) in step.inputs.iter().enumerate() {
+            let known = self.plan.given[index]
+                .as_ref()
+                .map(Given::shape)
+                .or_else(|| Some(self.held(version, 0, index)?.shape));
+            let bytes = input.signature.bytes_of(known.unwrap_or(&input.signature.shape_near(1)));
+            step_bytes += bytes;
+            state_bytes += if input.fill.is_none() { Row::footprint(bytes) } else { 0 };
+        }
+        step_bytes += step
+            .outputs
+            .iter()
+            .map(|output| output.signature.bytes_of(&output.signature.shape_near(1)))
+            .sum::<usize>();
+        let rows = if self.outlives_step() { self.plan.rows } else { 0 };
+        Demand {
+            rows,
+            state_bytes: state_bytes.saturating_mul(rows),
+            step_bytes,
+            max_sequences: version.manifest.max_sequences,
+        }
+    }
+
+    /// The coming step, or why the program must not be given it.
+    pub fn work(&self, version: &Version) -> Result<Work> {
+        let mut shapes = FxHasher::default();
+        (version.serial, self.stage).hash(&mut shapes);
+        let mut named = Vec::new();
+        for (index, input) in version.function(self.stage).1.inputs.iter().enumerate() {
+            let checked = match input.fill {
+                Some(Fill::Step) if self.stage == Stage::Step => self.check_position(input),
+                Some(_) => Ok(()),
+                None => {
+                    self.check_value(version, input, index, &mut named).map(|shape| shape.hash(&mut shapes))
+                }
+            };
+            checked.map_err(|error| error.about(format_args!("input `{}`", input.signature.name)))?;
+        }
+        let manifest = &version.manifest;
+        let max_wait = if self.stage == Stage::Hold { Default::default() } else { manifest.max_wait };
+        Ok(Work {
+            class: Class { id: shapes.finish(), max_batch: manifest.max_batch, max_wait },
+            rows: self.live.len(),
+        })
+    }
+
+    /// Moves on once every live row has been through the current stage. True when the request is complete.
+    pub fn finish_stage(&mut self) -> bool {
+        match self.stage {
+            Stage::Start => self.stage = if self.plan.steps == 0 { Stage::Hold } else { Stage::Step },
+            Stage::Hold => return true,
+            Stage::Step => {
+                self.step += 1;
+                let returned =
+                    self.is_scheduled(self.step - 1) || self.live.iter().all(|&row| self.rows[row].done);
+                self.answer.close_step(
+                    self.step - 1,
+                    returned,
+                    self.live.iter().copied().filter(|&row| self.rows[row].done),
+                );
+                self.live.retain(|&row| !self.rows[row].done);
+                return self.live.is_empty() || self.step == self.plan.steps;
+            }
+        }
+        false
+    }
+
+    /// Whether a step is returned whatever `done` says.
+    pub fn is_scheduled(&self, step: u64) -> bool {
+        (step + 1).is_multiple_of(self.plan.every) || step + 1 == self.plan.steps
+    }
+
+    fn check_position(&self, input: &Input) -> Result<()> {
+        let position = Number::Int((self.origin + self.step).into());
+        let dtype = input.signature.dtype;
+        let element =
+            dtype.encode(position).ok_or_else(|| invalid!("the position {position} does not fit {dtype}"))?;
+        input.stray(&element).map_or(Ok(()), |stray| Err(input.out_of_range(stray).about("the position")))
+    }
+
+    /// Returns the shape that all live rows have. `named` collects the sizes of named dimensions.
+    fn check_value<'a>(
+        &'a self,
+        version: &'a Version,
+        input: &'a Input,
+        index: usize,
+        named: &mut Vec<(&'a str, usize, &'a str)>,
+    ) -> Result<&'a [usize]> {
+        let value =
+            |row| self.value(version, row, index).ok_or_else(|| Error::Internal("it has no value".into()));
+        let (signature, shape) = (&input.signature, value(self.live[0])?.shape);
+        if !signature.accepts(shape) {
+            return Err(invalid!(
+                "expected the shape {}, but the program fed it {shape:?}",
+                signature.describe(&[])
+            ));
+        }
+        // What a request gives was checked on arrival, and has one shape.
+        let suspect = self.given_now(index).is_none() && (input.range.is_some() || !signature.is_fixed());
+        for &row in self.live.iter().filter(|_| suspect) {
+            let value = value(row)?;
+            if let Some(stray) = value.stray.filter(|_| self.stage == Stage::Step) {
+                return Err(input.out_of_range(stray).about(format_args!("fed back to row {row}")));
+            }
+            if value.shape != shape {
+                return Err(invalid!(
+                    "the rows have grown apart, to {shape:?} and {:?}; send them in separate requests",
+                    value.shape
+                ));
+            }
+        }
+        for (dim, &size) in signature.dims.iter().zip(shape) {
+            let Dim::Free { name: Some(name), .. } = dim else { continue };
+            match named.iter().find(|(known, ..)| known == name) {
+                Some((_, expected, owner)) if *expected != size => {
+                    return Err(invalid!("expected {expected} along `{name}`, as `{owner}` has, got {size}"));
+                }
+                Some(_) => {}
+                None => named.push((name, size, &signature.name)),
+            }
+        }
+        Ok(shape)
+    }
+}

@@ -1,0 +1,171 @@
+//! One request as the executor holds it, and how it takes up and hands back its sequence.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::plan::Plan;
+use super::rollout::{Rollout, State};
+use super::version::Version;
+use crate::api::{Error, Request, Result, SequenceId, invalid};
+use crate::worker::reply::Replier;
+
+/// Drawn seeds stay below this, so that JavaScript clients hold them exactly.
+const DRAWN_SEED_LIMIT: u64 = 1 << 53;
+
+/// A request, checked on the caller's thread so that the worker need not.
+///
+/// One that fails the check still goes to the worker if it names a sequence: its error must come in
+/// its turn and say where the sequence stands, and that sequence may be on an older version.
+pub struct Submission {
+    pub(super) sequence: Option<SequenceId>,
+    pub(super) arrived: Instant,
+    pub(super) request: Result<Request>,
+    version: Arc<Version>,
+    /// The client named the version.
+    pinned: bool,
+    plan: Option<Result<Plan>>,
+}
+
+impl Submission {
+    pub fn new(
+        version: Arc<Version>,
+        pinned: bool,
+        sequence: Option<SequenceId>,
+        request: Result<Request>,
+    ) -> Result<Self> {
+        let arrived = Instant::now();
+        let plan = request
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|request| Plan::new(&version, request, sequence.is_some()));
+        match plan {
+            Err(error) if sequence.is_none() => Err(error),
+            plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan) }),
+        }
+    }
+
+    pub(super) fn version(&self) -> &Arc<Version> {
+        &self.version
+    }
+
+    pub fn begins_sequence(&self) -> bool {
+        self.sequence.is_none() || self.request.as_ref().is_ok_and(|request| request.options.sequence_start)
+    }
+
+    /// Host memory that it holds until it is answered.
+    pub fn held_bytes(&self) -> usize {
+        let sent =
+            self.request.iter().flat_map(|request| &request.inputs).map(|(_, tensor)| tensor.data().len());
+        self.plan.iter().flatten().map(|plan| plan.held_bytes).sum::<usize>().max(sent.sum())
+    }
+}
+
+pub struct Job {
+    pub submission: Submission,
+    pub replier: Replier,
+}
+
+/// A client-driven sequence between requests.
+pub struct Sequence {
+    pub version: Arc<Version>,
+    pub state: State,
+    position: u64,
+    seed: u64,
+}
+
+pub struct Task {
+    pub submission: Submission,
+    pub replier: Replier,
+    /// Absent until it is opened, and while a step has it.
+    pub rollout: Option<Box<Rollout>>,
+    /// The sequence as it was. A restart keeps it until its own first step commits.
+    pub previous: Option<Sequence>,
+    pub first_step: Option<Instant>,
+}
+
+impl Task {
+    pub fn new(Job { submission, replier }: Job) -> Self {
+        Self { submission, replier, rollout: None, previous: None, first_step: None }
+    }
+
+    pub fn version(&self) -> &Arc<Version> {
+        self.submission.version()
+    }
+
+    /// Begins the rollout, from the sequence as its earlier requests left it.
+    pub fn open(&mut self, sequence: Option<Sequence>) -> Result<()> {
+        self.previous = sequence;
+        let plan = self.settle_plan()?;
+        let options = &plan.options;
+        let stands_at =
+            self.previous.as_ref().map_or(options.position.unwrap_or(0), |previous| previous.position);
+        if let Some(expected) = options.expect_position.filter(|&expected| expected != stands_at) {
+            return Err(Error::WrongPosition(format!(
+                "`expect_position` is {expected}, but it stands at {stands_at}"
+            )));
+        }
+        let rollout = match self.previous.take_if(|_| !plan.starts) {
+            Some(Sequence { state, position, seed, .. }) => {
+                let mut rollout = Rollout::new(plan, position, seed);
+                rollout.rows[0].state = state;
+                rollout
+            }
+            None => {
+                let seed = options.seed.unwrap_or_else(|| fastrand::u64(..DRAWN_SEED_LIMIT));
+                let origin = options.position.unwrap_or(0);
+                Rollout::new(plan, origin, seed)
+            }
+        };
+        self.rollout = Some(Box::new(rollout));
+        Ok(())
+    }
+
+    /// The request's plan for the version that will run it: a live sequence stays on its own.
+    fn settle_plan(&mut self) -> Result<Plan> {
+        let begins = self.submission.begins_sequence();
+        let Submission { request, version, pinned, plan, .. } = &mut self.submission;
+        let request = request.as_ref().map_err(Error::clone)?;
+        let plan = plan.take().expect("a request is opened once");
+        match &self.previous {
+            _ if begins => plan,
+            None => Err(invalid!("it is unknown, or has ended or expired; begin it with `sequence_start`")),
+            Some(live) if Arc::ptr_eq(&live.version, version) => plan,
+            Some(live) if *pinned && live.version.number != version.number => Err(invalid!(
+                "it began on version {}, and cannot go on with version {}",
+                live.version.number,
+                version.number
+            )),
+            Some(live) => {
+                *version = live.version.clone();
+                Plan::new(version, request, true)
+            }
+        }
+    }
+
+    pub fn committed(&self) -> bool {
+        self.rollout.as_ref().is_some_and(|rollout| rollout.committed)
+    }
+
+    /// Frees the request's state, and returns what is left of its sequence and where that stands.
+    pub fn close(&mut self, succeeded: bool) -> (Option<Sequence>, Option<u64>) {
+        let previous = self.previous.take();
+        let rollout = self.rollout.take().filter(|rollout| rollout.plan.in_sequence);
+        let Some(mut rollout) = rollout.filter(|rollout| rollout.committed || !rollout.plan.starts) else {
+            let position = previous.as_ref().map(|previous| previous.position);
+            return (previous, position);
+        };
+        let position = rollout.position(0);
+        let ended = rollout.rows[0].done || succeeded && rollout.plan.options.sequence_end;
+        let state = mem::take(&mut rollout.rows[0].state);
+        (
+            (!ended).then(|| Sequence {
+                version: self.version().clone(),
+                state,
+                position,
+                seed: rollout.seed,
+            }),
+            Some(position),
+        )
+    }
+}

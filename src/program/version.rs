@@ -1,0 +1,163 @@
+//! One version of a step model: loaded, warmed, and from then on never changed.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN};
+use super::{manifest, warmup};
+use crate::api::units::show_size;
+use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
+use crate::telemetry::Statistics;
+use crate::torch::{self, Device, Fault, Format, Mode, Program, Row, Rows, Source};
+
+/// Where, and within what limit, every model of a server runs.
+#[derive(Debug, Clone, Copy)]
+pub struct Site {
+    pub device: Device,
+    pub max_message_bytes: usize,
+}
+
+/// Which of a model's functions a batch runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Stage {
+    Start,
+    Step,
+    /// Neither: a request with `steps = 0` only commits its inputs.
+    Hold,
+}
+
+pub struct Version {
+    pub number: u64,
+    pub statistics: Statistics,
+    /// Tells this load from every other, even of the same number.
+    pub(super) serial: u64,
+    pub(super) site: Site,
+    pub(super) manifest: Manifest,
+    pub(super) step: Program,
+    pub(super) start: Option<Program>,
+    /// Each input's `init` value on the device. Sequences read it until they have a value of their own.
+    pub(super) initial: Vec<Option<Row>>,
+    pub(super) mode: Mode,
+    /// Batches are padded up to this. By default `torch.export` rules a batch of one out.
+    pub(super) min_rows: usize,
+}
+
+impl Version {
+    /// Loads the files of `folder` as `manifest_path` describes them. It runs steps on the calling thread.
+    pub fn load(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
+        static LOADS: AtomicU64 = AtomicU64::new(0);
+        let device = site.device;
+        device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
+        let manifest = manifest::read(manifest_path, folder, device.kind())?;
+
+        let refusals = device.memory().refusals;
+        let refuse = |file: &FileRef, problem: String| {
+            let too_large =
+                format!("does not fit the {} of --memory; raise it", show_size(device.memory().limit_bytes));
+            let problem = if device.memory().refusals > refusals { too_large } else { problem };
+            manifest.error_at(file.line, format!("{} {problem}", file.path.display()))
+        };
+        for library in &manifest.operators {
+            torch::load_operators(&library.path).map_err(|problem| refuse(library, problem))?;
+        }
+        let load = |function: &Function| {
+            Program::load(&function.program.path, device)
+                .map_err(|problem| refuse(&function.program, problem))
+        };
+        let (step, start) = (load(&manifest.step)?, manifest.start.as_ref().map(load).transpose()?);
+        let initial = manifest.step.inputs.iter().map(|input| match &input.init {
+            Some(Init::Value(value)) => upload(device, value).map(Some),
+            _ => Ok(None),
+        });
+        let initial = initial
+            .collect::<Result<_, _>>()
+            .map_err(|fault| refuse(&manifest.step.program, fault.to_string()))?;
+
+        let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
+        let mut version = Self {
+            number,
+            statistics,
+            serial,
+            site,
+            manifest,
+            step,
+            start,
+            initial,
+            mode: Mode::Inference,
+            min_rows: 1,
+        };
+        version.warn_of_unchecked_indexes(name);
+        warmup::warm(&mut version)?;
+        tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
+        Ok(version)
+    }
+
+    pub fn info(&self) -> ModelInfo {
+        let Manifest { step, start, done, max_batch, advertise, max_wait, idle_timeout, .. } = &self.manifest;
+        let inputs = start
+            .iter()
+            .chain([step])
+            .flat_map(|function| &function.inputs)
+            .filter(|input| input.is_required());
+        let outputs = step.outputs.iter().filter(|output| output.send).map(|output| output.signature.info());
+        let steps_run =
+            done.map(|_| TensorInfo { name: STEPS_RUN.into(), dtype: DType::I64, dims: Vec::new() });
+        ModelInfo {
+            platform: self.platform(),
+            inputs: inputs.map(|input| input.signature.info()).collect(),
+            outputs: outputs.chain(steps_run).collect(),
+            max_batch: *max_batch,
+            advertise: *advertise,
+            max_wait: *max_wait,
+            idle_timeout: *idle_timeout,
+        }
+    }
+
+    /// The program of a stage, and its description. `Hold` goes by the step's.
+    pub(super) fn function(&self, stage: Stage) -> (&Program, &Function) {
+        match (stage, &self.start, &self.manifest.start) {
+            (Stage::Start, Some(program), Some(function)) => (program, function),
+            _ => (&self.step, &self.manifest.step),
+        }
+    }
+
+    /// How many rows the program is given for a batch of `rows`.
+    pub(super) fn padded_rows(&self, rows: usize) -> usize {
+        self.manifest
+            .batch_sizes
+            .iter()
+            .copied()
+            .find(|&size| size >= rows)
+            .unwrap_or(rows)
+            .max(self.min_rows)
+    }
+
+    fn platform(&self) -> &'static str {
+        match self.step.format() {
+            Format::AotInductor => "torch_aoti",
+            Format::TorchScript => "pytorch_libtorch",
+        }
+    }
+
+    fn warn_of_unchecked_indexes(&self, model: &str) {
+        for input in
+            self.manifest.start.iter().chain([&self.manifest.step]).flat_map(|function| &function.inputs)
+        {
+            if input.signature.dtype.is_integer() && input.range.is_none() && input.fill.is_none() {
+                tracing::warn!(
+                    model,
+                    input = input.signature.name,
+                    "an integer input has no `range`; if it is an index, a bad one can crash an AOTInductor program, and the server with it"
+                );
+            }
+        }
+    }
+}
+
+fn upload(device: Device, value: &Tensor) -> Result<Row, Fault> {
+    let batch = Rows::gather(device, value.dtype(), value.shape(), &[Source::Host(value.data())])?;
+    let mut row = Row::empty(device, value.dtype(), value.shape())?;
+    let mut scatter = batch.scatter();
+    scatter.copy(0, &mut row);
+    scatter.finish().map(|()| row)
+}

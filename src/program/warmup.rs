@@ -1,0 +1,191 @@
+//! Tries a version out before it serves: finds its autograd mode, and holds the manifest to the program.
+//!
+//! The trials go through the same plan, rollout and step as a client's request.
+
+use super::plan::Plan;
+use super::rollout::Rollout;
+use super::spec::{Dim, Input};
+use super::step::{self, Failure};
+use super::version::{Stage, Version};
+use crate::api::units::show_size;
+use crate::api::{Delivery, Error, Number, Request, Result, StepOptions, Tensor};
+use crate::torch::{Format, Mode};
+
+/// Trials larger than this are left out, so that a generous bound does not slow the start.
+const LARGEST_TRIAL_BYTES: usize = 256 << 20;
+
+/// How to make up the inputs that have no `example`.
+#[derive(Clone, Copy)]
+struct Sample {
+    value: i128,
+    /// The length of free dimensions. `usize::MAX` is their bound, and overrides an `example`.
+    length: usize,
+}
+
+/// Zeros upset some programs, and short inputs others.
+const SAMPLES: [Sample; 3] =
+    [Sample { value: 0, length: 8 }, Sample { value: 1, length: 8 }, Sample { value: 1, length: 256 }];
+
+struct Setback {
+    stage: Stage,
+    failure: Failure,
+}
+
+pub fn warm(version: &mut Version) -> Result<()> {
+    let sample = find_mode(version)?;
+    let manifest = &version.manifest;
+    let mut trials: Vec<_> = manifest.batch_sizes.iter().map(|&rows| rows.min(manifest.max_batch)).collect();
+    trials.push(manifest.max_batch);
+    trials.dedup();
+    for rows in trials.into_iter().filter(|&rows| rows > 1) {
+        probe(
+            version,
+            sample,
+            rows,
+            &format!("on a batch of {rows}"),
+            "export it with a free batch axis, or set `max_batch` and `batch_sizes` to what it takes",
+        )?;
+    }
+    // Only a package knows the sizes that it was made for.
+    let free = manifest
+        .start
+        .iter()
+        .chain([&manifest.step])
+        .flat_map(|function| &function.inputs)
+        .any(|input| !input.signature.is_fixed());
+    if free && version.step.format() == Format::AotInductor {
+        probe(
+            version,
+            Sample { length: usize::MAX, ..sample },
+            1,
+            "at `max_shape`",
+            "lower `max_shape`, or export it for these sizes",
+        )?;
+    }
+    Ok(())
+}
+
+/// Settles on the first mode that completes two chained steps, and returns the sample that did.
+fn find_mode(version: &mut Version) -> Result<Sample> {
+    let modes = version.manifest.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]);
+    let mut setbacks: Vec<(Mode, Setback)> = Vec::new();
+    for mode in modes {
+        version.mode = mode;
+        for sample in SAMPLES {
+            let mut outcome = trial(version, sample, 1, 2)?;
+            if matches!(&outcome, Err(Setback { failure: Failure::Raised(fault), .. }) if fault.full_text().contains("dim value is too small"))
+            {
+                version.min_rows = 2;
+                outcome = trial(version, sample, 1, 2)?;
+            }
+            match outcome {
+                Ok(()) => return Ok(sample),
+                Err(setback @ Setback { failure: Failure::Raised(_), .. }) => setbacks.push((mode, setback)),
+                Err(setback) => return Err(explain(version, &setback, "", "")),
+            }
+            version.min_rows = 1;
+        }
+    }
+    // The last mode allows the most, so what fails there is the real fault.
+    let (mode, setback) = &setbacks[setbacks.len() - SAMPLES.len()];
+    let (circumstance, other_fix) = match version.manifest.mode {
+        Some(_) => (format!("in mode `{mode}`"), "try `mode = \"auto\"`, "),
+        None => ("in every mode".to_owned(), ""),
+    };
+    let fix = format!(
+        "{other_fix}check that the inputs' order, dtypes and shapes are the program's, or give them an `example`"
+    );
+    Err(explain(version, setback, &circumstance, &fix))
+}
+
+/// A batch that is too large for memory is no fault: at run time it would be split.
+fn probe(version: &Version, sample: Sample, rows: usize, circumstance: &str, fix: &str) -> Result<()> {
+    match trial(version, sample, rows, 1)? {
+        Ok(()) | Err(Setback { failure: Failure::OutOfMemory { .. }, .. }) => Ok(()),
+        Err(setback) => Err(explain(version, &setback, circumstance, fix)),
+    }
+}
+
+fn explain(version: &Version, Setback { stage, failure }: &Setback, circumstance: &str, fix: &str) -> Error {
+    let (manifest, program) = (&version.manifest, &version.function(*stage).1.program);
+    let file = program.path.display();
+    match failure {
+        Failure::Raised(fault) | Failure::Broken(fault) => {
+            tracing::debug!(text = fault.full_text(), "a warm-up step failed");
+            manifest
+                .error_at(program.line, format!("{file} fails its warm-up {circumstance}: {fault}; {fix}"))
+        }
+        Failure::Mismatch { line, problem } => {
+            let fix = if fix.is_empty() { "make the manifest say what the program returns" } else { fix };
+            manifest.error_at(*line, format!("{problem}; {fix}"))
+        }
+        Failure::OutOfMemory { .. } => {
+            let limit = show_size(version.site.device.memory().limit_bytes);
+            manifest.error_at(
+                program.line,
+                format!("{file} cannot step one row within the {limit} of --memory; raise it"),
+            )
+        }
+    }
+}
+
+fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<Result<(), Setback>> {
+    let manifest = &version.manifest;
+    let inputs = manifest.start.iter().chain([&manifest.step]).flat_map(|function| &function.inputs);
+    let inputs = inputs.filter(|input| input.is_required() || input.example.is_some());
+    let made_up = inputs.map(|input| Some((input.signature.name.clone(), make_up(input, sample, rows)?)));
+    let Some(inputs) = made_up.collect() else { return Ok(Ok(())) };
+    let options = StepOptions::default();
+    let request = Request {
+        delivery: Delivery::Stream,
+        inputs,
+        outputs: Vec::new(),
+        priority: None,
+        timeout: None,
+        options,
+    };
+    let about_manifest =
+        |error: Error| manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}"));
+    let plan = Plan::for_trial(version, &request, rows, steps).map_err(about_manifest)?;
+
+    let mut members = [(Box::new(Rollout::new(plan, 0, 0)), 0..rows)];
+    members[0].0.work(version).map_err(about_manifest)?;
+    loop {
+        if let Err(failure) = step::run(version, &mut members) {
+            return Ok(Err(Setback { stage: members[0].0.stage, failure }));
+        }
+        let (rollout, live) = &mut members[0];
+        // Made-up values may well end a sequence, or stray out of range. That is no fault of the model's.
+        if rollout.finish_stage() || rollout.work(version).is_err() {
+            return Ok(Ok(()));
+        }
+        *live = 0..rollout.live.len();
+    }
+}
+
+/// `None` when a trial beyond the first would be too large to be worth it.
+fn make_up(input: &Input, sample: Sample, rows: usize) -> Option<Tensor> {
+    let signature = &input.signature;
+    let at_bound =
+        sample.length == usize::MAX && signature.dims.iter().any(|dim| matches!(dim, Dim::Free { .. }));
+    let example = input.example.as_ref().filter(|_| !at_bound);
+    let shape = example.map_or_else(|| signature.shape_near(sample.length), |example| example.shape().into());
+    if (rows > 1 || at_bound) && signature.bytes_of(&shape).saturating_mul(rows) > LARGEST_TRIAL_BYTES {
+        return None;
+    }
+    let data = match example {
+        Some(example) => example.data().repeat(rows),
+        None => {
+            let preferred = Number::Int(sample.value);
+            let value = match input.range {
+                Some((low, _)) if preferred < low => low,
+                Some((_, high)) if preferred > high => high,
+                _ => preferred,
+            };
+            let element = signature.dtype.encode(value).unwrap_or_else(|| vec![0; signature.dtype.size()]);
+            element.repeat(rows * shape.iter().product::<usize>())
+        }
+    };
+    let tensor = Tensor::new(signature.dtype, [rows].into_iter().chain(shape).collect(), data.into());
+    Some(tensor.expect("the data was made to fit the shape"))
+}

@@ -1,0 +1,63 @@
+//! A served model: its versions, and the way in to its executor.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::api::{Error, Request, Result, SequenceId, invalid, quoted};
+use crate::program::{Job, ProgramExecutor, Submission, Version};
+use crate::telemetry::ModelMetrics;
+use crate::worker::reply::Answers;
+use crate::worker::{Intake, Port};
+
+/// Never changed: a reload makes a new one with the same port, so that live sequences carry on.
+pub struct Model {
+    pub name: String,
+    /// Never empty.
+    pub versions: BTreeMap<u64, Arc<Version>>,
+    pub metrics: Arc<ModelMetrics>,
+    pub(super) port: Arc<Port<ProgramExecutor>>,
+}
+
+/// A request as it came off the wire. Even one that is malformed has a model, and may have a sequence.
+pub struct Incoming {
+    /// Empty for the newest.
+    pub version: String,
+    pub sequence: Option<SequenceId>,
+    pub request: Result<Request>,
+}
+
+impl Model {
+    /// The version that a client names, or the newest for an empty name.
+    pub fn version(&self, name: &str) -> Result<&Arc<Version>> {
+        if name.is_empty() {
+            return Ok(self.versions.values().next_back().expect("a model has a version"));
+        }
+        let number: i128 =
+            name.parse().map_err(|_| invalid!("version: expected an integer, got {}", quoted(name)))?;
+        u64::try_from(number).ok().and_then(|number| self.versions.get(&number)).ok_or_else(|| {
+            let known: Vec<_> = self.versions.keys().collect();
+            Error::NotFound(format!("model {} has no version {number}: it has {known:?}", quoted(&self.name)))
+        })
+    }
+
+    pub(super) fn submit(&self, incoming: Incoming, intake: &Arc<Intake>, draining: bool) -> Result<Answers> {
+        let Incoming { version, sequence, request } = incoming;
+        let (pinned, version) = (!version.is_empty(), self.version(&version)?);
+        let queued =
+            Submission::new(version.clone(), pinned, sequence.clone(), request).and_then(|submission| {
+                if draining && submission.begins_sequence() {
+                    return Err(Error::Unavailable(
+                        "the server is draining, and takes no new sequence".into(),
+                    ));
+                }
+                let permit = intake.admit(submission.held_bytes())?;
+                self.port.submit(permit, self.metrics.wait(), |replier| Job { submission, replier })
+            });
+        queued.map_err(|error| {
+            version.statistics.failed(Duration::ZERO);
+            self.metrics.failed(&error);
+            error.about_any(sequence.as_ref())
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! The scheduler's policies, one at a time.
+
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
+
+use super::limits::RAISE_AFTER_BATCHES;
+use super::queue::RESCUE_AFTER_BATCHES;
+use super::*;
+use crate::api::SequenceId;
+
+const NANOSECOND: Duration = Duration::from_nanos(1);
+
+struct Bench {
+    scheduler: Scheduler<Work, ()>,
+    room: Room,
+    now: Instant,
+    class: Class,
+    max_sequences: usize,
+}
+
+impl Bench {
+    fn new(max_batch: usize) -> Self {
+        Self {
+            scheduler: Scheduler::new(),
+            room: Room { capacity_bytes: 1000, ..Room::default() },
+            now: Instant::now(),
+            class: Class { id: 0, max_batch, max_wait: Duration::ZERO },
+            max_sequences: 100,
+        }
+    }
+
+    fn try_add(&mut self, arrival: Arrival<'_>, rows: usize) -> Result<RequestKey, Refusal> {
+        let work = Work { class: self.class, rows };
+        let key = self.scheduler.submit(arrival, work);
+        assert!(matches!(self.poll(), Some(Due::Open(opened, _)) if opened == key));
+        let demand = Demand { rows, state_bytes: rows, step_bytes: 1, max_sequences: self.max_sequences };
+        self.scheduler.admit(key, demand, work, &mut self.room, self.now).map(|()| key)
+    }
+
+    fn add(&mut self, priority: u64, rows: usize) -> RequestKey {
+        self.try_add(Arrival { rank: NonZeroU64::new(priority).into(), ..arrival(None) }, rows).unwrap()
+    }
+
+    fn poll(&mut self) -> Option<Due<()>> {
+        self.scheduler.poll(&mut self.room, self.now)
+    }
+
+    /// Runs a batch of rollouts that never end, and returns who was in it.
+    fn step(&mut self) -> Vec<RequestKey> {
+        assert_eq!(self.poll(), None);
+        let Some(batch) = self.scheduler.plan(self.now) else { return Vec::new() };
+        self.scheduler.succeeded(&batch);
+        for part in &batch.parts {
+            if self.scheduler.advance(part, self.now) {
+                self.scheduler.proceed(part.key, *self.scheduler.get(part.key).unwrap(), self.now);
+            }
+        }
+        batch.parts.iter().map(|part| part.key).collect()
+    }
+}
+
+fn arrival(sequence: Option<&SequenceId>) -> Arrival<'_> {
+    Arrival { sequence, rank: None.into(), start_by: None }
+}
+
+#[test]
+fn newcomer_waits_one_round_behind_endless_rollouts() {
+    let mut bench = Bench::new(1);
+    let rollout = bench.add(0, 50);
+    bench.step();
+    let newcomer = bench.add(0, 1);
+    assert_eq!([bench.step(), bench.step()], [[rollout], [newcomer]]);
+}
+
+#[test]
+fn priority_one_goes_first_and_the_default_last() {
+    let mut bench = Bench::new(3);
+    let [default, low, high] = [0, 7, 1].map(|priority| bench.add(priority, 1));
+    assert_eq!(bench.step(), [high, low, default]);
+}
+
+#[test]
+fn urgent_rollout_slows_other_requests_but_cannot_starve_them() {
+    let mut bench = Bench::new(1);
+    let [_, patient] = [1, 0].map(|priority| bench.add(priority, 1));
+    let rounds = 10 * (RESCUE_AFTER_BATCHES + 1);
+    assert_eq!((0..rounds).filter(|_| bench.step() == [patient]).count(), 10);
+}
+
+#[test]
+fn only_equal_classes_share_a_batch() {
+    let mut bench = Bench::new(4);
+    let [first, other, second] = [0, 1, 0].map(|id| {
+        bench.class.id = id;
+        bench.add(0, 1)
+    });
+    assert_eq!([bench.step(), bench.step()], [vec![first, second], vec![other]]);
+}
+
+#[test]
+fn partial_batch_waits_for_max_wait_once() {
+    let mut bench = Bench::new(4);
+    bench.class.max_wait = Duration::from_millis(5);
+    let alone = bench.add(0, 1);
+    let due = bench.now + bench.class.max_wait;
+    assert_eq!(bench.scheduler.next_batch(bench.now), Some(due));
+    bench.now = due - NANOSECOND;
+    assert_eq!(bench.step(), []);
+    bench.now = due;
+    assert_eq!([bench.step(), bench.step()], [[alone], [alone]]);
+}
+
+#[test]
+fn full_batch_does_not_wait() {
+    let mut bench = Bench::new(2);
+    bench.class.max_wait = Duration::from_secs(1);
+    let keys = [bench.add(0, 1), bench.add(0, 1)];
+    assert_eq!(bench.step(), keys);
+}
+
+#[test]
+fn queue_timeout_fires_on_the_tick() {
+    let mut bench = Bench::new(1);
+    let start_by = bench.now + Duration::from_millis(100);
+    let key = bench.try_add(Arrival { start_by: Some(start_by), ..arrival(None) }, 1).unwrap();
+    assert_eq!(bench.scheduler.next_deadline(), Some(start_by));
+    bench.now = start_by - NANOSECOND;
+    assert_eq!(bench.poll(), None);
+    bench.now = start_by;
+    assert_eq!(bench.poll(), Some(Due::Refused(key, Refusal::TimedOut)));
+}
+
+#[test]
+fn new_row_waits_for_a_rollout_but_not_for_a_client() {
+    let mut bench = Bench::new(4);
+    bench.max_sequences = 1;
+    let rollout = bench.add(0, 1);
+    let client = bench.try_add(arrival(Some(&SequenceId::Number(7))), 1).unwrap();
+    assert_eq!(bench.step(), [rollout]);
+    bench.scheduler.finish(rollout, None, &mut bench.room);
+    assert_eq!(bench.step(), [client]);
+    assert_eq!(bench.try_add(arrival(None), 1), Err(Refusal::RowsHeld));
+    assert_eq!(bench.try_add(arrival(None), 2), Err(Refusal::NeverRows));
+}
+
+#[test]
+fn batch_limit_halves_when_memory_runs_out_and_creeps_back() {
+    let mut bench = Bench::new(8);
+    (0..8).for_each(|_| _ = bench.add(0, 1));
+    let batch = bench.scheduler.plan(bench.now).unwrap();
+    bench.scheduler.shrink(batch);
+    for rows in 4..=8 {
+        for _ in 0..RAISE_AFTER_BATCHES {
+            assert_eq!(bench.step().len(), rows);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Prometheus metrics. Their names are public: docs/serving.md lists them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus_client::encoding::text;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::api::Error;
+use crate::torch::Device;
+
+type Labels = Vec<(&'static str, String)>;
+type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+
+/// One model's metrics, looked up once so that a step only adds to them.
+pub struct ModelMetrics {
+    pub sequences_active: Gauge,
+    pub requests_waiting: Gauge,
+    pub steps: Counter,
+    pub rows: Counter,
+    pub sequences_expired: Counter,
+    pub out_of_memory: Counter,
+    batch_size: Histogram,
+    step_seconds: Histogram,
+    queue_seconds: Histogram,
+    request_seconds: Histogram,
+    succeeded: Counter,
+    requests: Family<Labels, Counter>,
+    labels: Labels,
+}
+
+impl ModelMetrics {
+    pub fn stepped(&self, rows: usize, time: Duration) {
+        self.steps.inc();
+        self.rows.inc_by(rows as u64);
+        self.batch_size.observe(rows as f64);
+        self.step_seconds.observe(time.as_secs_f64());
+    }
+
+    pub fn succeeded(&self, total: Duration, queued: Duration) {
+        self.succeeded.inc();
+        self.request_seconds.observe(total.as_secs_f64());
+        self.queue_seconds.observe(queued.as_secs_f64());
+    }
+
+    pub fn failed(&self, error: &Error) {
+        self.requests.get_or_create(&with_outcome(&self.labels, error.label())).inc();
+    }
+
+    /// Counts a request as waiting until the result is dropped.
+    pub fn wait(&self) -> Waiting {
+        self.requests_waiting.inc();
+        Waiting(self.requests_waiting.clone())
+    }
+}
+
+pub struct Waiting(Gauge);
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+fn with_outcome(labels: &Labels, outcome: &str) -> Labels {
+    labels.iter().cloned().chain([("outcome", outcome.to_owned())]).collect()
+}
+
+pub struct Metrics {
+    registry: Registry,
+    device: Device,
+    memory: [Family<Labels, Gauge>; 4],
+    sequences_active: Family<Labels, Gauge>,
+    requests_waiting: Family<Labels, Gauge>,
+    steps: Family<Labels, Counter>,
+    rows: Family<Labels, Counter>,
+    sequences_expired: Family<Labels, Counter>,
+    out_of_memory: Family<Labels, Counter>,
+    requests: Family<Labels, Counter>,
+    batch_size: Histograms,
+    step_seconds: Histograms,
+    queue_seconds: Histograms,
+    request_seconds: Histograms,
+    models: Mutex<HashMap<String, Arc<ModelMetrics>>>,
+}
+
+impl Metrics {
+    pub fn new(device: Device) -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let sizes = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 11)));
+        let seconds =
+            || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(5e-5, 2.0, 22)));
+        let mut registry = Registry::with_prefix("stepserve");
+        let to = &mut registry;
+        Self {
+            device,
+            memory: [
+                add(to, "memory_active_bytes", "Bytes in live tensors", Family::default()),
+                add(to, "memory_peak_bytes", "The most bytes that live tensors have held", Family::default()),
+                add(
+                    to,
+                    "memory_reserved_bytes",
+                    "Bytes that the allocator holds, in use or cached",
+                    Family::default(),
+                ),
+                add(to, "memory_limit_bytes", "The budget for tensors", Family::default()),
+            ],
+            sequences_active: add(to, "sequences_active", "Rows that hold state", Family::default()),
+            requests_waiting: add(
+                to,
+                "requests_waiting",
+                "Requests yet to begin their first step",
+                Family::default(),
+            ),
+            steps: add(to, "steps", "Batches run", Family::default()),
+            rows: add(to, "rows", "Rows in the batches run", Family::default()),
+            sequences_expired: add(
+                to,
+                "sequences_expired",
+                "Sequences ended by idle_timeout",
+                Family::default(),
+            ),
+            out_of_memory: add(to, "out_of_memory", "Batches that ran out of memory", Family::default()),
+            requests: add(to, "requests", "Requests ended, by outcome", Family::default()),
+            batch_size: add(to, "batch_size", "Rows in a step", sizes()),
+            step_seconds: add(
+                to,
+                "step_duration_seconds",
+                "Time to gather, run and commit a batch",
+                seconds(),
+            ),
+            queue_seconds: add(
+                to,
+                "queue_duration_seconds",
+                "Time from arrival to the first step",
+                seconds(),
+            ),
+            request_seconds: add(to, "request_duration_seconds", "Time from arrival to success", seconds()),
+            models: Mutex::default(),
+            registry,
+        }
+    }
+
+    /// The same for every version and reload of a model.
+    pub fn of_model(&self, name: &str) -> Arc<ModelMetrics> {
+        let labels = vec![("model", name.to_owned())];
+        let new = || ModelMetrics {
+            sequences_active: self.sequences_active.get_or_create_owned(&labels),
+            requests_waiting: self.requests_waiting.get_or_create_owned(&labels),
+            steps: self.steps.get_or_create_owned(&labels),
+            rows: self.rows.get_or_create_owned(&labels),
+            sequences_expired: self.sequences_expired.get_or_create_owned(&labels),
+            out_of_memory: self.out_of_memory.get_or_create_owned(&labels),
+            batch_size: self.batch_size.get_or_create_owned(&labels),
+            step_seconds: self.step_seconds.get_or_create_owned(&labels),
+            queue_seconds: self.queue_seconds.get_or_create_owned(&labels),
+            request_seconds: self.request_seconds.get_or_create_owned(&labels),
+            succeeded: self.requests.get_or_create_owned(&with_outcome(&labels, "ok")),
+            requests: self.requests.clone(),
+            labels: labels.clone(),
+        };
+        self.models.lock().entry(name.to_owned()).or_insert_with(|| Arc::new(new())).clone()
+    }
+
+    /// Every metric as OpenMetrics text, with memory read from the allocator just now.
+    pub fn render(&self) -> String {
+        let memory = self.device.memory();
+        let figures = [memory.active_bytes, memory.peak_bytes, memory.reserved_bytes, memory.limit_bytes];
+        for (gauge, bytes) in self.memory.iter().zip(figures) {
+            gauge.get_or_create(&vec![("device", self.device.to_string())]).set(bytes as i64);
+        }
+        let mut page = String::new();
+        text::encode(&mut page, &self.registry).expect("writing to a string cannot fail");
+        page
+    }
+}

@@ -1,0 +1,8 @@
+//! Logs, Prometheus metrics and the protocol's statistics.
+
+pub mod logging;
+mod metrics;
+mod statistics;
+
+pub use metrics::{Metrics, ModelMetrics, Waiting};
+pub use statistics::{Statistics, Tally, Timing};

@@ -1,0 +1,65 @@
+//! The running totals behind `ModelStatistics`, for one version of a model.
+
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+
+/// Where a request's time went. Each batch that it was in counts whole.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Timing {
+    pub queue: Duration,
+    pub input: Duration,
+    pub program: Duration,
+    pub output: Duration,
+}
+
+impl std::ops::AddAssign for Timing {
+    fn add_assign(&mut self, other: Self) {
+        self.queue += other.queue;
+        self.input += other.input;
+        self.program += other.program;
+        self.output += other.output;
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Tally {
+    pub successes: u64,
+    pub success_time: Duration,
+    pub failures: u64,
+    pub failure_time: Duration,
+    /// Of successful requests, as are `timing` and `last_success`.
+    pub rows: u64,
+    pub timing: Timing,
+    pub last_success: Option<SystemTime>,
+    pub batches: u64,
+}
+
+/// One lock rather than an atomic each: perf_analyzer aborts if it reads counts that disagree.
+#[derive(Debug, Default)]
+pub struct Statistics(Mutex<Tally>);
+
+impl Statistics {
+    pub fn succeeded(&self, rows: usize, total: Duration, timing: Timing) {
+        let mut tally = self.0.lock();
+        tally.successes += 1;
+        tally.success_time += total;
+        tally.rows += rows as u64;
+        tally.timing += timing;
+        tally.last_success = Some(SystemTime::now());
+    }
+
+    pub fn failed(&self, total: Duration) {
+        let mut tally = self.0.lock();
+        tally.failures += 1;
+        tally.failure_time += total;
+    }
+
+    pub fn ran_batch(&self) {
+        self.0.lock().batches += 1;
+    }
+
+    pub fn read(&self) -> Tally {
+        *self.0.lock()
+    }
+}

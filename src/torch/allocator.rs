@@ -1,0 +1,195 @@
+//! libtorch's CPU allocator, replaced by one that counts, keeps to a budget and reuses its blocks.
+//!
+//! It behaves like PyTorch's CUDA allocator, so that active and reserved bytes mean the same on both
+//! devices and out-of-memory handling is the same code.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use parking_lot::Mutex;
+
+use super::Memory;
+
+/// libtorch's alignment, and so the size of the header in which a block notes the bytes asked for.
+const ALIGNMENT: usize = 64;
+/// Larger blocks are mapped on their own, so that freeing one always lowers resident memory.
+const MAPPED_FROM_BYTES: usize = 128 << 10;
+/// Ever-changing shapes leave blocks of every size behind. Reserved bytes stay within this many times
+/// the most that was ever in use, which is enough for a step to find all its blocks again.
+const CACHE_FACTOR: usize = 4;
+
+pub static POOL: Mutex<Pool> = Mutex::new(Pool::new());
+
+/// The block that holds a tensor of `bytes`. Sizes come eight to a doubling, so at most an eighth is wasted.
+pub fn block_bytes(bytes: usize) -> usize {
+    let needed = bytes.saturating_add(ALIGNMENT);
+    let grain = ((1 << needed.ilog2()) / 8).max(ALIGNMENT);
+    needed.checked_next_multiple_of(grain).unwrap_or(usize::MAX)
+}
+
+/// Memory from the system, returned to it on drop.
+struct Block {
+    start: NonNull<u8>,
+    bytes: usize,
+}
+
+// SAFETY: a block is the only owner of its memory.
+unsafe impl Send for Block {}
+
+impl Block {
+    fn new(bytes: usize) -> Option<Self> {
+        let start = if bytes < MAPPED_FROM_BYTES {
+            // SAFETY: `block_bytes` is never zero.
+            unsafe { System.alloc(Layout::from_size_align(bytes, ALIGNMENT).ok()?) }
+        } else {
+            let (access, kind) =
+                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+            // SAFETY: an anonymous mapping at an address of the kernel's choosing touches nothing else.
+            let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, kind, -1, 0) };
+            if start == libc::MAP_FAILED { ptr::null_mut() } else { start.cast() }
+        };
+        NonNull::new(start).map(|start| Self { start, bytes })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the size picks the same source, and the same layout, as it did in `new`.
+        unsafe {
+            if self.bytes < MAPPED_FROM_BYTES {
+                System.dealloc(self.start.as_ptr(), Layout::from_size_align_unchecked(self.bytes, ALIGNMENT));
+            } else {
+                libc::munmap(self.start.as_ptr().cast(), self.bytes);
+            }
+        }
+    }
+}
+
+pub struct Pool {
+    cached: BTreeMap<usize, Vec<Block>>,
+    pub memory: Memory,
+    /// Active bytes, rounded up to their blocks, and the most that they have been.
+    used_bytes: usize,
+    most_used_bytes: usize,
+}
+
+impl Pool {
+    const fn new() -> Self {
+        let memory = Memory {
+            active_bytes: 0,
+            peak_bytes: 0,
+            reserved_bytes: 0,
+            limit_bytes: usize::MAX,
+            refusals: 0,
+            shortfall_bytes: 0,
+        };
+        Self { cached: BTreeMap::new(), memory, used_bytes: 0, most_used_bytes: 0 }
+    }
+
+    fn take(&mut self, bytes: usize) -> Option<Block> {
+        let size = block_bytes(bytes);
+        let Some(block) = self.cached.get_mut(&size).and_then(Vec::pop).or_else(|| self.reserve(size)) else {
+            self.memory.refusals += 1;
+            self.memory.shortfall_bytes =
+                self.used_bytes.saturating_add(size).saturating_sub(self.memory.limit_bytes);
+            return None;
+        };
+        self.used_bytes += size;
+        self.most_used_bytes = self.most_used_bytes.max(self.used_bytes);
+        self.memory.active_bytes += bytes;
+        self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.active_bytes);
+        Some(block)
+    }
+
+    fn reserve(&mut self, size: usize) -> Option<Block> {
+        let used = self.used_bytes.checked_add(size).filter(|&used| used <= self.memory.limit_bytes)?;
+        let ceiling =
+            used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.memory.limit_bytes);
+        self.shrink_to(ceiling - size);
+        let block = Block::new(size)?;
+        self.memory.reserved_bytes += size;
+        Some(block)
+    }
+
+    fn give_back(&mut self, block: Block, bytes: usize) {
+        self.used_bytes -= block.bytes;
+        self.memory.active_bytes -= bytes;
+        self.cached.entry(block.bytes).or_default().push(block);
+    }
+
+    /// Frees cached blocks, largest first, until no more than `reserved_bytes` are held or none is left.
+    pub fn shrink_to(&mut self, reserved_bytes: usize) {
+        while self.memory.reserved_bytes > reserved_bytes
+            && let Some(mut largest) = self.cached.last_entry()
+        {
+            match largest.get_mut().pop() {
+                Some(block) => self.memory.reserved_bytes -= block.bytes,
+                None => _ = largest.remove(),
+            }
+        }
+    }
+}
+
+/// Null when the budget, or the system, has no room.
+pub extern "C" fn acquire(bytes: usize) -> *mut c_void {
+    let Some(block) = POOL.lock().take(bytes) else { return ptr::null_mut() };
+    let start = std::mem::ManuallyDrop::new(block).start;
+    // SAFETY: the block is aligned, and has `ALIGNMENT` bytes in front of the `bytes` asked for.
+    unsafe {
+        start.cast::<usize>().write(bytes);
+        start.add(ALIGNMENT).as_ptr().cast()
+    }
+}
+
+/// # Safety
+/// `data` is null, or came from [`acquire`] and has not been released.
+pub unsafe extern "C" fn release(data: *mut c_void) {
+    let Some(data) = NonNull::new(data.cast::<u8>()) else { return };
+    // SAFETY: `acquire` wrote the header just in front of `data`.
+    let (start, bytes) = unsafe { (data.sub(ALIGNMENT), data.sub(ALIGNMENT).cast::<usize>().read()) };
+    POOL.lock().give_back(Block { start, bytes: block_bytes(bytes) }, bytes);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_freed_block_is_reused_and_bytes_are_counted_exactly() {
+        let mut pool = Pool::new();
+        let block = pool.take(1000).unwrap();
+        let start = block.start;
+        pool.give_back(block, 1000);
+        assert_eq!((pool.memory.active_bytes, pool.memory.reserved_bytes), (0, block_bytes(1000)));
+        assert_eq!(pool.take(990).unwrap().start, start);
+        assert_eq!((pool.memory.active_bytes, pool.memory.peak_bytes), (990, 1000));
+    }
+
+    #[test]
+    fn the_cache_makes_way_before_anything_is_refused() {
+        let mut pool = Pool::new();
+        pool.memory.limit_bytes = 1 << 20;
+        let block = pool.take(600_000).unwrap();
+        assert!(pool.take(800_000).is_none() && pool.take(usize::MAX).is_none());
+        assert_eq!(pool.memory.refusals, 2);
+        pool.give_back(block, 600_000);
+        assert!(pool.take(800_000).is_some());
+        assert_eq!(pool.memory.reserved_bytes, block_bytes(800_000));
+    }
+
+    #[test]
+    fn ever_new_sizes_keep_the_cache_bounded() {
+        let (mut pool, mut rng) = (Pool::new(), fastrand::Rng::with_seed(1));
+        for _ in 0..5000 {
+            let bytes = rng.usize(1..1 << 20);
+            let block = pool.take(bytes).unwrap();
+            assert!(block.bytes >= bytes + ALIGNMENT && block.start.addr().get().is_multiple_of(ALIGNMENT));
+            pool.give_back(block, bytes);
+            assert!(pool.memory.reserved_bytes <= CACHE_FACTOR * block_bytes(1 << 20));
+        }
+        pool.shrink_to(0);
+        assert_eq!(pool.memory.reserved_bytes, 0);
+    }
+}

@@ -1,0 +1,183 @@
+//! The device that runs the steps: choosing it, setting libtorch up for it, and reading its memory.
+
+use std::io::Write;
+use std::str::FromStr;
+use std::{env, fmt};
+
+use super::allocator::{self, POOL};
+use super::{Fault, cuda, shim};
+
+/// Left to the CUDA context, cuBLAS and AOTInductor's weights, which the allocator does not see.
+const DEFAULT_GPU_SHARE: f64 = 0.9;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda(u8),
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => {
+                let index = text.strip_prefix("cuda:").and_then(|index| index.parse().ok());
+                index.map(Self::Cuda).ok_or("expected auto, cpu, cuda or cuda:N")
+            }
+        }
+    }
+}
+
+/// The allocator's own figures.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Memory {
+    pub active_bytes: usize,
+    pub peak_bytes: usize,
+    pub reserved_bytes: usize,
+    pub limit_bytes: usize,
+    /// Allocations refused so far. Programs wrap exceptions, so this is how out-of-memory is told apart.
+    pub refusals: u64,
+    /// By how much the last refused allocation missed the limit. Zero where that is not known.
+    pub shortfall_bytes: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Device {
+    gpu: Option<u8>,
+    threads: usize,
+    limit_bytes: usize,
+}
+
+/// Sets libtorch up, once, for the chosen device. Without `memory_bytes`, a CPU's budget is `host_share_bytes`.
+///
+/// It writes environment variables, so it must come before the process starts a second thread.
+pub fn prepare(
+    choice: DeviceChoice,
+    threads: usize,
+    memory_bytes: Option<usize>,
+    host_share_bytes: usize,
+) -> Result<Device, String> {
+    // Otherwise a package given the wrong shape or type reads out of bounds.
+    set_variable("AOTI_RUNTIME_CHECK_INPUTS", "1");
+    // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread.
+    unsafe { shim::stepserve_configure(allocator::acquire, allocator::release) };
+
+    let gpu = match choice {
+        DeviceChoice::Cpu => None,
+        DeviceChoice::Cuda(index) => Some(prepare_gpu(index, threads, memory_bytes).map_err(|cause| {
+            format!("cannot use cuda:{index}: {cause}; choose another device, such as --device cpu")
+        })?),
+        DeviceChoice::Auto => prepare_gpu(0, threads, memory_bytes)
+            .inspect_err(|cause| tracing::info!(cause, "using the CPU, since no GPU can be used"))
+            .ok(),
+    };
+    Ok(gpu.unwrap_or_else(|| {
+        let limit_bytes = memory_bytes.unwrap_or(host_share_bytes);
+        POOL.lock().memory.limit_bytes = limit_bytes;
+        Device { gpu: None, threads, limit_bytes }
+    }))
+}
+
+fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result<Device, String> {
+    let total_bytes = cuda::total_bytes(index)?;
+    let limit_bytes =
+        memory_bytes.unwrap_or((total_bytes as f64 * DEFAULT_GPU_SHARE) as usize).min(total_bytes);
+    // The one way to cap the CUDA allocator that needs no CUDA headers. The user's other settings stay.
+    let names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+    let settings = names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
+    let cap = format!("per_process_memory_fraction:{:.9}", limit_bytes as f64 / total_bytes as f64);
+    set_variable(names[0], &settings.map_or(cap.clone(), |settings| format!("{settings},{cap}")));
+    cuda::load_libraries()?;
+
+    let device = Device { gpu: Some(index), threads, limit_bytes };
+    // A first tensor starts the allocator, and shows that this PyTorch has kernels for this GPU.
+    _ = tch::Tensor::f_ones([1], (tch::Kind::Float, device.to_tch()))
+        .map_err(|error| Fault::from(error).to_string())?;
+    Ok(device)
+}
+
+fn set_variable(name: &str, value: &str) {
+    // SAFETY: `prepare` runs before any thread of ours, so nothing reads the environment meanwhile.
+    unsafe { env::set_var(name, value) };
+}
+
+/// Ends the process without running libtorch's static destructors, which a step in progress may still need.
+pub fn exit(code: u8) -> ! {
+    _ = std::io::stdout().flush();
+    // SAFETY: `_exit` has no preconditions.
+    unsafe { libc::_exit(code.into()) }
+}
+
+impl Device {
+    /// A CPU with libtorch as it comes, for tests that need no accounting.
+    #[cfg(test)]
+    pub const PLAIN_CPU: Self = Self { gpu: None, threads: 1, limit_bytes: usize::MAX };
+
+    pub fn is_cpu(self) -> bool {
+        self.gpu.is_none()
+    }
+
+    /// `cpu` or `cuda`, as manifests and packages spell it.
+    pub fn kind(self) -> &'static str {
+        if self.is_cpu() { "cpu" } else { "cuda" }
+    }
+
+    pub fn threads(self) -> usize {
+        self.threads
+    }
+
+    /// Readies the calling thread to run programs. libtorch keeps these settings for each thread.
+    pub fn attach(self) -> Result<(), Fault> {
+        tch::set_num_threads(self.threads as i32);
+        self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_select(gpu.into()).check())
+    }
+
+    pub fn memory(self) -> Memory {
+        let Some(gpu) = self.gpu else { return POOL.lock().memory };
+        let mut figures = [0; 4];
+        if let Err(fault) = shim::stepserve_gpu_memory(gpu.into(), &mut figures).check() {
+            tracing::warn!(%fault, "cannot read the GPU's memory");
+        }
+        let [active_bytes, peak_bytes, reserved_bytes, refusals] = figures.map(|figure| figure as usize);
+        let (limit_bytes, refusals) = (self.limit_bytes, refusals as u64);
+        Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, shortfall_bytes: 0 }
+    }
+
+    /// Waits for queued work. After an error here a GPU is poisoned: nothing on it will work again.
+    pub fn synchronize(self) -> Result<(), Fault> {
+        self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_synchronize(gpu.into()).check())
+    }
+
+    /// Returns cached blocks to the system. On a GPU this is a barrier, so it is not for the hot path.
+    pub fn trim(self) {
+        POOL.lock().shrink_to(0);
+        // SAFETY: `malloc_trim` has no preconditions.
+        unsafe { libc::malloc_trim(0) };
+        if let Some(Err(fault)) = self.gpu.map(|_| shim::stepserve_gpu_empty_cache().check()) {
+            tracing::warn!(%fault, "cannot empty the GPU's cache");
+        }
+    }
+
+    pub fn to_tch(self) -> tch::Device {
+        self.gpu.map_or(tch::Device::Cpu, |gpu| tch::Device::Cuda(gpu.into()))
+    }
+
+    /// The shim's name for a device: the GPU's index, or -1.
+    pub(super) fn index(self) -> i32 {
+        self.gpu.map_or(-1, i32::from)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.gpu {
+            None => f.write_str("cpu"),
+            Some(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}

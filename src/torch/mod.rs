@@ -1,0 +1,18 @@
+//! libtorch behind a safe face: devices, programs, rows of state and memory accounting.
+
+#![allow(unsafe_code)]
+
+mod allocator;
+mod cuda;
+mod device;
+mod fault;
+mod file;
+mod program;
+mod rows;
+mod shim;
+
+pub use device::{Device, DeviceChoice, Memory, exit, prepare};
+pub use fault::Fault;
+pub use file::Format;
+pub use program::{Mode, Program, load_operators};
+pub use rows::{HostRows, Row, Rows, Source, supports};

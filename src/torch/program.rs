@@ -1,0 +1,126 @@
+//! A compiled function from tensors to tensors.
+
+use std::ffi::{CString, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::{fmt, ptr};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use super::{Device, Fault, Format, cuda, file, shim};
+
+/// The autograd mode of a call. It lasts for that call alone, so it cannot leak or change threads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub enum Mode {
+    Inference,
+    NoGrad,
+    Grad,
+}
+
+impl Mode {
+    /// Fastest first.
+    pub const ALL: [Self; 3] = [Self::Inference, Self::NoGrad, Self::Grad];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Inference => "inference",
+            Self::NoGrad => "no_grad",
+            Self::Grad => "grad",
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+struct Handle(*mut c_void);
+
+// SAFETY: the shim's program belongs to no thread, and `Program`'s lock admits one caller at a time.
+unsafe impl Send for Handle {}
+
+pub struct Program {
+    handle: Mutex<Handle>,
+    format: Format,
+    device: Device,
+}
+
+impl Program {
+    /// The error is a phrase about the file, with the fix.
+    pub fn load(path: &Path, device: Device) -> Result<Self, String> {
+        let format = file::identify(path, device)?;
+        let name = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: `name` is a C string that outlives the call.
+        unsafe {
+            shim::stepserve_load(name.as_ptr(), format == Format::AotInductor, device.index(), &mut handle)
+        }
+        .check()
+        .map_err(|fault| {
+            tracing::debug!(text = fault.full_text(), "libtorch refused a program");
+            format!(
+                "does not load: {fault}; if it was made with another PyTorch, export it again with \
+                     PyTorch {}, and if it calls custom operators, list their library in `ops`",
+                shim::torch_version()
+            )
+        })?;
+        Ok(Self { handle: Mutex::new(Handle(handle)), format, device })
+    }
+
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Takes the inputs, since a program may write into them. The outputs are contiguous and have no graph.
+    pub fn run(&self, mode: Mode, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
+        unsafe extern "C" fn collect(outputs: *mut c_void, tensor: *mut C_tensor) {
+            // SAFETY: `outputs` is the vector below, and the shim gives up its new handle.
+            unsafe { (*outputs.cast::<Vec<Tensor>>()).push(Tensor::from_ptr(tensor)) };
+        }
+        let pointers: SmallVec<[_; 8]> = inputs.iter().map(Tensor::as_ptr).collect();
+        let mut outputs: Vec<Tensor> = Vec::new();
+        let handle = self.handle.lock();
+        // SAFETY: the handle is live and locked, and `inputs` and `outputs` outlive the call.
+        unsafe {
+            shim::stepserve_run(
+                handle.0,
+                mode,
+                pointers.as_ptr(),
+                pointers.len(),
+                collect,
+                (&raw mut outputs).cast(),
+            )
+        }
+        .check()?;
+        Ok(outputs)
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the handle came from `stepserve_load`, and this is its last use.
+        unsafe { shim::stepserve_unload(self.handle.get_mut().0) };
+        // No step will ask for blocks the size of these weights again.
+        self.device.trim();
+    }
+}
+
+/// Loads a library of custom operators for good: libtorch keeps pointers into it.
+pub fn load_operators(path: &Path) -> Result<(), String> {
+    // SAFETY: a model is code that its owner chose to run, and that includes its operators.
+    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) };
+    library.map(std::mem::forget).map_err(|error| {
+        format!(
+            "does not load: {}; build it against PyTorch {}",
+            cuda::describe(&error),
+            shim::torch_version()
+        )
+    })
+}

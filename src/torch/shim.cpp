@@ -1,0 +1,165 @@
+// What tch lacks: inference mode, AOTInductor packages, and a say in memory allocation.
+// No exception leaves this file. A function that can fail returns null, or a message to free().
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/inductor/aoti_package/model_package_loader.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/serialization/import.h>
+#include <torch/headeronly/version.h>
+
+#include <cstring>
+
+namespace {
+
+template <typename Body>
+char* guarded(Body body) noexcept {
+  try {
+    body();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    return strdup(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return strdup(error.what());
+  } catch (...) {
+    return strdup("unknown C++ exception");
+  }
+}
+
+c10::Device device_at(int gpu) {
+  return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+}
+
+std::vector<at::Tensor> copies(const at::Tensor* const* tensors, size_t count) {
+  std::vector<at::Tensor> list;
+  list.reserve(count);
+  for (size_t index = 0; index < count; ++index) list.push_back(*tensors[index]);
+  return list;
+}
+
+// Hands libtorch's CPU allocations to allocator.rs. oneDNN uses the raw interface, which needs a
+// raw deleter and a context equal to the data.
+struct HostAllocator final : c10::Allocator {
+  void* (*acquire)(size_t);
+  c10::DeleterFnPtr release;
+
+  HostAllocator(void* (*acquire)(size_t), c10::DeleterFnPtr release) : acquire(acquire), release(release) {}
+
+  c10::DataPtr allocate(size_t bytes) override {
+    void* data = bytes == 0 ? nullptr : acquire(bytes);
+    TORCH_CHECK_WITH(OutOfMemoryError, data || bytes == 0, "out of memory for a tensor of ", bytes, " bytes");
+    return {data, data, release, c10::Device(c10::kCPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
+
+  void copy_data(void* target, const void* source, size_t bytes) const override {
+    default_copy_data(target, source, bytes);
+  }
+};
+
+void flatten(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
+  if (value.isTensor()) {
+    tensors.push_back(value.toTensor());
+  } else if (value.isTuple()) {
+    for (const auto& element : value.toTupleRef().elements()) flatten(element, tensors);
+  } else if (value.isList()) {
+    for (const auto& element : value.toListRef()) flatten(element, tensors);
+  } else if (value.isGenericDict()) {
+    for (const auto& entry : value.toGenericDict()) flatten(entry.value(), tensors);
+  } else {
+    TORCH_CHECK(false, "expected the program to return tensors, got ", value.tagKind());
+  }
+}
+
+struct Program {
+  std::unique_ptr<torch::inductor::AOTIModelPackageLoader> package;
+  std::optional<torch::jit::Method> forward;
+
+  std::vector<at::Tensor> run(std::vector<at::Tensor>&& inputs) {
+    if (package) return package->boxed_run(std::move(inputs));
+    std::vector<at::Tensor> outputs;
+    flatten((*forward)({std::make_move_iterator(inputs.begin()), std::make_move_iterator(inputs.end())}), outputs);
+    return outputs;
+  }
+};
+
+// As in program.rs.
+enum class Mode : int { Inference, NoGrad, Grad };
+
+}  // namespace
+
+extern "C" {
+
+const char* stepserve_torch_version() { return TORCH_VERSION; }
+
+void stepserve_configure(void* (*acquire)(size_t), c10::DeleterFnPtr release) {
+  // Never freed: tensors in static storage may outlive any destructor of ours.
+  c10::SetCPUAllocator(new HostAllocator(acquire, release), 1);
+  // With profiling on, TorchScript recompiles on the second call at each new shape, long after warm-up.
+  torch::jit::getProfilingMode() = false;
+}
+
+char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) {
+  return guarded([&] {
+    auto program = std::make_unique<Program>();
+    if (is_package) {
+      program->package = std::make_unique<torch::inductor::AOTIModelPackageLoader>(
+          path, "model", /*run_single_threaded=*/gpu < 0, /*num_runners=*/1, static_cast<c10::DeviceIndex>(gpu));
+    } else {
+      auto module = torch::jit::load(path, device_at(gpu));
+      module.eval();
+      program->forward = module.get_method("forward");
+    }
+    *loaded = program.release();
+  });
+}
+
+void stepserve_unload(void* program) { delete static_cast<Program*>(program); }
+
+// Passes each output to `collect` as a new handle, detached and contiguous.
+char* stepserve_run(void* program, Mode mode, const at::Tensor* const* inputs, size_t count,
+                    void (*collect)(void*, at::Tensor*), void* collector) {
+  return guarded([&] {
+    // Both guards end with the call, and undo whatever the program did to this thread's modes.
+    c10::InferenceMode inference(mode == Mode::Inference);
+    c10::AutoGradMode grad(mode == Mode::Grad);
+    for (auto& output : static_cast<Program*>(program)->run(copies(inputs, count))) {
+      TORCH_CHECK(output.defined() && output.layout() == c10::kStrided, "expected the program to return dense tensors");
+      auto plain = output.requires_grad() ? output.detach() : std::move(output);
+      collect(collector, new at::Tensor(plain.is_neg() ? plain.resolve_neg().contiguous() : plain.contiguous()));
+    }
+  });
+}
+
+char* stepserve_copy_each(const at::Tensor* const* targets, const at::Tensor* const* sources, size_t count) {
+  return guarded([&] { at::_foreach_copy_(copies(targets, count), copies(sources, count)); });
+}
+
+char* stepserve_gpu_select(int gpu) {
+  return guarded([&] { at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(gpu)); });
+}
+
+char* stepserve_gpu_synchronize(int gpu) {
+  return guarded([&] { at::accelerator::synchronizeDevice(static_cast<c10::DeviceIndex>(gpu)); });
+}
+
+char* stepserve_gpu_empty_cache() {
+  return guarded([] { at::accelerator::emptyCache(); });
+}
+
+// Active, peak and reserved bytes, then the number of refused allocations.
+char* stepserve_gpu_memory(int gpu, int64_t figures[4]) {
+  return guarded([&] {
+    const auto stats = at::accelerator::getDeviceStats(static_cast<c10::DeviceIndex>(gpu));
+    const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    figures[0] = stats.allocated_bytes[all].current;
+    figures[1] = stats.allocated_bytes[all].peak;
+    figures[2] = stats.reserved_bytes[all].current;
+    figures[3] = stats.num_ooms;
+  });
+}
+
+}  // extern "C"

@@ -1,0 +1,65 @@
+//! The declarations of shim.cpp.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use torch_sys::C_tensor;
+
+use super::{Fault, Mode};
+
+/// Null, or a message from `malloc`.
+#[must_use]
+#[repr(transparent)]
+pub struct Outcome(*mut c_char);
+
+impl Outcome {
+    pub fn check(self) -> Result<(), Fault> {
+        if self.0.is_null() {
+            return Ok(());
+        }
+        // SAFETY: only the shim makes an `Outcome`, from `strdup`, and taking `self` frees it once.
+        let message = unsafe {
+            let message = CStr::from_ptr(self.0).to_string_lossy().into_owned();
+            libc::free(self.0.cast());
+            message
+        };
+        Err(Fault::new(message))
+    }
+}
+
+unsafe extern "C" {
+    safe fn stepserve_torch_version() -> *const c_char;
+    pub fn stepserve_configure(
+        acquire: extern "C" fn(usize) -> *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+    );
+    pub fn stepserve_load(
+        path: *const c_char,
+        is_package: bool,
+        gpu: c_int,
+        loaded: &mut *mut c_void,
+    ) -> Outcome;
+    pub fn stepserve_unload(program: *mut c_void);
+    pub fn stepserve_run(
+        program: *mut c_void,
+        mode: Mode,
+        inputs: *const *const C_tensor,
+        count: usize,
+        collect: unsafe extern "C" fn(*mut c_void, *mut C_tensor),
+        collector: *mut c_void,
+    ) -> Outcome;
+    pub fn stepserve_copy_each(
+        targets: *const *const C_tensor,
+        sources: *const *const C_tensor,
+        count: usize,
+    ) -> Outcome;
+    pub safe fn stepserve_gpu_select(gpu: c_int) -> Outcome;
+    pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> Outcome;
+    pub safe fn stepserve_gpu_empty_cache() -> Outcome;
+    pub safe fn stepserve_gpu_memory(gpu: c_int, figures: &mut [i64; 4]) -> Outcome;
+}
+
+/// The PyTorch release that this binary was built for.
+pub fn torch_version() -> &'static str {
+    // SAFETY: the shim returns a string literal.
+    unsafe { CStr::from_ptr(stepserve_torch_version()) }.to_str().unwrap_or_default()
+}

@@ -1,0 +1,160 @@
+//! The worker as other threads see it.
+
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Sender, TrySendError};
+use parking_lot::Mutex;
+
+use super::executor::{AnyJob, Erased};
+use super::reply::{self, Answers, Replier};
+use super::thread::Thread;
+use super::{Executor, Fatal, Permit};
+use crate::api::{Error, Result};
+use crate::schedule::RequestKey;
+use crate::telemetry::Waiting;
+use crate::torch::Device;
+
+/// Jobs that can arrive during one step. Their bytes are bounded by the `Intake`.
+const INBOX_JOBS: usize = 16_384;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct ExecutorId(u64);
+
+pub(super) enum Mail {
+    Job(ExecutorId, AnyJob),
+    /// There is something in the channel of orders.
+    Wake,
+}
+
+/// What must never be refused. There are at most a few for each accepted request or model.
+pub(super) enum Order {
+    Install(ExecutorId, Box<dyn Executor<Job = AnyJob>>),
+    Retire(ExecutorId),
+    Notice(ExecutorId, RequestKey),
+    Stop(String),
+}
+
+/// What the worker's thread tells probes, without their having to queue.
+#[derive(Default)]
+pub(super) struct Pulse {
+    pub step_began: Mutex<Option<Instant>>,
+    pub holds_work: AtomicBool,
+    pub stopped: AtomicBool,
+}
+
+pub struct Worker {
+    inbox: Sender<Mail>,
+    orders: Sender<Order>,
+    pulse: Arc<Pulse>,
+    installed: AtomicU64,
+    device: Device,
+}
+
+impl Worker {
+    /// For threads that run programs: TorchScript recurses, and was written for a main thread's stack.
+    pub const STACK_BYTES: usize = 8 << 20;
+
+    /// Starts the device's thread. `on_exit` is its last act, when every request has had its answer.
+    pub fn spawn(
+        device: Device,
+        low_memory: bool,
+        on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static,
+    ) -> std::io::Result<Arc<Self>> {
+        let (inbox, mail) = crossbeam_channel::bounded(INBOX_JOBS);
+        let (orders, ordered) = crossbeam_channel::unbounded();
+        let pulse = Arc::new(Pulse::default());
+        let thread = Thread::new(device, low_memory, mail, ordered, pulse.clone());
+        std::thread::Builder::new().name("worker".into()).stack_size(Self::STACK_BYTES).spawn(move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
+            on_exit(outcome.unwrap_or_else(|_| Err(Fatal("the worker panicked".into()))));
+        })?;
+        Ok(Arc::new(Self { inbox, orders, pulse, installed: AtomicU64::new(0), device }))
+    }
+
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    pub fn install<E: Executor>(self: &Arc<Self>, executor: E) -> Port<E> {
+        let id = ExecutorId(self.installed.fetch_add(1, Ordering::Relaxed));
+        self.order(Order::Install(id, Box::new(Erased(executor))));
+        Port { address: Address { worker: self.clone(), id }, jobs: PhantomData }
+    }
+
+    /// Fails every request, giving `reason`, and ends the thread once its current step is over.
+    pub fn stop(&self, reason: &str) {
+        self.order(Order::Stop(reason.to_owned()));
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.pulse.stopped.load(Ordering::Relaxed)
+    }
+
+    /// Whether any request or sequence is live.
+    pub fn holds_work(&self) -> bool {
+        self.pulse.holds_work.load(Ordering::Relaxed)
+    }
+
+    /// How long the current step has taken so far.
+    pub fn step_age(&self) -> Duration {
+        self.pulse.step_began.lock().map_or(Duration::ZERO, |began| began.elapsed())
+    }
+
+    fn order(&self, order: Order) {
+        // Neither can be lost: a worker with a full inbox is awake, and one that has gone needs no orders.
+        _ = self.orders.send(order);
+        _ = self.inbox.try_send(Mail::Wake);
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Address {
+    worker: Arc<Worker>,
+    id: ExecutorId,
+}
+
+impl Address {
+    /// A request without a key is still in the inbox, and will be looked at when it comes out.
+    pub fn notify(&self, key: Option<RequestKey>) {
+        if let Some(key) = key {
+            self.worker.order(Order::Notice(self.id, key));
+        }
+    }
+}
+
+/// The way in to one executor. Once this is dropped, the executor finishes its requests and goes.
+pub struct Port<E: Executor> {
+    address: Address,
+    jobs: PhantomData<fn(E::Job)>,
+}
+
+impl<E: Executor> Port<E> {
+    pub fn submit(
+        &self,
+        permit: Permit,
+        waiting: Waiting,
+        job: impl FnOnce(Replier) -> E::Job,
+    ) -> Result<Answers> {
+        let Address { worker, id } = &self.address;
+        let (replier, answers) = reply::channel(self.address.clone(), permit, waiting);
+        match worker.inbox.try_send(Mail::Job(*id, Box::new(job(replier)))) {
+            Ok(()) => Ok(answers),
+            Err(TrySendError::Full(_)) => Err(Error::Unavailable(format!(
+                "the queue is full: {INBOX_JOBS} requests arrived during one step"
+            ))),
+            Err(TrySendError::Disconnected(_)) => {
+                Err(Error::Unavailable("the server is shutting down".into()))
+            }
+        }
+    }
+}
+
+impl<E: Executor> Drop for Port<E> {
+    fn drop(&mut self) {
+        self.address.worker.order(Order::Retire(self.address.id));
+    }
+}

@@ -1,0 +1,11 @@
+//! The device's thread, the channels into and out of it, and the trait for what it runs.
+
+mod executor;
+mod handle;
+mod intake;
+pub mod reply;
+mod thread;
+
+pub use executor::{Context, Executor, Fatal, Outlook};
+pub use handle::{Port, Worker};
+pub use intake::{Intake, Permit};

@@ -1,0 +1,157 @@
+//! The channel that carries one request's answer out of the worker.
+//!
+//! Sending never blocks. The bound is kept by the sender, which asks for room before each step and
+//! is paused when there is none. The other direction carries two facts: the client has gone, and
+//! the client has caught up.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::Mutex;
+
+use super::Permit;
+use super::handle::Address;
+use crate::api::{Error, Event};
+use crate::schedule::RequestKey;
+use crate::telemetry::Waiting;
+
+/// A request pauses with this much unread, and goes on when half of it has been taken.
+pub const WINDOW_BYTES: usize = 256 << 10;
+/// A message's own bookkeeping.
+pub const MESSAGE_OVERHEAD_BYTES: usize = 512;
+
+struct Shared {
+    /// Outside the lock, because it is read before every step.
+    closed: AtomicBool,
+    state: Mutex<State>,
+    address: Address,
+    /// Released when both ends are done: the worker holds the inputs, and the reader the answer.
+    permit: Permit,
+}
+
+#[derive(Default)]
+struct State {
+    events: VecDeque<Event>,
+    unread_bytes: usize,
+    reader: Option<Waker>,
+    key: Option<RequestKey>,
+    /// Present until the request begins, is withdrawn or ends.
+    waiting: Option<Waiting>,
+    paused: bool,
+    ended: bool,
+}
+
+pub(super) fn channel(address: Address, permit: Permit, waiting: Waiting) -> (Replier, Answers) {
+    let state = Mutex::new(State { waiting: Some(waiting), ..State::default() });
+    let shared = Arc::new(Shared { closed: AtomicBool::new(false), state, address, permit });
+    (Replier { shared: shared.clone(), begun: false, ended: false, full: false }, Answers(shared))
+}
+
+fn weight(event: &Event) -> usize {
+    let outputs = event.iter().flat_map(|message| &message.outputs);
+    MESSAGE_OVERHEAD_BYTES + outputs.map(|(_, tensor)| tensor.data().len()).sum::<usize>()
+}
+
+/// The worker's end. Dropping it early fails the request, so none is ever left unanswered.
+pub struct Replier {
+    shared: Arc<Shared>,
+    begun: bool,
+    ended: bool,
+    /// The window was full after the last send.
+    full: bool,
+}
+
+impl Replier {
+    /// Says under which key to notify the executor. Check [`Replier::is_closed`] afterwards.
+    pub fn bind(&self, key: RequestKey) {
+        self.shared.state.lock().key = Some(key);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.shared.closed.load(Ordering::Relaxed)
+    }
+
+    /// Asks leave to step. Once it is given, the request can no longer be withdrawn as timed out.
+    pub fn may_step(&mut self) -> bool {
+        if !self.begun {
+            self.begun = self.shared.state.lock().waiting.take().is_some();
+        }
+        self.begun && !self.is_closed()
+    }
+
+    /// False means pause: the executor gets a notice when the reader has caught up.
+    pub fn has_room(&mut self) -> bool {
+        if self.full {
+            self.full = self.shared.state.lock().paused;
+        }
+        !self.full
+    }
+
+    pub fn send(&mut self, event: Event) {
+        debug_assert!(!self.ended, "a request ends once");
+        self.ended = !event.as_ref().is_ok_and(|message| !message.last);
+        let mut state = self.shared.state.lock();
+        state.unread_bytes += weight(&event);
+        state.events.push_back(event);
+        state.waiting = None;
+        state.ended = self.ended;
+        state.paused |= !self.ended && state.unread_bytes >= WINDOW_BYTES;
+        self.full = state.paused;
+        let reader = state.reader.take();
+        drop(state);
+        if let Some(reader) = reader {
+            reader.wake();
+        }
+    }
+}
+
+impl Drop for Replier {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.send(Err(Error::Internal("the worker has stopped; see the server's log".into())));
+        }
+    }
+}
+
+/// The client's end. Dropping it cancels the request.
+pub struct Answers(Arc<Shared>);
+
+impl Answers {
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        let mut state = self.0.state.lock();
+        let Some(event) = state.events.pop_front() else {
+            state.reader = Some(context.waker().clone());
+            return Poll::Pending;
+        };
+        state.unread_bytes -= weight(&event);
+        if state.paused && state.unread_bytes <= WINDOW_BYTES / 2 {
+            state.paused = false;
+            self.0.address.notify(state.key);
+        }
+        Poll::Ready(event)
+    }
+
+    /// Takes the request back if it has not begun. This lets a timeout fire while the worker is busy.
+    pub fn withdraw(&mut self) -> bool {
+        self.0.state.lock().waiting.take().is_some()
+    }
+
+    /// What the request counts for against `--max-queue`.
+    pub fn held_bytes(&self) -> usize {
+        self.0.permit.bytes()
+    }
+}
+
+impl Drop for Answers {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        // Under the lock, so that either `bind` comes first and the notice has a key, or it sees this.
+        self.0.closed.store(true, Ordering::Relaxed);
+        state.waiting = None;
+        if !state.ended {
+            self.0.address.notify(state.key);
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The loop of the device's thread: take in what has arrived, choose a model, run one of its steps.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError};
+
+use super::executor::AnyJob;
+use super::handle::{ExecutorId, Mail, Order, Pulse};
+use super::{Context, Executor, Fatal};
+use crate::schedule::{Account, Room, Turns};
+use crate::torch::{Device, Row};
+
+/// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
+const TRIM_AFTER: Duration = Duration::from_millis(50);
+
+struct Tenant {
+    executor: Box<dyn Executor<Job = AnyJob>>,
+    account: Account,
+    can_step: bool,
+    /// Its port is gone, so it goes too once it is empty.
+    retired: bool,
+}
+
+pub(super) struct Thread {
+    device: Device,
+    low_memory: bool,
+    inbox: Receiver<Mail>,
+    orders: Receiver<Order>,
+    pulse: Arc<Pulse>,
+    tenants: BTreeMap<ExecutorId, Tenant>,
+    turns: Turns,
+    context: Context,
+    /// When to empty the allocator's cache, if no step comes first.
+    trim_at: Option<Instant>,
+    stop_reason: Option<String>,
+}
+
+impl Thread {
+    pub fn new(
+        device: Device,
+        low_memory: bool,
+        inbox: Receiver<Mail>,
+        orders: Receiver<Order>,
+        pulse: Arc<Pulse>,
+    ) -> Self {
+        let context = Context { room: Room::default(), now: Instant::now() };
+        let (tenants, turns) = Default::default();
+        Self {
+            device,
+            low_memory,
+            inbox,
+            orders,
+            pulse,
+            tenants,
+            turns,
+            context,
+            trim_at: None,
+            stop_reason: None,
+        }
+    }
+
+    /// After an error or a panic, dropping `self` fails the requests that it still holds.
+    pub fn run(mut self) -> Result<(), Fatal> {
+        self.device.attach().map_err(|fault| Fatal(fault.to_string()))?;
+        let mut woken_by = None;
+        loop {
+            self.receive(woken_by.take());
+            let wake = self.poll();
+            if let Some(reason) = &self.stop_reason {
+                self.tenants.values_mut().for_each(|tenant| tenant.executor.abort(reason, &mut self.context));
+                return Ok(());
+            }
+            if !self.step()? {
+                woken_by = self.sleep(wake);
+            }
+        }
+    }
+
+    /// Takes what is there now and no more, so that a flood of arrivals cannot hold up the next step.
+    fn receive(&mut self, mut first: Option<Mail>) {
+        self.context.now = Instant::now();
+        // Counted before orders are read, because an executor is installed before any job is sent to it.
+        let queued = self.inbox.len();
+        self.obey();
+        for _ in 0..queued + usize::from(first.is_some()) {
+            match first.take().or_else(|| self.inbox.try_recv().ok()) {
+                Some(Mail::Job(id, job)) => {
+                    let tenant = self.tenants.get_mut(&id).expect("an executor outlives the jobs sent to it");
+                    tenant.executor.submit(job, &mut self.context);
+                }
+                Some(Mail::Wake) | None => {}
+            }
+        }
+    }
+
+    fn obey(&mut self) {
+        while let Ok(order) = self.orders.try_recv() {
+            self.expect_idle();
+            match order {
+                Order::Install(id, executor) => {
+                    let tenant =
+                        Tenant { executor, account: Account::default(), can_step: false, retired: false };
+                    self.tenants.insert(id, tenant);
+                }
+                Order::Retire(id) => self.tenants.get_mut(&id).expect("a port retires once").retired = true,
+                Order::Notice(id, key) => {
+                    if let Some(tenant) = self.tenants.get_mut(&id) {
+                        tenant.executor.notice(key, &mut self.context);
+                    }
+                }
+                Order::Stop(reason) => self.stop_reason = Some(reason),
+            }
+        }
+    }
+
+    /// Lets each executor attend to its deadlines, and returns the soonest time that one needs again.
+    fn poll(&mut self) -> Option<Instant> {
+        // Between steps, whatever is active and not state is weights.
+        let memory = self.device.memory();
+        let weight_bytes = memory.active_bytes.saturating_sub(Row::live_bytes());
+        let context = &mut self.context;
+        context.room.capacity_bytes = memory.limit_bytes.saturating_sub(weight_bytes);
+
+        let (mut wake, mut holds_work) = (None, false);
+        let held_bytes = context.room.held_bytes();
+        self.tenants.retain(|_, tenant| {
+            if tenant.retired {
+                tenant.executor.drop_idle(context);
+            }
+            let outlook = tenant.executor.poll(context);
+            tenant.can_step = outlook.next_step.is_some_and(|due| due <= context.now);
+            wake = [wake, outlook.next_step, outlook.next_deadline].into_iter().flatten().min();
+            holds_work |= !outlook.empty;
+            // Jobs for a retired executor may still be in the inbox.
+            !(tenant.retired && outlook.empty && self.inbox.is_empty())
+        });
+        self.pulse.holds_work.store(holds_work, Ordering::Relaxed);
+        if context.room.held_bytes() < held_bytes {
+            // One model may have freed the room that another, polled before it, is waiting for.
+            wake = Some(context.now);
+            self.expect_idle();
+        }
+        wake
+    }
+
+    /// False when no model has anything to run.
+    fn step(&mut self) -> Result<bool, Fatal> {
+        let ready = self.tenants.values_mut().filter(|tenant| tenant.can_step);
+        let Some(tenant) = self.turns.pick(ready.map(|tenant| (tenant.account, tenant))) else {
+            return Ok(false);
+        };
+        *self.pulse.step_began.lock() = Some(self.context.now);
+        let began = self.context.now;
+        let outcome = tenant.executor.step(&mut self.context);
+        *self.pulse.step_began.lock() = None;
+        self.context.now = Instant::now();
+        self.turns.charge(&mut tenant.account, self.context.now - began);
+        self.expect_idle();
+        outcome.map(|()| true)
+    }
+
+    fn expect_idle(&mut self) {
+        self.trim_at = self.low_memory.then(|| self.context.now + TRIM_AFTER);
+    }
+
+    /// Waits for mail, but not past `wake`.
+    fn sleep(&mut self, wake: Option<Instant>) -> Option<Mail> {
+        if self.trim_at.take_if(|due| *due <= self.context.now).is_some() {
+            self.device.trim();
+        }
+        let mail = match wake.into_iter().chain(self.trim_at).min() {
+            Some(deadline) => self.inbox.recv_deadline(deadline),
+            None => self.inbox.recv().map_err(RecvTimeoutError::from),
+        };
+        if matches!(mail, Err(RecvTimeoutError::Disconnected)) {
+            self.stop_reason = Some("the server is shutting down".into());
+        }
+        mail.ok()
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.pulse.stopped.store(true, Ordering::Relaxed);
+        // Dropping a job answers it.
+        self.inbox.try_iter().for_each(drop);
+    }
+}

@@ -86,6 +86,15 @@ impl Tensor {
         self.dtype.read(&self.data)
     }
 
+    /// Under the rule of [`DType::write`].
+    pub fn converted(self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype {
+            Ok(self)
+        } else {
+            Self::from_numbers(dtype, self.shape.clone(), self.numbers())
+        }
+    }
+
     pub fn reshaped(self, shape: Shape) -> Result<Self> {
         Self::new(self.dtype, shape, self.data)
     }

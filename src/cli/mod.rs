@@ -2,6 +2,7 @@
 
 mod health;
 mod host;
+mod infer;
 mod lifecycle;
 mod serve;
 mod status;
@@ -24,6 +25,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Serve),
+    Infer(infer::Infer),
     Status(status::Status),
     Health(health::Health),
 }
@@ -63,6 +65,7 @@ impl From<Status> for Failure {
 pub fn main() -> ! {
     let outcome = match Cli::parse().command {
         Command::Serve(command) => command.run(),
+        Command::Infer(command) => block_on(command.run()),
         Command::Status(command) => block_on(command.run()),
         Command::Health(command) => block_on(command.run()),
     };

@@ -257,13 +257,23 @@ impl Reader<'_> {
     }
 
     fn row_file(&self, name: &Spanned<String>, input: &Input) -> Result<Tensor> {
+        // NumPy has no bfloat16, and makes float64 unasked.
+        let dtype = input.signature.dtype;
+        let convert = |row: Tensor| {
+            if row.dtype().is_float() && dtype.is_float() { row.converted(dtype) } else { Ok(row) }
+        };
         let bytes = fs::read(self.file(name, name.get_ref())?.path).map_err(|error| invalid!("{error}"));
-        bytes.and_then(|bytes| input.accept(&npy::read(&bytes)?, &[], usize::MAX)).map_err(|error| {
-            self.error(
-                name,
-                format!("{}: {error}; save one row of the input, with no batch axis", quoted(name.get_ref())),
-            )
-        })
+        bytes.and_then(|bytes| input.accept(&convert(npy::read(&bytes)?)?, &[], usize::MAX)).map_err(
+            |error| {
+                self.error(
+                    name,
+                    format!(
+                        "{}: {error}; save one row of the input, with no batch axis",
+                        quoted(name.get_ref())
+                    ),
+                )
+            },
+        )
     }
 
     /// Finds the output that gives `input` its value, and checks that it can.

@@ -1,0 +1,164 @@
+//! `--input` arguments as the tensors that a model expects.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::table;
+use crate::api::{
+    DType, Error, Number, Result, Shape, Tensor, TensorInfo, invalid, npy, quoted, unknown_name,
+};
+
+/// A value as it was written, before the model's type and shape are applied.
+enum Written {
+    Array(Tensor),
+    Json(Shape, Vec<Number>),
+    Table(table::Table),
+}
+
+/// `required` is what the model's metadata lists.
+pub fn read_all(arguments: &[String], required: &[TensorInfo]) -> Result<Vec<(String, Tensor)>> {
+    let mut inputs = Vec::new();
+    for argument in arguments {
+        let (label, source) = match argument.split_once('=') {
+            Some((label, source)) if !Path::new(argument).exists() && !argument.starts_with('{') => {
+                (Some(label), source)
+            }
+            _ => (None, argument.as_str()),
+        };
+        let fitted = read(source).and_then(|values| {
+            let fit = |(key, value): (Option<String>, _)| fit(key.as_deref().or(label), value, required);
+            values.into_iter().map(fit).collect::<Result<Vec<_>>>()
+        });
+        inputs.extend(fitted.map_err(|error| error.about(format_args!("--input {}", quoted(argument))))?);
+    }
+    Ok(inputs)
+}
+
+/// One value, or those of a JSON object with their keys.
+fn read(source: &str) -> Result<Vec<(Option<String>, Written)>> {
+    let (path, column) =
+        match source.match_indices(':').map(|(at, _)| at).find(|&at| Path::new(&source[..at]).is_file()) {
+            Some(at) if !Path::new(source).exists() => (&source[..at], Some(&source[at + 1..])),
+            _ => (source, None),
+        };
+    let bytes = match fs::read(path) {
+        Ok(bytes) => bytes,
+        Err(_) if source.starts_with(['[', '{']) || serde_json::from_str::<Value>(source).is_ok() => {
+            return read_json(source);
+        }
+        Err(error) => return Err(invalid!("cannot read the file: {error}")),
+    };
+    if bytes.starts_with(b"\x93NUMPY") || path.ends_with(".npy") {
+        return Ok(vec![(None, Written::Array(npy::read(&bytes)?))]);
+    }
+    let text = decode(&bytes)?;
+    if path.to_lowercase().ends_with(".json") || text.trim_start().starts_with(['[', '{']) {
+        return read_json(&text);
+    }
+    Ok(vec![(None, Written::Table(table::read(&text, column)?))])
+}
+
+/// Text as Windows saves it too. Only numbers matter, so a header in another encoding does no harm.
+fn decode(bytes: &[u8]) -> Result<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    };
+    match bytes {
+        [0xFF, 0xFE, rest @ ..] => Ok(utf16(rest, u16::from_le_bytes)),
+        [0xFE, 0xFF, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
+        _ if bytes.contains(&0) => Err(invalid!("it is neither .npy nor text; unpack it, or save it as CSV")),
+        _ => {
+            Ok(String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+                .into_owned())
+        }
+    }
+}
+
+fn read_json(text: &str) -> Result<Vec<(Option<String>, Written)>> {
+    let value = serde_json::from_str(text).map_err(|error| {
+        let hint = if text.contains("NaN") { "; write NaN as null" } else { "" };
+        invalid!("it is not JSON: {error}{hint}")
+    })?;
+    let array = |value: &Value| {
+        let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
+        let (shape, mut numbers) = (firsts.map(Vec::len).collect::<Shape>(), Vec::new());
+        flatten(value, &shape, &mut numbers).map(|()| Written::Json(shape, numbers))
+    };
+    match value {
+        Value::Object(members) => {
+            let member = |(key, value): (&String, _)| {
+                Ok((Some(key.clone()), array(value).map_err(|error| error.about(quoted(key)))?))
+            };
+            members.iter().map(member).collect()
+        }
+        value => Ok(vec![(None, array(&value)?)]),
+    }
+}
+
+fn flatten(value: &Value, shape: &[usize], numbers: &mut Vec<Number>) -> Result<()> {
+    let number = match (value, shape) {
+        (Value::Array(items), [length, inner @ ..]) if items.len() == *length => {
+            return items.iter().try_for_each(|item| flatten(item, inner, numbers));
+        }
+        (_, [length, ..]) => {
+            return Err(invalid!(
+                "the lists are ragged: expected {length} items, got {}",
+                quoted(&value.to_string())
+            ));
+        }
+        (Value::Number(number), []) => table::number(&number.to_string()),
+        (Value::String(text), []) => table::number(text),
+        (Value::Bool(flag), []) => Some(Number::Int((*flag).into())),
+        (Value::Null, []) => Some(Number::Float(f64::NAN)),
+        _ => None,
+    };
+    numbers.push(number.ok_or_else(|| invalid!("expected a number, got {}", quoted(&value.to_string())))?);
+    Ok(())
+}
+
+/// `label` is `NAME` or `NAME:DTYPE`.
+fn fit(label: Option<&str>, value: Written, required: &[TensorInfo]) -> Result<(String, Tensor)> {
+    let names = || required.iter().map(|input| input.name.as_str());
+    let label = match (label, required) {
+        (Some(label), _) => label,
+        (None, [only]) => &only.name,
+        (None, _) => {
+            return Err(invalid!(
+                "say which input it is, as NAME=VALUE; the model needs {:?}",
+                names().collect::<Vec<_>>()
+            ));
+        }
+    };
+    let typed = label
+        .rsplit_once(':')
+        .and_then(|(name, dtype)| Some((name, DType::all().find(|known| known.torch_name() == dtype)?)));
+    let name = typed.map_or(label, |(name, _)| name);
+    let expected = required.iter().find(|input| input.name == name);
+    let dims = expected.map(|input| &input.dims[..]);
+    let dtype = typed.map(|(_, dtype)| dtype).or(expected.map(|input| input.dtype));
+    let unlisted = || {
+        Error::Invalid(format!(
+            "{}. If it has `init`, give its type too, as in {name}:float32",
+            unknown_name("input", name, names())
+        ))
+    };
+
+    let tensor = match value {
+        Written::Array(array) => match dtype {
+            Some(dtype) => array.converted(dtype)?,
+            None => array,
+        },
+        Written::Json(shape, numbers) => Tensor::from_numbers(dtype.ok_or_else(unlisted)?, shape, numbers)?,
+        Written::Table(table) => {
+            Tensor::from_numbers(dtype.ok_or_else(unlisted)?, table.shape_for(dims), table.numbers)?
+        }
+    };
+    let shape = match (tensor.shape(), dims) {
+        ([], Some([1])) => [1, 1][..].into(),
+        (shape, Some(dims)) if shape.len() == dims.len() => [&[1], shape].concat().into(),
+        (shape, _) => shape.into(),
+    };
+    Ok((name.to_owned(), tensor.reshaped(shape)?))
+}

@@ -1,0 +1,143 @@
+//! `stepserve infer`: one request from files, and its answer to files or the terminal.
+
+mod input;
+mod output;
+mod table;
+
+use std::num::NonZeroU64;
+use std::path::PathBuf;
+
+use clap::Args;
+
+use self::output::{Format, Sink};
+use super::{Failure, Target};
+use crate::api::{Delivery, Request, SequenceId, StepOptions, quoted};
+use crate::grpc::client::{Client, Destination};
+
+/// Send one request to a step model, and print or save the answer
+#[derive(Args)]
+#[command(
+    after_help = "A value is a .npy, .json, .csv or .tsv file, FILE.csv:COLUMN, or JSON written in place. It is \
+converted to the input's dtype, and a value without the row axis is one row. A JSON object gives several inputs by \
+name. An input that has `init` is not in the model's metadata, so give it as .npy or as NAME:DTYPE=VALUE.
+
+Examples:
+  stepserve infer chronos -i sales.csv:units --steps 8 --save forecast.csv
+  stepserve infer frames -i previous=clip.npy -i action=[3] --steps 500 --every 50 --save frames.npy
+  stepserve infer lstm -i x=[0.1,0.2] --sequence-id 7 --sequence-start"
+)]
+pub struct Infer {
+    /// The model's name [default: the server's only model]
+    model: Option<String>,
+    #[command(flatten)]
+    target: Target,
+    /// An input. NAME may be left out when the model needs only one. Repeatable
+    #[arg(short, long, value_name = "[NAME=]VALUE", allow_hyphen_values = true)]
+    input: Vec<String>,
+    /// An output to return instead of the default ones. Repeatable
+    #[arg(short, long, value_name = "NAME")]
+    output: Vec<String>,
+    /// Run a rollout of up to N steps
+    #[arg(long, value_name = "N")]
+    steps: Option<u64>,
+    /// Return only every Kth step, and the last
+    #[arg(long, value_name = "K", requires = "steps")]
+    every: Option<NonZeroU64>,
+    /// Write each step as it is made: a line of JSON, or lines of CSV
+    #[arg(long)]
+    stream: bool,
+    /// Save to a .json, .csv or .npy file, or as a .npy file for each output in a folder
+    #[arg(long, value_name = "PATH")]
+    save: Option<PathBuf>,
+    /// What to print when nothing is saved
+    #[arg(long, default_value = "json", conflicts_with = "save")]
+    format: Format,
+    /// The seed of the model's noise [default: drawn by the server]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The model's version [default: the newest]
+    #[arg(long, value_name = "N")]
+    model_version: Option<u64>,
+    #[command(flatten)]
+    sequence: Sequence,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Client-driven sequences")]
+struct Sequence {
+    /// Keep state on the server under this id: a number, or any other text
+    #[arg(long, value_name = "ID")]
+    sequence_id: Option<String>,
+    /// Begin the sequence with this request
+    #[arg(long, requires = "sequence_id")]
+    sequence_start: bool,
+    /// End the sequence with this request
+    #[arg(long, requires = "sequence_id")]
+    sequence_end: bool,
+    /// The position at which a moved sequence begins
+    #[arg(long, value_name = "P", requires = "sequence_start")]
+    position: Option<u64>,
+    /// Fail, changing nothing, unless the sequence stands at P
+    #[arg(long, value_name = "P", requires = "sequence_id")]
+    expect_position: Option<u64>,
+    /// Also return the values that the next step would get
+    #[arg(long)]
+    return_state: bool,
+}
+
+impl Infer {
+    pub async fn run(self) -> Result<(), Failure> {
+        let Sequence { sequence_id, sequence_start, sequence_end, position, expect_position, return_state } =
+            self.sequence;
+        let (steps, every, seed) = (self.steps, self.every, self.seed);
+        let options = StepOptions {
+            steps,
+            every,
+            seed,
+            sequence_start,
+            sequence_end,
+            position,
+            expect_position,
+            return_state,
+            chunk: None,
+        };
+        let delivery = if self.stream { Delivery::Stream } else { Delivery::Unary };
+
+        let client = Client::connect(&self.target.target).await?;
+        let to = Destination {
+            model: match self.model {
+                Some(name) => name,
+                None => only_model(&client).await?,
+            },
+            version: self.model_version.map(|version| version.to_string()).unwrap_or_default(),
+            sequence: sequence_id.map(|id| {
+                id.parse::<i64>().map_or(SequenceId::Text(id), |number| SequenceId::Number(number.into()))
+            }),
+        };
+        let inputs = input::read_all(&self.input, &client.inputs(&to).await?)?;
+        let request =
+            Request { delivery, inputs, outputs: self.output, priority: None, timeout: None, options };
+        // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
+        let mut sink = Sink::new(self.save, self.format, &request)?;
+        if !self.stream {
+            return sink.write(client.infer(&to, request).await?).map(drop);
+        }
+        let mut written = Ok(true);
+        let each = |reply| {
+            written = sink.write(reply);
+            matches!(written, Ok(true))
+        };
+        client.stream(&to, request, each).await?;
+        written.map(drop)
+    }
+}
+
+async fn only_model(client: &Client) -> Result<String, Failure> {
+    match &client.model_names().await?[..] {
+        [name] => Ok(name.clone()),
+        names => {
+            let names: Vec<_> = names.iter().map(|name| quoted(name)).collect();
+            Err(Failure::Input(format!("name a model: the server has {}", names.join(", "))))
+        }
+    }
+}

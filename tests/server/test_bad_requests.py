@@ -167,7 +167,7 @@ def test_error_about_a_huge_name_still_fits_in_a_status(wire):
 
 def test_position_near_the_largest_integer_does_not_wrap(wire):
     with fails("INVALID_ARGUMENT", "position"):
-        wire.infer(good(sequence_id=1, sequence_start=True, position=2**63 - 1, steps=2))
+        wire.infer(good(sequence_id=1, sequence_start=True, sequence_end=True, position=2**63 - 1, steps=2))
 
 
 def test_ten_thousand_failures_leave_memory_gauges_and_a_bystander_as_they_were(server, client, wire):

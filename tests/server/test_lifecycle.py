@@ -51,6 +51,9 @@ def test_health_knows_readiness_and_liveness_and_nothing_else(client, wire):
     assert client.is_server_live() and client.is_server_ready()
     with fails("NOT_FOUND"):
         check(wire, "other")
+
+
+def test_watching_an_unknown_service_says_so(wire):
     assert next(watch(wire, "other")).status == Health.SERVICE_UNKNOWN
 
 
@@ -99,15 +102,22 @@ def test_ready_means_warmed_with_the_manifests_example(gate, tmp_path):
         assert_same(wire.infer(gate.request(0))["passed"], i64([0]))
 
 
-def test_flags_can_come_from_the_environment_and_a_unix_socket_serves_too(models, folder):
+def test_flags_can_come_from_the_environment(models, folder):
+    with Server(folder / "counter", env={"STEPSERVE_NAME": "renamed"}) as server:
+        assert_same(infer(server.client(), "renamed", ONE)["sum"], ONE["add"])
+        assert not server.client().is_model_ready("counter")
+
+
+# By default gRPC's C core sends the socket's path, percent-encoded, as the HTTP/2 authority.
+@pytest.mark.parametrize("options", [None, [("grpc.default_authority", "localhost")]], ids=["stock", "named"])
+def test_unix_socket_and_tcp_port_serve_the_same_sequences(models, folder, options):
     # pytest's own folders can be too long for a socket's path.
     with tempfile.TemporaryDirectory() as sockets:
-        address, env = f"unix:{sockets}/s", {"STEPSERVE_NAME": "renamed"}
-        with Server(folder / "counter", args=["--listen", address], env=env) as server:
-            with triton.InferenceServerClient(address) as local:
-                Sequence(local, "renamed", 1)(ONE)
-            assert_same(infer(server.client(), "renamed", sequence_id=1)["sum"], f32([[2, 2]]))
-            assert not server.client().is_model_ready("counter")
+        address = f"unix:{sockets}/s"
+        with Server(folder / "counter", args=["--listen", address]) as server:
+            with triton.InferenceServerClient(address, channel_args=options) as local:
+                Sequence(local, "counter", 1)(ONE)
+            assert_same(infer(server.client(), "counter", sequence_id=1)["sum"], f32([[2, 2]]))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +186,8 @@ def test_drain_timeout_fails_what_is_left_despite_silent_and_unread_connections(
             server.terminate()
             with fails("ABORTED", "busy"):
                 running.result()
-            assert time.monotonic() - began >= 1
+            # The server must be gone by the timeout, so it may use the end of it to say why.
+            assert time.monotonic() - began >= 0.5
             with fails("UNAVAILABLE", "busy"):
                 behind.result()
             # Far beyond the flag, but short of its default and of the stall and idle timeouts.

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from harness import Server
+from harness import Server, run
 from torch import nn
 from tritonclient.utils import np_to_triton_dtype
 
@@ -53,7 +53,7 @@ def models(folder):
 def typed(dtype, field, values):
     message = request(dtype)
     message.inputs.add(
-        name="x", datatype=np_to_triton_dtype(DTYPES[dtype]), shape=[1, 3], contents={field: values}
+        name="x", datatype=np_to_triton_dtype(np.dtype(DTYPES[dtype])), shape=[1, 3], contents={field: values}
     )
     return message
 
@@ -175,11 +175,28 @@ def test_compressed_requests_are_understood(client, algorithm):
     assert_same(answer["y"], x)
 
 
+def random_rows(mebibytes):
+    return np.frombuffer(np.random.default_rng(1).bytes(mebibytes * MIB), np.uint8).reshape(mebibytes, MIB)
+
+
 @pytest.mark.parametrize("mebibytes", [8, 64])
 def test_large_tensors_pass_unary_and_streamed(client, mebibytes):
-    x = np.frombuffer(np.random.default_rng(1).bytes(mebibytes * MIB), np.uint8).reshape(mebibytes, MIB)
+    x = random_rows(mebibytes)
     assert np.array_equal(infer(client, "wide", {"x": x})["y"], ~x)
     assert np.array_equal(streamed(client, "wide", {"x": x})[0]["y"], ~x)
+
+
+def infer_from_the_command_line(server, x, folder):
+    np.save(folder / "x.npy", x)
+    return run("infer", "wide", "--target", server.target, "-i", "x=x.npy", "--save", "y.npy", cwd=folder)
+
+
+@pytest.mark.parametrize("mebibytes", [8, 64])
+def test_large_tensors_pass_through_the_infer_command(server, tmp_path, mebibytes):
+    x = random_rows(mebibytes)
+    result = infer_from_the_command_line(server, x, tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert np.array_equal(np.load(tmp_path / "y.npy"), ~x)
 
 
 @pytest.fixture(scope="module")
@@ -197,6 +214,12 @@ def test_request_over_max_message_is_told_the_flag(narrow, compression):
 def test_streamed_request_over_max_message_is_told_the_flag(narrow):
     (error,) = pipeline(narrow.client(), [("wide", arguments({"x": np.zeros((3, MIB), np.uint8)}))])
     assert "--max-message" in error.message()
+
+
+def test_infer_command_passes_on_the_name_of_the_flag(narrow, tmp_path):
+    result = infer_from_the_command_line(narrow, random_rows(3), tmp_path)
+    assert result.returncode == 1
+    assert "--max-message" in result.stderr
 
 
 def test_answer_over_max_message_is_refused_before_its_first_step_and_pointed_to_streaming(narrow):

@@ -10,7 +10,7 @@ use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
-use crate::grpc::{self, Address, Health, Listener, Options};
+use crate::grpc::{self, Address, Listener, Options};
 use crate::registry::{Phase, Registry};
 use crate::worker::Fatal;
 
@@ -31,14 +31,13 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub async fn run(self, mut worker_exit: WorkerExit) -> Result<(), Failure> {
-        let mut health = Health::new(self.registry.clone(), self.options.stuck_after).await;
         let (close, closing) = watch::channel(());
         let mut servers = JoinSet::new();
         // Before the models load, so that liveness probes pass during a long warm-up.
         for address in &self.listen {
             let mut closing = closing.clone();
             let listener = bind(address, "--listen", "listening").await?;
-            servers.spawn(grpc::serve(listener, self.registry.clone(), &health, self.options, async move {
+            servers.spawn(grpc::serve(listener, self.registry.clone(), self.options, async move {
                 _ = closing.changed().await
             }));
         }
@@ -47,10 +46,9 @@ impl Lifecycle {
             self.registry.clone(),
         ));
 
-        let outcome = self.supervise(&mut health, &mut worker_exit).await;
+        let outcome = self.supervise(&mut worker_exit).await;
         let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAREWELL);
         self.registry.set_phase(Phase::Draining);
-        health.refresh().await;
         self.registry.worker.stop("the server is shutting down");
         _ = close.send(());
         _ = timeout_at(leave_by, servers.join_all()).await;
@@ -67,11 +65,7 @@ impl Lifecycle {
     }
 
     /// Returns when it is time to stop, with how long the stop may take.
-    async fn supervise(
-        &self,
-        health: &mut Health,
-        worker_exit: &mut WorkerExit,
-    ) -> Result<Duration, Failure> {
+    async fn supervise(&self, worker_exit: &mut WorkerExit) -> Result<Duration, Failure> {
         let listen =
             |kind| signal(kind).map_err(|error| Failure::Job(format!("cannot handle signals: {error}")));
         let (mut terminate, mut interrupt) =
@@ -85,7 +79,6 @@ impl Lifecycle {
                 loaded = &mut loading, if phase == Phase::Loading => {
                     loaded.map_err(|error| Failure::Job(error.to_string()))??;
                     self.registry.set_phase(Phase::Ready);
-                    health.refresh().await;
                     tracing::info!("ready");
                 }
                 exit = &mut *worker_exit => {
@@ -98,9 +91,8 @@ impl Lifecycle {
                     self.registry.set_phase(Phase::Draining);
                     tracing::info!(timeout = ?self.drain_timeout, "draining");
                 }
-                () = sleep(Duration::from_millis(if drain_by.is_some() { 10 } else { 1000 })) => {}
+                () = sleep(Duration::from_millis(10)), if drain_by.is_some() => {}
             }
-            health.refresh().await;
             if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {
                 let empty = !self.registry.worker.holds_work() && self.registry.intake.held_bytes() == 0;
                 if empty || left <= FAREWELL {

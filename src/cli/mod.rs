@@ -95,7 +95,9 @@ fn block_on_threads(
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
-    let runtime = builder.worker_threads(threads).enable_all().build();
+    // Tasks woken by the worker go first. Then a batch's answers are all queued before their connection
+    // runs, and leave in one system call rather than one each.
+    let runtime = builder.global_queue_interval(1).worker_threads(threads).enable_all().build();
     let runtime = runtime.map_err(|error| Failure::Job(format!("cannot start: {error}")))?;
     let outcome = runtime.block_on(command);
     // A model may still be loading, and is not worth waiting for.

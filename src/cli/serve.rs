@@ -18,7 +18,9 @@ use crate::program::Site;
 use crate::registry::{Registry, Roots};
 use crate::telemetry::logging;
 use crate::torch::{self, DeviceChoice};
-use crate::worker::{Intake, Worker};
+use crate::worker::{Intake, Settings, Worker};
+
+const CROWDED_CPUS: usize = 4;
 
 /// Serve models
 #[derive(Args)]
@@ -102,8 +104,12 @@ impl Serve {
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
 
+        let settings = Settings {
+            low_memory: self.low_memory,
+            crowded: host.cpus <= CROWDED_CPUS && threads >= host.cpus,
+        };
         let (exited, worker_exit) = tokio::sync::oneshot::channel();
-        let worker = Worker::spawn(device, self.low_memory, move |outcome| _ = exited.send(outcome))
+        let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
             .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
         let site = Site { device, max_message_bytes: self.max_message };
         let intake = Intake::new(self.max_queue.unwrap_or(queue_share));

@@ -1,51 +1,82 @@
-//! Liveness and readiness. Neither queues behind requests.
+//! Liveness and readiness, and `grpc.health.v1`. A probe reads the server's state directly, and never queues.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use tonic_health::ServingStatus;
-use tonic_health::server::HealthReporter;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tonic::{Request, Response, Status};
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
+use crate::api::{Error, unknown_name};
 use crate::registry::{Phase, Registry};
 
 /// The empty service name stands for readiness, as in Triton, so liveness needs a name of its own.
 pub const LIVENESS: &str = "liveness";
 
-pub fn is_live(registry: &Registry, stuck_after: Duration) -> bool {
-    registry.worker.is_running() && registry.worker.step_age() < stuck_after
-}
+const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
-pub fn is_ready(registry: &Registry, stuck_after: Duration) -> bool {
-    registry.phase() == Phase::Ready && is_live(registry, stuck_after)
-}
-
-/// Keeps `grpc.health.v1` in step with the server.
+#[derive(Clone)]
 pub struct Health {
-    pub(super) reporter: HealthReporter,
-    registry: Arc<Registry>,
-    stuck_after: Duration,
-    published: [Option<bool>; 2],
+    pub registry: Arc<Registry>,
+    pub stuck_after: Duration,
 }
 
 impl Health {
-    pub async fn new(registry: Arc<Registry>, stuck_after: Duration) -> Self {
-        let mut health =
-            Self { reporter: HealthReporter::new(), registry, stuck_after, published: [None; 2] };
-        health.refresh().await;
-        health
+    pub fn is_live(&self) -> bool {
+        self.registry.worker.is_running() && self.registry.worker.step_age() < self.stuck_after
     }
 
-    /// Publishes only changes, since each one is a message to every watcher.
-    pub async fn refresh(&mut self) {
-        let now = [
-            ("", is_ready(&self.registry, self.stuck_after)),
-            (LIVENESS, is_live(&self.registry, self.stuck_after)),
-        ];
-        for ((service, well), published) in now.into_iter().zip(&mut self.published) {
-            if published.replace(well) != Some(well) {
-                let status = if well { ServingStatus::Serving } else { ServingStatus::NotServing };
-                self.reporter.set_service_status(service, status).await;
+    pub fn is_ready(&self) -> bool {
+        self.registry.phase() == Phase::Ready && self.is_live()
+    }
+
+    fn of(&self, service: &str) -> ServingStatus {
+        let well = match service {
+            "" => self.is_ready(),
+            LIVENESS => self.is_live(),
+            _ => return ServingStatus::ServiceUnknown,
+        };
+        if well { ServingStatus::Serving } else { ServingStatus::NotServing }
+    }
+}
+
+#[tonic::async_trait]
+impl health_server::Health for Health {
+    type WatchStream = BoxStream<'static, Result<HealthCheckResponse, Status>>;
+
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, Status> {
+        let service = &request.get_ref().service;
+        match self.of(service) {
+            ServingStatus::ServiceUnknown => {
+                Err(Error::NotFound(unknown_name("service", service, ["", LIVENESS])).into())
             }
+            status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
         }
+    }
+
+    async fn watch(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let changes = stream::unfold(
+            (self.clone(), request.into_inner().service, None),
+            async |(health, service, told)| {
+                loop {
+                    let status = health.of(&service);
+                    if told != Some(status) {
+                        return Some((
+                            Ok(HealthCheckResponse { status: status.into() }),
+                            (health, service, Some(status)),
+                        ));
+                    }
+                    tokio::time::sleep(WATCH_INTERVAL).await;
+                }
+            },
+        );
+        Ok(Response::new(changes.boxed()))
     }
 }

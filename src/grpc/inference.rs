@@ -6,10 +6,11 @@ use std::sync::Arc;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::call::{Call, Trace};
+use super::health::Health;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use super::proto::inference::*;
 use super::stream::Responses;
-use super::{Options, describe, encode, health};
+use super::{Options, describe, encode};
 use crate::api::{Delivery, Error, Result, quoted};
 use crate::registry::{Phase, Registry};
 
@@ -28,6 +29,7 @@ type Reply<T> = Result<Response<T>, Status>;
 pub struct Inference {
     pub registry: Arc<Registry>,
     pub options: Options,
+    pub health: Health,
 }
 
 impl Inference {
@@ -62,15 +64,11 @@ impl GrpcInferenceService for Inference {
     }
 
     async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {
-        Ok(Response::new(ServerLiveResponse {
-            live: health::is_live(&self.registry, self.options.stuck_after),
-        }))
+        Ok(Response::new(ServerLiveResponse { live: self.health.is_live() }))
     }
 
     async fn server_ready(&self, _: Request<ServerReadyRequest>) -> Reply<ServerReadyResponse> {
-        Ok(Response::new(ServerReadyResponse {
-            ready: health::is_ready(&self.registry, self.options.stuck_after),
-        }))
+        Ok(Response::new(ServerReadyResponse { ready: self.health.is_ready() }))
     }
 
     async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Reply<ModelReadyResponse> {

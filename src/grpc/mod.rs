@@ -1,9 +1,11 @@
 //! The wire: services, conversion to and from `api`, and the one mapping from errors to statuses.
 
 mod admin;
+mod authority;
 mod call;
 mod classify;
 pub mod client;
+mod connection;
 mod decode;
 mod describe;
 mod encode;
@@ -13,7 +15,6 @@ mod server;
 mod status;
 mod stream;
 
-pub use health::Health;
 pub use server::{Address, Listener, Options, serve, serve_metrics};
 
 #[allow(clippy::all, dead_code)]

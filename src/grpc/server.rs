@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, fs, io};
 
 use axum::http::{self, header};
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::{TcpListenerStream, UnixListenerStream};
 use tonic::Status;
@@ -16,22 +16,20 @@ use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::pb::health_server::HealthServer;
-use tonic_health::server::HealthService;
 use tower::util::MapResponseLayer;
 
 use super::admin::Admin;
+use super::health::Health;
 use super::inference::Inference;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use super::proto::v1::admin_service_server::AdminServiceServer;
-use super::{Health, proto, status};
+use super::{connection, proto, status};
 use crate::registry::Registry;
 
 const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
 /// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
-/// Finds clients whose machine vanished, which would otherwise keep their unread answers for ever.
-const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Options {
@@ -107,7 +105,6 @@ impl Listener {
 pub fn serve(
     listener: Listener,
     registry: Arc<Registry>,
-    health: &Health,
     options: Options,
     shutdown: impl Future<Output = ()> + Send + 'static,
 ) -> Pin<Box<dyn Future<Output = Result<(), tonic::transport::Error>> + Send>> {
@@ -122,20 +119,14 @@ pub fn serve(
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
         .layer(reword)
-        .add_routes(routes(registry, health, options));
+        .add_routes(routes(registry, options));
     match listener {
-        Listener::Unix(listener) => Box::pin(
-            server.serve_with_incoming_shutdown(patient(UnixListenerStream::new(listener)), shutdown),
-        ),
+        Listener::Unix(listener) => Box::pin(server.serve_with_incoming_shutdown(
+            patient(UnixListenerStream::new(listener)).map_ok(connection::unix),
+            shutdown,
+        )),
         Listener::Tcp(listener) => {
-            // tonic leaves the options of connections that it did not accept alone.
-            let connections = patient(TcpListenerStream::new(listener)).inspect(|connection| {
-                if let Ok(connection) = connection {
-                    _ = connection.set_nodelay(true);
-                    _ = socket2::SockRef::from(connection)
-                        .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE_AFTER));
-                }
-            });
+            let connections = patient(TcpListenerStream::new(listener)).map_ok(connection::tcp);
             Box::pin(server.serve_with_incoming_shutdown(connections, shutdown))
         }
     }
@@ -152,12 +143,17 @@ fn patient<T>(connections: impl Stream<Item = io::Result<T>>) -> impl Stream<Ite
     })
 }
 
-fn routes(registry: Arc<Registry>, health: &Health, options: Options) -> Routes {
+fn routes(registry: Arc<Registry>, options: Options) -> Routes {
+    let health = Health { registry: registry.clone(), stuck_after: options.stuck_after };
     // Responses are bounded before their first step, and never compressed: tensors gain little by it.
-    let inference = GrpcInferenceServiceServer::new(Inference { registry: registry.clone(), options })
-        .max_decoding_message_size(options.max_message_bytes)
-        .accept_compressed(CompressionEncoding::Gzip)
-        .accept_compressed(CompressionEncoding::Deflate);
+    let inference = GrpcInferenceServiceServer::new(Inference {
+        registry: registry.clone(),
+        options,
+        health: health.clone(),
+    })
+    .max_decoding_message_size(options.max_message_bytes)
+    .accept_compressed(CompressionEncoding::Gzip)
+    .accept_compressed(CompressionEncoding::Deflate);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -165,7 +161,7 @@ fn routes(registry: Arc<Registry>, health: &Health, options: Options) -> Routes 
     };
     Routes::new(inference)
         .add_service(AdminServiceServer::new(Admin(registry)))
-        .add_service(HealthServer::new(HealthService::from_health_reporter(health.reporter.clone())))
+        .add_service(HealthServer::new(health))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with the server"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with the server"))
 }

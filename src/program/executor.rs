@@ -103,7 +103,7 @@ impl Executor for ProgramExecutor {
         self.scheduler.succeeded(&batch);
         for part in &batch.parts {
             if self.scheduler.advance(part, context.now)
-                && let Some(outcome) = self.carry_on(part.key, context.now).transpose()
+                && let Some(outcome) = self.carry_on(part.key, context).transpose()
             {
                 self.finish(part.key, outcome, context);
             }
@@ -142,7 +142,7 @@ impl ProgramExecutor {
     }
 
     /// Emits what a completed step has made ready and lines up the next, or returns the last message.
-    fn carry_on(&mut self, key: RequestKey, now: Instant) -> Result<Option<Message>> {
+    fn carry_on(&mut self, key: RequestKey, context: &mut Context) -> Result<Option<Message>> {
         let Task { submission, rollout, replier, previous, .. } = self.task(key);
         let (version, rollout) = (submission.version(), rollout.as_mut().expect("it has just stepped"));
         if rollout.committed {
@@ -157,12 +157,13 @@ impl ProgramExecutor {
         }
         if rollout.answer.is_full() {
             rollout.emit(version, replier)?;
+            context.traffic_at = context.now;
         }
         let work = rollout.work(version)?;
         if replier.has_room() {
-            self.scheduler.proceed(key, work, now);
+            self.scheduler.proceed(key, work, context.now);
         } else {
-            let give_up = now + version.manifest.stall_timeout;
+            let give_up = context.now + version.manifest.stall_timeout;
             self.scheduler.pause(key, work, give_up);
         }
         Ok(None)

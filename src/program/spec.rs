@@ -16,8 +16,8 @@ pub struct Manifest {
     pub start: Option<Function>,
     /// The index of the output that ends a sequence.
     pub done: Option<usize>,
-    /// `None` is `auto`.
-    pub mode: Option<Mode>,
+    /// With its line. `None` is `auto`.
+    pub mode: Option<(Mode, usize)>,
     pub advertise: Advertise,
     pub max_batch: usize,
     /// Ascending. Empty when any size will do.

@@ -105,15 +105,21 @@ impl Task {
                 "`expect_position` is {expected}, but it stands at {stands_at}"
             )));
         }
+        let origin = if plan.starts { options.position.unwrap_or(0) } else { stands_at };
+        if origin.checked_add(plan.steps).is_none_or(|end| end > i64::MAX as u64) {
+            return Err(invalid!(
+                "{} steps from `position` {origin} would pass the largest int64",
+                plan.steps
+            ));
+        }
         let rollout = match self.previous.take_if(|_| !plan.starts) {
-            Some(Sequence { state, position, seed, .. }) => {
-                let mut rollout = Rollout::new(plan, position, seed);
+            Some(Sequence { state, seed, .. }) => {
+                let mut rollout = Rollout::new(plan, origin, seed);
                 rollout.rows[0].state = state;
                 rollout
             }
             None => {
                 let seed = options.seed.unwrap_or_else(|| fastrand::u64(..DRAWN_SEED_LIMIT));
-                let origin = options.position.unwrap_or(0);
                 Rollout::new(plan, origin, seed)
             }
         };

@@ -8,7 +8,7 @@ use super::spec::{Dim, Input};
 use super::step::{self, Failure};
 use super::version::{Stage, Version};
 use crate::api::units::show_size;
-use crate::api::{Delivery, Error, Number, Request, Result, StepOptions, Tensor};
+use crate::api::{Delivery, Error, Number, Request, Result, Shape, StepOptions, Tensor};
 use crate::torch::{Format, Mode};
 
 /// Trials larger than this are left out, so that a generous bound does not slow the start.
@@ -18,17 +18,34 @@ const LARGEST_TRIAL_BYTES: usize = 256 << 20;
 #[derive(Clone, Copy)]
 struct Sample {
     value: i128,
-    /// The length of free dimensions. `usize::MAX` is their bound, and overrides an `example`.
-    length: usize,
+    length: Length,
+}
+
+/// How long to make free dimensions.
+#[derive(Clone, Copy)]
+enum Length {
+    /// As in the input's `example`, or else as near to this as the bound allows.
+    About(usize),
+    /// This much less than the bound.
+    Bound(usize),
 }
 
 /// Zeros upset some programs, and short inputs others.
-const SAMPLES: [Sample; 3] =
-    [Sample { value: 0, length: 8 }, Sample { value: 1, length: 8 }, Sample { value: 1, length: 256 }];
+const SAMPLES: [Sample; 3] = [
+    Sample { value: 0, length: Length::About(8) },
+    Sample { value: 1, length: Length::About(8) },
+    Sample { value: 1, length: Length::About(256) },
+];
 
 struct Setback {
     stage: Stage,
     failure: Failure,
+}
+
+impl Setback {
+    fn mentions(&self, words: &str) -> bool {
+        matches!(&self.failure, Failure::Raised(fault) if fault.full_text().contains(words))
+    }
 }
 
 pub fn warm(version: &mut Version) -> Result<()> {
@@ -54,48 +71,55 @@ pub fn warm(version: &mut Version) -> Result<()> {
         .flat_map(|function| &function.inputs)
         .any(|input| !input.signature.is_fixed());
     if free && version.step.format() == Format::AotInductor {
-        probe(
-            version,
-            Sample { length: usize::MAX, ..sample },
-            1,
-            "at `max_shape`",
-            "lower `max_shape`, or export it for these sizes",
-        )?;
+        let at = |short| Sample { length: Length::Bound(short), ..sample };
+        probe(version, at(0), 1, "at `max_shape`", "lower `max_shape`, or export it for these sizes")?;
+        // A package may rightly need multiples of some size, so only its own check of a fixed one counts.
+        if let Err(setback) = trial(version, at(1), 1, 1)?
+            && setback.mentions("unmatched dim value")
+        {
+            return Err(explain(
+                version,
+                &setback,
+                "below `max_shape`",
+                "export that dimension as free, or give it its fixed size in `shape`",
+            ));
+        }
     }
     Ok(())
 }
 
 /// Settles on the first mode that completes two chained steps, and returns the sample that did.
 fn find_mode(version: &mut Version) -> Result<Sample> {
-    let modes = version.manifest.mode.map_or(Mode::ALL.to_vec(), |mode| vec![mode]);
-    let mut setbacks: Vec<(Mode, Setback)> = Vec::new();
+    let modes = version.manifest.mode.map_or(Mode::ALL.to_vec(), |(mode, _)| vec![mode]);
+    let mut setbacks: Vec<Setback> = Vec::new();
     for mode in modes {
         version.mode = mode;
         for sample in SAMPLES {
             let mut outcome = trial(version, sample, 1, 2)?;
-            if matches!(&outcome, Err(Setback { failure: Failure::Raised(fault), .. }) if fault.full_text().contains("dim value is too small"))
-            {
+            if outcome.as_ref().is_err_and(|setback| setback.mentions("dim value is too small")) {
                 version.min_rows = 2;
                 outcome = trial(version, sample, 1, 2)?;
             }
             match outcome {
                 Ok(()) => return Ok(sample),
-                Err(setback @ Setback { failure: Failure::Raised(_), .. }) => setbacks.push((mode, setback)),
+                Err(setback @ Setback { failure: Failure::Raised(_), .. }) => setbacks.push(setback),
                 Err(setback) => return Err(explain(version, &setback, "", "")),
             }
             version.min_rows = 1;
         }
     }
     // The last mode allows the most, so what fails there is the real fault.
-    let (mode, setback) = &setbacks[setbacks.len() - SAMPLES.len()];
-    let (circumstance, other_fix) = match version.manifest.mode {
-        Some(_) => (format!("in mode `{mode}`"), "try `mode = \"auto\"`, "),
-        None => ("in every mode".to_owned(), ""),
-    };
-    let fix = format!(
-        "{other_fix}check that the inputs' order, dtypes and shapes are the program's, or give them an `example`"
-    );
-    Err(explain(version, setback, &circumstance, &fix))
+    let setback = &setbacks[setbacks.len() - SAMPLES.len()];
+    if let (Some((mode, line)), Failure::Raised(fault)) = (version.manifest.mode.take(), &setback.failure)
+        && find_mode(version).is_ok()
+    {
+        let works = version.mode;
+        let problem =
+            format!("the program fails in mode `{mode}`: {fault}; write `mode = \"{works}\"`, or \"auto\"");
+        return Err(version.manifest.error_at(line, problem));
+    }
+    let fix = "check that the inputs' order, dtypes and shapes are the program's, or give them an `example`";
+    Err(explain(version, setback, "in every mode", fix))
 }
 
 /// A batch that is too large for memory is no fault: at run time it would be split.
@@ -166,10 +190,15 @@ fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<R
 /// `None` when a trial beyond the first would be too large to be worth it.
 fn make_up(input: &Input, sample: Sample, rows: usize) -> Option<Tensor> {
     let signature = &input.signature;
-    let at_bound =
-        sample.length == usize::MAX && signature.dims.iter().any(|dim| matches!(dim, Dim::Free { .. }));
+    let at_bound = matches!(sample.length, Length::Bound(_)) && !signature.is_fixed();
     let example = input.example.as_ref().filter(|_| !at_bound);
-    let shape = example.map_or_else(|| signature.shape_near(sample.length), |example| example.shape().into());
+    let size_of = |dim: &Dim| match (dim, sample.length) {
+        (&Dim::Fixed(size), _) => size,
+        (&Dim::Free { max, .. }, Length::About(length)) => length.min(max),
+        (&Dim::Free { max, .. }, Length::Bound(short)) => (max - short).max(1),
+    };
+    let shape: Shape = example
+        .map_or_else(|| signature.dims.iter().map(size_of).collect(), |example| example.shape().into());
     if (rows > 1 || at_bound) && signature.bytes_of(&shape).saturating_mul(rows) > LARGEST_TRIAL_BYTES {
         return None;
     }

@@ -134,7 +134,14 @@ impl Device {
     /// Readies the calling thread to run programs. libtorch keeps these settings for each thread.
     pub fn attach(self) -> Result<(), Fault> {
         tch::set_num_threads(self.threads as i32);
+        // libtorch applies its count on a thread's first use, which must not undo a later `use_threads`.
+        _ = tch::get_num_threads();
         self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_select(gpu.into()).check())
+    }
+
+    /// Changes how many threads the calling thread's programs use. It is cheap enough to do between steps.
+    pub fn use_threads(self, threads: usize) {
+        shim::stepserve_use_threads(threads as i32);
     }
 
     pub fn memory(self) -> Memory {

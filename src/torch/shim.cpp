@@ -10,6 +10,8 @@
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/headeronly/version.h>
 
+#include <dlfcn.h>
+
 #include <cstring>
 
 namespace {
@@ -100,6 +102,15 @@ void stepserve_configure(void* (*acquire)(size_t), c10::DeleterFnPtr release) {
   c10::SetCPUAllocator(new HostAllocator(acquire, release), 1);
   // With profiling on, TorchScript recompiles on the second call at each new shape, long after warm-up.
   torch::jit::getProfilingMode() = false;
+}
+
+// at::set_num_threads would also rebuild a thread pool and empty oneDNN's cache, which is too slow
+// between steps. Not every build has OpenMP or MKL.
+void stepserve_use_threads(int threads) {
+  static const auto openmp = reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "omp_set_num_threads"));
+  static const auto mkl = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "MKL_Set_Num_Threads_Local"));
+  if (openmp) openmp(threads);
+  if (mkl) mkl(threads);
 }
 
 char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) {

@@ -52,6 +52,7 @@ unsafe extern "C" {
         sources: *const *const C_tensor,
         count: usize,
     ) -> Outcome;
+    pub safe fn stepserve_use_threads(threads: c_int);
     pub safe fn stepserve_gpu_select(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_empty_cache() -> Outcome;

@@ -9,6 +9,8 @@ use crate::schedule::{RequestKey, Room};
 pub struct Context {
     pub room: Room,
     pub now: Instant,
+    /// When a request last arrived or a message left, either of which keeps the front end busy.
+    pub traffic_at: Instant,
 }
 
 /// The device can no longer be trusted. The worker fails every request and stops.

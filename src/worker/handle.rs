@@ -46,6 +46,13 @@ pub(super) struct Pulse {
     pub stopped: AtomicBool,
 }
 
+#[derive(Debug, Clone, Copy)]
+pub struct Settings {
+    pub low_memory: bool,
+    /// There are so few cores that compute threads and the front end take them from each other.
+    pub crowded: bool,
+}
+
 pub struct Worker {
     inbox: Sender<Mail>,
     orders: Sender<Order>,
@@ -61,13 +68,13 @@ impl Worker {
     /// Starts the device's thread. `on_exit` is its last act, when every request has had its answer.
     pub fn spawn(
         device: Device,
-        low_memory: bool,
+        settings: Settings,
         on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static,
     ) -> std::io::Result<Arc<Self>> {
         let (inbox, mail) = crossbeam_channel::bounded(INBOX_JOBS);
         let (orders, ordered) = crossbeam_channel::unbounded();
         let pulse = Arc::new(Pulse::default());
-        let thread = Thread::new(device, low_memory, mail, ordered, pulse.clone());
+        let thread = Thread::new(device, settings, mail, ordered, pulse.clone());
         std::thread::Builder::new().name("worker".into()).stack_size(Self::STACK_BYTES).spawn(move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
             on_exit(outcome.unwrap_or_else(|_| Err(Fatal("the worker panicked".into()))));

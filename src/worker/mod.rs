@@ -7,5 +7,5 @@ pub mod reply;
 mod thread;
 
 pub use executor::{Context, Executor, Fatal, Outlook};
-pub use handle::{Port, Worker};
+pub use handle::{Port, Settings, Worker};
 pub use intake::{Intake, Permit};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::executor::AnyJob;
-use super::handle::{ExecutorId, Mail, Order, Pulse};
+use super::handle::{ExecutorId, Mail, Order, Pulse, Settings};
 use super::{Context, Executor, Fatal};
 use crate::schedule::{Account, Room, Turns};
 use crate::torch::{Device, Row};
@@ -16,17 +16,26 @@ use crate::torch::{Device, Row};
 /// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
 const TRIM_AFTER: Duration = Duration::from_millis(50);
 
+/// On a crowded machine, a step that costs less than this runs on one thread while there is traffic.
+/// OpenMP's threads spin between steps, which takes more from the front end than it gives the step.
+const BRIEF_STEP: Duration = Duration::from_millis(2);
+/// A brief step that lost its core looks slow too, so it takes this much in a row to show a heavy model.
+const SLOW_STREAK: Duration = Duration::from_millis(20);
+const BUSY_AFTER_TRAFFIC: Duration = Duration::from_millis(2);
+
 struct Tenant {
     executor: Box<dyn Executor<Job = AnyJob>>,
     account: Account,
     can_step: bool,
+    /// The cost, in time by threads, of its steps since the last brief one.
+    slow_cost: Duration,
     /// Its port is gone, so it goes too once it is empty.
     retired: bool,
 }
 
 pub(super) struct Thread {
     device: Device,
-    low_memory: bool,
+    settings: Settings,
     inbox: Receiver<Mail>,
     orders: Receiver<Order>,
     pulse: Arc<Pulse>,
@@ -41,16 +50,16 @@ pub(super) struct Thread {
 impl Thread {
     pub fn new(
         device: Device,
-        low_memory: bool,
+        settings: Settings,
         inbox: Receiver<Mail>,
         orders: Receiver<Order>,
         pulse: Arc<Pulse>,
     ) -> Self {
-        let context = Context { room: Room::default(), now: Instant::now() };
+        let context = Context { room: Room::default(), now: Instant::now(), traffic_at: Instant::now() };
         let (tenants, turns) = Default::default();
         Self {
             device,
-            low_memory,
+            settings,
             inbox,
             orders,
             pulse,
@@ -90,6 +99,7 @@ impl Thread {
                 Some(Mail::Job(id, job)) => {
                     let tenant = self.tenants.get_mut(&id).expect("an executor outlives the jobs sent to it");
                     tenant.executor.submit(job, &mut self.context);
+                    self.context.traffic_at = self.context.now;
                 }
                 Some(Mail::Wake) | None => {}
             }
@@ -101,8 +111,13 @@ impl Thread {
             self.expect_idle();
             match order {
                 Order::Install(id, executor) => {
-                    let tenant =
-                        Tenant { executor, account: Account::default(), can_step: false, retired: false };
+                    let tenant = Tenant {
+                        executor,
+                        account: Account::default(),
+                        can_step: false,
+                        slow_cost: Duration::ZERO,
+                        retired: false,
+                    };
                     self.tenants.insert(id, tenant);
                 }
                 Order::Retire(id) => self.tenants.get_mut(&id).expect("a port retires once").retired = true,
@@ -152,18 +167,25 @@ impl Thread {
         let Some(tenant) = self.turns.pick(ready.map(|tenant| (tenant.account, tenant))) else {
             return Ok(false);
         };
-        *self.pulse.step_began.lock() = Some(self.context.now);
         let began = self.context.now;
+        let brief = self.settings.crowded
+            && tenant.slow_cost < SLOW_STREAK
+            && began - self.context.traffic_at < BUSY_AFTER_TRAFFIC;
+        let threads = if brief { 1 } else { self.device.threads() };
+        self.device.use_threads(threads);
+        *self.pulse.step_began.lock() = Some(began);
         let outcome = tenant.executor.step(&mut self.context);
         *self.pulse.step_began.lock() = None;
         self.context.now = Instant::now();
+        let cost = (self.context.now - began) * threads as u32;
+        tenant.slow_cost = if cost < BRIEF_STEP { Duration::ZERO } else { tenant.slow_cost + cost };
         self.turns.charge(&mut tenant.account, self.context.now - began);
         self.expect_idle();
         outcome.map(|()| true)
     }
 
     fn expect_idle(&mut self) {
-        self.trim_at = self.low_memory.then(|| self.context.now + TRIM_AFTER);
+        self.trim_at = self.settings.low_memory.then(|| self.context.now + TRIM_AFTER);
     }
 
     /// Waits for mail, but not past `wake`.

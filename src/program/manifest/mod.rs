@@ -213,13 +213,13 @@ impl Reader<'_> {
         Ok(found)
     }
 
-    fn mode(&self, name: &Spanned<String>) -> Result<Option<Mode>> {
+    fn mode(&self, name: &Spanned<String>) -> Result<Option<(Mode, usize)>> {
         let mode = Mode::ALL.into_iter().find(|mode| mode.name() == name.get_ref());
         if mode.is_none() && name.get_ref() != "auto" {
             let known = Mode::ALL.map(Mode::name).into_iter().chain(["auto"]);
             return Err(self.error(name, unknown_name("mode", name.get_ref(), known)));
         }
-        Ok(mode)
+        Ok(mode.map(|mode| (mode, self.line(&name.span()))))
     }
 
     fn max_batch(&self, root: &Root, batch_sizes: &[usize]) -> Result<usize> {

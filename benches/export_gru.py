@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-
 import torch
 
 FEATURES, HIDDEN, MAX_BATCH = 64, 256, 32

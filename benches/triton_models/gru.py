@@ -4,9 +4,8 @@ import json
 from typing import Any
 
 import numpy as np
-import triton_python_backend_utils as backend
-
 import torch
+import triton_python_backend_utils as backend
 
 HIDDEN = 256
 

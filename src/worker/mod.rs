@@ -4,6 +4,8 @@ mod executor;
 mod handle;
 mod intake;
 pub mod reply;
+#[cfg(test)]
+mod tests;
 mod thread;
 
 pub use executor::{Context, Executor, Fatal, Outlook};

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch
 from harness import Server, wait_until
 from rig import perf_analyzer
-
-import torch
 
 REQUESTS = 120
 STREAMING = ["--async", "--streaming"]

@@ -57,6 +57,11 @@ fn is_missing(cell: &str) -> bool {
     ["", "na", "n/a", "#n/a", "null", "none"].iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
+fn is_summary(cell: &str) -> bool {
+    let words = ["total", "totals", "subtotal", "grand total", "sum", "average", "mean"];
+    words.iter().any(|word| cell.trim_end_matches(':').eq_ignore_ascii_case(word))
+}
+
 fn looks_numeric(cell: &str) -> bool {
     number(cell).is_some()
         || number(&cell.replace([',', '.', ' ', '\u{a0}', '%', '$', '€'], "")).is_some()
@@ -96,6 +101,9 @@ pub fn read(text: &str, chosen: Option<&str>) -> Result<Table> {
     let (mut numbers, cells) = (Vec::new(), header.unwrap_or(&body[0]).cells.len());
     for line in body {
         let refuse = |problem: String| Err(invalid!("line {}: {problem}", line.number));
+        if line.cells.iter().any(|cell| is_summary(cell)) {
+            return refuse("it looks like a total rather than data; remove it".into());
+        }
         if line.is_blank() && cells > 1 {
             // With a label on every line, an empty one cannot be a line of missing values.
             if numeric.len() < cells {
@@ -231,6 +239,7 @@ mod tests {
             "a,b\n1,2\n3,\"1,234\"\n",
             "a;b\n1;2,5\n3;1.234\n",
             "a,b\n1,2\n,\n5,6\n",
+            "a,b\nMon,2\nTotal,2\n",
         ] {
             assert!(show(text, None).starts_with("line 3: "), "{text}: {}", show(text, None));
         }

@@ -1,0 +1,88 @@
+//! Weights packed for products: panels of [`LANES`] outputs, in the precision they were stored in.
+
+use half::{bf16, f16};
+
+use super::element::{Dtype, Element};
+use super::memory::{Arena, Buffer};
+use super::simd::LANES;
+use super::tile::Panel;
+
+/// The weights of a linear layer, or an embedding table with a row for each output.
+pub struct Matrix {
+    pub(super) values: Values,
+    outputs: usize,
+    inputs: usize,
+}
+
+/// `[panel][input][lane]`, with the last panel padded by zeros.
+pub(super) enum Values {
+    F32(Buffer<f32>),
+    F16(Buffer<f16>),
+    Bf16(Buffer<bf16>),
+}
+
+/// Evaluates `$body` with `$values` bound to the buffer of whichever precision.
+macro_rules! with_values {
+    ($from:expr, |$values:ident| $body:expr) => {
+        match $from {
+            Values::F32($values) => $body,
+            Values::F16($values) => $body,
+            Values::Bf16($values) => $body,
+        }
+    };
+}
+pub(super) use with_values;
+
+impl Matrix {
+    /// What such a matrix takes from its arena.
+    pub fn bytes(dtype: Dtype, outputs: usize, inputs: usize) -> usize {
+        Arena::footprint(outputs.next_multiple_of(LANES) * inputs * dtype.bytes())
+    }
+
+    pub fn zeroed(arena: &mut Arena, dtype: Dtype, outputs: usize, inputs: usize) -> Self {
+        let len = outputs.next_multiple_of(LANES) * inputs;
+        let values = match dtype {
+            Dtype::F32 => Values::F32(arena.take(len)),
+            Dtype::F16 => Values::F16(arena.take(len)),
+            Dtype::Bf16 => Values::Bf16(arena.take(len)),
+        };
+        Self { values, outputs, inputs }
+    }
+
+    pub fn outputs(&self) -> usize {
+        self.outputs
+    }
+
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    /// Sets one output's weights from little-endian values of the matrix's type.
+    pub fn set_row(&mut self, output: usize, bytes: &[u8]) {
+        fn set<E: Element>(values: &mut [E], inputs: usize, output: usize, bytes: &[u8]) {
+            assert_eq!(bytes.len(), inputs * size_of::<E>());
+            let panel = &mut values.as_chunks_mut::<LANES>().0[output / LANES * inputs..][..inputs];
+            for (lanes, value) in panel.iter_mut().zip(E::decode(bytes)) {
+                lanes[E::place(output % LANES)] = value;
+            }
+        }
+        assert!(output < self.outputs);
+        with_values!(&mut self.values, |values| set(values, self.inputs, output, bytes));
+    }
+
+    /// Adds one output's weights to `sums`: an embedding lookup, which lets a tied head share the table.
+    pub fn add_row_to(&self, output: usize, sums: &mut [f32]) {
+        fn add<E: Element>(values: &[E], output: usize, sums: &mut [f32]) {
+            for (lanes, sum) in panel(values, sums.len(), output / LANES).iter().zip(sums) {
+                *sum += lanes[E::place(output % LANES)].into();
+            }
+        }
+        assert!(output < self.outputs && sums.len() == self.inputs);
+        with_values!(&self.values, |values| add(values, output, sums));
+    }
+}
+
+#[inline(always)]
+pub(super) fn panel<E>(values: &[E], inputs: usize, index: usize) -> &Panel<E> {
+    &values.as_chunks().0[index * inputs..][..inputs]
+}

@@ -1,0 +1,101 @@
+//! Zeroed memory straight from the system: on huge pages where it has them, and not resident until written.
+
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use super::element::Element;
+
+const CACHE_LINE_BYTES: usize = 64;
+
+struct Mapping {
+    start: *mut libc::c_void,
+    bytes: usize,
+}
+
+// SAFETY: a mapping only keeps its memory alive; all access goes through buffers.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `mmap` gave, and the last buffer in it is gone.
+        unsafe { libc::munmap(self.start, self.bytes) };
+    }
+}
+
+/// One mapping cut into buffers, so that small ones share huge pages. It lives as long as any of them.
+pub struct Arena {
+    mapping: Arc<Mapping>,
+    used_bytes: usize,
+}
+
+impl Arena {
+    /// Each buffer will use its size rounded up to a cache line.
+    pub fn new(bytes: usize) -> io::Result<Self> {
+        let bytes = bytes.max(1);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: an anonymous mapping at an address of the system's choice aliases nothing.
+        let start = unsafe {
+            libc::mmap(std::ptr::null_mut(), bytes, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
+        };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        #[cfg(target_os = "linux")]
+        // SAFETY: the advice covers our own mapping and changes no contents. A refusal only costs speed.
+        unsafe {
+            libc::madvise(start, bytes, libc::MADV_HUGEPAGE);
+        }
+        Ok(Self { mapping: Arc::new(Mapping { start, bytes }), used_bytes: 0 })
+    }
+
+    /// What a buffer of `bytes` uses of an arena.
+    pub fn footprint(bytes: usize) -> usize {
+        bytes.next_multiple_of(CACHE_LINE_BYTES)
+    }
+
+    pub fn take<E: Element>(&mut self, len: usize) -> Buffer<E> {
+        let free_bytes = self.mapping.bytes.saturating_sub(self.used_bytes);
+        assert!(len <= free_bytes / size_of::<E>(), "an arena is sized for all its buffers");
+        let start = self.mapping.start.wrapping_byte_add(self.used_bytes).cast();
+        self.used_bytes += Self::footprint(len * size_of::<E>());
+        Buffer { start, len, _mapping: Arc::clone(&self.mapping) }
+    }
+}
+
+/// An owned slice that starts on a cache line.
+pub struct Buffer<E> {
+    start: *mut E,
+    len: usize,
+    _mapping: Arc<Mapping>,
+}
+
+impl<E: Element> Buffer<E> {
+    /// A buffer with a mapping to itself.
+    pub fn zeroed(len: usize) -> io::Result<Self> {
+        Ok(Arena::new(len.saturating_mul(size_of::<E>()))?.take(len))
+    }
+}
+
+// SAFETY: a buffer is the only owner of its range, like a `Box<[E]>`.
+unsafe impl<E: Send> Send for Buffer<E> {}
+// SAFETY: as above.
+unsafe impl<E: Sync> Sync for Buffer<E> {}
+
+impl<E> Deref for Buffer<E> {
+    type Target = [E];
+
+    fn deref(&self) -> &[E] {
+        // SAFETY: `take` gave this buffer an aligned, zeroed range of a mapping that it keeps alive.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+impl<E> DerefMut for Buffer<E> {
+    fn deref_mut(&mut self) -> &mut [E] {
+        // SAFETY: as in `deref`, and no other buffer overlaps this one.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}

@@ -1,0 +1,68 @@
+//! CPU vector kernels over slices, for language models. See `docs/kernels.md`.
+//!
+//! Every output is computed in one fixed order of operations, so its bits depend neither on the other rows
+//! of a call nor on the thread count or instruction set.
+//!
+//! The functions here are safe: they panic when sizes disagree, which is a bug in the caller.
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod cache;
+mod element;
+pub mod logits;
+mod math;
+mod matrix;
+mod memory;
+mod pool;
+mod product;
+mod rows;
+mod rowwise;
+mod simd;
+mod tile;
+
+pub use attention::Queries;
+pub use cache::{CacheShape, KvCache, PAGE_TOKENS, Slot};
+pub use element::Dtype;
+pub use matrix::Matrix;
+pub use memory::{Arena, Buffer};
+pub use product::Finish;
+pub use rows::{Rows, RowsMut};
+pub use rowwise::Norm;
+pub use simd::Isa;
+
+/// An instruction set and the threads that run it. The kernels are its methods.
+pub struct Cpu {
+    isa: Isa,
+    pool: pool::Pool,
+}
+
+impl Cpu {
+    /// `threads` includes the calling thread.
+    pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
+        Ok(Self { isa, pool: pool::Pool::new(threads)? })
+    }
+}
+
+#[cfg(test)]
+mod testing {
+    use super::{Cpu, Isa};
+
+    pub fn random(rng: &mut fastrand::Rng, len: usize) -> Vec<f32> {
+        (0..len).map(|_| rng.f32() * 2.0 - 1.0).collect()
+    }
+
+    /// Set-ups that must all give the same bits.
+    pub fn cpus() -> [Cpu; 3] {
+        [(Isa::Plain, 1), (Isa::best(), 1), (Isa::best(), 3)]
+            .map(|(isa, threads)| Cpu::new(isa, threads).unwrap())
+    }
+
+    #[track_caller]
+    pub fn assert_close(got: &[f32], expected: &[f32], tolerance: f32) {
+        assert_eq!(got.len(), expected.len());
+        for (index, (got, expected)) in got.iter().zip(expected).enumerate() {
+            assert!((got - expected).abs() <= tolerance, "element {index}: expected {expected}, got {got}");
+        }
+    }
+}

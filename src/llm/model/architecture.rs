@@ -1,0 +1,60 @@
+//! The one decoder that every family is a case of: pre-norm layers of attention and an MLP.
+
+use super::ModelError;
+use super::config::Config;
+
+#[derive(Clone, Debug)]
+pub struct Architecture {
+    pub vocab_size: usize,
+    pub context_tokens: usize,
+    pub hidden_width: usize,
+    pub mlp_width: usize,
+    pub heads: usize,
+    /// Divides `heads`.
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub norm_epsilon: f32,
+    pub activation: Activation,
+    /// With rotary positions: the radians per token by which each pair of a head's elements turns.
+    pub rope_frequencies: Option<Vec<f32>>,
+    /// For each layer, how many tokens a token sees, itself included, if not all before it.
+    pub windows: Vec<Option<usize>>,
+}
+
+impl Architecture {
+    pub fn layers(&self) -> usize {
+        self.windows.len()
+    }
+
+    pub fn query_width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    pub fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+
+    /// A token's queries, keys and values, side by side.
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Activation {
+    Silu,
+    GeluTanh,
+}
+
+impl Activation {
+    pub fn read(config: &Config, key: &str, default: Self) -> Result<Self, ModelError> {
+        match config.get::<String>(key)?.as_deref() {
+            None => Ok(default),
+            Some("silu" | "swish") => Ok(Self::Silu),
+            Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh") => Ok(Self::GeluTanh),
+            Some(other) => {
+                Err(config.unsupported(key, other, "silu, gelu_new, gelu_fast or gelu_pytorch_tanh"))
+            }
+        }
+    }
+}

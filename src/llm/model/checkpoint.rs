@@ -1,0 +1,228 @@
+//! Reads safetensors files, sharded or not.
+//!
+//! They are read and never mapped: nothing stays resident, and a file that shrinks is an error, not a signal.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::ModelError;
+use super::config::Config;
+use crate::kernels::Dtype;
+
+const SINGLE_FILE: &str = "model.safetensors";
+const INDEX_FILE: &str = "model.safetensors.index.json";
+const LFS_POINTER: &[u8] = b"version https://git-lfs";
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+const READ_BYTES: usize = 256 << 10;
+
+/// A tensor that a model needs.
+pub struct TensorSpec {
+    pub name: String,
+    pub shape: Vec<usize>,
+}
+
+impl TensorSpec {
+    pub fn new(module: &str, parameter: &str, shape: &[usize]) -> Self {
+        Self { name: format!("{module}.{parameter}"), shape: shape.to_vec() }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+pub struct Checkpoint {
+    /// The file that lists the tensors.
+    listing: PathBuf,
+    entries: HashMap<String, (Arc<Shard>, Entry)>,
+}
+
+struct Shard {
+    path: PathBuf,
+    file: File,
+    data_start: u64,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    dtype: String,
+    shape: Vec<usize>,
+    data_offsets: [u64; 2],
+}
+
+#[derive(Deserialize)]
+struct Header {
+    #[serde(rename = "__metadata__")]
+    _metadata: Option<serde::de::IgnoredAny>,
+    #[serde(flatten)]
+    entries: BTreeMap<String, Entry>,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self, ModelError> {
+        let (single, index) = (folder.join(SINGLE_FILE), folder.join(INDEX_FILE));
+        let (listing, files) = if single.is_symlink() || single.exists() {
+            (single, BTreeSet::from([SINGLE_FILE.to_owned()]))
+        } else if index.exists() {
+            let files = shard_names(&Config::read(&index)?)?;
+            (index, files)
+        } else {
+            let cause = format!("found neither {SINGLE_FILE} nor {INDEX_FILE}; weights must be safetensors");
+            return Err(ModelError::file(folder, cause));
+        };
+        let mut entries = HashMap::new();
+        for path in files.iter().map(|name| folder.join(name)) {
+            let (shard, header) = Shard::open(&path).map_err(|cause| ModelError::file(&path, cause))?;
+            let shard = Arc::new(shard);
+            entries
+                .extend(header.entries.into_iter().map(|(name, entry)| (name, (Arc::clone(&shard), entry))));
+        }
+        Ok(Self { listing, entries })
+    }
+
+    /// Finds a tensor, and checks its type and shape.
+    pub fn tensor<'a>(
+        &'a self,
+        TensorSpec { name, shape }: &'a TensorSpec,
+    ) -> Result<Stored<'a>, ModelError> {
+        // A checkpoint saved from the bare decoder lacks the leading `model.` or `transformer.`.
+        let found = self.entries.get(name).or_else(|| self.entries.get(name.split_once('.')?.1));
+        let (shard, entry) =
+            found.ok_or_else(|| ModelError::file(&self.listing, format!("tensor `{name}` is missing")))?;
+        let error = |cause: String| ModelError::file(&shard.path, format!("tensor `{name}`: {cause}"));
+        let dtype = match entry.dtype.as_str() {
+            "F32" => Dtype::F32,
+            "F16" => Dtype::F16,
+            "BF16" => Dtype::Bf16,
+            other => return Err(error(format!("{other} is not supported; expected F32, F16 or BF16"))),
+        };
+        if entry.shape != *shape {
+            return Err(error(format!("config.json implies the shape {shape:?}, got {:?}", entry.shape)));
+        }
+        let [start, end] = entry.data_offsets;
+        let bytes = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size));
+        if end.checked_sub(start) != Some(bytes as u64) {
+            return Err(error(format!("expected {bytes} bytes, got the range {start} to {end}")));
+        }
+        Ok(Stored { shard, start: shard.data_start + start, bytes, dtype, shape })
+    }
+
+    /// The type of tensors that are to be joined into one.
+    pub fn common_dtype(&self, specs: &[TensorSpec]) -> Result<Dtype, ModelError> {
+        let expected = self.tensor(&specs[0])?.dtype;
+        for spec in &specs[1..] {
+            let Stored { shard, dtype, .. } = self.tensor(spec)?;
+            if dtype != expected {
+                let (name, first) = (&spec.name, &specs[0].name);
+                let cause = format!("tensor `{name}`: expected {expected:?} like `{first}`, got {dtype:?}");
+                return Err(ModelError::file(&shard.path, cause));
+            }
+        }
+        Ok(expected)
+    }
+}
+
+fn shard_names(index: &Config) -> Result<BTreeSet<String>, ModelError> {
+    let files: HashMap<String, String> = index.require("weight_map", index.get("weight_map")?)?;
+    match files.values().find(|name| Path::new(name).file_name() != Some(name.as_ref())) {
+        Some(name) => Err(index.error("weight_map", format!("expected a file in this folder, got {name}"))),
+        None => Ok(files.into_values().collect()),
+    }
+}
+
+impl Shard {
+    /// A file is its header's length as eight bytes, the header as JSON, and then the data.
+    fn open(path: &Path) -> Result<(Self, Header), Box<dyn std::error::Error>> {
+        let file = File::open(path)?;
+        let file_bytes = file.metadata()?.len();
+        let reaches = |end: u64| {
+            let truncated =
+                || format!("truncated: expected at least {end} bytes, got {file_bytes}; fetch it again");
+            if end <= file_bytes { Ok(()) } else { Err(truncated()) }
+        };
+        let read = |start: u64, bytes: usize| -> Result<_, Box<dyn std::error::Error>> {
+            reaches(start + bytes as u64)?;
+            let mut buffer = vec![0; bytes];
+            file.read_exact_at(&mut buffer, start)?;
+            Ok(buffer)
+        };
+
+        if read(0, LFS_POINTER.len()).is_ok_and(|start| start == LFS_POINTER) {
+            return Err("this is a Git LFS pointer, not the weights; run `git lfs pull`".into());
+        }
+        let header_bytes = u64::from_le_bytes(read(0, 8)?.as_chunks().0[0]);
+        if header_bytes > MAX_HEADER_BYTES {
+            return Err(format!("not a safetensors file: its header would be {header_bytes} bytes").into());
+        }
+        let header: Header = serde_json::from_slice(&read(8, header_bytes as usize)?)
+            .map_err(|error| format!("not a safetensors file: {error}"))?;
+        let data_start = 8 + header_bytes;
+        let data_bytes = header.entries.values().map(|entry| entry.data_offsets[1]).max().unwrap_or(0);
+        reaches(data_start.saturating_add(data_bytes))?;
+        Ok((Self { path: path.to_owned(), file, data_start }, header))
+    }
+}
+
+/// A tensor in a file: row-major and little-endian.
+pub struct Stored<'a> {
+    shard: &'a Shard,
+    start: u64,
+    bytes: usize,
+    pub dtype: Dtype,
+    pub shape: &'a [usize],
+}
+
+impl Stored<'_> {
+    pub fn read(&self) -> Result<Vec<u8>, ModelError> {
+        let mut bytes = vec![0; self.bytes];
+        self.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Passes each row of a matrix to `take`, holding only a few at a time.
+    pub fn for_each_row(&self, mut take: impl FnMut(&[u8])) -> Result<(), ModelError> {
+        let row_bytes = self.bytes / self.shape[0];
+        let mut buffer = vec![0; READ_BYTES.next_multiple_of(row_bytes)];
+        for offset in (0..self.bytes).step_by(buffer.len()) {
+            buffer.truncate(self.bytes - offset);
+            self.read_at(offset, &mut buffer)?;
+            buffer.chunks_exact(row_bytes).for_each(&mut take);
+        }
+        Ok(())
+    }
+
+    /// Passes each column of a matrix to `take`.
+    pub fn for_each_column(&self, mut take: impl FnMut(&[u8])) -> Result<(), ModelError> {
+        fn columns<const BYTES: usize>(matrix: &[u8], width: usize, take: &mut impl FnMut(&[u8])) {
+            // Several at a time, or each element would cost a cache miss.
+            const STRIP: usize = 16;
+            let rows = matrix.as_chunks::<BYTES>().0.chunks_exact(width);
+            let mut strip = vec![Vec::new(); STRIP];
+            for first in (0..width).step_by(STRIP) {
+                for row in rows.clone() {
+                    strip.iter_mut().zip(&row[first..]).for_each(|(column, &element)| column.push(element));
+                }
+                for column in strip.iter_mut().take(width - first) {
+                    take(column.as_flattened());
+                    column.clear();
+                }
+            }
+        }
+        match self.dtype {
+            Dtype::F32 => columns::<4>(&self.read()?, self.shape[1], &mut take),
+            Dtype::F16 | Dtype::Bf16 => columns::<2>(&self.read()?, self.shape[1], &mut take),
+        }
+        Ok(())
+    }
+
+    fn read_at(&self, offset: usize, buffer: &mut [u8]) -> Result<(), ModelError> {
+        let Shard { path, file, .. } = self.shard;
+        file.read_exact_at(buffer, self.start + offset as u64).map_err(|error| ModelError::file(path, error))
+    }
+}

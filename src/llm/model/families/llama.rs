@@ -1,0 +1,92 @@
+//! Llama 2 and 3 and SmolLM: rotary positions, RMSNorm and a gated MLP. Its relatives are variants of it.
+
+use super::Described;
+use crate::llm::model::architecture::{Activation, Architecture};
+use crate::llm::model::config::Config;
+use crate::llm::model::weights::{Layer, Layout, LinearSpec, NormSpec};
+use crate::llm::model::{ModelError, rope};
+
+/// How a relative differs from the plainest Llama.
+#[derive(Default)]
+pub struct Variant {
+    pub qkv_bias: bool,
+    pub attention_out_bias: bool,
+    pub mlp_bias: bool,
+    pub head_norms: bool,
+    /// The default size of a head, if not its share of the hidden width.
+    pub head_dim: Option<usize>,
+    /// Each layer's window, or none at all.
+    pub windows: Vec<Option<usize>>,
+}
+
+pub fn describe(config: &Config) -> Described {
+    let bias = config.flag("attention_bias", false)?;
+    let mlp_bias = config.flag("mlp_bias", false)?;
+    Variant { qkv_bias: bias, attention_out_bias: bias, mlp_bias, ..Variant::default() }.describe(config)
+}
+
+impl Variant {
+    pub fn describe(&self, config: &Config) -> Described {
+        let architecture = self.architecture(config)?;
+        let (hidden, vocab) = (architecture.hidden_width, architecture.vocab_size);
+        let tied = config.flag("tie_word_embeddings", false)?;
+        let layout = Layout {
+            embedding: LinearSpec::new("model.embed_tokens", hidden, vocab, false),
+            positions: None,
+            layers: (0..architecture.layers()).map(|index| self.layer(&architecture, index)).collect(),
+            final_norm: NormSpec::rms("model.norm", hidden),
+            head: (!tied).then(|| LinearSpec::new("lm_head", hidden, vocab, false)),
+        };
+        Ok((architecture, layout))
+    }
+
+    fn architecture(&self, config: &Config) -> Result<Architecture, ModelError> {
+        let (hidden, heads) = (config.size("hidden_size", None)?, config.size("num_attention_heads", None)?);
+        let kv_heads = config.size("num_key_value_heads", Some(heads))?;
+        if !heads.is_multiple_of(kv_heads) {
+            let cause = format!("expected a divisor of `num_attention_heads`, {heads}, got {kv_heads}");
+            return Err(config.error("num_key_value_heads", cause));
+        }
+        let head_dim = config.size("head_dim", self.head_dim.or(Some(hidden / heads)))?;
+        let mut windows = self.windows.clone();
+        windows.resize(config.layers("num_hidden_layers")?, None);
+        Ok(Architecture {
+            vocab_size: config.size("vocab_size", None)?,
+            context_tokens: config.size("max_position_embeddings", None)?,
+            hidden_width: hidden,
+            mlp_width: config.size("intermediate_size", None)?,
+            heads,
+            kv_heads,
+            head_dim,
+            norm_epsilon: config.number("rms_norm_eps", Some(1e-6))?,
+            activation: Activation::read(config, "hidden_act", Activation::Silu)?,
+            rope_frequencies: Some(rope::frequencies(config, head_dim)?),
+            windows,
+        })
+    }
+
+    fn layer(&self, architecture: &Architecture, index: usize) -> Layer<LinearSpec, NormSpec> {
+        let (hidden, mlp) = (architecture.hidden_width, architecture.mlp_width);
+        let (queries, keys) = (architecture.query_width(), architecture.kv_width());
+        let module = |name| format!("model.layers.{index}.{name}");
+        let linear = |name, inputs, outputs, biased| LinearSpec::new(&module(name), inputs, outputs, biased);
+        let head_norm = |name| NormSpec::rms(&module(name), architecture.head_dim);
+        Layer {
+            attention_norm: NormSpec::rms(&module("input_layernorm"), hidden),
+            qkv: linear("self_attn.q_proj", hidden, queries, self.qkv_bias)
+                .beside(linear("self_attn.k_proj", hidden, keys, self.qkv_bias))
+                .beside(linear("self_attn.v_proj", hidden, keys, self.qkv_bias)),
+            head_norms: self.head_norms.then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(head_norm)),
+            attention_out: linear("self_attn.o_proj", queries, hidden, self.attention_out_bias),
+            mlp_norm: NormSpec::rms(&module("post_attention_layernorm"), hidden),
+            mlp_in: linear("mlp.gate_proj", hidden, mlp, self.mlp_bias),
+            mlp_gated: Some(linear("mlp.up_proj", hidden, mlp, self.mlp_bias)),
+            mlp_out: linear("mlp.down_proj", mlp, hidden, self.mlp_bias),
+        }
+    }
+}
+
+/// The relatives' `sliding_window`: `null` turns it off, but leaving it out doesn't.
+pub fn sliding_window(config: &Config) -> Result<Option<usize>, ModelError> {
+    (!config.is_null("sliding_window")).then(|| config.size("sliding_window", Some(4096))).transpose()
+}

@@ -1,0 +1,47 @@
+//! Each family turns its `config.json` into an architecture and the names of its weights.
+
+mod gpt2;
+mod llama;
+mod mistral;
+mod qwen;
+
+use super::ModelError;
+use super::architecture::Architecture;
+use super::config::Config;
+use super::weights::Layout;
+
+type Described = Result<(Architecture, Layout), ModelError>;
+
+struct Family {
+    model_type: &'static str,
+    /// The transformers class that generates text.
+    class: &'static str,
+    describe: fn(&Config) -> Described,
+}
+
+const FAMILIES: [Family; 5] = [
+    Family { model_type: "gpt2", class: "GPT2LMHeadModel", describe: gpt2::describe },
+    Family { model_type: "llama", class: "LlamaForCausalLM", describe: llama::describe },
+    Family { model_type: "mistral", class: "MistralForCausalLM", describe: mistral::describe },
+    Family { model_type: "qwen2", class: "Qwen2ForCausalLM", describe: qwen::describe_qwen2 },
+    Family { model_type: "qwen3", class: "Qwen3ForCausalLM", describe: qwen::describe_qwen3 },
+];
+
+pub fn describe(config: &Config) -> Described {
+    let model_type: String = config.require("model_type", config.get("model_type")?)?;
+    let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
+        return Err(config.unsupported("model_type", model_type, FAMILIES.map(|f| f.model_type).join(", ")));
+    };
+    // Early Llama conversions spell their class `LLaMAForCausalLM`.
+    let classes: Vec<String> = config.get("architectures")?.unwrap_or_default();
+    if !classes.is_empty() && !classes.iter().any(|class| class.eq_ignore_ascii_case(family.class)) {
+        return Err(config.unsupported("architectures", classes.join(", "), family.class));
+    }
+    if let Some(key) = config.keys().find(|key| ["quantization_config", "quantization"].contains(key)) {
+        return Err(
+            config.error(key, "quantized weights are not supported; use an f32, f16 or bf16 checkpoint")
+        );
+    }
+    config.only("is_causal", true)?;
+    (family.describe)(config)
+}

@@ -1,0 +1,127 @@
+//! Language models from Hugging Face folders: tokens in, logits out, over a paged cache of keys and values.
+//!
+//! [`Model::open`] checks a folder without reading its weights. The caller sizes a [`Capacity`] from the
+//! model's [`Footprint`], and [`Model::load`] builds a [`Backend`]. Who owns which page is the caller's affair.
+
+mod architecture;
+mod checkpoint;
+mod config;
+mod error;
+mod families;
+mod portable;
+mod rope;
+mod step;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod tuned;
+mod weights;
+
+use std::path::Path;
+
+use architecture::Architecture;
+use checkpoint::Checkpoint;
+use config::Config;
+pub use error::ModelError;
+pub use step::Segment;
+use weights::Layout;
+
+use crate::kernels::Isa;
+pub use crate::kernels::PAGE_TOKENS;
+
+/// A loaded model and its cache.
+pub trait Backend: Send {
+    /// Runs one step, which adds every segment's tokens to the cache. Returns a row of
+    /// [`Model::vocab_size`] logits for each segment that wants them, in order.
+    ///
+    /// Only the slots of the given tokens are written, so a step that failed can be run again.
+    fn forward(&mut self, segments: &[Segment]) -> Result<&mut [f32], ModelError>;
+}
+
+/// Which back end runs a model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// Our CPU kernels, on `threads` threads counting the caller's. A row's logits are bit-identical in any
+    /// batch, under any chunking and page placement, and on any number of threads.
+    Tuned { threads: usize },
+    /// libtorch's operations: in f32 on the CPU, and in the checkpoint's precision elsewhere.
+    Portable(tch::Device),
+}
+
+impl Engine {
+    /// The fastest engine for `device` on this machine.
+    pub fn best(device: tch::Device, threads: usize) -> Self {
+        if device == tch::Device::Cpu && Isa::best() != Isa::Plain {
+            Self::Tuned { threads }
+        } else {
+            Self::Portable(device)
+        }
+    }
+}
+
+/// The most that one step may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct StepLimits {
+    pub tokens: usize,
+    /// Segments that want logits.
+    pub logit_rows: usize,
+}
+
+/// What a back end is built to hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// Pages are numbered from 0. On the CPU they become resident as they are used, so reuse low ones first.
+    pub pages: usize,
+    pub step: StepLimits,
+}
+
+/// The memory that a back end needs.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    pub weight_bytes: usize,
+    /// For the largest step. An estimate for the portable engine, whose temporaries are libtorch's.
+    pub scratch_bytes: usize,
+    /// For each page of [`PAGE_TOKENS`] tokens.
+    pub page_bytes: usize,
+}
+
+/// A folder whose configuration is supported, and whose checkpoint has every tensor in the right shape.
+pub struct Model {
+    architecture: Architecture,
+    layout: Layout,
+    checkpoint: Checkpoint,
+}
+
+impl Model {
+    pub fn open(folder: &Path) -> Result<Self, ModelError> {
+        let (architecture, layout) = families::describe(&Config::read(&folder.join("config.json"))?)?;
+        let checkpoint = Checkpoint::open(folder)?;
+        layout.check(&checkpoint)?;
+        Ok(Self { architecture, layout, checkpoint })
+    }
+
+    /// The longest sequence that the model can take.
+    pub fn context_tokens(&self) -> usize {
+        self.architecture.context_tokens
+    }
+
+    pub fn vocab_size(&self) -> usize {
+        self.architecture.vocab_size
+    }
+
+    pub fn footprint(&self, engine: Engine, step: StepLimits) -> Result<Footprint, ModelError> {
+        match engine {
+            Engine::Tuned { threads } => tuned::footprint(self, threads, step),
+            Engine::Portable(device) => portable::footprint(self, device, step),
+        }
+    }
+
+    /// Reads the weights. The back end keeps no hold on `self` or its files.
+    pub fn load(&self, engine: Engine, capacity: Capacity) -> Result<Box<dyn Backend>, ModelError> {
+        Ok(match engine {
+            Engine::Tuned { threads } => Box::new(tuned::Tuned::load(self, threads, capacity)?),
+            Engine::Portable(device) => Box::new(portable::Portable::load(self, device, capacity)?),
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! A step's indices and masks, put on the device before any layer runs.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+
+use tch::{Device, Kind, TchError, Tensor};
+
+use crate::kernels::Slot;
+use crate::llm::model::architecture::Architecture;
+use crate::llm::model::{PAGE_TOKENS, Segment};
+
+/// Bounds the copy of the cache that one attention call reads.
+pub fn max_gathered_tokens(architecture: &Architecture) -> usize {
+    architecture.context_tokens.max(1 << 16)
+}
+
+/// Its rows are the step's tokens, reordered so that each group's are adjacent.
+pub struct Plan {
+    pub tokens: Tensor,
+    pub positions: Tensor,
+    /// Where in the cache each row goes.
+    pub slots: Tensor,
+    /// In the caller's order.
+    pub wanted_rows: Tensor,
+    pub groups: Vec<Group>,
+}
+
+/// Segments with equally many tokens, which attend in one call. A step's decoding rows are one group, unless
+/// together they see more than [`max_gathered_tokens`].
+pub struct Group {
+    pub first_row: i64,
+    pub sequences: i64,
+    pub tokens_each: i64,
+    /// `[sequences * longest]`. A shorter sequence is padded with its own last slot: a mask hides a number,
+    /// but not the NaN that an unwritten slot may hold.
+    pub seen_slots: Tensor,
+    /// For each window in the model, which of those a query sees: `[sequences, 1, queries, longest]`.
+    pub masks: BTreeMap<Option<usize>, Tensor>,
+}
+
+impl Plan {
+    pub fn new(segments: &[Segment], architecture: &Architecture, device: Device) -> Result<Self, TchError> {
+        let mut order: Vec<usize> = (0..segments.len()).collect();
+        order.sort_by_key(|&index| (segments[index].tokens.len(), std::cmp::Reverse(segments[index].start)));
+        let sorted: Vec<Segment> = order.iter().map(|&index| segments[index]).collect();
+
+        let (mut last_rows, mut rows) = (vec![0; segments.len()], 0);
+        for index in order {
+            rows += segments[index].tokens.len();
+            last_rows[index] = rows - 1;
+        }
+        let wanted = segments.iter().zip(last_rows).filter(|(segment, _)| segment.wants_logits);
+        let mut plan = Self {
+            tokens: upload(sorted.iter().flat_map(|s| s.tokens).map(|&token| token as usize), device)?,
+            positions: upload(sorted.iter().flat_map(Segment::positions), device)?,
+            slots: upload(sorted.iter().flat_map(|s| s.positions().map(|at| slot_index(s, at))), device)?,
+            wanted_rows: upload(wanted.map(|(_, row)| row), device)?,
+            groups: Vec::new(),
+        };
+
+        let mut first_row = 0;
+        for alike in sorted.chunk_by(|a, b| a.tokens.len() == b.tokens.len()) {
+            for members in alike.chunks(max_gathered_tokens(architecture) / alike[0].positions().end) {
+                let group = Group::new(members, first_row, device)?;
+                first_row += group.sequences * group.tokens_each;
+                plan.groups.push(group);
+            }
+        }
+        // Only now, since an upload waits for whatever work is queued.
+        for group in &mut plan.groups {
+            group.make_masks(&plan.positions, architecture, device)?;
+        }
+        Ok(plan)
+    }
+}
+
+impl Group {
+    /// `members` starts with its longest sequence.
+    fn new(members: &[Segment], first_row: i64, device: Device) -> Result<Self, TchError> {
+        let longest = members[0].positions().end;
+        let seen =
+            members.iter().flat_map(|s| (0..longest).map(|at| slot_index(s, at.min(s.positions().end - 1))));
+        Ok(Self {
+            first_row,
+            sequences: members.len() as i64,
+            tokens_each: members[0].tokens.len() as i64,
+            seen_slots: upload(seen, device)?,
+            masks: BTreeMap::new(),
+        })
+    }
+
+    fn make_masks(
+        &mut self,
+        positions: &Tensor,
+        architecture: &Architecture,
+        device: Device,
+    ) -> Result<(), TchError> {
+        let sharing = (architecture.heads / architecture.kv_heads) as i64;
+        let queries = positions
+            .f_narrow(0, self.first_row, self.sequences * self.tokens_each)?
+            .f_view([-1, 1])?
+            .f_expand([-1, sharing], false)?
+            .f_reshape([self.sequences, 1, -1, 1])?;
+        let keys = Tensor::f_arange(self.seen_slots.size1()? / self.sequences, (Kind::Int64, device))?;
+        for &window in &architecture.windows {
+            if let Entry::Vacant(entry) = self.masks.entry(window) {
+                let causal = keys.f_le_tensor(&queries)?;
+                entry.insert(match window {
+                    Some(tokens) => {
+                        causal.f_logical_and(&keys.f_gt_tensor(&queries.f_sub_scalar(tokens as i64)?)?)?
+                    }
+                    None => causal,
+                });
+            }
+        }
+        Ok(())
+    }
+}
+
+fn slot_index(segment: &Segment, position: usize) -> usize {
+    let Slot { page, token } = segment.slot(position);
+    page as usize * PAGE_TOKENS + token
+}
+
+fn upload(indices: impl Iterator<Item = usize>, device: Device) -> Result<Tensor, TchError> {
+    Tensor::f_from_slice(&indices.map(|index| index as i64).collect::<Vec<_>>())?.f_to_device(device)
+}

@@ -1,0 +1,184 @@
+use std::fs;
+
+use serde_json::{Value, json};
+use tch::Device;
+
+use super::portable::Portable;
+use super::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
+use super::tuned::Tuned;
+use super::*;
+use crate::kernels::Dtype;
+
+const CAPACITY: Capacity = Capacity { pages: 24, step: StepLimits { tokens: 256, logit_rows: 4 } };
+const LENGTHS: [usize; 4] = [1, 16, 37, 90];
+
+fn llama3_rope() -> Value {
+    json!({
+        "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 32,
+    })
+}
+
+fn every_family() -> impl Iterator<Item = (Value, Model)> {
+    let sliding = json!({"use_sliding_window": true, "sliding_window": 9, "max_window_layers": 1});
+    let cases = [
+        (config("gpt2", json!({})), Dtype::F32),
+        (config("gpt2", json!({"tie_word_embeddings": false})), Dtype::F16),
+        (config("llama", json!({"tie_word_embeddings": true, "rope_scaling": llama3_rope()})), Dtype::Bf16),
+        (config("llama", json!({"attention_bias": true, "mlp_bias": true})), Dtype::F32),
+        (config("mistral", json!({"sliding_window": 19})), Dtype::F16),
+        (config("qwen2", sliding), Dtype::Bf16),
+        (config("qwen3", json!({"head_dim": 24})), Dtype::Bf16),
+    ];
+    cases.into_iter().map(|(config, dtype)| {
+        let model = Model::open(folder(&config, dtype, 2).path()).unwrap();
+        (config, model)
+    })
+}
+
+/// The logits after each of four fixed sequences. Without a seed each runs alone and whole; with one they run
+/// in random batches and chunks, on random pages.
+fn final_logits(backend: &mut dyn Backend, seed: Option<u64>) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let sequences = LENGTHS.map(|len| (0..len).map(|_| rng.u32(..VOCAB_SIZE as u32)).collect::<Vec<_>>());
+    let mut pool: Vec<u32> = (0..CAPACITY.pages as u32).collect();
+    if let Some(seed) = seed {
+        rng.seed(seed);
+        rng.shuffle(&mut pool);
+    }
+    let pages: Vec<_> = pool.chunks(CAPACITY.pages / LENGTHS.len()).collect();
+    let (mut done, mut logits) = ([0; LENGTHS.len()], vec![Vec::new(); LENGTHS.len()]);
+    while done != LENGTHS {
+        let mut batch: Vec<_> = (0..LENGTHS.len()).filter(|&i| done[i] < LENGTHS[i]).collect();
+        rng.shuffle(&mut batch);
+        batch.truncate(if seed.is_some() { rng.usize(1..=4) } else { 1 });
+        let mut segments = Vec::new();
+        for &i in &batch {
+            let most = if seed.is_some() { [1, 1, 5, 23][rng.usize(..4)] } else { LENGTHS[i] };
+            let (start, end) = (done[i], LENGTHS[i].min(done[i] + most));
+            let wants_logits = end == LENGTHS[i] || rng.bool();
+            segments.push(Segment {
+                tokens: &sequences[i][start..end],
+                start,
+                pages: pages[i],
+                wants_logits,
+            });
+            done[i] = end;
+        }
+        let wanted = batch.iter().zip(&segments).filter(|(_, segment)| segment.wants_logits);
+        for ((&i, _), row) in wanted.zip(backend.forward(&segments).unwrap().chunks(VOCAB_SIZE)) {
+            logits[i] = row.to_vec();
+        }
+    }
+    logits.concat()
+}
+
+fn within(got: &[f32], expected: &[f32], tolerance: f32) -> bool {
+    got.len() == expected.len() && got.iter().zip(expected).all(|(a, b)| (a - b).abs() <= tolerance)
+}
+
+fn refusal(folder: &Path) -> String {
+    Model::open(folder).err().expect("the folder should be refused").to_string()
+}
+
+#[test]
+fn tuned_logits_keep_their_bits_in_any_batch_chunks_pages_and_threads_among_nan() {
+    let bits = |logits: Vec<f32>| logits.into_iter().map(f32::to_bits).collect::<Vec<_>>();
+    for (config, model) in every_family() {
+        let alone = bits(final_logits(&mut Tuned::load(&model, 1, CAPACITY).unwrap(), None));
+        for seed in 0..4 {
+            let mut tuned = Tuned::load(&model, 1 + seed as usize, CAPACITY).unwrap();
+            tuned.fill_cache_with_nan();
+            assert!(bits(final_logits(&mut tuned, Some(seed))) == alone, "seed {seed}: {config}");
+        }
+    }
+}
+
+#[test]
+fn portable_agrees_with_tuned_and_with_itself_in_batches_among_nan() {
+    for (config, model) in every_family() {
+        let mut portable = Portable::load(&model, Device::Cpu, CAPACITY).unwrap();
+        let alone = final_logits(&mut portable, None);
+        let tuned = final_logits(&mut Tuned::load(&model, 2, CAPACITY).unwrap(), None);
+        assert!(within(&tuned, &alone, 5e-3), "{config}");
+        portable.fill_cache_with_nan();
+        assert!(within(&final_logits(&mut portable, Some(1)), &alone, 1e-4), "{config}");
+    }
+}
+
+#[test]
+fn both_spellings_of_rope_mean_the_same() {
+    let frequencies = |options| {
+        let model = Model::open(folder(&config("llama", options), Dtype::F16, 1).path()).unwrap();
+        model.architecture.rope_frequencies
+    };
+    let mut parameters = llama3_rope();
+    parameters["rope_theta"] = 500.into();
+    let old = frequencies(json!({"rope_theta": 500, "rope_scaling": llama3_rope()}));
+    assert_eq!(old, frequencies(json!({"rope_parameters": parameters})));
+    assert_ne!(old, frequencies(json!({"rope_theta": 500})));
+}
+
+#[test]
+fn unsupported_options_are_refused_by_name() {
+    for (model_type, options, expected) in [
+        ("mamba", json!({}), "`model_type`: mamba is not supported"),
+        ("llama", json!({"architectures": ["LlamaForTokenClassification"]}), "LlamaForTokenClassification"),
+        ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
+        ("llama", json!({"rope_scaling": {"type": "dynamic"}}), "`rope_scaling.type`: dynamic"),
+        ("qwen3", json!({"rope_parameters": {"rope_type": "yarn"}}), "`rope_parameters.rope_type`: yarn"),
+        ("llama", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`: 0.5"),
+        ("llama", json!({"hidden_act": "relu"}), "`hidden_act`: relu"),
+        ("llama", json!({"num_key_value_heads": 3}), "`num_key_value_heads`"),
+        ("llama", json!({"num_attention_heads": 0}), "`num_attention_heads`: expected 1 to"),
+        ("llama", json!({"hidden_size": null}), "`hidden_size`: missing"),
+        ("gpt2", json!({"scale_attn_by_inverse_layer_idx": true}), "`scale_attn_by_inverse_layer_idx`"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("config.json"), config(model_type, options).to_string()).unwrap();
+        let message = refusal(folder.path());
+        assert!(message.contains("config.json") && message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn damaged_checkpoints_are_refused_with_file_and_cause() {
+    let llama = |options| config("llama", options).to_string().into_bytes();
+    let intact = || folder(&config("llama", json!({})), Dtype::Bf16, 1);
+    let weights = fs::read(intact().path().join("model.safetensors")).unwrap();
+    for (file, bytes, expected) in [
+        ("model.safetensors", weights[..weights.len() - 1].to_vec(), "truncated"),
+        ("model.safetensors", weights[..100].to_vec(), "truncated"),
+        ("model.safetensors", Vec::new(), "truncated"),
+        ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "Git LFS pointer"),
+        ("model.safetensors", b"<!DOCTYPE html>".to_vec(), "not a safetensors file"),
+        ("config.json", llama(json!({"mlp_bias": true})), "`model.layers.0.mlp.gate_proj.bias` is missing"),
+        ("config.json", llama(json!({"intermediate_size": 80})), "[80, 40], got [75, 40]"),
+    ] {
+        let folder = intact();
+        fs::write(folder.path().join(file), bytes).unwrap();
+        let message = refusal(folder.path());
+        assert!(message.contains("model.safetensors") && message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+fn invalid_steps_are_errors_and_empty_ones_are_not() {
+    let (_, model) = every_family().next().unwrap();
+    let valid = Segment { tokens: &[1], start: 0, pages: &[0], wants_logits: false };
+    for engine in [Engine::Tuned { threads: 1 }, Engine::Portable(Device::Cpu)] {
+        let mut backend = model.load(engine, CAPACITY).unwrap();
+        for segments in [
+            &[Segment { tokens: &[], ..valid }][..],
+            &[Segment { tokens: &[VOCAB_SIZE as u32], ..valid }],
+            &[Segment { start: PAGE_TOKENS, ..valid }],
+            &[Segment { start: CONTEXT_TOKENS, pages: &[0; 9], ..valid }],
+            &[Segment { pages: &[CAPACITY.pages as u32], ..valid }],
+            &[Segment { wants_logits: true, ..valid }; 5],
+        ] {
+            assert!(matches!(backend.forward(segments), Err(ModelError::Step(_))), "{segments:?}");
+        }
+        assert!(backend.forward(&[]).unwrap().is_empty());
+        assert!(backend.forward(&[valid]).unwrap().is_empty());
+    }
+}

@@ -1,0 +1,150 @@
+//! The decoder's weights as a tree, whose leaves are first names in a checkpoint and then a back end's tensors.
+
+use super::ModelError;
+use super::checkpoint::{Checkpoint, TensorSpec};
+
+/// `L` is a linear layer or an embedding table, and `N` a norm.
+pub struct Weights<L, N> {
+    pub embedding: L,
+    /// Learned positions, for models without rotary ones.
+    pub positions: Option<L>,
+    pub layers: Vec<Layer<L, N>>,
+    pub final_norm: N,
+    /// Absent when tied to `embedding`.
+    pub head: Option<L>,
+}
+
+pub struct Layer<L, N> {
+    pub attention_norm: N,
+    pub qkv: L,
+    /// For each query head and each key head, before they are rotated.
+    pub head_norms: Option<[N; 2]>,
+    pub attention_out: L,
+    pub mlp_norm: N,
+    /// Goes through the activation.
+    pub mlp_in: L,
+    /// In a gated MLP, multiplies what the activation gave.
+    pub mlp_gated: Option<L>,
+    pub mlp_out: L,
+}
+
+impl<L, N> Weights<L, N> {
+    pub fn head(&self) -> &L {
+        self.head.as_ref().unwrap_or(&self.embedding)
+    }
+
+    /// Converts every leaf, in the order of their use.
+    pub fn try_map<L2, N2>(
+        &self,
+        mut linear: impl FnMut(&L) -> Result<L2, ModelError>,
+        mut norm: impl FnMut(&N) -> Result<N2, ModelError>,
+    ) -> Result<Weights<L2, N2>, ModelError> {
+        let embedding = linear(&self.embedding)?;
+        let positions = self.positions.as_ref().map(&mut linear).transpose()?;
+        let mut layers = Vec::new();
+        for layer in &self.layers {
+            layers.push(Layer {
+                attention_norm: norm(&layer.attention_norm)?,
+                qkv: linear(&layer.qkv)?,
+                head_norms: match &layer.head_norms {
+                    Some([query, key]) => Some([norm(query)?, norm(key)?]),
+                    None => None,
+                },
+                attention_out: linear(&layer.attention_out)?,
+                mlp_norm: norm(&layer.mlp_norm)?,
+                mlp_in: linear(&layer.mlp_in)?,
+                mlp_gated: layer.mlp_gated.as_ref().map(&mut linear).transpose()?,
+                mlp_out: linear(&layer.mlp_out)?,
+            });
+        }
+        let final_norm = norm(&self.final_norm)?;
+        Ok(Weights {
+            embedding,
+            positions,
+            layers,
+            final_norm,
+            head: self.head.as_ref().map(linear).transpose()?,
+        })
+    }
+}
+
+/// Where a family keeps its weights.
+pub type Layout = Weights<LinearSpec, NormSpec>;
+
+impl Layout {
+    pub fn linears(&self) -> impl Iterator<Item = &LinearSpec> {
+        let layers = self.layers.iter().flat_map(|layer| {
+            [&layer.qkv, &layer.attention_out, &layer.mlp_in, &layer.mlp_out]
+                .into_iter()
+                .chain(&layer.mlp_gated)
+        });
+        layers.chain([&self.embedding]).chain(&self.positions).chain(&self.head)
+    }
+
+    /// The norms' weights and every bias.
+    pub fn vectors(&self) -> impl Iterator<Item = &TensorSpec> {
+        let norms = self.layers.iter().flat_map(|layer| {
+            [&layer.attention_norm, &layer.mlp_norm].into_iter().chain(layer.head_norms.iter().flatten())
+        });
+        let norms =
+            norms.chain([&self.final_norm]).flat_map(|norm| [&norm.weight].into_iter().chain(&norm.bias));
+        norms.chain(self.linears().flat_map(|linear| &linear.biases))
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
+        self.linears().flat_map(|linear| &linear.parts).chain(self.vectors())
+    }
+
+    pub fn check(&self, checkpoint: &Checkpoint) -> Result<(), ModelError> {
+        self.tensors().try_for_each(|spec| checkpoint.tensor(spec).map(drop))?;
+        self.linears().try_for_each(|linear| checkpoint.common_dtype(&linear.parts).map(drop))
+    }
+}
+
+/// One or more stored matrices whose outputs are laid side by side.
+pub struct LinearSpec {
+    pub parts: Vec<TensorSpec>,
+    /// One for each part, or none.
+    pub biases: Vec<TensorSpec>,
+    /// Parts are stored as `[inputs, outputs]`, not `[outputs, inputs]`.
+    pub transposed: bool,
+    pub inputs: usize,
+    pub outputs: usize,
+}
+
+impl LinearSpec {
+    /// A `torch.nn.Linear` or `Embedding`.
+    pub fn new(module: &str, inputs: usize, outputs: usize, biased: bool) -> Self {
+        let parts = vec![TensorSpec::new(module, "weight", &[outputs, inputs])];
+        let biases = biased.then(|| TensorSpec::new(module, "bias", &[outputs])).into_iter().collect();
+        Self { parts, biases, transposed: false, inputs, outputs }
+    }
+
+    pub fn transposed(mut self) -> Self {
+        self.parts.iter_mut().for_each(|part| part.shape.reverse());
+        Self { transposed: true, ..self }
+    }
+
+    /// Joins two layers that read the same input, so that one product serves both.
+    pub fn beside(mut self, other: Self) -> Self {
+        self.parts.extend(other.parts);
+        self.biases.extend(other.biases);
+        Self { outputs: self.outputs + other.outputs, ..self }
+    }
+}
+
+/// RMSNorm, or LayerNorm when it has a bias.
+pub struct NormSpec {
+    pub weight: TensorSpec,
+    pub bias: Option<TensorSpec>,
+}
+
+impl NormSpec {
+    pub fn rms(module: &str, width: usize) -> Self {
+        Self { weight: TensorSpec::new(module, "weight", &[width]), bias: None }
+    }
+
+    pub fn layer(module: &str, width: usize) -> Self {
+        Self { bias: Some(TensorSpec::new(module, "bias", &[width])), ..Self::rms(module, width) }
+    }
+}

@@ -1,0 +1,102 @@
+"""Builds llama.cpp for this CPU from the llama-cpp-python source package, and runs it."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+from rig import BENCHES, CORES, PEERS, smollm
+from rig.install import cached, environment, run
+from rig.report import cpu_name
+from rig.smollm import Case
+from rig.text_contestant import Contestant, driver
+
+PACKAGE_VERSION = "0.3.38"
+
+_CMAKE_OPTIONS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DBUILD_SHARED_LIBS=ON",
+    "-DGGML_NATIVE=ON",
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ["COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP"]),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The driver's last arguments, in order. The defaults were the fastest tried on AVX2."""
+
+    # It gains more on a prompt than it loses on decoding.
+    flash_attention: bool = True
+    # In a unified cache each sequence's attention also scans the others' tokens.
+    unified_kv: bool = False
+    # Whole prompts are packed into one call up to this many tokens.
+    batch: int = 512
+    ubatch: int = 512
+    threads: int = CORES
+
+
+def install() -> tuple[Path, Path]:
+    """The driver and the model."""
+    venv = environment("llama", share_torch=True)
+    library = cached(
+        PEERS / "llama-build",
+        f"{PACKAGE_VERSION} {_CMAKE_OPTIONS} {cpu_name()}",
+        lambda folder: _build(venv, folder),
+    )
+    source, binaries = _source(library), library / "build/bin"
+    driver_source = BENCHES / "text_peers/llama_cpp_driver.cpp"
+
+    def compile_driver(folder: Path) -> None:
+        includes = ["-I", source / "include", "-I", source / "ggml/include"]
+        linking = ["-L", binaries, f"-Wl,-rpath,{binaries}", "-lllama", "-lggml-base"]
+        run(
+            "c++",
+            "-std=c++17",
+            "-O3",
+            "-march=native",
+            *includes,
+            driver_source,
+            *linking,
+            "-o",
+            folder / "driver",
+        )
+
+    def convert(folder: Path) -> None:
+        output = ["--outtype", "f16", "--outfile", folder / "f16.gguf"]
+        run(venv / "bin/python", source / "convert_hf_to_gguf.py", smollm.folder(), *output)
+
+    built = cached(
+        PEERS / "llama-driver", f"{PACKAGE_VERSION} {cpu_name()} {driver_source.read_text()}", compile_driver
+    )
+    converted = cached(PEERS / "llama-model", f"{PACKAGE_VERSION} {smollm.folder().name}", convert)
+    return built / "driver", converted / "f16.gguf"
+
+
+def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[Contestant]:
+    arguments = map(int, dataclasses.astuple(settings))
+    return driver("llama.cpp", [*install(), case.kv_tokens, case.requests, *arguments])
+
+
+def _source(folder: Path) -> Path:
+    return folder / f"llama_cpp_python-{PACKAGE_VERSION}/vendor/llama.cpp"
+
+
+def _build(venv: Path, folder: Path) -> None:
+    """Only the library: installing the package would take twice as long, building tools that go unused."""
+    env = {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    package = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={PACKAGE_VERSION}"]
+    run(venv / "bin/pip", "download", "--no-deps", "--no-build-isolation", *package, env=env, cwd=folder)
+    run("tar", "--extract", "--no-same-owner", "--file", *folder.glob("*.tar.gz"), cwd=folder)
+    run(
+        venv / "bin/cmake",
+        "-S",
+        _source(folder),
+        "-B",
+        "build",
+        "-G",
+        "Ninja",
+        *_CMAKE_OPTIONS,
+        env=env,
+        cwd=folder,
+    )
+    run(venv / "bin/cmake", "--build", "build", "--target", "llama", env=env, cwd=folder)

@@ -1,0 +1,101 @@
+"""One interface to whatever generates tokens: stepserve over gRPC, or a peer's driver over pipes."""
+
+import contextlib
+import json
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tritonclient.grpc as grpcclient
+
+from rig import server, smollm
+from rig.process import Child, launch
+from rig.smollm import Case, Generation, Tokens
+
+_PATIENCE_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Contestant:
+    child: Child
+    version: str
+    # Greedy, for exactly this many tokens after each prompt, all of which are handed over at once.
+    generate: Callable[[list[Tokens], int], Generation]
+
+
+@contextlib.contextmanager
+def driver(
+    name: str, command: Sequence[object], env: Mapping[str, str] | None = None
+) -> Iterator[Contestant]:
+    """Runs a program of text_peers/. It times itself, so a peer pays nothing for transport.
+
+    It prints its version when ready. Then, for each line `OUTPUT_TOKENS,PROMPT,PROMPT...` in which a prompt
+    is ids with spaces between, it prints a `Generation` as a line of JSON.
+    """
+    with launch(name, command, env, pipes=True) as child:
+
+        def read_line() -> str:
+            assert child.process.stdout
+            if not (line := child.process.stdout.readline()):
+                raise child.failure("ended early")
+            return str(line).strip()
+
+        def generate(prompts: list[Tokens], output_tokens: int) -> Generation:
+            fields = (" ".join(map(str, prompt)) for prompt in prompts)
+            print(output_tokens, *fields, sep=",", file=child.process.stdin, flush=True)
+            return Generation(**json.loads(read_line()))
+
+        yield Contestant(child, read_line(), generate)
+
+
+@contextlib.contextmanager
+def stepserve(case: Case, flags: Sequence[str]) -> Iterator[Contestant]:
+    source = f"hf:{smollm.REPOSITORY}"
+    with server.stepserve(source, smollm.NAME, "--kv-tokens", case.kv_tokens, *flags) as running:
+        responses: queue.SimpleQueue[tuple[float, Any, Exception | None]] = queue.SimpleQueue()
+        running.client.start_stream(lambda result, error: responses.put((time.perf_counter(), result, error)))
+
+        def generate(prompts: list[Tokens], output_tokens: int) -> Generation:
+            requests = [_inputs(prompt, output_tokens) for prompt in prompts]
+            outputs = [grpcclient.InferRequestedOutput("token_ids")]
+            start = time.perf_counter()
+            for index, inputs in enumerate(requests):
+                running.client.async_stream_infer(smollm.NAME, inputs, outputs=outputs, request_id=str(index))
+            tokens: list[Tokens] = [[] for _ in prompts]
+            arrivals, unfinished = [], len(prompts)
+            while unfinished:
+                try:
+                    arrived, result, error = responses.get(timeout=_PATIENCE_SECONDS)
+                except queue.Empty:
+                    raise running.child.failure(f"sent nothing for {_PATIENCE_SECONDS} s") from None
+                if error is not None:
+                    raise running.child.failure(f"failed a request: {error}")
+                response, new = result.get_response(), result.as_numpy("token_ids")
+                if new is not None and new.size:
+                    tokens[int(response.id)] += new.tolist()
+                    arrivals.append(arrived - start)
+                unfinished -= response.parameters["triton_final_response"].bool_param
+            if not arrivals:
+                raise running.child.failure("sent no `token_ids`")
+            return Generation(tokens, arrivals[0], arrivals[-1])
+
+        try:
+            yield Contestant(running.child, running.version, generate)
+        finally:
+            running.client.stop_stream(cancel_requests=True)
+
+
+def _inputs(prompt: Tokens, output_tokens: int) -> list[grpcclient.InferInput]:
+    sampling = json.dumps({"max_tokens": output_tokens, "temperature": 0, "ignore_eos": True})
+    tensors = [
+        ("input_ids", "INT32", np.array(prompt, np.int32)),
+        ("stream", "BOOL", np.array([True])),
+        ("sampling_parameters", "BYTES", np.array([sampling.encode()], object)),
+    ]
+    return [
+        grpcclient.InferInput(name, value.shape, datatype).set_data_from_numpy(value)
+        for name, datatype, value in tensors
+    ]

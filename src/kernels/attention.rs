@@ -5,6 +5,7 @@
 //! on where tiles or prompt chunks begin.
 
 use std::cell::RefCell;
+use std::hint::black_box;
 use std::ops::Range;
 
 use super::cache::{HeadCache, KvCache, PAGE_TOKENS};
@@ -134,8 +135,9 @@ impl Tiled for Tile<'_> {
             scores.resize(ROWS * width, 0.0);
         }
 
+        // Made opaque below, or the compiler derives each row's address from the last inside the inner loop.
         let rows = array(|r| &task.input.row(queries[r].row)[queries[r].first_column..][..head_dim]);
-        score::<S, ROWS, PANELS>(simd, task.cache, pages, rows, scores);
+        score::<S, ROWS, PANELS>(simd, task.cache, pages, black_box(rows), scores, first_query == 0);
 
         let mut totals = [0.0; ROWS];
         for ((scores, query), total) in scores.chunks_exact_mut(width).zip(&queries).zip(&mut totals) {
@@ -168,7 +170,8 @@ impl Tiled for Tile<'_> {
     }
 }
 
-/// Writes each query's products with all the keys in `pages` as a row of `scores`.
+/// Writes each query's products with all the keys in `pages` as a row of `scores`. If the pages may
+/// be `cold`, it also fetches their values, which `weigh` reads in strips too short to stream from memory.
 #[inline(always)]
 fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
@@ -176,10 +179,16 @@ fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
     pages: &[u32],
     queries: [&[f32]; ROWS],
     scores: &mut [f32],
+    cold: bool,
 ) {
     let scores = scores.as_chunks_mut().0;
     let keys = |index: usize| cache.keys(pages[index.min(pages.len() - 1)]);
     for first in (0..pages.len()).step_by(PANELS) {
+        if cold {
+            for &page in pages[first..].iter().take(PANELS) {
+                cache.prefetch_values(simd, page);
+            }
+        }
         let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
         let ahead = Ahead::whole(array(|p| keys(first + p + PANELS.max(PAGES_AHEAD))));
         accumulate(simd, &mut sums, queries, array(|p| keys(first + p)), ahead);
@@ -201,13 +210,20 @@ fn weigh<S: Simd, const ROWS: usize, const PANELS: usize>(
     panels: [usize; PANELS],
 ) -> [[S::Vector; PANELS]; ROWS] {
     let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
-    for (index, &page) in pages.iter().enumerate() {
-        let first = index * PAGE_TOKENS;
-        let tokens = PAGE_TOKENS.min(weights[0].len() - first);
+    let whole_pages = weights[0].len() / PAGE_TOKENS;
+    let by_page: [_; ROWS] = array(|r| &weights[r].as_chunks::<PAGE_TOKENS>().0[..whole_pages]);
+    let ahead = |index: usize| {
         let later = pages[(index + PAGES_AHEAD).min(pages.len() - 1)];
-        let ahead = Ahead::whole(array(|p| cache.values(later, panels[p])));
-        let values = array(|p| &cache.values(page, panels[p])[..tokens]);
-        accumulate(simd, &mut sums, array(|r| &weights[r][first..first + tokens]), values, ahead);
+        Ahead::whole(array(|p| cache.values(later, panels[p])))
+    };
+    for (index, &page) in pages[..whole_pages].iter().enumerate() {
+        let values = array(|p| cache.values(page, panels[p]));
+        accumulate(simd, &mut sums, array(|r| &by_page[r][index][..]), values, ahead(index));
+    }
+    if let Some(&page) = pages.get(whole_pages) {
+        let rest: [_; ROWS] = array(|r| &weights[r][whole_pages * PAGE_TOKENS..]);
+        let values = array(|p| &cache.values(page, panels[p])[..rest[0].len()]);
+        accumulate(simd, &mut sums, rest, values, ahead(whole_pages));
     }
     sums
 }

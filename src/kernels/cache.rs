@@ -5,7 +5,7 @@ use std::io;
 use half::f16;
 
 use super::Cpu;
-use super::memory::Buffer;
+use super::memory::{Buffer, CACHE_LINE_BYTES};
 use super::rows::{Rows, Scattered};
 use super::simd::{LANES, Simd, Vector, dispatch};
 use super::tile::Panel;
@@ -96,6 +96,14 @@ impl<'a> HeadCache<'a> {
     #[inline(always)]
     pub fn values(&self, page: u32, panel: usize) -> &'a Panel<f16> {
         &self.vectors[page as usize * self.page_len + self.head_dim + panel * PAGE_TOKENS..][..PAGE_TOKENS]
+    }
+
+    #[inline(always)]
+    pub fn prefetch_values<S: Simd>(&self, simd: S, page: u32) {
+        let start = self.values(page, 0).as_ptr().cast::<u8>();
+        for line in 0..self.head_dim * PAGE_TOKENS * size_of::<f16>() / CACHE_LINE_BYTES {
+            simd.prefetch(start.wrapping_add(line * CACHE_LINE_BYTES));
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::element::Element;
 
-const CACHE_LINE_BYTES: usize = 64;
+pub const CACHE_LINE_BYTES: usize = 64;
 
 struct Mapping {
     start: *mut libc::c_void,

@@ -1,5 +1,6 @@
 //! Rows times a packed matrix, with the bias and what follows it applied before the sums are stored.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use super::element::Element;
@@ -112,7 +113,8 @@ impl<E: Element> Tiled for Tile<'_, E> {
     fn run<S: Simd, const ROWS: usize, const PANELS: usize>(self, simd: S) {
         let Self { product, first_row, panels, ahead, step_bytes } = self;
         let depth = product.input.width;
-        let rows = array(|r| product.input.row(first_row + r));
+        // Opaque, or the compiler derives each row's address from the last inside the inner loop.
+        let rows = black_box(array(|r| product.input.row(first_row + r)));
         for first in panels.clone().step_by(PANELS) {
             // Past the last panel the tile repeats it, and drops those sums.
             let weights = array(|p| panel(product.weights, depth, (first + p).min(panels.end - 1)));

@@ -37,43 +37,17 @@ pub fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
     let depth = rows[0].len();
     assert!(rows.iter().all(|row| row.len() == depth) && panels.iter().all(|panel| panel.len() == depth));
 
-    // One prefetch for each cache line of a panel.
-    let per_line = 64 / size_of::<[E; LANES]>();
-    let mut index = 0;
-    while index + per_line <= depth {
-        for start in ahead.starts {
-            simd.prefetch(start.wrapping_add(index * ahead.step_bytes));
-        }
-        for offset in 0..per_line {
-            // SAFETY: the index is below `depth`, the length of every row and panel.
-            unsafe { add_term(simd, sums, rows, panels, index + offset) };
-        }
-        index += per_line;
-    }
-    for index in index..depth {
-        // SAFETY: as above.
-        unsafe { add_term(simd, sums, rows, panels, index) };
-    }
-}
-
-/// # Safety
-///
-/// `index` must be within every row and panel.
-#[inline(always)]
-unsafe fn add_term<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
-    simd: S,
-    sums: &mut [[S::Vector; PANELS]; ROWS],
-    rows: [&[f32]; ROWS],
-    panels: [&Panel<E>; PANELS],
-    index: usize,
-) {
-    for p in 0..PANELS {
-        // SAFETY: the caller's promise.
-        let weights = E::widen(simd, unsafe { panels[p].get_unchecked(index) });
-        for r in 0..ROWS {
-            // SAFETY: the caller's promise.
-            let value = simd.splat(unsafe { *rows[r].get_unchecked(index) });
-            sums[r][p] = value.mul_add(weights, sums[r][p]);
+    // Not unrolled: the compiler would move the next term's loads up, and push sums out of their registers.
+    for index in 0..depth {
+        for p in 0..PANELS {
+            simd.prefetch(ahead.starts[p].wrapping_add(index * ahead.step_bytes));
+            // SAFETY: `depth` is the length of every panel.
+            let weights = E::widen(simd, unsafe { panels[p].get_unchecked(index) });
+            for r in 0..ROWS {
+                // SAFETY: `depth` is the length of every row.
+                let value = simd.splat(unsafe { *rows[r].get_unchecked(index) });
+                sums[r][p] = value.mul_add(weights, sums[r][p]);
+            }
         }
     }
 }

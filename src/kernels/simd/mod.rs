@@ -77,7 +77,8 @@ pub trait Simd: Copy {
     /// Lane `i` is at [`bf16_place`]`(i)`.
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
 
-    /// Hints that `address`, which need not be valid, will be read soon.
+    /// Hints that `address`, which need not be valid, will be read soon. It aims for the L2 cache,
+    /// since kernels fetch further ahead than L1 holds.
     fn prefetch(self, address: *const u8);
 
     /// Loads up to [`LANES`] values, and `padding` into the other lanes.

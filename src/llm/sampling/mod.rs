@@ -1,0 +1,16 @@
+//! Choosing the next token from a row of logits.
+
+mod draw;
+mod filter;
+mod json;
+mod logprobs;
+mod params;
+mod penalties;
+mod sampler;
+mod select;
+#[cfg(test)]
+mod tests;
+
+pub use logprobs::Logprob;
+pub use params::SamplingParams;
+pub use sampler::{Finish, Sample, Sampler, Scratch};

@@ -1,0 +1,162 @@
+//! One request's way from logits to tokens.
+
+use super::logprobs::{Distribution, Logprob};
+use super::penalties::Penalties;
+use super::select::Candidate;
+use super::{SamplingParams, draw, filter};
+use crate::api::{Error, Result};
+use crate::kernels::logits::{argmax, into_weights};
+
+/// Buffers that all samplers of a thread share. They carry nothing from one call to the next.
+#[derive(Default)]
+pub struct Scratch {
+    raw_logits: Vec<f32>,
+    candidates: Vec<Candidate>,
+    block_sums: Vec<f32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Finish {
+    Stop,
+    Length,
+}
+
+impl Finish {
+    /// The `finish_reason` on the wire.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sample {
+    pub token: u32,
+    /// The chosen token first, then the rest of the top N. Empty unless `logprobs` is set.
+    pub logprobs: Vec<Logprob>,
+    /// `Stop` for an end-of-sequence or stop id, otherwise `Length` at `max_tokens`.
+    pub finish: Option<Finish>,
+}
+
+/// Called once for each new token, and kept across preemption.
+pub struct Sampler {
+    params: SamplingParams,
+    seed: u64,
+    stop_ids: Vec<u32>,
+    penalties: Option<Penalties>,
+    generated_tokens: usize,
+    /// `None` unless it was asked for.
+    cumulative_logprob: Option<f64>,
+}
+
+impl Sampler {
+    /// `params` are valid. `seed` is theirs, or one that the caller drew.
+    pub fn new(params: &SamplingParams, seed: u64, prompt: &[u32], eos_ids: &[u32]) -> Self {
+        let eos_ids = if params.ignore_eos { &[] } else { eos_ids };
+        Self {
+            params: params.clone(),
+            seed,
+            stop_ids: [eos_ids, &params.stop_token_ids].concat(),
+            penalties: Penalties::new(params, prompt),
+            generated_tokens: 0,
+            cumulative_logprob: params.logprobs.map(|_| 0.0),
+        }
+    }
+
+    /// Turns on [`Self::cumulative_logprob`], which costs passes over the logits. `logprobs` implies it.
+    pub fn with_cumulative_logprob(mut self, wanted: bool) -> Self {
+        self.cumulative_logprob = self.cumulative_logprob.or(wanted.then_some(0.0));
+        self
+    }
+
+    pub fn cumulative_logprob(&self) -> Option<f32> {
+        self.cumulative_logprob.map(|sum| sum as f32)
+    }
+
+    /// False when the next token is just the largest logit's, so that a device can find it for [`Self::accept`].
+    pub fn needs_logits(&self) -> bool {
+        !self.is_greedy()
+            || self.penalties.is_some()
+            || self.cumulative_logprob.is_some()
+            || !self.masked_ids().is_empty()
+    }
+
+    /// Overwrites `logits`. NaN counts as minus infinity; it fails, changing nothing, when no token is left.
+    pub fn sample(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<Sample> {
+        if self.cumulative_logprob.is_some() {
+            scratch.raw_logits.clear();
+            scratch.raw_logits.extend_from_slice(logits);
+            filter::tame(&mut scratch.raw_logits);
+        }
+        if let Some(penalties) = &self.penalties {
+            penalties.apply(logits);
+        }
+        for &id in self.masked_ids() {
+            if let Some(logit) = logits.get_mut(id as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        let token = self.choose(logits, scratch).ok_or_else(|| {
+            Error::Internal("no token can be chosen: every logit is NaN, minus infinity or masked".into())
+        })?;
+
+        let mut sample = self.accept(token as u32);
+        if let Some(sum) = &mut self.cumulative_logprob {
+            let distribution = Distribution::new(&scratch.raw_logits);
+            *sum += f64::from(distribution.logprob(sample.token));
+            if let Some(count) = self.params.logprobs {
+                sample.logprobs = distribution.report(sample.token, count, &mut scratch.candidates);
+            }
+        }
+        Ok(sample)
+    }
+
+    /// Records `token` as the next one.
+    pub fn accept(&mut self, token: u32) -> Sample {
+        self.generated_tokens += 1;
+        if let Some(penalties) = &mut self.penalties {
+            penalties.record(token);
+        }
+        let finish = if self.stop_ids.contains(&token) {
+            Some(Finish::Stop)
+        } else {
+            (self.generated_tokens >= self.params.max_tokens).then_some(Finish::Length)
+        };
+        Sample { token, logprobs: Vec::new(), finish }
+    }
+
+    fn is_greedy(&self) -> bool {
+        self.params.temperature == 0.0 || self.params.top_k == 1
+    }
+
+    fn masked_ids(&self) -> &[u32] {
+        if self.generated_tokens < self.params.min_tokens { &self.stop_ids } else { &[] }
+    }
+
+    fn choose(&self, logits: &mut [f32], scratch: &mut Scratch) -> Option<usize> {
+        if self.is_greedy() {
+            return argmax(logits).filter(|&token| logits[token] > f32::NEG_INFINITY);
+        }
+        let SamplingParams { temperature, top_k, top_p, min_p, .. } = self.params;
+        filter::tame(logits);
+        if (1..logits.len()).contains(&top_k) {
+            filter::top_k(logits, top_k, &mut scratch.candidates);
+        }
+        let total = into_weights(logits, temperature);
+        let weights = logits;
+        // The largest logit has weight 1, unless it was minus infinity.
+        if total.is_nan() || total < 1.0 {
+            return None;
+        }
+        // Top-p measures against the total before min-p, which goes first only to leave it less to look at.
+        if min_p > 0.0 {
+            filter::min_p(weights, min_p);
+        }
+        if top_p < 1.0 {
+            filter::top_p(weights, top_p * total, &mut scratch.candidates);
+        }
+        draw::pick(weights, draw::uniform(self.seed, self.generated_tokens as u64), &mut scratch.block_sums)
+    }
+}

@@ -1,0 +1,101 @@
+//! One repository's place in the cache:
+//!
+//! ```text
+//! models--ORG--NAME/blobs/ETAG              a file's contents
+//!                   snapshots/COMMIT/FILE   a relative link to its blob
+//!                   refs/REVISION           a commit
+//!                   .no_exist/COMMIT/FILE   marks a file that the commit lacks
+//! .locks/models--ORG--NAME/ETAG.lock        held while the blob is written
+//! ```
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use super::name::is_commit;
+
+pub struct Cache {
+    pub folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, repo: &str) -> Self {
+        let name = format!("models--{}", repo.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub fn blob(&self, etag: &str) -> PathBuf {
+        self.folder.join("blobs").join(etag)
+    }
+
+    /// The commit that `revision` last stood for.
+    pub fn commit(&self, revision: &str) -> Option<String> {
+        if is_commit(revision) {
+            return Some(revision.into());
+        }
+        let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        is_commit(text.trim()).then(|| text.trim().into())
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> io::Result<()> {
+        if self.commit(revision).as_deref() == Some(commit) {
+            return Ok(());
+        }
+        // Written outside `refs`, where every file counts as a revision.
+        let draft = self.folder.join(format!(".ref-{:x}", fastrand::u64(..)));
+        fs::write(&draft, commit)?;
+        fs::rename(draft, with_parent(&self.folder.join("refs").join(revision))?)
+    }
+
+    pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence(commit, file).exists()
+    }
+
+    pub fn mark_absent(&self, commit: &str, file: &str) {
+        // It only saves a request next time, so a read-only cache does without.
+        let _ = with_parent(&self.absence(commit, file)).and_then(File::create);
+    }
+
+    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(file)
+    }
+
+    /// Waits until no other process writes this blob. Dropping the file lets go.
+    pub fn lock(&self, etag: &str) -> io::Result<File> {
+        let path = self.locks.join(format!("{etag}.lock"));
+        let file = File::options().create(true).append(true).open(with_parent(&path)?)?;
+        // A file system without locks answers with another error; the download's own checks still hold there.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            tracing::info!("waiting for another download, which holds {}", path.display());
+            file.lock()?;
+        }
+        Ok(file)
+    }
+
+    pub fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {
+        let path = self.snapshot(commit).join(file);
+        if path.is_file() {
+            return Ok(());
+        }
+        if path.is_symlink() {
+            fs::remove_file(&path)?;
+        }
+        let target = format!("{}blobs/{etag}", "../".repeat(2 + file.matches('/').count()));
+        match symlink(target, with_parent(&path)?) {
+            // Some mounted volumes have no links.
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => fs::rename(self.blob(etag), path),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Makes the folder that `path` lies in.
+pub fn with_parent(path: &Path) -> io::Result<&Path> {
+    path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+}

@@ -1,0 +1,110 @@
+//! Hugging Face's environment variables, with `huggingface_hub`'s meanings and defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::api::{Result, invalid, quoted};
+
+/// Not `Debug`, so that the token stays out of logs.
+pub struct Settings {
+    pub cache: PathBuf,
+    /// With no slash at its end.
+    pub endpoint: String,
+    pub token: Option<String>,
+    pub offline: bool,
+    pub show_bar: bool,
+    /// For the whole of a question about a file.
+    pub etag_timeout: Duration,
+    /// For each silence during a download.
+    pub download_timeout: Duration,
+    /// Before the first retry; it doubles with each further one.
+    pub retry_pause: Duration,
+}
+
+impl Settings {
+    pub fn read(variable: impl Fn(&str) -> Option<String>, user_home: Option<PathBuf>) -> Result<Self> {
+        let text = |name: &str| variable(name).and_then(trimmed);
+        let flag = |name| {
+            text(name).is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true"))
+        };
+        let path = |name| {
+            let path = PathBuf::from(text(name)?);
+            Some(match (path.strip_prefix("~"), &user_home) {
+                (Ok(rest), Some(home)) => home.join(rest),
+                _ => path,
+            })
+        };
+        let timeout = |name| match text(name).map(|value| (value.parse::<u32>(), value)) {
+            None => Ok(Duration::from_secs(10)),
+            Some((Ok(seconds @ 1..), _)) => Ok(Duration::from_secs(seconds.into())),
+            Some((_, value)) => {
+                Err(invalid!("{name}: expected whole seconds above 0, got {}", quoted(&value)))
+            }
+        };
+
+        let caches = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
+        let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
+        let cache = path("HF_HUB_CACHE")
+            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| Some(home.as_ref()?.join("hub")))
+            .ok_or_else(|| invalid!("there is no home folder to keep downloads in: set HF_HOME"))?;
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
+            let file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
+            trimmed(std::fs::read_to_string(file).ok()?)
+        });
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
+            return Err(invalid!("HF_ENDPOINT: expected an http or https URL, got {}", quoted(&endpoint)));
+        }
+        Ok(Self {
+            cache,
+            endpoint: endpoint.trim_end_matches('/').into(),
+            token: token.filter(|_| !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
+            offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
+            show_bar: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
+            etag_timeout: timeout("HF_HUB_ETAG_TIMEOUT")?,
+            download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
+            retry_pause: Duration::from_millis(500),
+        })
+    }
+}
+
+fn trimmed(text: String) -> Option<String> {
+    Some(text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<Settings> {
+        let variable =
+            |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
+        Settings::read(variable, Some("/nobody".into()))
+    }
+
+    #[test]
+    fn most_specific_variable_places_the_cache() {
+        let variables = [("HF_HUB_CACHE", "/nobody/a"), ("HF_HOME", "~/b"), ("XDG_CACHE_HOME", "/nobody/c")];
+        let expected = ["a", "b/hub", "c/huggingface/hub", ".cache/huggingface/hub"];
+        for (first, expected) in expected.into_iter().enumerate() {
+            assert_eq!(read(&variables[first..]).unwrap().cache, PathBuf::from("/nobody").join(expected));
+        }
+    }
+
+    #[test]
+    fn token_comes_from_the_variable_or_else_the_file() {
+        let home = tempfile::tempdir().unwrap();
+        std::fs::write(home.path().join("token"), "saved\n").unwrap();
+        let token =
+            |set| read(&[("HF_HOME", home.path().to_str().unwrap()), ("HF_TOKEN", set)]).unwrap().token;
+        assert_eq!([token("set"), token("")], [Some("set".into()), Some("saved".into())]);
+    }
+
+    #[test]
+    fn bad_values_are_refused_by_name() {
+        for name in ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_ENDPOINT"] {
+            assert!(read(&[(name, "soon")]).err().unwrap().to_string().contains(name));
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The small files beside `tokenizer.json`.
+
+use std::io::ErrorKind;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::api::{Result, invalid, quoted};
+
+pub type Object = Map<String, Value>;
+
+/// `None` when there is no such file.
+pub fn read_text(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Ok(text) => Ok(Some(text)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(invalid!("{}: {error}", path.display())),
+    }
+}
+
+/// A missing file reads as an empty object.
+fn read_object(path: &Path) -> Result<Object> {
+    let Some(text) = read_text(path)? else { return Ok(Object::new()) };
+    serde_json::from_str(&text).map_err(|error| invalid!("{}: {error}", path.display()))
+}
+
+/// `tokenizer_config.json`, with the older `special_tokens_map.json` filling its gaps.
+pub fn tokenizer_config(folder: &Path) -> Result<Object> {
+    let mut config = read_object(&folder.join("special_tokens_map.json"))?;
+    let newer = read_object(&folder.join("tokenizer_config.json"))?;
+    config.extend(newer.into_iter().filter(|(_, value)| !value.is_null()));
+    Ok(config)
+}
+
+/// Some folders, GPT-2's among them, leave these names to transformers' code. `config.json` has their ids.
+pub fn name_missing_tokens(
+    config: &mut Object,
+    folder: &Path,
+    name_of: impl Fn(u32) -> Option<String>,
+) -> Result<()> {
+    let model = read_object(&folder.join("config.json"))?;
+    for key in ["bos_token", "eos_token"] {
+        let id = model.get(&format!("{key}_id")).and_then(|id| u32::try_from(id.as_u64()?).ok());
+        if let Some(name) = id.and_then(&name_of) {
+            config.entry(key).or_insert(name.into());
+        }
+    }
+    Ok(())
+}
+
+/// Pairs such as `("bos_token", "<s>")`.
+pub fn named_tokens(config: &Object) -> impl Iterator<Item = (&str, &str)> {
+    config.iter().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, value)| {
+        let content = value.get("content").unwrap_or(value);
+        Some((key.as_str(), content.as_str()?))
+    })
+}
+
+/// The end-of-sequence ids of the model in `folder`. Chat models list their end-of-turn token only in
+/// `generation_config.json`, so that file goes first.
+pub fn eos_ids(folder: &Path) -> Result<Vec<u32>> {
+    for name in ["generation_config.json", "config.json"] {
+        let path = folder.join(name);
+        let config = read_object(&path)?;
+        let ids = match config.get("eos_token_id") {
+            None | Some(Value::Null) => continue,
+            Some(Value::Array(ids)) => ids.as_slice(),
+            Some(id) => std::slice::from_ref(id),
+        };
+        let as_id = |id: &Value| {
+            id.as_u64().and_then(|id| u32::try_from(id).ok()).ok_or_else(|| {
+                let got = quoted(&id.to_string());
+                invalid!("{}: `eos_token_id`: expected a token id, got {got}", path.display())
+            })
+        };
+        return ids.iter().map(as_id).collect();
+    }
+    Ok(Vec::new())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::text::testing::folder;
+
+    #[test]
+    fn eos_ids_come_from_the_generation_config_first() {
+        let read = |generation: &str| {
+            let files = [("config.json", r#"{"eos_token_id": 2}"#), ("generation_config.json", generation)];
+            eos_ids(folder(&files).path())
+        };
+        assert_eq!(read(r#"{"eos_token_id": [7, 9]}"#), Ok(vec![7, 9]));
+        assert_eq!(read(r#"{"eos_token_id": null}"#), Ok(vec![2]));
+        assert!(read(r#"{"eos_token_id": "</s>"}"#).unwrap_err().to_string().contains("expected a token id"));
+        assert_eq!(eos_ids(folder(&[]).path()), Ok(vec![]));
+    }
+}

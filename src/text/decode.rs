@@ -1,0 +1,47 @@
+//! Tokens to valid UTF-8, one at a time.
+
+use super::Tokenizer;
+
+pub struct Decoder {
+    skip_special_tokens: bool,
+    /// No token has left text yet, so SentencePiece's leading space is still to be dropped.
+    at_start: bool,
+    /// The first bytes of a character whose rest may follow: at most three between calls.
+    unfinished: Vec<u8>,
+}
+
+impl Decoder {
+    /// For the tokens that follow `prompt`.
+    pub fn after(tokenizer: &Tokenizer, prompt: &[u32], skip_special_tokens: bool) -> Self {
+        let at_start = prompt.iter().rev().all(|&token| tokenizer.name(token, skip_special_tokens).is_none());
+        Self { skip_special_tokens, at_start, unfinished: Vec::new() }
+    }
+
+    /// Appends the characters that `token` completes, and U+FFFD for bytes that can never be one.
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, out: &mut String) {
+        let Some(name) = tokenizer.name(token, self.skip_special_tokens) else { return };
+        tokenizer.spell(name, std::mem::take(&mut self.at_start), &mut self.unfinished);
+
+        let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+        let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+        let settled = self.unfinished.len() - if may_go_on { tail.len() } else { 0 };
+        out.push_str(&String::from_utf8_lossy(&self.unfinished[..settled]));
+        self.unfinished.drain(..settled);
+    }
+
+    /// A character that was cut short becomes U+FFFD.
+    pub fn finish(&mut self, out: &mut String) {
+        if !std::mem::take(&mut self.unfinished).is_empty() {
+            out.push(char::REPLACEMENT_CHARACTER);
+        }
+    }
+
+    pub fn decode_all(mut self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
+        let mut text = String::new();
+        for &token in tokens {
+            self.push(tokenizer, token, &mut text);
+        }
+        self.finish(&mut text);
+        text
+    }
+}

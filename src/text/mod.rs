@@ -1,0 +1,17 @@
+//! Text on either side of a language model: the tokenizer, chat templates, streaming decode and stop strings.
+
+mod chat;
+mod config;
+mod decode;
+mod spelling;
+mod stop;
+mod stream;
+#[cfg(test)]
+mod testing;
+mod tojson;
+mod tokenizer;
+
+pub use chat::ChatMessage;
+pub use config::eos_ids;
+pub use stream::{TextOptions, TextStream};
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,184 @@
+//! A Hugging Face folder's tokenizer.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::Deserialize;
+use tokenizers::AddedToken;
+
+use super::chat::{ChatMessage, ChatTemplate};
+use super::config::{self, Object};
+use super::decode::Decoder;
+use super::spelling::Spelling;
+use crate::api::{Result, invalid};
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    spelling: Spelling,
+    /// A missing or broken template fails chat requests alone.
+    chat: Result<ChatTemplate>,
+    longest_token_bytes: usize,
+}
+
+impl Tokenizer {
+    pub fn load(folder: &Path) -> Result<Self> {
+        let path = folder.join("tokenizer.json");
+        let json = config::read_text(&path)?.ok_or_else(|| {
+            invalid!(
+                "{} has no tokenizer.json: write one with transformers' \
+                 `AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)`",
+                folder.display()
+            )
+        })?;
+        let mut config = config::tokenizer_config(folder)?;
+        let inner = build(&json, &config).map_err(|error| invalid!("{}: {error}", path.display()))?;
+        config::name_missing_tokens(&mut config, folder, |id| inner.id_to_token(id))?;
+        let spelling = Spelling::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
+        let longest_name_bytes = inner.get_vocab(true).keys().map(String::len).max().unwrap_or(0);
+        // In a name, a byte outside ASCII takes two bytes; as text it may take U+FFFD's three. A token can
+        // also bring a space, and give up on a character that the one before it began.
+        let longest_token_bytes = longest_name_bytes * 3 / 2 + 4;
+        Ok(Self { inner, spelling, chat: ChatTemplate::load(folder, &config), longest_token_bytes })
+    }
+
+    /// Takes about a microsecond a byte, so keep it off the worker thread.
+    pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        match self.inner.encode_fast(text, add_special_tokens) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(error) => Err(invalid!("the text cannot be tokenized: {error}")),
+        }
+    }
+
+    /// The conversation as the chat template writes it, ending with the opening of the assistant's turn.
+    pub fn render_chat(&self, messages: &[ChatMessage]) -> Result<String> {
+        self.chat.as_ref().map_err(Clone::clone)?.render(messages)
+    }
+
+    pub fn encode_chat(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
+        // The template writes the special tokens itself.
+        self.encode(&self.render_chat(messages)?, false)
+    }
+
+    /// Ids that the tokenizer lacks have no text: models often pad their vocabulary.
+    pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> String {
+        Decoder::after(self, &[], skip_special_tokens).decode_all(self, tokens)
+    }
+
+    /// One token as it reads in the middle of a text: a logprob's `decoded_token`.
+    pub fn token_text(&self, token: u32) -> String {
+        let mut bytes = Vec::new();
+        if let Some(name) = self.name(token, false) {
+            self.spell(name, false, &mut bytes);
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// A bound on the text that one token adds.
+    pub fn longest_token_bytes(&self) -> usize {
+        self.longest_token_bytes
+    }
+
+    /// The vocabulary's entry for `token`, unless it is to leave no text.
+    pub(super) fn name(&self, token: u32, skip_special_tokens: bool) -> Option<String> {
+        let name = self.inner.id_to_token(token)?;
+        let skipped = skip_special_tokens && self.inner.get_added_vocabulary().is_special_token(&name);
+        (!skipped).then_some(name)
+    }
+
+    pub(super) fn spell(&self, name: String, opens_text: bool, out: &mut Vec<u8>) {
+        self.spelling.spell(name, opens_text, out);
+    }
+}
+
+fn build(json: &str, config: &Object) -> tokenizers::Result<tokenizers::Tokenizer> {
+    let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
+    // Both are left over from training, and would silently cut or pad a prompt. Padding is also the only
+    // part of encoding one text that starts the library's thread pool.
+    tokenizer.with_truncation(None)?.with_padding(None);
+
+    // As in transformers, the config may add tokens that `tokenizer.json` doesn't list.
+    let listed = config.get("added_tokens_decoder").map(BTreeMap::<u32, AddedToken>::deserialize);
+    let listed = listed.and_then(Result::ok).unwrap_or_default().into_values();
+    let named = config::named_tokens(config).map(|(_, content)| AddedToken::from(content, true));
+    for token in listed.chain(named) {
+        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(&token.content) {
+            tokenizer.add_tokens([token])?;
+        }
+    }
+    Ok(tokenizer)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::text::testing::{BOS, folder, load, sentencepiece, sentencepiece_json, word};
+
+    #[test]
+    fn special_tokens_are_added_only_when_asked_for() {
+        let tokenizer = sentencepiece();
+        let plain = tokenizer.encode("a b", false).unwrap();
+        assert_eq!(tokenizer.encode("a b", true).unwrap(), [&[BOS], &plain[..]].concat());
+    }
+
+    #[test]
+    fn saved_truncation_and_padding_are_ignored() {
+        let mut json = sentencepiece_json();
+        json["truncation"] = json!({"max_length": 4, "strategy": "LongestFirst", "stride": 0});
+        json["padding"] = json!({
+            "strategy": {"Fixed": 64}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "<s>",
+        });
+        assert_eq!(load(&json).encode(&["a"; 20].join(" "), false).unwrap().len(), 20);
+    }
+
+    #[test]
+    fn tokens_that_only_the_config_names_are_special() {
+        let config = json!({"eos_token": {"content": "<end>"}, "add_bos_token": true}).to_string();
+        let files =
+            [("tokenizer.json", &*sentencepiece_json().to_string()), ("tokenizer_config.json", &config)];
+        let tokenizer = Tokenizer::load(folder(&files).path()).unwrap();
+        let tokens = tokenizer.encode("a<end>", false).unwrap();
+        assert_eq!(tokenizer.decode(&tokens, true), "a");
+        assert_eq!(tokenizer.decode(&tokens, false), "a<end>");
+    }
+
+    #[test]
+    fn template_knows_tokens_that_only_the_model_config_numbers() {
+        let files = [
+            ("tokenizer.json", &*sentencepiece_json().to_string()),
+            ("config.json", r#"{"eos_token_id": 0}"#),
+            ("chat_template.jinja", "{{ messages[0].content + eos_token }}"),
+        ];
+        let tokenizer = Tokenizer::load(folder(&files).path()).unwrap();
+        let messages = [ChatMessage { role: "user".into(), content: "a".into() }];
+        assert_eq!(tokenizer.encode_chat(&messages), Ok(vec![word("▁a"), BOS]));
+    }
+
+    #[test]
+    fn missing_or_broken_file_is_named() {
+        for files in [&[][..], &[("tokenizer.json", "{")]] {
+            let error = Tokenizer::load(folder(files).path()).err().unwrap();
+            assert!(error.to_string().contains("tokenizer.json"), "{error}");
+        }
+    }
+
+    #[test]
+    fn decoding_agrees_with_the_library() {
+        let mut variants = vec![sentencepiece_json(); 3];
+        variants[1]["decoder"] = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
+        variants[2]["decoder"] = json!(null);
+        variants.push(crate::text::testing::byte_level_json());
+        for tokenizer in variants.iter().map(load) {
+            for text in ["", "a b", "  a  b ", "<s>a<s> 𠮷🦀é\n\u{ad}\u{7f}"] {
+                let tokens = tokenizer.encode(text, true).unwrap();
+                for skip in [false, true] {
+                    assert_eq!(
+                        tokenizer.decode(&tokens, skip),
+                        tokenizer.inner.decode(&tokens, skip).unwrap()
+                    );
+                }
+            }
+        }
+    }
+}

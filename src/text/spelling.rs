@@ -14,7 +14,7 @@ pub enum Spelling {
     /// Each character of a name stands for one byte, as in GPT-2.
     ByteLevel,
     /// A name is text that `decoder` tidies, as in SentencePiece. With `byte_fallback`, `<0xE4>` is a byte.
-    Text { decoder: DecoderWrapper, byte_fallback: bool },
+    Text { decoder: Box<DecoderWrapper>, byte_fallback: bool },
     /// Without a decoder, names are joined by spaces.
     Words,
 }
@@ -39,7 +39,7 @@ impl Spelling {
             };
             return Err(invalid!("the decoder {unsupported} is not supported"));
         }
-        Ok(Self::Text { decoder: decoder.clone(), byte_fallback })
+        Ok(Self::Text { decoder: Box::new(decoder.clone()), byte_fallback })
     }
 
     /// Appends the bytes of the token called `name`. One that opens the text may lose a leading space.

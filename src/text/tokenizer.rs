@@ -41,7 +41,7 @@ impl Tokenizer {
         Ok(Self { inner, spelling, chat: ChatTemplate::load(folder, &config), longest_token_bytes })
     }
 
-    /// Takes about a microsecond a byte, so keep it off the worker thread.
+    /// A long text takes longer than a step, so keep it off the worker thread.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
         match self.inner.encode_fast(text, add_special_tokens) {
             Ok(encoding) => Ok(encoding.get_ids().to_vec()),

@@ -67,15 +67,19 @@ impl Cache {
     }
 
     /// Waits until no other process writes this blob. Dropping the file lets go.
-    pub fn lock(&self, etag: &str) -> io::Result<File> {
+    /// `None` on a file system without locks.
+    pub fn lock(&self, etag: &str) -> io::Result<Option<File>> {
         let path = self.locks.join(format!("{etag}.lock"));
         let file = File::options().create(true).append(true).open(with_parent(&path)?)?;
-        // A file system without locks answers with another error; the download's own checks still hold there.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            tracing::info!("waiting for another download, which holds {}", path.display());
-            file.lock()?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                tracing::info!("waiting for another download, which holds {}", path.display());
+                file.lock()?;
+            }
+            Err(TryLockError::Error(_)) => return Ok(None),
         }
-        Ok(file)
+        Ok(Some(file))
     }
 
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {

@@ -25,10 +25,12 @@ pub struct Download<'a> {
 impl Download<'_> {
     pub fn run(&self) -> Result<()> {
         let FileInfo { commit, etag, .. } = self.info;
-        let _lock = self.cache.lock(etag).map_err(disk(self.cache))?;
+        let lock = self.cache.lock(etag).map_err(disk(self.cache))?;
         let blob = self.cache.blob(etag);
         if !blob.is_file() && !self.cache.snapshot(commit).join(self.file).is_file() {
-            let partial = self.cache.blob(&format!("{etag}.incomplete"));
+            // Without a lock, another process may be writing the same blob.
+            let own = if lock.is_some() { String::new() } else { format!(".{:x}", fastrand::u64(..)) };
+            let partial = self.cache.blob(&format!("{etag}{own}.incomplete"));
             self.client.retrying(|| self.attempt(&partial))?;
             fs::rename(partial, blob).map_err(disk(self.cache))?;
         }

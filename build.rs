@@ -17,7 +17,10 @@ fn main() -> Result<(), Box<dyn Error>> {
 
 fn compile_protos() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
-    let descriptors = protox::compile(["inference/inference.proto", "stepserve/v1/admin.proto"], ["proto"])?;
+    let descriptors = protox::compile(
+        ["inference/inference.proto", "stepserve/v1/admin.proto", "stepserve/v1/generation.proto"],
+        ["proto"],
+    )?;
     fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
     // `Bytes` lets tensor data pass through without a copy, and the maps are too small to hash.
     let builder = tonic_prost_build::configure().bytes(".").btree_map(".");

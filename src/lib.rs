@@ -6,10 +6,13 @@
 mod api;
 mod cli;
 mod grpc;
+mod kernels;
+mod llm;
 mod program;
 mod registry;
 mod schedule;
 mod telemetry;
+mod text;
 mod torch;
 mod worker;
 

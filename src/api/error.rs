@@ -44,6 +44,10 @@ impl Error {
         Self::Unavailable("its `timeout` passed while it waited in the queue".into())
     }
 
+    pub fn draining() -> Self {
+        Self::Unavailable("the server is draining, and takes no new sequence".into())
+    }
+
     /// Its name in metrics: the gRPC code, in lower case.
     pub fn label(&self) -> &'static str {
         match self {

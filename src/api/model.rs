@@ -7,6 +7,7 @@ use super::DType;
 #[derive(Debug, Clone)]
 pub struct ModelInfo {
     pub platform: &'static str,
+    /// 0 for a language model, whose tensors have no row axis and whose inputs are all optional.
     pub max_batch: usize,
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,

@@ -43,6 +43,11 @@ pub struct StepOptions {
     pub return_state: bool,
 }
 
+/// A seed for a request that gave none. It is below 2^53, so that JavaScript clients hold it exactly.
+pub fn draw_seed() -> u64 {
+    fastrand::u64(..1 << 53)
+}
+
 /// A request that is well formed, but not yet checked against a model.
 #[derive(Debug, Clone)]
 pub struct Request {

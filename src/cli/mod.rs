@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand.
 
+mod generate;
 mod health;
 mod host;
 mod infer;
@@ -26,6 +27,7 @@ struct Cli {
 enum Command {
     Serve(serve::Serve),
     Infer(infer::Infer),
+    Generate(generate::Generate),
     Status(status::Status),
     Health(health::Health),
 }
@@ -66,6 +68,7 @@ pub fn main() -> ! {
     let outcome = match Cli::parse().command {
         Command::Serve(command) => command.run(),
         Command::Infer(command) => block_on(command.run()),
+        Command::Generate(command) => block_on(command.run()),
         Command::Status(command) => block_on(command.run()),
         Command::Health(command) => block_on(command.run()),
     };

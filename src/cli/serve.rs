@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
@@ -14,6 +14,7 @@ use super::lifecycle::Lifecycle;
 use super::{Failure, block_on_threads};
 use crate::api::units::{parse_duration, parse_size, show_size};
 use crate::grpc::{Address, Options};
+use crate::llm::{BackendChoice, TextSettings};
 use crate::program::Site;
 use crate::registry::{Registry, Roots};
 use crate::telemetry::logging;
@@ -23,10 +24,11 @@ use crate::worker::{Intake, Worker};
 /// Serve models
 #[derive(Args)]
 #[command(after_help = "Examples:
+  stepserve serve hf:HuggingFaceTB/SmolLM2-135M-Instruct
   stepserve serve models/chronos
   stepserve serve models --listen 0.0.0.0:8001 --listen unix:/run/stepserve.sock --memory 2Gi")]
 pub struct Serve {
-    /// A model folder, or a folder of them
+    /// A model folder, a Hugging Face folder, a folder of those, or hf:ORG/NAME[@REVISION]
     #[arg(value_name = "MODEL", required = true)]
     models: Vec<PathBuf>,
     /// Where to serve gRPC: HOST:PORT or unix:PATH. Repeatable
@@ -77,12 +79,35 @@ pub struct Serve {
     /// At `debug`, each request gets a line
     #[arg(long, env = "STEPSERVE_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = log_levels())]
     log_level: LevelFilter,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Language models")]
+struct TextFlags {
+    /// tuned (our CPU kernels), portable (libtorch's), or auto: the first of those that can run
+    #[arg(long, env = "STEPSERVE_BACKEND", default_value = "auto")]
+    backend: BackendChoice,
+    /// The size of each model's KV cache [default: a share of --memory]
+    #[arg(long, env = "STEPSERVE_KV_TOKENS", value_name = "N")]
+    kv_tokens: Option<NonZeroUsize>,
+    /// Tokens in a step. Fewer keep streams smoother while prompts are read [default: 256, or 2048 on a GPU]
+    #[arg(long, env = "STEPSERVE_STEP_TOKENS", value_name = "N", value_parser = step_tokens())]
+    step_tokens: Option<usize>,
+    /// End a request whose client has read nothing for this long
+    #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
+    stall_timeout: Duration,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum LogFormat {
     Text,
     Json,
+}
+
+fn step_tokens() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1 << 20)
 }
 
 fn log_levels() -> impl TypedValueParser<Value = LevelFilter> {
@@ -106,9 +131,23 @@ impl Serve {
         let worker = Worker::spawn(device, self.low_memory, move |outcome| _ = exited.send(outcome))
             .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
         let site = Site { device, max_message_bytes: self.max_message };
+        let TextFlags { backend, kv_tokens, step_tokens, stall_timeout } = self.text;
+        let text = TextSettings {
+            backend,
+            kv_tokens,
+            step_tokens,
+            stall_timeout,
+            max_message_bytes: self.max_message,
+        };
         let intake = Intake::new(self.max_queue.unwrap_or(queue_share));
         let lifecycle = Lifecycle {
-            registry: Arc::new(Registry::new(Roots::new(self.models, self.name), site, worker, intake)?),
+            registry: Arc::new(Registry::new(
+                Roots::new(self.models, self.name),
+                site,
+                text,
+                worker,
+                intake,
+            )?),
             options: Options {
                 max_message_bytes: self.max_message,
                 admin: self.admin,

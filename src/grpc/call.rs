@@ -9,6 +9,7 @@ use tracing::Span;
 
 use super::decode::{self, Envelope};
 use super::proto::inference::ModelInferRequest;
+use super::text::TextCall;
 use crate::api::{Delivery, Error, Event, Result, SequenceId, quoted};
 use crate::registry::Registry;
 use crate::worker::reply::Answers;
@@ -17,29 +18,40 @@ use crate::worker::reply::Answers;
 pub struct Call {
     pub envelope: Envelope,
     pub sequence: Option<SequenceId>,
-    /// It has no `steps`, so a stream answers it in its turn among others like it.
+    /// It is for a step program and has no `steps`, so a stream answers it in its turn among others like it.
     pub in_stream_order: bool,
-    answers: Result<Answers>,
+    source: Source,
     /// The worker keeps this deadline too, but cannot while it is inside a step.
     queue_timeout: Option<Pin<Box<Sleep>>>,
     span: Span,
 }
 
+enum Source {
+    Program(Result<Answers>),
+    Text(TextCall),
+}
+
 impl Call {
     pub fn start(registry: &Registry, message: ModelInferRequest, delivery: Delivery, trace: &Trace) -> Self {
+        let span = trace.span(&message.model_name, &message.id);
+        if let Some(language) = registry.find_language(&message.model_name, &message.model_version) {
+            let (envelope, call) = TextCall::start(registry, language, message, delivery);
+            let source = Source::Text(call);
+            return Self {
+                envelope,
+                sequence: None,
+                in_stream_order: false,
+                source,
+                queue_timeout: None,
+                span,
+            };
+        }
         let in_stream_order = !message.parameters.contains_key("steps");
         let (envelope, incoming) = decode::request(message, delivery);
-        let span = tracing::debug_span!(
-            "request",
-            model = envelope.model,
-            id = envelope.id,
-            trace_id = trace.ids().map(|(trace_id, _)| trace_id),
-            parent_id = trace.ids().map(|(_, parent_id)| parent_id),
-        );
         let timeout = incoming.request.as_ref().ok().and_then(|request| request.timeout);
         Self {
             sequence: incoming.sequence.clone(),
-            answers: registry.submit(&envelope.model, incoming),
+            source: Source::Program(registry.submit(&envelope.model, incoming)),
             queue_timeout: timeout.map(|timeout| Box::pin(sleep(timeout))),
             in_stream_order,
             envelope,
@@ -48,9 +60,11 @@ impl Call {
     }
 
     pub fn held_bytes(&self) -> usize {
-        self.envelope.id.len()
-            + self.envelope.model.len()
-            + self.answers.as_ref().map_or(0, Answers::held_bytes)
+        let request_bytes = match &self.source {
+            Source::Program(answers) => answers.as_ref().map_or(0, Answers::held_bytes),
+            Source::Text(call) => call.held_bytes,
+        };
+        self.envelope.id.len() + self.envelope.model.len() + request_bytes
     }
 
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
@@ -70,7 +84,10 @@ impl Call {
     }
 
     fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Event> {
-        let answers = self.answers.as_mut().map_err(|error| error.clone())?;
+        let answers = match &mut self.source {
+            Source::Program(answers) => answers.as_mut().map_err(|error| error.clone())?,
+            Source::Text(call) => return call.poll_event(context),
+        };
         let event = answers.poll_next(context);
         if event.is_pending()
             && self.queue_timeout.take_if(|timer| timer.as_mut().poll(context).is_ready()).is_some()
@@ -88,6 +105,16 @@ pub struct Trace(Option<String>);
 impl Trace {
     pub fn of(headers: &MetadataMap) -> Self {
         Self(headers.get("traceparent").and_then(|value| value.to_str().ok()).map(str::to_owned))
+    }
+
+    pub fn span(&self, model: &str, id: &str) -> Span {
+        tracing::debug_span!(
+            "request",
+            model,
+            id,
+            trace_id = self.ids().map(|(trace_id, _)| trace_id),
+            parent_id = self.ids().map(|(_, parent_id)| parent_id),
+        )
     }
 
     /// A malformed header is ignored, as the standard asks.

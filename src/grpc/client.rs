@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tonic::Streaming;
 use tonic::transport::{Channel, Endpoint};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
@@ -14,7 +15,8 @@ use super::proto::inference::{
     ModelInferRequest, ModelInferResponse, ModelMetadataRequest, RepositoryIndexRequest,
 };
 use super::proto::v1::admin_service_client::AdminServiceClient;
-use super::proto::v1::{StatusRequest, StatusResponse};
+use super::proto::v1::generation_service_client::GenerationServiceClient;
+use super::proto::v1::{GenerateRequest, GenerateResponse, StatusRequest, StatusResponse};
 use super::{Address, decode, encode, health};
 use crate::api::{DType, Request, SequenceId, Tensor, TensorInfo};
 
@@ -116,6 +118,10 @@ impl Client {
             }
         }
         Ok(())
+    }
+
+    pub async fn generate(&self, request: GenerateRequest) -> Result<Streaming<GenerateResponse>, Status> {
+        Ok(GenerationServiceClient::new(self.channel.clone()).generate(request).await?.into_inner())
     }
 
     fn inference(&self) -> GrpcInferenceServiceClient<Channel> {

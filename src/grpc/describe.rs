@@ -9,17 +9,27 @@ use super::proto::inference::{
     DataType, InferStatistics, ModelConfig, ModelDynamicBatching, ModelInput, ModelMetadataResponse,
     ModelOutput, ModelSequenceBatching, ModelStatistics, ModelTransactionPolicy, StatisticDuration,
 };
+use super::text;
 use crate::api::{Advertise, DType, ModelInfo, TensorInfo};
-use crate::registry::{Entry, Model};
+use crate::registry::{Entry, Model, Version};
 use crate::telemetry::Tally;
 
 pub const READY: &str = "READY";
 
-pub fn metadata(model: &Model, info: ModelInfo) -> ModelMetadataResponse {
+fn info(version: &Version) -> ModelInfo {
+    match version {
+        Version::Program(version, _) => version.info(),
+        Version::Language(_) => text::info(),
+    }
+}
+
+pub fn metadata(model: &Model, version: &Version) -> ModelMetadataResponse {
+    let info = info(version);
+    let row_axis = (info.max_batch > 0).then_some(-1);
     let tensor = |TensorInfo { name, dtype, dims }| TensorMetadata {
         name,
         datatype: dtype.wire_name().into(),
-        shape: [-1].into_iter().chain(dims).collect(),
+        shape: row_axis.into_iter().chain(dims).collect(),
     };
     ModelMetadataResponse {
         name: model.name.clone(),
@@ -30,7 +40,8 @@ pub fn metadata(model: &Model, info: ModelInfo) -> ModelMetadataResponse {
     }
 }
 
-pub fn config(model: &Model, info: ModelInfo) -> ModelConfig {
+pub fn config(model: &Model, version: &Version) -> ModelConfig {
+    let info = info(version);
     let data_type = |dtype: DType| {
         DataType::from_str_name(&format!("TYPE_{dtype}")).unwrap_or(DataType::TypeString).into()
     };
@@ -38,7 +49,7 @@ pub fn config(model: &Model, info: ModelInfo) -> ModelConfig {
         name,
         data_type: data_type(dtype),
         dims,
-        optional: false,
+        optional: info.max_batch == 0,
     };
     let output = |TensorInfo { name, dtype, dims }| ModelOutput { name, data_type: data_type(dtype), dims };
     let scheduling = match info.advertise {
@@ -56,7 +67,7 @@ pub fn config(model: &Model, info: ModelInfo) -> ModelConfig {
         max_batch_size: info.max_batch as i32,
         input: info.inputs.into_iter().map(input).collect(),
         output: info.outputs.into_iter().map(output).collect(),
-        scheduling_choice: Some(scheduling),
+        scheduling_choice: (info.max_batch > 0).then_some(scheduling),
         model_transaction_policy: Some(ModelTransactionPolicy {
             decoupled: info.advertise == Advertise::Decoupled,
         }),

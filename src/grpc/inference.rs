@@ -91,14 +91,14 @@ impl GrpcInferenceService for Inference {
     async fn model_metadata(&self, request: Request<ModelMetadataRequest>) -> Reply<ModelMetadataResponse> {
         let ModelMetadataRequest { name, version } = request.into_inner();
         let model = self.registry.model(&name)?;
-        Ok(Response::new(describe::metadata(&model, model.version(&version)?.info())))
+        Ok(Response::new(describe::metadata(&model, model.version(&version)?)))
     }
 
     async fn model_config(&self, request: Request<ModelConfigRequest>) -> Reply<ModelConfigResponse> {
         let ModelConfigRequest { name, version } = request.into_inner();
         let model = self.registry.model(&name)?;
         Ok(Response::new(ModelConfigResponse {
-            config: Some(describe::config(&model, model.version(&version)?.info())),
+            config: Some(describe::config(&model, model.version(&version)?)),
         }))
     }
 
@@ -120,9 +120,9 @@ impl GrpcInferenceService for Inference {
                 named => vec![named?],
             };
             model_stats.extend(
-                chosen
-                    .iter()
-                    .map(|version| describe::statistics(&model, version.number, version.statistics.read())),
+                chosen.iter().map(|version| {
+                    describe::statistics(&model, version.number(), version.statistics().read())
+                }),
             );
         }
         Ok(Response::new(ModelStatisticsResponse { model_stats }))

@@ -12,6 +12,7 @@ mod inference;
 mod server;
 mod status;
 mod stream;
+mod text;
 
 pub use health::Health;
 pub use server::{Address, Listener, Options, serve, serve_metrics};

@@ -23,6 +23,8 @@ use super::admin::Admin;
 use super::inference::Inference;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use super::proto::v1::admin_service_server::AdminServiceServer;
+use super::proto::v1::generation_service_server::GenerationServiceServer;
+use super::text::Generator;
 use super::{Health, proto, status};
 use crate::registry::Registry;
 
@@ -158,12 +160,15 @@ fn routes(registry: Arc<Registry>, health: &Health, options: Options) -> Routes 
         .max_decoding_message_size(options.max_message_bytes)
         .accept_compressed(CompressionEncoding::Gzip)
         .accept_compressed(CompressionEncoding::Deflate);
+    let generation = GenerationServiceServer::new(Generator(registry.clone()))
+        .max_decoding_message_size(options.max_message_bytes);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     Routes::new(inference)
+        .add_service(generation)
         .add_service(AdminServiceServer::new(Admin(registry)))
         .add_service(HealthServer::new(HealthService::from_health_reporter(health.reporter.clone())))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with the server"))

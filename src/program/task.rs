@@ -7,11 +7,8 @@ use std::time::Instant;
 use super::plan::Plan;
 use super::rollout::{Rollout, State};
 use super::version::Version;
-use crate::api::{Error, Request, Result, SequenceId, invalid};
+use crate::api::{Error, Request, Result, SequenceId, draw_seed, invalid};
 use crate::worker::reply::Replier;
-
-/// Drawn seeds stay below this, so that JavaScript clients hold them exactly.
-const DRAWN_SEED_LIMIT: u64 = 1 << 53;
 
 /// A request, checked on the caller's thread so that the worker need not.
 ///
@@ -112,7 +109,7 @@ impl Task {
                 rollout
             }
             None => {
-                let seed = options.seed.unwrap_or_else(|| fastrand::u64(..DRAWN_SEED_LIMIT));
+                let seed = options.seed.unwrap_or_else(draw_seed);
                 let origin = options.position.unwrap_or(0);
                 Rollout::new(plan, origin, seed)
             }

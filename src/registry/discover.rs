@@ -1,10 +1,12 @@
-//! Finds models and their versions on disk.
+//! Finds models and their versions, on disk or on the hub.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
+use super::hub::HubModel;
 use crate::api::{Result, invalid, quoted};
+use crate::llm::is_language_model;
 use crate::program::MANIFEST_FILE;
 
 /// What `serve` was told to serve.
@@ -14,10 +16,48 @@ pub struct Roots {
     name: Option<String>,
 }
 
+pub enum Source {
+    Folder(PathBuf),
+    Hub(HubModel),
+}
+
+impl Source {
+    /// Blocks while it downloads.
+    pub fn folder(&self) -> Result<PathBuf> {
+        match self {
+            Self::Folder(folder) => Ok(folder.clone()),
+            Self::Hub(model) => model.fetch(),
+        }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::Folder(folder) => name_of(folder),
+            Self::Hub(model) => model.name().to_owned(),
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => folder.display().fmt(f),
+            Self::Hub(model) => model.fmt(f),
+        }
+    }
+}
+
 pub struct VersionFolder {
     pub number: u64,
     pub manifest: PathBuf,
     pub folder: PathBuf,
+}
+
+impl VersionFolder {
+    /// A manifest wins: a step program may keep the configuration of the model that it came from.
+    pub fn is_language_model(&self) -> bool {
+        !self.manifest.is_file() && self.folder.join("config.json").is_file()
+    }
 }
 
 impl Roots {
@@ -25,20 +65,25 @@ impl Roots {
         Self { paths, name }
     }
 
-    /// Every model's folder, by name. A request's name is only ever looked up here, never joined to a path.
-    pub fn models(&self) -> Result<BTreeMap<String, PathBuf>> {
+    /// Every model, by name. A request's name is only ever looked up here, never joined to a path.
+    pub fn models(&self) -> Result<BTreeMap<String, Source>> {
         let mut found = Vec::new();
         for path in &self.paths {
+            if let Some(model) = path.to_str().and_then(HubModel::parse) {
+                found.push(Source::Hub(model?));
+                continue;
+            }
             let path = path.parent().filter(|_| path.ends_with(MANIFEST_FILE)).unwrap_or(path);
             let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
             let inner = subfolders(path)?;
             if is_model(path) {
-                found.push(path.to_owned());
+                found.push(Source::Folder(path.to_owned()));
             } else if inner.iter().any(|folder| is_model(folder)) {
-                found.extend(inner.into_iter().filter(|folder| is_model(folder)));
+                found.extend(inner.into_iter().filter(|folder| is_model(folder)).map(Source::Folder));
             } else {
                 return Err(invalid!(
-                    "{}: found no {MANIFEST_FILE} in it or in its folders; make a model folder with stepserve.export",
+                    "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, in it or in its folders; \
+                     make a model folder with stepserve.export",
                     path.display()
                 ));
             }
@@ -47,10 +92,9 @@ impl Roots {
             return Err(invalid!("--name names a single model, but there are {}; remove it", found.len()));
         }
         let mut models = BTreeMap::new();
-        for folder in found {
-            let name = self.name.clone().unwrap_or_else(|| name_of(&folder));
-            if let Some(other) = models.insert(name.clone(), folder.clone()) {
-                let (first, second) = (other.display(), folder.display());
+        for source in found {
+            let (name, second) = (self.name.clone().unwrap_or_else(|| source.name()), source.to_string());
+            if let Some(first) = models.insert(name.clone(), source) {
                 return Err(invalid!(
                     "{first} and {second} would both be named {}; rename one",
                     quoted(&name)
@@ -89,12 +133,12 @@ pub fn versions(model: &Path) -> Result<Vec<VersionFolder>> {
 }
 
 fn is_model(folder: &Path) -> bool {
-    let has_manifest = |folder: &Path| folder.join(MANIFEST_FILE).is_file();
-    has_manifest(folder)
+    let holds_one = |folder: &Path| folder.join(MANIFEST_FILE).is_file() || is_language_model(folder);
+    holds_one(folder)
         || subfolders(folder)
             .iter()
             .flatten()
-            .any(|inner| version_number(inner).is_some() && has_manifest(inner))
+            .any(|inner| version_number(inner).is_some() && holds_one(inner))
 }
 
 fn version_number(folder: &Path) -> Option<u64> {
@@ -110,7 +154,7 @@ fn name_of(folder: &Path) -> String {
 /// Sorted, and without hidden ones such as `.git` and a ConfigMap's `..data`.
 fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(folder).map_err(|error| {
-        invalid!("{}: {error}; expected a model folder, or a folder of them", folder.display())
+        invalid!("{}: {error}; expected a model folder, a folder of them, or hf:ORG/NAME", folder.display())
     })?;
     let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut folders: Vec<_> = visible.map(|entry| entry.path()).filter(|path| path.is_dir()).collect();

@@ -1,22 +1,26 @@
 //! The models being served: finds, loads, warms and swaps them, all off the worker's thread.
 
 mod discover;
+mod hub;
+mod language;
 mod model;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
 pub use discover::Roots;
-pub use model::{Incoming, Model};
+use discover::{Source, VersionFolder};
+pub use language::Language;
+pub use model::{Incoming, Model, Version};
 use parking_lot::{Mutex, RwLock};
 
 use crate::api::{Error, Result, quoted, unknown_name};
-use crate::program::{ProgramExecutor, Site, Version};
+use crate::llm::{LanguageModel, TextSettings};
+use crate::program::{self, ProgramExecutor, Site};
 use crate::telemetry::Metrics;
 use crate::worker::reply::Answers;
-use crate::worker::{Intake, Worker};
+use crate::worker::{Intake, Port, Worker};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -39,6 +43,7 @@ pub struct Registry {
     pub metrics: Metrics,
     pub started: Instant,
     site: Site,
+    text: TextSettings,
     roots: Roots,
     entries: RwLock<BTreeMap<String, Entry>>,
     phase: RwLock<Phase>,
@@ -48,7 +53,13 @@ pub struct Registry {
 
 impl Registry {
     /// Finds the models, but loads none.
-    pub fn new(roots: Roots, site: Site, worker: Arc<Worker>, intake: Arc<Intake>) -> Result<Self> {
+    pub fn new(
+        roots: Roots,
+        site: Site,
+        text: TextSettings,
+        worker: Arc<Worker>,
+        intake: Arc<Intake>,
+    ) -> Result<Self> {
         let entries = roots.models()?.into_keys().map(|name| (name, Entry::Loading)).collect();
         Ok(Self {
             metrics: Metrics::new(site.device),
@@ -59,6 +70,7 @@ impl Registry {
             worker,
             intake,
             site,
+            text,
             roots,
         })
     }
@@ -102,7 +114,7 @@ impl Registry {
 
     /// Blocks until every model is warm, or one fails.
     pub fn load_all(&self) -> Result<()> {
-        self.roots.models()?.iter().try_for_each(|(name, folder)| self.load_from(name, folder))
+        self.roots.models()?.iter().try_for_each(|(name, source)| self.load_from(name, source))
     }
 
     /// Blocks while it loads the model's folder afresh. If that fails, what was serving goes on serving.
@@ -129,34 +141,37 @@ impl Registry {
         drop(entries);
     }
 
-    fn load_from(&self, name: &str, folder: &Path) -> Result<()> {
+    fn load_from(&self, name: &str, source: &Source) -> Result<()> {
         let _changing = self.changing.lock();
         let serving = self.model(name).ok();
         if serving.is_none() {
             self.replace(name, Entry::Loading);
         }
-        let versions = self.load_versions(name, folder).inspect_err(|error| {
+        let versions = self.load_versions(name, source, serving.as_deref()).inspect_err(|error| {
             if serving.is_none() {
                 self.replace(name, Entry::Unavailable(error.to_string()));
             }
         })?;
-        let metrics = self.metrics.of_model(name);
-        let port = match serving {
-            Some(model) => model.port.clone(),
-            None => Arc::new(self.worker.install(ProgramExecutor::new(name.to_owned(), metrics.clone()))),
-        };
-        self.replace(name, Entry::Ready(Arc::new(Model { name: name.to_owned(), versions, metrics, port })));
+        let model = Model { name: name.to_owned(), versions, metrics: self.metrics.of_model(name) };
+        self.replace(name, Entry::Ready(Arc::new(model)));
         Ok(())
     }
 
     /// On a thread of its own, whose end takes the compute threads and buffers of the warm-up with it.
-    fn load_versions(&self, name: &str, folder: &Path) -> Result<BTreeMap<u64, Arc<Version>>> {
+    fn load_versions(
+        &self,
+        name: &str,
+        source: &Source,
+        serving: Option<&Model>,
+    ) -> Result<BTreeMap<u64, Version>> {
         let load = || {
-            let versions = discover::versions(folder)?.into_iter().map(|found| {
-                Ok((
-                    found.number,
-                    Arc::new(Version::load(name, found.number, &found.manifest, &found.folder, self.site)?),
-                ))
+            let found = discover::versions(&source.folder()?)?;
+            let mut port = serving.and_then(|model| model.versions.values().find_map(Version::program_port));
+            let mut sharers = found.len() + self.others_needing_room(name);
+            let versions = found.into_iter().map(|found| {
+                let version = self.load_version(name, &found, &mut port, sharers)?;
+                sharers -= usize::from(version.language().is_some());
+                Ok((found.number, version))
             });
             versions.collect()
         };
@@ -170,6 +185,38 @@ impl Registry {
         loaded.unwrap_or_else(|| {
             Err(Error::Internal(format!("the loader of {} failed; see the log", quoted(name))))
         })
+    }
+
+    fn load_version(
+        &self,
+        name: &str,
+        found: &VersionFolder,
+        port: &mut Option<Arc<Port<ProgramExecutor>>>,
+        sharers: usize,
+    ) -> Result<Version> {
+        let VersionFolder { number, manifest, folder } = found;
+        if found.is_language_model() {
+            let (model, executor) = LanguageModel::load(
+                (name, *number),
+                folder,
+                self.site.device,
+                self.text,
+                sharers,
+                &self.metrics,
+            )?;
+            return Ok(Version::Language(Language { model, port: Arc::new(self.worker.install(executor)) }));
+        }
+        let version = Arc::new(program::Version::load(name, *number, manifest, folder, self.site)?);
+        let install = || {
+            Arc::new(self.worker.install(ProgramExecutor::new(name.to_owned(), self.metrics.of_model(name))))
+        };
+        Ok(Version::Program(version, port.get_or_insert_with(install).clone()))
+    }
+
+    /// A language model takes all its memory as it loads. Every other model still has some to take.
+    fn others_needing_room(&self, name: &str) -> usize {
+        let settled = |entry: &Entry| matches!(entry, Entry::Ready(model) if model.versions.values().all(|version| version.language().is_some()));
+        self.entries.read().iter().filter(|&(other, entry)| other != name && !settled(entry)).count()
     }
 
     fn replace(&self, name: &str, entry: Entry) {

@@ -4,19 +4,49 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Language;
 use crate::api::{Error, Request, Result, SequenceId, invalid, quoted};
-use crate::program::{Job, ProgramExecutor, Submission, Version};
-use crate::telemetry::ModelMetrics;
+use crate::program::{self, Job, ProgramExecutor, Submission};
+use crate::telemetry::{ModelMetrics, Statistics};
 use crate::worker::reply::Answers;
 use crate::worker::{Intake, Port};
 
-/// Never changed: a reload makes a new one with the same port, so that live sequences carry on.
+/// Never changed: a reload makes a new one.
 pub struct Model {
     pub name: String,
     /// Never empty.
-    pub versions: BTreeMap<u64, Arc<Version>>,
+    pub versions: BTreeMap<u64, Version>,
     pub metrics: Arc<ModelMetrics>,
-    pub(super) port: Arc<Port<ProgramExecutor>>,
+}
+
+pub enum Version {
+    /// A step model's versions and reloads share one port, so that live sequences carry on.
+    Program(Arc<program::Version>, Arc<Port<ProgramExecutor>>),
+    Language(Language),
+}
+
+impl Version {
+    pub fn number(&self) -> u64 {
+        match self {
+            Self::Program(version, _) => version.number,
+            Self::Language(language) => language.model.number,
+        }
+    }
+
+    pub fn statistics(&self) -> &Statistics {
+        match self {
+            Self::Program(version, _) => &version.statistics,
+            Self::Language(language) => &language.model.statistics,
+        }
+    }
+
+    pub(super) fn language(&self) -> Option<&Language> {
+        if let Self::Language(language) = self { Some(language) } else { None }
+    }
+
+    pub(super) fn program_port(&self) -> Option<Arc<Port<ProgramExecutor>>> {
+        if let Self::Program(_, port) = self { Some(port.clone()) } else { None }
+    }
 }
 
 /// A request as it came off the wire. Even one that is malformed has a model, and may have a sequence.
@@ -29,7 +59,7 @@ pub struct Incoming {
 
 impl Model {
     /// The version that a client names, or the newest for an empty name.
-    pub fn version(&self, name: &str) -> Result<&Arc<Version>> {
+    pub fn version(&self, name: &str) -> Result<&Version> {
         if name.is_empty() {
             return Ok(self.versions.values().next_back().expect("a model has a version"));
         }
@@ -43,16 +73,17 @@ impl Model {
 
     pub(super) fn submit(&self, incoming: Incoming, intake: &Arc<Intake>, draining: bool) -> Result<Answers> {
         let Incoming { version, sequence, request } = incoming;
-        let (pinned, version) = (!version.is_empty(), self.version(&version)?);
+        let (pinned, Version::Program(version, port)) = (!version.is_empty(), self.version(&version)?) else {
+            // The caller found no language model here a moment ago.
+            return Err(Error::Unavailable(format!("model {} was loading", quoted(&self.name))));
+        };
         let queued =
             Submission::new(version.clone(), pinned, sequence.clone(), request).and_then(|submission| {
                 if draining && submission.begins_sequence() {
-                    return Err(Error::Unavailable(
-                        "the server is draining, and takes no new sequence".into(),
-                    ));
+                    return Err(Error::draining());
                 }
                 let permit = intake.admit(submission.held_bytes())?;
-                self.port.submit(permit, self.metrics.wait(), |replier| Job { submission, replier })
+                port.submit(permit, self.metrics.wait(), |replier| Job { submission, replier })
             });
         queued.map_err(|error| {
             version.statistics.failed(Duration::ZERO);

@@ -3,7 +3,7 @@
 //! A request passes three gates. It waits for the earlier requests of its sequence (`sequences`),
 //! then for room to hold its state (`room`), then for a place in a batch (`queue`), where it lines
 //! up again after every step. `Scheduler` joins the three for one model, and `Turns` shares a device
-//! among models.
+//! among models. Language models are batched by the token instead, in `tokens`.
 
 mod limits;
 mod queue;
@@ -14,6 +14,7 @@ mod sequences;
 mod simulator;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod turns;
 
 use std::num::NonZeroU64;
@@ -21,6 +22,7 @@ use std::num::NonZeroU64;
 pub use queue::{Batch, Class, Work};
 pub use room::{Demand, Room};
 pub use scheduler::{Arrival, Due, Parked, Refusal, Scheduler};
+pub use tokens::{Chunk, Overdue, TokenCounts, TokenLimits, TokenScheduler, Usage};
 pub use turns::{Account, Turns};
 
 slotmap::new_key_type! {

@@ -12,11 +12,12 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use super::text::{TextFamilies, TextMetrics};
 use crate::api::Error;
 use crate::torch::Device;
 
-type Labels = Vec<(&'static str, String)>;
-type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
+pub(super) type Labels = Vec<(&'static str, String)>;
+pub(super) type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
 /// One model's metrics, looked up once so that a step only adds to them.
 pub struct ModelMetrics {
@@ -72,6 +73,11 @@ fn with_outcome(labels: &Labels, outcome: &str) -> Labels {
     labels.iter().cloned().chain([("outcome", outcome.to_owned())]).collect()
 }
 
+pub(super) fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
 pub struct Metrics {
     registry: Registry,
     device: Device,
@@ -87,15 +93,12 @@ pub struct Metrics {
     step_seconds: Histograms,
     queue_seconds: Histograms,
     request_seconds: Histograms,
+    text: TextFamilies,
     models: Mutex<HashMap<String, Arc<ModelMetrics>>>,
 }
 
 impl Metrics {
     pub fn new(device: Device) -> Self {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
         let sizes = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 11)));
         let seconds =
             || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(5e-5, 2.0, 22)));
@@ -145,6 +148,7 @@ impl Metrics {
                 seconds(),
             ),
             request_seconds: add(to, "request_duration_seconds", "Time from arrival to success", seconds()),
+            text: TextFamilies::new(to),
             models: Mutex::default(),
             registry,
         }
@@ -169,6 +173,11 @@ impl Metrics {
             labels: labels.clone(),
         };
         self.models.lock().entry(name.to_owned()).or_insert_with(|| Arc::new(new())).clone()
+    }
+
+    pub fn of_language_model(&self, name: &str) -> TextMetrics {
+        let shared = self.of_model(name);
+        self.text.of_model(&shared.labels, shared.sequences_active.clone())
     }
 
     /// Every metric as OpenMetrics text, with memory read from the allocator just now.

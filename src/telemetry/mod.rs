@@ -3,6 +3,8 @@
 pub mod logging;
 mod metrics;
 mod statistics;
+mod text;
 
 pub use metrics::{Metrics, ModelMetrics, Waiting};
 pub use statistics::{Statistics, Tally, Timing};
+pub use text::TextMetrics;

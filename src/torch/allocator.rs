@@ -73,6 +73,8 @@ pub struct Pool {
     /// Active bytes, rounded up to their blocks, and the most that they have been.
     used_bytes: usize,
     most_used_bytes: usize,
+    /// Held by [`Charge`]s. They count as active and reserved, but are no reason for a larger cache.
+    charged_bytes: usize,
 }
 
 impl Pool {
@@ -85,7 +87,28 @@ impl Pool {
             refusals: 0,
             shortfall_bytes: 0,
         };
-        Self { cached: BTreeMap::new(), memory, used_bytes: 0, most_used_bytes: 0 }
+        Self { cached: BTreeMap::new(), memory, used_bytes: 0, most_used_bytes: 0, charged_bytes: 0 }
+    }
+
+    /// The budget, less what is charged.
+    fn room_bytes(&self) -> usize {
+        self.memory.limit_bytes - self.charged_bytes
+    }
+
+    fn charge(&mut self, bytes: usize) -> Option<()> {
+        self.used_bytes.checked_add(bytes).filter(|&used| used <= self.room_bytes())?;
+        self.shrink_to(self.memory.limit_bytes - bytes);
+        self.charged_bytes += bytes;
+        self.memory.reserved_bytes += bytes;
+        self.memory.active_bytes += bytes;
+        self.memory.peak_bytes = self.memory.peak_bytes.max(self.memory.active_bytes);
+        Some(())
+    }
+
+    fn refund(&mut self, bytes: usize) {
+        self.charged_bytes -= bytes;
+        self.memory.reserved_bytes -= bytes;
+        self.memory.active_bytes -= bytes;
     }
 
     fn take(&mut self, bytes: usize) -> Option<Block> {
@@ -93,7 +116,7 @@ impl Pool {
         let Some(block) = self.cached.get_mut(&size).and_then(Vec::pop).or_else(|| self.reserve(size)) else {
             self.memory.refusals += 1;
             self.memory.shortfall_bytes =
-                self.used_bytes.saturating_add(size).saturating_sub(self.memory.limit_bytes);
+                self.used_bytes.saturating_add(size).saturating_sub(self.room_bytes());
             return None;
         };
         self.used_bytes += size;
@@ -104,10 +127,9 @@ impl Pool {
     }
 
     fn reserve(&mut self, size: usize) -> Option<Block> {
-        let used = self.used_bytes.checked_add(size).filter(|&used| used <= self.memory.limit_bytes)?;
-        let ceiling =
-            used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.memory.limit_bytes);
-        self.shrink_to(ceiling - size);
+        let used = self.used_bytes.checked_add(size).filter(|&used| used <= self.room_bytes())?;
+        let ceiling = used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.room_bytes());
+        self.shrink_to(self.charged_bytes + ceiling - size);
         let block = Block::new(size)?;
         self.memory.reserved_bytes += size;
         Some(block)
@@ -129,6 +151,22 @@ impl Pool {
                 None => _ = largest.remove(),
             }
         }
+    }
+}
+
+/// Host memory that libtorch did not allocate, counted against the CPU's budget until this is dropped.
+pub struct Charge(usize);
+
+impl Charge {
+    /// `None` when the budget has no room.
+    pub fn new(bytes: usize) -> Option<Self> {
+        POOL.lock().charge(bytes).map(|()| Self(bytes))
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        POOL.lock().refund(self.0);
     }
 }
 
@@ -177,6 +215,20 @@ mod tests {
         pool.give_back(block, 600_000);
         assert!(pool.take(800_000).is_some());
         assert_eq!(pool.memory.reserved_bytes, block_bytes(800_000));
+    }
+
+    #[test]
+    fn a_charge_takes_its_bytes_from_the_cache_and_the_budget_until_it_is_refunded() {
+        let mut pool = Pool::new();
+        pool.memory.limit_bytes = 1 << 20;
+        let block = pool.take(600_000).unwrap();
+        assert!(pool.charge(600_000).is_none());
+        pool.give_back(block, 600_000);
+        pool.charge(600_000).unwrap();
+        assert_eq!((pool.memory.active_bytes, pool.memory.reserved_bytes), (600_000, 600_000));
+        assert!(pool.take(600_000).is_none());
+        pool.refund(600_000);
+        assert!(pool.take(600_000).is_some());
     }
 
     #[test]

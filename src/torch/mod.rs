@@ -11,6 +11,7 @@ mod program;
 mod rows;
 mod shim;
 
+pub use allocator::Charge;
 pub use device::{Device, DeviceChoice, Memory, exit, prepare};
 pub use fault::Fault;
 pub use file::Format;

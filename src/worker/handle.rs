@@ -10,7 +10,7 @@ use crossbeam_channel::{Sender, TrySendError};
 use parking_lot::Mutex;
 
 use super::executor::{AnyJob, Erased};
-use super::reply::{self, Answers, Replier};
+use super::reply::{self, Answers, Parcel, Replier};
 use super::thread::Thread;
 use super::{Executor, Fatal, Permit};
 use crate::api::{Error, Result};
@@ -133,12 +133,12 @@ pub struct Port<E: Executor> {
 }
 
 impl<E: Executor> Port<E> {
-    pub fn submit(
+    pub fn submit<P: Parcel>(
         &self,
         permit: Permit,
         waiting: Waiting,
-        job: impl FnOnce(Replier) -> E::Job,
-    ) -> Result<Answers> {
+        job: impl FnOnce(Replier<P>) -> E::Job,
+    ) -> Result<Answers<P>> {
         let Address { worker, id } = &self.address;
         let (replier, answers) = reply::channel(self.address.clone(), permit, waiting);
         match worker.inbox.try_send(Mail::Job(*id, Box::new(job(replier)))) {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::Permit;
 use super::handle::Address;
-use crate::api::{Error, Event};
+use crate::api::{Error, Message, Result};
 use crate::schedule::RequestKey;
 use crate::telemetry::Waiting;
 
@@ -22,18 +22,33 @@ pub const WINDOW_BYTES: usize = 256 << 10;
 /// A message's own bookkeeping.
 pub const MESSAGE_OVERHEAD_BYTES: usize = 512;
 
-struct Shared {
+/// What the channel carries, when it is not an error.
+pub trait Parcel {
+    fn is_last(&self) -> bool;
+    fn bytes(&self) -> usize;
+}
+
+impl Parcel for Message {
+    fn is_last(&self) -> bool {
+        self.last
+    }
+
+    fn bytes(&self) -> usize {
+        self.outputs.iter().map(|(_, tensor)| tensor.data().len()).sum()
+    }
+}
+
+struct Shared<P> {
     /// Outside the lock, because it is read before every step.
     closed: AtomicBool,
-    state: Mutex<State>,
+    state: Mutex<State<P>>,
     address: Address,
     /// Released when both ends are done: the worker holds the inputs, and the reader the answer.
     permit: Permit,
 }
 
-#[derive(Default)]
-struct State {
-    events: VecDeque<Event>,
+struct State<P> {
+    events: VecDeque<Result<P>>,
     unread_bytes: usize,
     reader: Option<Waker>,
     key: Option<RequestKey>,
@@ -43,27 +58,38 @@ struct State {
     ended: bool,
 }
 
-pub(super) fn channel(address: Address, permit: Permit, waiting: Waiting) -> (Replier, Answers) {
-    let state = Mutex::new(State { waiting: Some(waiting), ..State::default() });
+pub(super) fn channel<P: Parcel>(
+    address: Address,
+    permit: Permit,
+    waiting: Waiting,
+) -> (Replier<P>, Answers<P>) {
+    let state = Mutex::new(State {
+        events: VecDeque::new(),
+        unread_bytes: 0,
+        reader: None,
+        key: None,
+        waiting: Some(waiting),
+        paused: false,
+        ended: false,
+    });
     let shared = Arc::new(Shared { closed: AtomicBool::new(false), state, address, permit });
     (Replier { shared: shared.clone(), begun: false, ended: false, full: false }, Answers(shared))
 }
 
-fn weight(event: &Event) -> usize {
-    let outputs = event.iter().flat_map(|message| &message.outputs);
-    MESSAGE_OVERHEAD_BYTES + outputs.map(|(_, tensor)| tensor.data().len()).sum::<usize>()
+fn weight(event: &Result<impl Parcel>) -> usize {
+    MESSAGE_OVERHEAD_BYTES + event.as_ref().map_or(0, Parcel::bytes)
 }
 
 /// The worker's end. Dropping it early fails the request, so none is ever left unanswered.
-pub struct Replier {
-    shared: Arc<Shared>,
+pub struct Replier<P: Parcel = Message> {
+    shared: Arc<Shared<P>>,
     begun: bool,
     ended: bool,
     /// The window was full after the last send.
     full: bool,
 }
 
-impl Replier {
+impl<P: Parcel> Replier<P> {
     /// Says under which key to notify the executor. Check [`Replier::is_closed`] afterwards.
     pub fn bind(&self, key: RequestKey) {
         self.shared.state.lock().key = Some(key);
@@ -89,9 +115,9 @@ impl Replier {
         !self.full
     }
 
-    pub fn send(&mut self, event: Event) {
+    pub fn send(&mut self, event: Result<P>) {
         debug_assert!(!self.ended, "a request ends once");
-        self.ended = !event.as_ref().is_ok_and(|message| !message.last);
+        self.ended = !event.as_ref().is_ok_and(|parcel| !parcel.is_last());
         let mut state = self.shared.state.lock();
         state.unread_bytes += weight(&event);
         state.events.push_back(event);
@@ -107,7 +133,7 @@ impl Replier {
     }
 }
 
-impl Drop for Replier {
+impl<P: Parcel> Drop for Replier<P> {
     fn drop(&mut self) {
         if !self.ended {
             self.send(Err(Error::Internal("the worker has stopped; see the server's log".into())));
@@ -116,10 +142,10 @@ impl Drop for Replier {
 }
 
 /// The client's end. Dropping it cancels the request.
-pub struct Answers(Arc<Shared>);
+pub struct Answers<P = Message>(Arc<Shared<P>>);
 
-impl Answers {
-    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+impl<P: Parcel> Answers<P> {
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<P>> {
         let mut state = self.0.state.lock();
         let Some(event) = state.events.pop_front() else {
             state.reader = Some(context.waker().clone());
@@ -144,7 +170,7 @@ impl Answers {
     }
 }
 
-impl Drop for Answers {
+impl<P> Drop for Answers<P> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         // Under the lock, so that either `bind` comes first and the notice has a key, or it sees this.

@@ -1,0 +1,8 @@
+//! Language models on the wire: Triton's text convention and the typed `Generate`, over one `generation`.
+
+mod generation;
+mod triton;
+mod typed;
+
+pub use triton::{TextCall, info};
+pub use typed::Generator;

@@ -1,0 +1,216 @@
+//! Runs one language model on the worker: the token scheduler's decisions, carried out.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::model::{Backend, ModelError, Segment};
+use super::sampling::Scratch;
+use super::task::Task;
+use super::{LanguageModel, Piece, Submission, TextJob};
+use crate::api::units::show_size;
+use crate::api::{Error, Result};
+use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
+use crate::telemetry::{TextMetrics, Timing};
+use crate::torch::{Charge, Fault};
+use crate::worker::{Context, Executor, Fatal, Outlook};
+
+pub struct TextExecutor {
+    model: Arc<LanguageModel>,
+    scheduler: TokenScheduler<Task>,
+    backend: Box<dyn Backend>,
+    scratch: Scratch,
+    metrics: TextMetrics,
+    /// After `backend`, so that its memory is free before the books say so.
+    _charge: Charge,
+}
+
+impl Executor for TextExecutor {
+    type Job = TextJob;
+
+    fn submit(&mut self, mut job: TextJob, context: &mut Context) {
+        let (prompt, Submission { rank, start_by, .. }) =
+            (mem::take(&mut job.submission.prompt), &job.submission);
+        let key = self.scheduler.submit(prompt, *rank, *start_by, Task::new(job));
+        self.task(key).replier.bind(key);
+        self.notice(key, context);
+    }
+
+    fn notice(&mut self, key: RequestKey, context: &mut Context) {
+        let Some(task) = self.scheduler.get_mut(key) else { return };
+        if task.replier.is_closed() {
+            self.cancel(key, context.now);
+        } else if task.replier.has_room() {
+            self.scheduler.resume(key);
+        }
+    }
+
+    fn poll(&mut self, context: &mut Context) -> Outlook {
+        while let Some((key, overdue)) = self.scheduler.overdue(context.now) {
+            let error = match overdue {
+                Overdue::Start => Error::timed_out(),
+                Overdue::Reader => Error::Aborted(format!(
+                    "the client read nothing for {:?} (--stall-timeout)",
+                    self.model.settings.stall_timeout
+                )),
+            };
+            self.finish(key, Err(error), context.now);
+        }
+        Outlook {
+            next_step: self.scheduler.can_step().then_some(context.now),
+            next_deadline: self.scheduler.next_deadline(),
+            empty: self.scheduler.is_empty(),
+        }
+    }
+
+    fn step(&mut self, context: &mut Context) -> Result<(), Fatal> {
+        let (chunks, began) = (self.scheduler.plan(), context.now);
+        if let Some(gone) = chunks.iter().find(|chunk| !self.task(chunk.key).replier.may_step()) {
+            self.cancel(gone.key, began);
+            return Ok(());
+        }
+        self.publish();
+        let refusals = self.model.device.memory().refusals;
+        let logits = match self.backend.forward(&segments(&self.scheduler, &chunks)) {
+            Ok(logits) => logits,
+            Err(error) => return self.recover(&chunks, error, refusals),
+        };
+        let computed = Instant::now();
+        let mut rows = logits.chunks_exact_mut(self.model.vocab_size);
+        let sample = |chunk: &Chunk| {
+            let task = self.scheduler.get_mut(chunk.key).filter(|_| chunk.samples)?;
+            Some(task.next_piece(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
+        };
+        let pieces: Vec<_> = chunks.iter().map(sample).collect();
+        context.now = Instant::now();
+
+        self.model.metrics.stepped(chunks.len(), context.now - began);
+        self.model.statistics.ran_batch();
+        self.metrics.stepped(chunks.iter().map(|chunk| chunk.positions.len()).sum());
+        let timing =
+            Timing { program: computed - began, output: context.now - computed, ..Timing::default() };
+        for chunk in &chunks {
+            self.scheduler.commit(chunk);
+            let task = self.task(chunk.key);
+            task.first_step.get_or_insert(began);
+            task.timing += timing;
+        }
+        self.publish();
+        for (chunk, piece) in chunks.iter().zip(pieces) {
+            match piece {
+                Some(Ok(piece)) => self.emit(chunk.key, piece, context.now),
+                Some(Err(error)) => self.finish(chunk.key, Err(error), context.now),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A sequence lives only as long as its request.
+    fn drop_idle(&mut self, _: &mut Context) {}
+
+    fn abort(&mut self, reason: &str, context: &mut Context) {
+        for key in self.scheduler.keys().collect::<Vec<_>>() {
+            let error = Error::interrupted(self.task(key).last_token.is_some(), reason.to_owned());
+            self.finish(key, Err(error), context.now);
+        }
+    }
+}
+
+/// A planned step, as a back end takes it.
+pub(super) fn segments<'a, T>(scheduler: &'a TokenScheduler<T>, chunks: &[Chunk]) -> Vec<Segment<'a>> {
+    let segment = |Chunk { key, positions, samples }: &Chunk| Segment {
+        tokens: &scheduler.tokens(*key)[positions.clone()],
+        start: positions.start,
+        pages: scheduler.pages(*key),
+        wants_logits: *samples,
+    };
+    chunks.iter().map(segment).collect()
+}
+
+impl TextExecutor {
+    pub(super) fn new(
+        model: Arc<LanguageModel>,
+        backend: Box<dyn Backend>,
+        charge: Charge,
+        metrics: TextMetrics,
+    ) -> Self {
+        let (scheduler, scratch) = (TokenScheduler::new(model.limits), Scratch::default());
+        let mut executor = Self { model, scheduler, backend, scratch, metrics, _charge: charge };
+        executor.publish();
+        executor
+    }
+
+    fn task(&mut self, key: RequestKey) -> &mut Task {
+        self.scheduler.get_mut(key).expect("the scheduler names only live requests")
+    }
+
+    /// Sends a new token, and lines up the next step unless it was the last.
+    fn emit(&mut self, key: RequestKey, piece: Piece, now: Instant) {
+        let task = self.task(key);
+        let (previous, arrived) = (task.last_token.replace(now), task.submission.arrived);
+        match previous {
+            None => self.metrics.first_token(now.saturating_duration_since(arrived)),
+            Some(previous) => self.metrics.later_token(now - previous),
+        }
+        if piece.finish.is_some() {
+            return self.finish(key, Ok(piece), now);
+        }
+        self.scheduler.push(key, piece.token);
+        let replier = &mut self.task(key).replier;
+        replier.send(Ok(piece));
+        if !replier.has_room() {
+            self.scheduler.pause(key, now + self.model.settings.stall_timeout);
+        }
+    }
+
+    /// Fails the requests of a step that failed. It wrote only to pages that they alone hold, so others go on.
+    fn recover(&mut self, chunks: &[Chunk], error: ModelError, refusals: u64) -> Result<(), Fatal> {
+        let (name, device) = (&self.model.name, self.model.device);
+        device
+            .synchronize()
+            .map_err(|fault| Fatal(format!("the device failed in a step of `{name}`: {fault}")))?;
+        let (fault, memory) = (Fault::new(error.to_string()), device.memory());
+        tracing::warn!(model = name, text = fault.full_text(), "a step failed");
+        let out_of_memory = memory.refusals > refusals;
+        self.model.metrics.out_of_memory.inc_by(out_of_memory.into());
+        for chunk in chunks {
+            let error = if out_of_memory {
+                let message = format!(
+                    "out of memory: a step does not fit what is free of the {} of --memory",
+                    show_size(memory.limit_bytes)
+                );
+                Error::interrupted(self.task(chunk.key).last_token.is_some(), message)
+            } else {
+                Error::Internal(format!("the model raised: {fault}"))
+            };
+            self.finish(chunk.key, Err(error), Instant::now());
+        }
+        Ok(())
+    }
+
+    fn cancel(&mut self, key: RequestKey, now: Instant) {
+        self.finish(key, Err(Error::Cancelled("the client has gone".into())), now);
+    }
+
+    /// The one way out. Pages and metrics are settled before the client hears, so it never sees them stale.
+    fn finish(&mut self, key: RequestKey, outcome: Result<Piece>, now: Instant) {
+        let Task { submission, mut replier, timing, first_step, .. } = self.scheduler.finish(key);
+        self.publish();
+        let total = now.saturating_duration_since(submission.arrived);
+        match &outcome {
+            Ok(_) => {
+                let queue =
+                    first_step.map_or(total, |began| began.saturating_duration_since(submission.arrived));
+                self.model.statistics.succeeded(1, total, Timing { queue, ..timing });
+                self.model.metrics.succeeded(total, queue);
+            }
+            Err(error) => self.model.count_failure(error, total),
+        }
+        replier.send(outcome);
+    }
+
+    fn publish(&mut self) {
+        self.metrics.publish(&self.model.limits, self.scheduler.usage(), self.scheduler.take_counts());
+    }
+}

@@ -1,0 +1,22 @@
+//! Language models, run natively from Hugging Face folders.
+//!
+//! A `LanguageModel` is loaded within the memory that `sizing` gives it. A `request` is checked and
+//! tokenized off the worker, and becomes a `task`. The `executor` puts the tasks' tokens through the
+//! `model`, and `sampling` turns each row of logits into the next `Piece` of an answer.
+
+mod executor;
+mod language_model;
+mod model;
+mod request;
+mod sampling;
+mod sizing;
+mod task;
+#[cfg(test)]
+mod tests;
+
+pub use executor::TextExecutor;
+pub use language_model::{LanguageModel, is_language_model};
+pub use request::{Prompt, TextRequest};
+pub use sampling::{Finish, Logprob, SamplingParams};
+pub use sizing::{BackendChoice, TextSettings};
+pub use task::{Piece, Submission, TextJob};

@@ -1,0 +1,159 @@
+//! A request for text, and the checks that it passes before the worker sees it.
+
+use std::num::NonZeroU64;
+use std::time::{Duration, Instant};
+
+use super::sampling::Sampler;
+use super::{LanguageModel, SamplingParams, Submission};
+use crate::api::units::show_size;
+use crate::api::{Error, Result, draw_seed, invalid};
+use crate::text::{ChatMessage, TextStream};
+use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
+
+/// A prompt up to this size is prepared in less time than a change of thread would cost.
+const QUICK_BYTES: usize = 512;
+/// One logprob in a response, apart from its token's text.
+const LOGPROB_BYTES: usize = 80;
+
+#[derive(Debug)]
+pub enum Prompt {
+    /// It gets the tokenizer's special tokens, and no chat template.
+    Text(String),
+    /// From [`LanguageModel::token_ids`].
+    Tokens(Vec<u32>),
+    Chat(Vec<ChatMessage>),
+}
+
+impl Prompt {
+    fn text_bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Tokens(_) => 0,
+            Self::Chat(messages) => messages.iter().map(|turn| turn.role.len() + turn.content.len()).sum(),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct TextRequest {
+    pub prompt: Prompt,
+    pub sampling: SamplingParams,
+    /// In place of `sampling.max_tokens`, as many as fit.
+    pub open_ended: bool,
+    pub cumulative_logprob: bool,
+    /// The first piece begins with the prompt.
+    pub echo: bool,
+    /// Each piece is a message of its own, rather than all being gathered into one.
+    pub streams: bool,
+    pub priority: Option<NonZeroU64>,
+    /// How long it may wait for its first step.
+    pub timeout: Option<Duration>,
+}
+
+impl TextRequest {
+    /// Whether [`LanguageModel::prepare`] may run on a thread that has others to serve.
+    pub fn is_quick(&self) -> bool {
+        let stop_bytes: usize = self.sampling.stop.iter().map(String::len).sum();
+        match &self.prompt {
+            Prompt::Text(text) => text.len() + stop_bytes <= QUICK_BYTES,
+            Prompt::Tokens(_) => stop_bytes <= QUICK_BYTES && !self.echo,
+            Prompt::Chat(_) => false,
+        }
+    }
+}
+
+impl LanguageModel {
+    pub fn token_ids(&self, ids: impl Iterator<Item = i128>) -> Result<Vec<u32>> {
+        let last = self.vocab_size - 1;
+        let check = |(index, id)| {
+            let known = u32::try_from(id).ok().filter(|&id| id as usize <= last);
+            known.ok_or_else(|| invalid!("expected token ids from 0 to {last}, got {id} at index {index}"))
+        };
+        ids.enumerate().map(check).collect()
+    }
+
+    /// The checks that need no tokenizer. Returns the host memory that the request holds until it is answered.
+    pub fn review(&self, request: &TextRequest) -> Result<usize> {
+        let TextRequest { prompt, sampling, .. } = request;
+        let (context, token_bytes) = (self.context_tokens, self.tokenizer.longest_token_bytes());
+        // Tokenizing takes about a hundred times a text's size in memory, so a hopeless one is not tried.
+        let text_bytes = prompt.text_bytes();
+        if text_bytes > context * token_bytes {
+            return Err(invalid!(
+                "the prompt has {text_bytes} bytes, which is at least {} tokens, and the context holds {context}",
+                text_bytes.div_ceil(token_bytes)
+            ));
+        }
+        let new_tokens = if request.open_ended { context } else { sampling.max_tokens.min(context) };
+        let logprobs = sampling.logprobs.map_or(0, |top| top.min(self.vocab_size) + 1);
+        let piece_bytes = size_of::<u32>() + token_bytes + logprobs * (LOGPROB_BYTES + token_bytes);
+        let message_bytes = if request.streams { piece_bytes } else { new_tokens * piece_bytes + text_bytes };
+        if message_bytes > self.settings.max_message_bytes {
+            return Err(Error::TooLarge(format!(
+                "a response could reach {}, and --max-message is {}; stream it, or lower `max_tokens` or `logprobs`",
+                show_size(message_bytes),
+                show_size(self.settings.max_message_bytes)
+            )));
+        }
+        let prompt_tokens = if let Prompt::Tokens(tokens) = prompt { tokens.len() } else { text_bytes };
+        let sequence_bytes = size_of::<u32>() * context.min(prompt_tokens + new_tokens);
+        let unread_bytes = (new_tokens * (piece_bytes + MESSAGE_OVERHEAD_BYTES)).min(WINDOW_BYTES);
+        let stop_bytes: usize = sampling.stop.iter().map(String::len).sum();
+        Ok(text_bytes + stop_bytes + sequence_bytes + unread_bytes + message_bytes)
+    }
+
+    /// Tokenizes a request that has passed [`Self::review`], and refuses what can never run.
+    pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<Submission> {
+        let TextRequest { prompt, mut sampling, open_ended, echo, .. } = request;
+        // A tokenizer may have added tokens that the model lacks.
+        let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i128::from));
+        let (tokens, text) = match prompt {
+            // Special tokens alone are no prompt, and whether there are any depends on the model.
+            Prompt::Text(text) if text.is_empty() => (Vec::new(), None),
+            Prompt::Text(text) => (checked(self.tokenizer.encode(&text, true)?)?, Some(text)),
+            Prompt::Chat(messages) => (checked(self.tokenizer.encode_chat(&messages)?)?, None),
+            Prompt::Tokens(tokens) => (tokens, None),
+        };
+        if open_ended {
+            let most = self.context_tokens.min(self.limits.cache_tokens() + 1);
+            sampling.max_tokens = most.saturating_sub(tokens.len()).max(sampling.min_tokens).max(1);
+        }
+        sampling.validate(self.vocab_size)?;
+        self.check_length(tokens.len(), sampling.max_tokens)?;
+
+        let seed = sampling.seed.unwrap_or_else(draw_seed);
+        let sampler = Sampler::new(&sampling, seed, &tokens, &self.eos_ids);
+        let prompt_text =
+            || text.unwrap_or_else(|| self.tokenizer.decode(&tokens, sampling.skip_special_tokens));
+        Ok(Submission {
+            sampler: sampler.with_cumulative_logprob(request.cumulative_logprob),
+            text: TextStream::new(self.tokenizer.clone(), &tokens, sampling.text_options()),
+            echo: echo.then(prompt_text).unwrap_or_default(),
+            rank: request.priority.into(),
+            start_by: request.timeout.and_then(|timeout| arrived.checked_add(timeout)),
+            prompt: tokens,
+            seed,
+            arrived,
+        })
+    }
+
+    fn check_length(&self, prompt_tokens: usize, max_tokens: usize) -> Result<()> {
+        let (context, cache) = (self.context_tokens, self.limits.cache_tokens());
+        let total = prompt_tokens.saturating_add(max_tokens);
+        let sum =
+            || format!("the prompt's {prompt_tokens} tokens and `max_tokens` of {max_tokens} make {total}");
+        if prompt_tokens == 0 {
+            Err(invalid!("the prompt is empty: expected 1 to {} tokens, got 0", context - 1))
+        } else if total > context {
+            Err(invalid!("{}, and the context holds {context}", sum()))
+        } else if total - 1 > cache {
+            // The last token is sampled but never computed, so it needs no slot.
+            Err(Error::TooLarge(format!(
+                "{}, and the KV cache holds {cache}; raise --kv-tokens or --memory",
+                sum()
+            )))
+        } else {
+            Ok(())
+        }
+    }
+}

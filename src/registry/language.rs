@@ -1,0 +1,62 @@
+//! A served language model, and the way in to its executor.
+
+use std::sync::Arc;
+
+use super::{Phase, Registry, Version};
+use crate::api::{Error, Result, invalid, quoted};
+use crate::llm::{LanguageModel, Piece, Submission, TextExecutor, TextJob, TextRequest};
+use crate::telemetry::Waiting;
+use crate::worker::reply::Answers;
+use crate::worker::{Permit, Port};
+
+/// One version. Each has an executor to itself, which finishes its requests and goes once it is replaced.
+#[derive(Clone)]
+pub struct Language {
+    pub model: Arc<LanguageModel>,
+    pub(super) port: Arc<Port<TextExecutor>>,
+}
+
+impl Language {
+    pub fn submit(&self, submission: Submission, permit: Permit, waiting: Waiting) -> Result<Answers<Piece>> {
+        self.port.submit(permit, waiting, |replier| TextJob { submission, replier })
+    }
+}
+
+impl Registry {
+    /// `None` for a step program, and for a model or version that is not being served.
+    pub fn find_language(&self, name: &str, version: &str) -> Option<Language> {
+        self.model(name).ok()?.version(version).ok()?.language().cloned()
+    }
+
+    /// An empty name means the only language model.
+    pub fn language(&self, name: &str, version: &str) -> Result<Language> {
+        let model = if name.is_empty() { self.model(&self.only_language()?) } else { self.model(name) }?;
+        let step_program =
+            || invalid!("model {} is a step program, not a language model", quoted(&model.name));
+        model.version(version)?.language().cloned().ok_or_else(step_program)
+    }
+
+    pub fn admit_text(&self, language: &Language, request: &TextRequest) -> Result<Permit> {
+        let held_bytes = language.model.review(request)?;
+        if self.phase() == Phase::Draining {
+            return Err(Error::draining());
+        }
+        self.intake.admit(held_bytes)
+    }
+
+    fn only_language(&self) -> Result<String> {
+        if self.phase() == Phase::Loading {
+            return Err(Error::Unavailable("the server is still loading its models".into()));
+        }
+        let languages =
+            self.models().filter(|model| model.versions.values().filter_map(Version::language).count() > 0);
+        match &languages.map(|model| model.name.clone()).collect::<Vec<_>>()[..] {
+            [] => Err(Error::NotFound("the server has no language model".into())),
+            [only] => Ok(only.clone()),
+            names => {
+                let names: Vec<_> = names.iter().map(|name| quoted(name)).collect();
+                Err(invalid!("no model is named, and the server has several: {}", names.join(", ")))
+            }
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! Which tokens of which sequences a language model computes next, and in which pages of its cache.
+//!
+//! A sequence has known tokens and computed ones, and a step spends its budget on the gap between the
+//! two. A prompt, a token just sampled and the work lost to a preemption are all such gaps.
+//!
+//! Sequences stand in one line, by priority and then arrival. Pages go to the front of it: the first
+//! sequence can always take them from the rest, so it always finishes.
+
+mod pages;
+#[cfg(test)]
+mod simulator;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::ops::Range;
+use std::time::Instant;
+
+use pages::Pages;
+use slotmap::SlotMap;
+
+use super::{Rank, RequestKey};
+
+#[derive(Debug, Clone, Copy)]
+pub struct TokenLimits {
+    pub step_tokens: usize,
+    /// Sequences in a step. At most `step_tokens`, so that decoding rows always leave a prompt something.
+    pub step_rows: usize,
+    pub page_tokens: usize,
+    pub pages: usize,
+    /// Freed pages that stay cached even when keeping them means touching new memory.
+    pub idle_pages: usize,
+}
+
+impl TokenLimits {
+    pub fn cache_tokens(&self) -> usize {
+        self.pages * self.page_tokens
+    }
+}
+
+/// One sequence's part of a step.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Chunk {
+    pub key: RequestKey,
+    pub positions: Range<usize>,
+    /// It reaches the last known token, so its logits choose the next.
+    pub samples: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Overdue {
+    /// Its queue timeout passed before its first step.
+    Start,
+    /// It was paused, and its reader never caught up.
+    Reader,
+}
+
+/// What has happened since the counts were last taken.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct TokenCounts {
+    pub prompt_tokens: u64,
+    /// Prompt tokens that were found in the prefix cache.
+    pub cached_tokens: u64,
+    pub preemptions: u64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    /// Sequences that hold pages.
+    pub sequences: usize,
+    pub held_pages: usize,
+    /// Free pages that the prefix cache could still use.
+    pub idle_pages: usize,
+}
+
+/// A place in the line.
+type Place = (Rank, u64);
+
+struct Sequence<T> {
+    task: T,
+    place: Place,
+    tokens: Vec<u32>,
+    computed: usize,
+    pages: Vec<u32>,
+    /// Some of it has been computed, if only before a preemption.
+    begun: bool,
+    paused: bool,
+    deadline: Option<Instant>,
+}
+
+impl<T> Sequence<T> {
+    fn gap(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+}
+
+pub struct TokenScheduler<T> {
+    limits: TokenLimits,
+    sequences: SlotMap<RequestKey, Sequence<T>>,
+    /// Those that hold pages.
+    seated: BTreeMap<Place, RequestKey>,
+    /// Those that want pages. One that is paused and has lost its own is in neither line.
+    waiting: BTreeMap<Place, RequestKey>,
+    deadlines: BTreeSet<(Instant, RequestKey)>,
+    pages: Pages,
+    arrivals: u64,
+    counts: TokenCounts,
+}
+
+impl<T> TokenScheduler<T> {
+    pub fn new(limits: TokenLimits) -> Self {
+        assert!((1..=limits.step_tokens).contains(&limits.step_rows));
+        let (sequences, seated, waiting, deadlines, counts) = Default::default();
+        let pages = Pages::new(limits.pages, limits.idle_pages);
+        Self { limits, sequences, seated, waiting, deadlines, pages, arrivals: 0, counts }
+    }
+
+    /// The caller has refused a sequence that could outgrow [`TokenLimits::cache_tokens`].
+    pub fn submit(&mut self, prompt: Vec<u32>, rank: Rank, start_by: Option<Instant>, task: T) -> RequestKey {
+        assert!((1..=self.limits.cache_tokens()).contains(&prompt.len()), "a prompt fits the cache");
+        self.arrivals += 1;
+        let place = (rank, self.arrivals);
+        let key = self.sequences.insert(Sequence {
+            task,
+            place,
+            tokens: prompt,
+            computed: 0,
+            pages: Vec::new(),
+            begun: false,
+            paused: false,
+            deadline: None,
+        });
+        self.waiting.insert(place, key);
+        self.set_deadline(key, start_by);
+        key
+    }
+
+    /// The next step: a token for each decoding sequence, and prompts in the rest of the budget.
+    /// Nothing counts as computed until [`Self::commit`].
+    pub fn plan(&mut self) -> Vec<Chunk> {
+        self.grow_seated();
+        self.seat_waiting();
+        let mut rows: Vec<_> = self.runnable().take(self.limits.step_rows).collect();
+        rows.sort_by_key(|(_, sequence)| sequence.gap() > 1);
+        let mut budget = self.limits.step_tokens;
+        let chunks = rows.into_iter().map_while(|(key, sequence)| {
+            let (start, tokens) = (sequence.computed, sequence.gap().min(budget));
+            budget -= tokens;
+            (tokens > 0).then(|| Chunk {
+                key,
+                positions: start..start + tokens,
+                samples: tokens == sequence.gap(),
+            })
+        });
+        chunks.collect()
+    }
+
+    /// The chunk is in the cache. If it `samples`, the caller goes on to [`Self::push`] or [`Self::finish`].
+    pub fn commit(&mut self, Chunk { key, positions, .. }: &Chunk) {
+        let (sequence, size) = (&mut self.sequences[*key], self.limits.page_tokens);
+        sequence.computed = positions.end;
+        for index in positions.start / size..positions.end / size {
+            let (before, tokens) = (sequence.pages[..index].last(), &sequence.tokens[index * size..][..size]);
+            sequence.pages[index] = self.pages.publish(sequence.pages[index], before.copied(), tokens);
+        }
+        if !mem::replace(&mut sequence.begun, true) {
+            self.counts.prompt_tokens += sequence.tokens.len() as u64;
+            self.counts.cached_tokens += positions.start as u64;
+            self.set_deadline(*key, None);
+        }
+    }
+
+    pub fn push(&mut self, key: RequestKey, token: u32) {
+        let tokens = &mut self.sequences[key].tokens;
+        assert!(tokens.len() < self.limits.cache_tokens(), "a sequence fits the cache");
+        tokens.push(token);
+    }
+
+    /// Leaves a sequence that has just stepped out of steps. It keeps its pages until another needs them.
+    pub fn pause(&mut self, key: RequestKey, give_up: Instant) {
+        self.sequences[key].paused = true;
+        self.set_deadline(key, Some(give_up));
+    }
+
+    pub fn resume(&mut self, key: RequestKey) {
+        let sequence = &mut self.sequences[key];
+        if mem::take(&mut sequence.paused) {
+            if !self.seated.contains_key(&sequence.place) {
+                self.waiting.insert(sequence.place, key);
+            }
+            self.set_deadline(key, None);
+        }
+    }
+
+    /// The one way out, whatever the reason.
+    pub fn finish(&mut self, key: RequestKey) -> T {
+        self.set_deadline(key, None);
+        let sequence = self.sequences.remove(key).expect("a sequence finishes once");
+        self.seated.remove(&sequence.place);
+        self.waiting.remove(&sequence.place);
+        self.pages.release(&sequence.pages);
+        sequence.task
+    }
+
+    /// A sequence whose deadline has passed, for the caller to finish.
+    pub fn overdue(&self, now: Instant) -> Option<(RequestKey, Overdue)> {
+        let &(_, key) = self.deadlines.first().filter(|&&(due, _)| due <= now)?;
+        Some((key, if self.sequences[key].paused { Overdue::Reader } else { Overdue::Start }))
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|&(due, _)| due)
+    }
+
+    /// Whether [`Self::plan`] would return anything.
+    pub fn can_step(&self) -> bool {
+        !self.waiting.is_empty() || self.runnable().next().is_some()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.sequences.is_empty()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = RequestKey> {
+        self.sequences.keys()
+    }
+
+    pub fn get_mut(&mut self, key: RequestKey) -> Option<&mut T> {
+        self.sequences.get_mut(key).map(|sequence| &mut sequence.task)
+    }
+
+    /// The prompt, and all that was pushed after it.
+    pub fn tokens(&self, key: RequestKey) -> &[u32] {
+        &self.sequences[key].tokens
+    }
+
+    pub fn pages(&self, key: RequestKey) -> &[u32] {
+        &self.sequences[key].pages
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage { sequences: self.seated.len(), held_pages: self.pages.held(), idle_pages: self.pages.idle() }
+    }
+
+    pub fn take_counts(&mut self) -> TokenCounts {
+        mem::take(&mut self.counts)
+    }
+
+    /// Seated and not paused, in order.
+    fn runnable(&self) -> impl Iterator<Item = (RequestKey, &Sequence<T>)> {
+        self.seated.values().map(|&key| (key, &self.sequences[key])).filter(|(_, sequence)| !sequence.paused)
+    }
+
+    fn missing_pages(&self, sequence: &Sequence<T>) -> usize {
+        sequence.tokens.len().div_ceil(self.limits.page_tokens) - sequence.pages.len()
+    }
+
+    /// Finds a page for each sequence that has filled its last.
+    fn grow_seated(&mut self) {
+        loop {
+            let short = self.runnable().find(|(_, sequence)| self.missing_pages(sequence) > 0);
+            let Some((key, _)) = short else { return };
+            if !self.cover(key) {
+                self.preempt(key);
+            }
+        }
+    }
+
+    /// Seats a sequence only once this step can reach it, so that it finds the prompts before it cached.
+    fn seat_waiting(&mut self) {
+        while let Some((&place, &key)) = self.waiting.first_key_value() {
+            let ahead = self.runnable().take_while(|(_, sequence)| sequence.place < place);
+            let (rows, tokens) =
+                ahead.fold((0, 0), |(rows, tokens), (_, other)| (rows + 1, tokens + other.gap()));
+            if rows >= self.limits.step_rows || tokens >= self.limits.step_tokens {
+                return;
+            }
+            self.share_prefix(key);
+            if !self.cover(key) {
+                return self.vacate(key);
+            }
+            self.waiting.remove(&place);
+            self.seated.insert(place, key);
+        }
+    }
+
+    fn share_prefix(&mut self, key: RequestKey) {
+        let Sequence { tokens, pages, computed, .. } = &mut self.sequences[key];
+        // The last token is always computed, for its logits.
+        for tokens in tokens[..tokens.len() - 1].chunks_exact(self.limits.page_tokens) {
+            let Some(page) = self.pages.share(pages.last().copied(), tokens) else { return };
+            pages.push(page);
+            *computed += tokens.len();
+        }
+    }
+
+    /// Gives a sequence pages for all its known tokens, if need be those of the paused and of any behind it.
+    fn cover(&mut self, key: RequestKey) -> bool {
+        let (place, missing) = (self.sequences[key].place, self.missing_pages(&self.sequences[key]));
+        while self.pages.available() < missing {
+            let paused = self.seated.values().rfind(|&&other| self.sequences[other].paused);
+            let last = self.seated.last_key_value().filter(|&(&other, _)| other > place);
+            let Some(&victim) = paused.or(last.map(|(_, key)| key)) else { return false };
+            self.preempt(victim);
+        }
+        self.sequences[key].pages.extend((0..missing).map(|_| self.pages.take()));
+        true
+    }
+
+    /// Its full pages stay cached, so it recomputes only those that are reused before it is seated again.
+    fn preempt(&mut self, key: RequestKey) {
+        self.vacate(key);
+        let Sequence { place, paused, .. } = self.sequences[key];
+        self.seated.remove(&place);
+        if !paused {
+            self.waiting.insert(place, key);
+        }
+        self.counts.preemptions += 1;
+    }
+
+    fn vacate(&mut self, key: RequestKey) {
+        let sequence = &mut self.sequences[key];
+        self.pages.release(&mem::take(&mut sequence.pages));
+        sequence.computed = 0;
+    }
+
+    fn set_deadline(&mut self, key: RequestKey, deadline: Option<Instant>) {
+        if let Some(old) = mem::replace(&mut self.sequences[key].deadline, deadline) {
+            self.deadlines.remove(&(old, key));
+        }
+        self.deadlines.extend(deadline.map(|due| (due, key)));
+    }
+}

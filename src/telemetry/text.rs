@@ -1,0 +1,138 @@
+//! The metrics that only language models have. Their names are public: docs/text.md lists them.
+
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use super::metrics::{Histograms, Labels, add};
+use crate::schedule::{TokenCounts, TokenLimits, Usage};
+
+pub(super) struct TextFamilies {
+    first_token_seconds: Histograms,
+    token_gap_seconds: Histograms,
+    batch_tokens: Histograms,
+    prompt_tokens: Family<Labels, Counter>,
+    generated_tokens: Family<Labels, Counter>,
+    cached_tokens: Family<Labels, Counter>,
+    preemptions: Family<Labels, Counter>,
+    kv_used: Family<Labels, Gauge>,
+    kv_idle: Family<Labels, Gauge>,
+    kv_capacity: Family<Labels, Gauge>,
+}
+
+impl TextFamilies {
+    pub fn new(to: &mut Registry) -> Self {
+        let sizes = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 14)));
+        let seconds =
+            || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(5e-4, 2.0, 19)));
+        Self {
+            first_token_seconds: add(
+                to,
+                "time_to_first_token_seconds",
+                "Time from arrival to the first token",
+                seconds(),
+            ),
+            token_gap_seconds: add(
+                to,
+                "time_between_tokens_seconds",
+                "Time from one token to the next",
+                seconds(),
+            ),
+            batch_tokens: add(to, "batch_tokens", "Tokens computed in a step", sizes()),
+            prompt_tokens: add(to, "prompt_tokens", "Tokens in the prompts begun", Family::default()),
+            generated_tokens: add(to, "generated_tokens", "Tokens sampled", Family::default()),
+            cached_tokens: add(
+                to,
+                "prefix_hit_tokens",
+                "Prompt tokens found in the cache",
+                Family::default(),
+            ),
+            preemptions: add(to, "preemptions", "Times a sequence gave up its pages", Family::default()),
+            kv_used: add(to, "kv_used_tokens", "KV cache that sequences hold", Family::default()),
+            kv_idle: add(to, "kv_cached_tokens", "Free KV cache that holds a prefix", Family::default()),
+            kv_capacity: add(to, "kv_capacity_tokens", "The size of the KV cache", Family::default()),
+        }
+    }
+
+    pub fn of_model(&self, labels: &Labels, sequences_active: Gauge) -> TextMetrics {
+        let share =
+            |family: &Family<Labels, Gauge>| Share { gauge: family.get_or_create_owned(labels), own: 0 };
+        TextMetrics {
+            first_token_seconds: self.first_token_seconds.get_or_create_owned(labels),
+            token_gap_seconds: self.token_gap_seconds.get_or_create_owned(labels),
+            batch_tokens: self.batch_tokens.get_or_create_owned(labels),
+            prompt_tokens: self.prompt_tokens.get_or_create_owned(labels),
+            generated_tokens: self.generated_tokens.get_or_create_owned(labels),
+            cached_tokens: self.cached_tokens.get_or_create_owned(labels),
+            preemptions: self.preemptions.get_or_create_owned(labels),
+            sequences_active: Share { gauge: sequences_active, own: 0 },
+            kv_used: share(&self.kv_used),
+            kv_idle: share(&self.kv_idle),
+            kv_capacity: share(&self.kv_capacity),
+        }
+    }
+}
+
+/// One executor's metrics.
+pub struct TextMetrics {
+    first_token_seconds: Histogram,
+    token_gap_seconds: Histogram,
+    batch_tokens: Histogram,
+    prompt_tokens: Counter,
+    generated_tokens: Counter,
+    cached_tokens: Counter,
+    preemptions: Counter,
+    sequences_active: Share,
+    kv_used: Share,
+    kv_idle: Share,
+    kv_capacity: Share,
+}
+
+impl TextMetrics {
+    pub fn stepped(&self, tokens: usize) {
+        self.batch_tokens.observe(tokens as f64);
+    }
+
+    pub fn first_token(&self, since_arrival: Duration) {
+        self.generated_tokens.inc();
+        self.first_token_seconds.observe(since_arrival.as_secs_f64());
+    }
+
+    pub fn later_token(&self, since_previous: Duration) {
+        self.generated_tokens.inc();
+        self.token_gap_seconds.observe(since_previous.as_secs_f64());
+    }
+
+    pub fn publish(&mut self, limits: &TokenLimits, usage: Usage, counts: TokenCounts) {
+        self.prompt_tokens.inc_by(counts.prompt_tokens);
+        self.cached_tokens.inc_by(counts.cached_tokens);
+        self.preemptions.inc_by(counts.preemptions);
+        self.sequences_active.set(usage.sequences);
+        self.kv_used.set(usage.held_pages * limits.page_tokens);
+        self.kv_idle.set(usage.idle_pages * limits.page_tokens);
+        self.kv_capacity.set(limits.cache_tokens());
+    }
+}
+
+/// One executor's part of a gauge. Each version of a model has an executor, and so has each reload.
+struct Share {
+    gauge: Gauge,
+    own: i64,
+}
+
+impl Share {
+    fn set(&mut self, value: usize) {
+        self.gauge.inc_by(value as i64 - self.own);
+        self.own = value as i64;
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}

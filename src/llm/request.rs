@@ -63,8 +63,11 @@ impl TextRequest {
 }
 
 impl LanguageModel {
-    pub fn token_ids(&self, ids: impl Iterator<Item = i128>) -> Result<Vec<u32>> {
-        let last = self.vocab_size - 1;
+    pub fn token_ids(&self, ids: impl ExactSizeIterator<Item = i64>) -> Result<Vec<u32>> {
+        let (last, context) = (self.vocab_size - 1, self.context_tokens);
+        if ids.len() > context {
+            return Err(invalid!("the prompt has {} tokens, and the context holds {context}", ids.len()));
+        }
         let check = |(index, id)| {
             let known = u32::try_from(id).ok().filter(|&id| id as usize <= last);
             known.ok_or_else(|| invalid!("expected token ids from 0 to {last}, got {id} at index {index}"))
@@ -82,6 +85,14 @@ impl LanguageModel {
             return Err(invalid!(
                 "the prompt has {text_bytes} bytes, which is at least {} tokens, and the context holds {context}",
                 text_bytes.div_ceil(token_bytes)
+            ));
+        }
+        if let Prompt::Chat(messages) = prompt
+            && messages.len() > context
+        {
+            return Err(invalid!(
+                "the chat has {} messages, and the context holds {context} tokens",
+                messages.len()
             ));
         }
         let new_tokens = if request.open_ended { context } else { sampling.max_tokens.min(context) };
@@ -106,7 +117,7 @@ impl LanguageModel {
     pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<Submission> {
         let TextRequest { prompt, mut sampling, open_ended, echo, .. } = request;
         // A tokenizer may have added tokens that the model lacks.
-        let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i128::from));
+        let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i64::from));
         let (tokens, text) = match prompt {
             // Special tokens alone are no prompt, and whether there are any depends on the model.
             Prompt::Text(text) if text.is_empty() => (Vec::new(), None),

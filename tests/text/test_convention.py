@@ -144,6 +144,7 @@ BAD = {
     "too long": (inputs("a" * 2000), [2001, CONTEXT]),
     "too long with max_tokens": (inputs([1] * 1000, {"max_tokens": 25}), [1000, 25, 1025, CONTEXT]),
     "huge": (inputs("a" * (32 << 20)), [32 << 20, CONTEXT]),
+    "too many ids": (inputs([1] * 5000), [5000, CONTEXT]),
     "endless": (inputs("a", {"max_tokens": 2**31}), [2**31, CONTEXT]),
     "no prompt": (inputs(None, {}), ["neither"]),
     "two prompts": (inputs("a", input_ids=[1]), ["both"]),

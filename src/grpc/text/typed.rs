@@ -80,7 +80,7 @@ fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextReques
     let prompt = match message.input {
         Some(Input::Prompt(text)) => Prompt::Text(text),
         Some(Input::TokenIds(tokens)) => {
-            Prompt::Tokens(model.token_ids(tokens.ids.into_iter().map(i128::from))?)
+            Prompt::Tokens(model.token_ids(tokens.ids.into_iter().map(i64::from))?)
         }
         Some(Input::Chat(chat)) => Prompt::Chat(chat.messages.into_iter().map(turn).collect()),
         None => return Err(invalid!("expected one of `prompt`, `token_ids` and `chat`, got none")),

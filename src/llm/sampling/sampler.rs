@@ -75,14 +75,6 @@ impl Sampler {
         self.cumulative_logprob.map(|sum| sum as f32)
     }
 
-    /// False when the next token is just the largest logit's, so that a device can find it for [`Self::accept`].
-    pub fn needs_logits(&self) -> bool {
-        !self.is_greedy()
-            || self.penalties.is_some()
-            || self.cumulative_logprob.is_some()
-            || !self.masked_ids().is_empty()
-    }
-
     /// Overwrites `logits`. NaN counts as minus infinity; it fails, changing nothing, when no token is left.
     pub fn sample(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<Sample> {
         if self.cumulative_logprob.is_some() {
@@ -114,7 +106,7 @@ impl Sampler {
     }
 
     /// Records `token` as the next one.
-    pub fn accept(&mut self, token: u32) -> Sample {
+    pub(super) fn accept(&mut self, token: u32) -> Sample {
         self.generated_tokens += 1;
         if let Some(penalties) = &mut self.penalties {
             penalties.record(token);

@@ -132,14 +132,6 @@ fn logprobs_describe_the_raw_logits() {
 }
 
 #[test]
-fn plain_greedy_needs_no_logits() {
-    let greedy = || sampler(&json!({"temperature": 0}), 0, &[]);
-    assert!(!greedy().needs_logits() && greedy().cumulative_logprob().is_none());
-    assert!(greedy().with_cumulative_logprob(true).needs_logits());
-    assert!(sampler(&json!({"temperature": 0, "min_tokens": 1}), 0, &[]).needs_logits());
-}
-
-#[test]
 fn wild_logits_give_a_possible_token_or_an_error() {
     const WILD: [f32; 7] = [f32::NAN, f32::NEG_INFINITY, f32::INFINITY, f32::MAX, f32::MIN, 0.0, -0.0];
     for seed in 0..3000 {

@@ -64,7 +64,8 @@ pub fn read(
     let prompt = match (inputs.text("text_input")?, inputs.0.get("input_ids")) {
         (Some(text), None) => Prompt::Text(text.to_owned()),
         (None, Some(ids)) => {
-            let ids = model.token_ids(ids.numbers().filter_map(|id| id.to_whole()));
+            let ids =
+                model.token_ids(ids.data().as_chunks().0.iter().map(|&id| i32::from_le_bytes(id).into()));
             Prompt::Tokens(ids.map_err(|error| error.about("input `input_ids`"))?)
         }
         (text, _) => {

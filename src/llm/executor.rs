@@ -98,7 +98,10 @@ impl Executor for TextExecutor {
         self.publish();
         for (chunk, piece) in chunks.iter().zip(pieces) {
             match piece {
-                Some(Ok(piece)) => self.emit(chunk.key, piece, context.now),
+                Some(Ok(piece)) => {
+                    self.emit(chunk.key, piece, context.now);
+                    context.traffic_at = context.now;
+                }
                 Some(Err(error)) => self.finish(chunk.key, Err(error), context.now),
                 None => {}
             }

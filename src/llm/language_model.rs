@@ -36,6 +36,11 @@ pub fn is_language_model(folder: &Path) -> bool {
 }
 
 impl LanguageModel {
+    /// Refuses an architecture or option that isn't supported, before its weights are downloaded.
+    pub fn check_config(folder: &Path) -> Result<()> {
+        Model::check_config(folder).map_err(|error| invalid!("{error}"))
+    }
+
     /// Runs steps on the calling thread. Its cache leaves room for `sharers` models, itself among them.
     pub fn load(
         (name, number): (&str, u64),

@@ -94,6 +94,11 @@ pub struct Model {
 }
 
 impl Model {
+    /// The part of [`Model::open`] that needs only `config.json`.
+    pub fn check_config(folder: &Path) -> Result<(), ModelError> {
+        families::describe(&Config::read(&folder.join("config.json"))?).map(drop)
+    }
+
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let (architecture, layout) = families::describe(&Config::read(&folder.join("config.json"))?)?;
         let checkpoint = Checkpoint::open(folder)?;

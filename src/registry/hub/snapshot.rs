@@ -12,6 +12,7 @@ use super::download::{Download, disk};
 use super::name::{is_commit, is_plain_path};
 use super::settings::Settings;
 use crate::api::{Error, Result, invalid, quoted};
+use crate::llm::{LanguageModel, is_language_model};
 
 const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
@@ -85,6 +86,9 @@ fn download(model: &HubModel, cache: &Cache, settings: &Settings) -> Result<Path
 fn gather(folder: &Path, obtain: impl Fn(&str) -> Result<bool>) -> Result<()> {
     if !obtain(CONFIG)? {
         return Err(no_config());
+    }
+    if is_language_model(folder) {
+        LanguageModel::check_config(folder)?;
     }
     if !obtain(TOKENIZER)? {
         return Err(invalid!("it has no {TOKENIZER}, and other tokenizer formats are not supported"));

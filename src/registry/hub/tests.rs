@@ -211,3 +211,11 @@ fn refusals_name_their_cause() {
         fixture.assert_fails_with(cause);
     }
 }
+
+#[test]
+fn an_unsupported_architecture_is_refused_before_its_weights_are_fetched() {
+    let fixture = Fixture::new();
+    fixture.hub().files.insert("config.json", r#"{"model_type": "mamba"}"#.into());
+    fixture.assert_fails_with("mamba is not supported");
+    assert_eq!(fixture.requests_with("model.safetensors"), 0);
+}

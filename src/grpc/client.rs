@@ -17,8 +17,8 @@ use super::proto::inference::{
 use super::proto::v1::admin_service_client::AdminServiceClient;
 use super::proto::v1::generation_service_client::GenerationServiceClient;
 use super::proto::v1::{GenerateRequest, GenerateResponse, StatusRequest, StatusResponse};
-use super::{Address, decode, encode, health};
-use crate::api::{DType, Request, SequenceId, Tensor, TensorInfo};
+use super::{Address, decode, encode, health, text};
+use crate::api::{DType, Request, SequenceId, Tensor, TensorInfo, invalid, quoted};
 
 pub use tonic::{Code, Status};
 
@@ -78,20 +78,19 @@ impl Client {
         Ok(names)
     }
 
-    /// The inputs that a client must send.
+    /// The inputs that a client must send to a step model.
     pub async fn inputs(&self, to: &Destination) -> Result<Vec<TensorInfo>, Status> {
         let request = ModelMetadataRequest { name: to.model.clone(), version: to.version.clone() };
-        let inputs = self
-            .inference()
-            .model_metadata(request)
-            .await?
-            .into_inner()
-            .inputs
-            .into_iter()
-            .filter_map(|input| {
-                let dims = input.shape.get(1..).unwrap_or_default().to_vec();
-                Some(TensorInfo { dtype: DType::from_wire_name(&input.datatype)?, name: input.name, dims })
-            });
+        let metadata = self.inference().model_metadata(request).await?.into_inner();
+        if metadata.platform == text::PLATFORM {
+            return Err(
+                invalid!("{} is a language model; use `stepserve generate`", quoted(&to.model)).into()
+            );
+        }
+        let inputs = metadata.inputs.into_iter().filter_map(|input| {
+            let dims = input.shape.get(1..).unwrap_or_default().to_vec();
+            Some(TensorInfo { dtype: DType::from_wire_name(&input.datatype)?, name: input.name, dims })
+        });
         Ok(inputs.collect())
     }
 

@@ -10,7 +10,7 @@ use crate::api::{Result, invalid};
 use crate::schedule::TokenLimits;
 use crate::torch::Device;
 
-/// A CPU is as fast with these as with more, and they bound the pause that a prompt causes in a stream.
+/// Larger steps gain a CPU only a few percent, and lengthen the pause that a prompt causes in a stream.
 const CPU_STEP_TOKENS: usize = 256;
 const GPU_STEP_TOKENS: usize = 2048;
 const MAX_STEP_ROWS: usize = 256;

@@ -136,3 +136,8 @@ def test_the_command_exits_with_2_on_bad_input(server, args, phrase):
     result = run("generate", *args, "--target", server.target)
     assert (result.returncode, result.stdout) == (2, "")
     assert phrase in result.stderr
+
+
+def test_infer_points_to_generate(server):
+    result = run("infer", "random", "-i", "input_ids=[1]", "--target", server.target)
+    assert (result.returncode, "stepserve generate" in result.stderr) == (2, True)

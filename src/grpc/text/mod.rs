@@ -4,5 +4,5 @@ mod generation;
 mod triton;
 mod typed;
 
-pub use triton::{TextCall, info};
+pub use triton::{PLATFORM, TextCall, info};
 pub use typed::Generator;

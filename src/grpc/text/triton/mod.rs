@@ -15,13 +15,15 @@ use crate::grpc::proto::inference::ModelInferRequest;
 use crate::registry::{Language, Registry};
 use outputs::{Gathered, Wanted};
 
+pub const PLATFORM: &str = "huggingface_safetensors";
+
 /// A tensor's name, type and one dimension.
 type Spec = (&'static str, DType, i64);
 
 pub fn info() -> ModelInfo {
     let tensor = |(name, dtype, size): Spec| TensorInfo { name: name.into(), dtype, dims: vec![size] };
     ModelInfo {
-        platform: "huggingface_safetensors",
+        platform: PLATFORM,
         max_batch: 0,
         inputs: inputs::SPECS.map(tensor).into(),
         outputs: outputs::SPECS.map(tensor).into(),

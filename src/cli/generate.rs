@@ -142,6 +142,7 @@ fn statistics(last: &GenerateResponse, sent: Instant, first_token: Instant) -> S
     let wait = (first_token - sent).as_millis();
     let pace = f64::from(generated_tokens.saturating_sub(1)) / first_token.elapsed().as_secs_f64();
     format!(
-        "{prompt_tokens} tokens in, {generated_tokens} out ({reason}); the first after {wait} ms, then {pace:.1} a second; seed {seed}"
+        "{prompt_tokens} tokens in, {generated_tokens} out ({reason}); \
+         the first after {wait} ms, then {pace:.1} a second; seed {seed}"
     )
 }

@@ -83,7 +83,8 @@ impl LanguageModel {
         let text_bytes = prompt.text_bytes();
         if text_bytes > context * token_bytes {
             return Err(invalid!(
-                "the prompt has {text_bytes} bytes, which is at least {} tokens, and the context holds {context}",
+                "the prompt has {text_bytes} bytes, which is at least {} tokens, \
+                 and the context holds {context}",
                 text_bytes.div_ceil(token_bytes)
             ));
         }
@@ -101,7 +102,8 @@ impl LanguageModel {
         let message_bytes = if request.streams { piece_bytes } else { new_tokens * piece_bytes + text_bytes };
         if message_bytes > self.settings.max_message_bytes {
             return Err(Error::TooLarge(format!(
-                "a response could reach {}, and --max-message is {}; stream it, or lower `max_tokens` or `logprobs`",
+                "a response could reach {}, and --max-message is {}; \
+                 stream it, or lower `max_tokens` or `logprobs`",
                 show_size(message_bytes),
                 show_size(self.settings.max_message_bytes)
             )));

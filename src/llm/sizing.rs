@@ -95,8 +95,8 @@ impl TextSettings {
         };
         if pages > room_pages {
             return Err(invalid!(
-                "it needs {} for weights, {} for a step and {} for a KV cache of {} tokens, and --memory has {} \
-                 free; raise --memory, or lower --kv-tokens or --step-tokens",
+                "it needs {} for weights, {} for a step and {} for a KV cache of {} tokens, \
+                 and --memory has {} free; raise --memory, or lower --kv-tokens or --step-tokens",
                 show_size(weight_bytes),
                 show_size(scratch_bytes),
                 show_size(pages.saturating_mul(page_bytes)),

@@ -82,8 +82,8 @@ impl Roots {
                 found.extend(inner.into_iter().filter(|folder| is_model(folder)).map(Source::Folder));
             } else {
                 return Err(invalid!(
-                    "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, in it or in its folders; \
-                     make a model folder with stepserve.export",
+                    "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, in it or in \
+                     its folders; make a model folder with stepserve.export",
                     path.display()
                 ));
             }

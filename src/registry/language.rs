@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Phase, Registry, Version};
+use super::{Phase, Registry};
 use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::{LanguageModel, Piece, Submission, TextExecutor, TextJob, TextRequest};
 use crate::telemetry::Waiting;
@@ -48,8 +48,7 @@ impl Registry {
         if self.phase() == Phase::Loading {
             return Err(Error::Unavailable("the server is still loading its models".into()));
         }
-        let languages =
-            self.models().filter(|model| model.versions.values().filter_map(Version::language).count() > 0);
+        let languages = self.models().filter(|model| model.is_language());
         match &languages.map(|model| model.name.clone()).collect::<Vec<_>>()[..] {
             [] => Err(Error::NotFound("the server has no language model".into())),
             [only] => Ok(only.clone()),

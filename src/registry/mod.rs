@@ -215,7 +215,7 @@ impl Registry {
 
     /// A language model takes all its memory as it loads. Every other model still has some to take.
     fn others_needing_room(&self, name: &str) -> usize {
-        let settled = |entry: &Entry| matches!(entry, Entry::Ready(model) if model.versions.values().all(|version| version.language().is_some()));
+        let settled = |entry: &Entry| matches!(entry, Entry::Ready(model) if model.is_language());
         self.entries.read().iter().filter(|&(other, entry)| other != name && !settled(entry)).count()
     }
 

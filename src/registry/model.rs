@@ -71,6 +71,11 @@ impl Model {
         })
     }
 
+    /// Going by its newest version.
+    pub(super) fn is_language(&self) -> bool {
+        self.version("").is_ok_and(|version| version.language().is_some())
+    }
+
     pub(super) fn submit(&self, incoming: Incoming, intake: &Arc<Intake>, draining: bool) -> Result<Answers> {
         let Incoming { version, sequence, request } = incoming;
         let (pinned, Version::Program(version, port)) = (!version.is_empty(), self.version(&version)?) else {

@@ -1,4 +1,4 @@
-//! Random traffic through a cramped scheduler, with a pretend cache that notes what each slot was computed from.
+//! Random traffic through a cramped scheduler, with a pretend cache that notes where each slot came from.
 
 use std::collections::HashMap;
 use std::num::NonZeroU64;

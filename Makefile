@@ -37,6 +37,7 @@ lint: libtorch $(VENV)/.tests
 
 bench: build $(VENV)/.tests
 	$(PY) benches/steps.py
+	$(PY) benches/text.py
 
 # .cargo/config.toml points cargo at this link.
 libtorch: $(if $(LIBTORCH),,$(if $(PYTHON),,$(VENV)/.torch))

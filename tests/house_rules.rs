@@ -8,9 +8,11 @@ const LAYERS: &[&[&str]] = &[
     &["api"],
     &["schedule"],
     &["torch"],
+    &["kernels"],
+    &["text"],
     &["telemetry"],
     &["worker"],
-    &["program"],
+    &["program", "llm"],
     &["registry"],
     &["grpc"],
     &["cli"],
@@ -18,9 +20,13 @@ const LAYERS: &[&[&str]] = &[
 
 /// A word, and the only modules that may use it.
 const CONFINED: &[(&str, &[&str])] = &[
-    ("unsafe", &["torch"]),
+    ("unsafe", &["torch", "kernels"]),
     ("torch_sys::", &["torch"]),
-    ("tch::", &["torch", "program"]),
+    ("tch::", &["torch", "program", "llm"]),
+    ("std::arch::", &["kernels"]),
+    ("tokenizers::", &["text"]),
+    ("minijinja::", &["text"]),
+    ("ureq::", &["registry"]),
     ("crossbeam_channel::", &["worker"]),
     ("prometheus_client::", &["telemetry"]),
     ("tonic::", &["grpc"]),

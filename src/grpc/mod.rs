@@ -14,6 +14,7 @@ mod inference;
 mod server;
 mod status;
 mod stream;
+mod text;
 
 pub use server::{Address, Listener, Options, serve, serve_metrics};
 

@@ -4,12 +4,15 @@
 //! the model folder. ARCHITECTURE.md maps the modules.
 
 mod api;
+mod audit;
 mod cli;
 mod grpc;
 mod kernels;
 mod llm;
 mod program;
+mod recording;
 mod registry;
+mod replay;
 mod schedule;
 mod telemetry;
 mod text;

@@ -14,7 +14,9 @@ const LAYERS: &[&[&str]] = &[
     &["worker"],
     &["program", "llm"],
     &["registry"],
+    &["recording"],
     &["grpc"],
+    &["replay", "audit"],
     &["cli"],
 ];
 
@@ -22,7 +24,7 @@ const LAYERS: &[&[&str]] = &[
 const CONFINED: &[(&str, &[&str])] = &[
     ("unsafe", &["torch", "kernels"]),
     ("torch_sys::", &["torch"]),
-    ("tch::", &["torch", "program", "llm"]),
+    ("tch::", &["torch", "program", "llm", "audit"]),
     ("std::arch::", &["kernels"]),
     ("tokenizers::", &["text"]),
     ("minijinja::", &["text"]),
@@ -30,7 +32,8 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("crossbeam_channel::", &["worker"]),
     ("prometheus_client::", &["telemetry"]),
     ("tonic::", &["grpc"]),
-    ("tokio::", &["grpc", "cli"]),
+    ("mcap::", &["recording"]),
+    ("tokio::", &["grpc", "replay", "cli"]),
     ("clap::", &["cli"]),
 ];
 

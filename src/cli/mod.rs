@@ -1,17 +1,23 @@
 //! The command line: one file for each subcommand.
 
+mod check;
+mod completions;
 mod generate;
 mod health;
 mod host;
 mod infer;
 mod lifecycle;
+mod replay;
 mod serve;
 mod status;
+mod target;
+mod trim;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
+use target::Target;
 
 use crate::api::Error;
-use crate::grpc::Address;
+
 use crate::grpc::client::{Code, Status};
 
 /// Serves autoregressive PyTorch models over gRPC: it runs their loop, batched at every step, in flat memory.
@@ -28,15 +34,12 @@ enum Command {
     Serve(serve::Serve),
     Infer(infer::Infer),
     Generate(generate::Generate),
+    Check(check::Check),
+    Replay(replay::Replay),
     Status(status::Status),
     Health(health::Health),
-}
-
-#[derive(Args)]
-struct Target {
-    /// The server's address: HOST:PORT or unix:PATH
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", env = "STEPSERVE_TARGET")]
-    target: Address,
+    Trim(trim::Trim),
+    Completions(completions::Completions),
 }
 
 /// Why a command did not succeed.
@@ -69,6 +72,10 @@ pub fn main() -> ! {
         Command::Serve(command) => command.run(),
         Command::Infer(command) => block_on(command.run()),
         Command::Generate(command) => block_on(command.run()),
+        Command::Check(command) => command.run(),
+        Command::Replay(command) => command.run(),
+        Command::Trim(command) => block_on(command.run()),
+        Command::Completions(command) => command.run(),
         Command::Status(command) => block_on(command.run()),
         Command::Health(command) => block_on(command.run()),
     };

@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::{Failure, Target, print};
 use crate::api::units::show_size;
-use crate::grpc::client::Client;
+
 use crate::grpc::proto::v1::StatusResponse;
 
 /// Show a running server's queues and memory
@@ -21,7 +21,7 @@ pub struct Status {
 
 impl Status {
     pub async fn run(self) -> Result<(), Failure> {
-        let status = Client::connect(&self.target.target).await?.status().await?;
+        let status = self.target.connect().await?.status().await?;
         let text = if self.json { format!("{:#}\n", serde_json::json!(status)) } else { report(&status) };
         print(text.as_bytes()).map(drop)
     }

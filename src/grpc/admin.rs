@@ -8,7 +8,13 @@ use super::proto::v1::admin_service_server::AdminService;
 use super::proto::v1::{DeviceStatus, ModelStatus, StatusRequest, StatusResponse};
 use crate::registry::{Phase, Registry};
 
-pub struct Admin(pub Arc<Registry>);
+pub struct Admin(Arc<Registry>);
+
+impl Admin {
+    pub fn new(registry: Arc<Registry>, _options: &super::Options) -> Self {
+        Self(registry)
+    }
+}
 
 #[tonic::async_trait]
 impl AdminService for Admin {

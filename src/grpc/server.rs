@@ -165,7 +165,7 @@ fn routes(registry: Arc<Registry>, options: Options) -> Routes {
     };
     Routes::new(inference)
         .add_service(generation)
-        .add_service(AdminServiceServer::new(Admin(registry)))
+        .add_service(AdminServiceServer::new(Admin::new(registry, &options)))
         .add_service(HealthServer::new(health))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with the server"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with the server"))

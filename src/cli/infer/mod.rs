@@ -103,7 +103,7 @@ impl Infer {
         };
         let delivery = if self.stream { Delivery::Stream } else { Delivery::Unary };
 
-        let client = Client::connect(&self.target.target).await?;
+        let client = self.target.connect().await?;
         let to = Destination {
             model: match self.model {
                 Some(name) => name,

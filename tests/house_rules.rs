@@ -28,12 +28,13 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("std::arch::", &["kernels"]),
     ("tokenizers::", &["text"]),
     ("minijinja::", &["text"]),
-    ("ureq::", &["registry"]),
+    ("ureq::", &["telemetry", "registry"]),
     ("crossbeam_channel::", &["worker"]),
     ("prometheus_client::", &["telemetry"]),
+    ("opentelemetry::", &["telemetry"]),
     ("tonic::", &["grpc"]),
     ("mcap::", &["recording"]),
-    ("tokio::", &["grpc", "replay", "cli"]),
+    ("tokio::", &["telemetry", "grpc", "replay", "cli"]),
     ("clap::", &["cli"]),
 ];
 

@@ -6,7 +6,6 @@ use std::time::Instant;
 use clap::Args;
 
 use super::{Failure, Target, print};
-use crate::grpc::client::Client;
 use crate::grpc::proto::v1::generate_request::Input;
 use crate::grpc::proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 

@@ -6,7 +6,6 @@ use clap::Args;
 
 use super::{Failure, Target, print};
 use crate::api::units::parse_duration;
-use crate::grpc::client::Client;
 
 /// Exit with 0 if a server is ready and 1 if not, as an exec probe needs
 #[derive(Args)]
@@ -24,11 +23,11 @@ pub struct Health {
 impl Health {
     pub async fn run(self) -> Result<(), Failure> {
         let (address, state) = (&self.target.target, if self.live { "live" } else { "ready" });
-        let check = async { Client::connect(address).await?.is_healthy(self.live).await };
+        let check = async { Ok(self.target.connect().await?.is_healthy(self.live).await?) };
         match tokio::time::timeout(self.timeout, check).await {
             Ok(Ok(true)) => print(format!("{state}\n").as_bytes()).map(drop),
             Ok(Ok(false)) => Err(Failure::Job(format!("the server at {address} is not {state}"))),
-            Ok(Err(status)) => Err(Failure::Job(status.message().to_owned())),
+            Ok(Err(failure)) => Err(failure),
             Err(_) => {
                 Err(Failure::Job(format!("the server at {address} did not answer within {:?}", self.timeout)))
             }

@@ -11,13 +11,15 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
 use crate::grpc::{self, Address, Listener, Options};
-use crate::registry::{Phase, Registry};
+use crate::registry::{Phase, Registry, Watcher};
 use crate::worker::Fatal;
 
 /// The end of a drain that is kept for failing what is left, so that clients hear why.
 const FAREWELL: Duration = Duration::from_millis(250);
 /// After a drain that emptied the server, how long clients get to take what is in transit.
 const LINGER: Duration = Duration::from_secs(3);
+
+const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
 
 type WorkerExit = oneshot::Receiver<Result<(), Fatal>>;
 
@@ -27,6 +29,8 @@ pub struct Lifecycle {
     pub listen: Vec<Address>,
     pub metrics: Address,
     pub drain_timeout: Duration,
+    /// How often to look at the model folders, if at all.
+    pub watch: Option<Duration>,
 }
 
 impl Lifecycle {
@@ -37,7 +41,7 @@ impl Lifecycle {
         for address in &self.listen {
             let mut closing = closing.clone();
             let listener = bind(address, "--listen", "listening").await?;
-            servers.spawn(grpc::serve(listener, self.registry.clone(), self.options, async move {
+            servers.spawn(grpc::serve(listener, self.registry.clone(), self.options.clone(), async move {
                 _ = closing.changed().await
             }));
         }
@@ -45,6 +49,11 @@ impl Lifecycle {
             bind(&self.metrics, "--metrics", "serving metrics").await?,
             self.registry.clone(),
         ));
+
+        if !self.options.credentials.is_open() {
+            let credentials = self.options.credentials.clone();
+            tokio::spawn(repeat(REFRESH_CREDENTIALS, move || credentials.refresh()));
+        }
 
         let outcome = self.supervise(&mut worker_exit).await;
         let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAREWELL);
@@ -70,6 +79,7 @@ impl Lifecycle {
             |kind| signal(kind).map_err(|error| Failure::Job(format!("cannot handle signals: {error}")));
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let mut watcher = self.watch.map(|_| Watcher::new(&self.registry)).transpose()?;
         let registry = self.registry.clone();
         let mut loading = pin!(spawn_blocking(move || registry.load_all()));
         let mut drain_by = None;
@@ -80,6 +90,9 @@ impl Lifecycle {
                     loaded.map_err(|error| Failure::Job(error.to_string()))??;
                     self.registry.set_phase(Phase::Ready);
                     tracing::info!("ready");
+                    if let Some((interval, watcher)) = self.watch.zip(watcher.take()) {
+                        self.follow(watcher, interval);
+                    }
                 }
                 exit = &mut *worker_exit => {
                     let cause = exit.ok().and_then(Result::err).map_or("it stopped unasked".into(), |fatal| fatal.to_string());
@@ -100,6 +113,28 @@ impl Lifecycle {
                 }
             }
         }
+    }
+
+    fn follow(&self, mut watcher: Watcher, interval: Duration) {
+        let registry = self.registry.clone();
+        tokio::spawn(repeat(interval, move || {
+            if registry.phase() == Phase::Ready {
+                watcher.look(&registry);
+            }
+        }));
+    }
+}
+
+/// Runs a job that blocks, again and again, with a pause before each run.
+async fn repeat(pause: Duration, mut job: impl FnMut() + Send + 'static) {
+    loop {
+        sleep(pause).await;
+        let run = spawn_blocking(move || {
+            job();
+            job
+        });
+        let Ok(returned) = run.await else { return };
+        job = returned;
     }
 }
 

@@ -68,6 +68,9 @@ impl From<Status> for Failure {
 
 /// Runs the command that the process's arguments name, and exits.
 pub fn main() -> ! {
+    #[allow(deprecated, reason = "the post-quantum provider needs a long C build")]
+    let tls_provider = rustls::crypto::ring::default_provider();
+    _ = tls_provider.install_default();
     let outcome = match Cli::parse().command {
         Command::Serve(command) => command.run(),
         Command::Infer(command) => block_on(command.run()),

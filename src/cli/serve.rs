@@ -11,9 +11,10 @@ use tracing::level_filters::LevelFilter;
 
 use super::host::Host;
 use super::lifecycle::Lifecycle;
+use super::target::SECURITY;
 use super::{Failure, block_on_threads};
 use crate::api::units::{parse_duration, parse_size, show_size};
-use crate::grpc::{Address, Options};
+use crate::grpc::{Address, CredentialFiles, Credentials, Options};
 use crate::llm::{BackendChoice, TextSettings};
 use crate::program::Site;
 use crate::registry::{Registry, Roots};
@@ -72,7 +73,13 @@ pub struct Serve {
     /// Fail the liveness probe once a single step has taken this long
     #[arg(long, env = "STEPSERVE_STUCK_AFTER", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
     stuck_after: Duration,
-    /// Let clients load and unload models
+    /// Follow the model folders: load, reload and unload as they change
+    #[arg(long, env = "STEPSERVE_WATCH", value_parser = BoolishValueParser::new())]
+    watch: bool,
+    /// How often --watch looks. It acts on a folder once two looks agree
+    #[arg(long, env = "STEPSERVE_WATCH_INTERVAL", value_name = "DURATION", default_value = "1s", value_parser = parse_duration)]
+    watch_interval: Duration,
+    /// Let clients load and unload models, and trim memory
     #[arg(long, env = "STEPSERVE_ADMIN", value_parser = BoolishValueParser::new())]
     admin: bool,
     /// How to write the log, which goes to standard error
@@ -83,6 +90,25 @@ pub struct Serve {
     log_level: LevelFilter,
     #[command(flatten)]
     text: TextFlags,
+    #[command(flatten)]
+    security: SecurityFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = SECURITY)]
+struct SecurityFlags {
+    /// Serve TLS with this certificate chain, in PEM. These files are read again when they change
+    #[arg(long, env = "STEPSERVE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, env = "STEPSERVE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Demand a client certificate from this authority, in PEM
+    #[arg(long, env = "STEPSERVE_TLS_CLIENT_CA", value_name = "FILE", requires = "tls_cert")]
+    tls_client_ca: Option<PathBuf>,
+    /// Demand one of this file's lines as a bearer token
+    #[arg(long, env = "STEPSERVE_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -119,7 +145,13 @@ fn log_levels() -> impl TypedValueParser<Value = LevelFilter> {
 
 impl Serve {
     pub fn run(self) -> Result<(), Failure> {
-        logging::start(matches!(self.log_format, LogFormat::Json), self.log_level);
+        let _traces = logging::start(matches!(self.log_format, LogFormat::Json), self.log_level)?;
+        let SecurityFlags { tls_cert, tls_key, tls_client_ca, token_file } = self.security;
+        let credentials = Credentials::load(CredentialFiles {
+            identity: tls_cert.zip(tls_key),
+            client_authority: tls_client_ca,
+            tokens: token_file,
+        })?;
         let host = Host::detect();
         let threads = self.threads.map_or(host.cpus, usize::from);
         // The remaining quarter is for libtorch's code, compiled weights and the transport.
@@ -148,7 +180,7 @@ impl Serve {
         let intake = Intake::new(self.max_queue.unwrap_or(queue_share));
         let lifecycle = Lifecycle {
             registry: Arc::new(Registry::new(
-                Roots::new(self.models, self.name),
+                Roots::new(self.models, self.name).may_be_empty(self.watch),
                 site,
                 text,
                 worker,
@@ -158,10 +190,12 @@ impl Serve {
                 max_message_bytes: self.max_message,
                 admin: self.admin,
                 stuck_after: self.stuck_after,
+                credentials: Arc::new(credentials),
             },
             listen: self.listen,
             metrics: self.metrics,
             drain_timeout: self.drain_timeout,
+            watch: self.watch.then_some(self.watch_interval),
         };
         // One thread moves more requests than a few cores can step, and hands none over to another.
         block_on_threads((host.cpus / 4).clamp(1, 8), lifecycle.run(worker_exit))

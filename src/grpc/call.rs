@@ -4,12 +4,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use tokio::time::{Sleep, sleep};
-use tonic::metadata::MetadataMap;
+
 use tracing::Span;
 
 use super::decode::{self, Envelope};
 use super::proto::inference::ModelInferRequest;
 use super::text::TextCall;
+use super::trace::{self, Trace};
 use crate::api::{Delivery, Error, Event, Result, SequenceId, quoted};
 use crate::registry::Registry;
 use crate::worker::reply::Answers;
@@ -70,9 +71,9 @@ impl Call {
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
         let event = ready!(self.poll_worker(context));
         match &event {
-            Ok(message) if message.last => tracing::debug!(parent: &self.span, "request succeeded"),
+            Ok(message) if message.last => trace::succeeded(&self.span),
             Ok(_) => {}
-            Err(error) => tracing::debug!(parent: &self.span, %error, "request failed"),
+            Err(error) => trace::failed(&self.span, error),
         }
         // tritonclient hands its caller the text of a stream's error, and nothing else.
         let id = &self.envelope.id;
@@ -96,35 +97,5 @@ impl Call {
             return Poll::Ready(Err(Error::timed_out().about_any(self.sequence.as_ref())));
         }
         event
-    }
-}
-
-/// A call's W3C `traceparent` header, which ties its log lines to the caller's trace.
-pub struct Trace(Option<String>);
-
-impl Trace {
-    pub fn of(headers: &MetadataMap) -> Self {
-        Self(headers.get("traceparent").and_then(|value| value.to_str().ok()).map(str::to_owned))
-    }
-
-    pub fn span(&self, model: &str, id: &str) -> Span {
-        tracing::debug_span!(
-            "request",
-            model,
-            id,
-            trace_id = self.ids().map(|(trace_id, _)| trace_id),
-            parent_id = self.ids().map(|(_, parent_id)| parent_id),
-        )
-    }
-
-    /// A malformed header is ignored, as the standard asks.
-    fn ids(&self) -> Option<(&str, &str)> {
-        let mut fields = self.0.as_deref()?.split('-').skip(1);
-        let mut id = |digits| {
-            fields
-                .next()
-                .filter(|id| id.len() == digits && u128::from_str_radix(id, 16).is_ok_and(|id| id > 0))
-        };
-        Some((id(32)?, id(16)?))
     }
 }

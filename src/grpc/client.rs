@@ -1,13 +1,12 @@
 //! The client side, for the command line. It speaks to any server of the protocol.
 
-use std::time::Duration;
-
 use tonic::Streaming;
-use tonic::transport::{Channel, Endpoint};
+
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+use super::dial::{Access, Channel, dial};
 use super::proto::inference::grpc_inference_service_client::GrpcInferenceServiceClient;
 use super::proto::inference::infer_parameter::ParameterChoice as Choice;
 use super::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
@@ -21,8 +20,6 @@ use super::{Address, decode, encode, health, text};
 use crate::api::{DType, Request, SequenceId, Tensor, TensorInfo, invalid, quoted};
 
 pub use tonic::{Code, Status};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One response, as a client reads it.
 pub struct Reply {
@@ -44,21 +41,8 @@ pub struct Client {
 }
 
 impl Client {
-    pub async fn connect(address: &Address) -> Result<Self, Status> {
-        let uri = match address {
-            Address::Tcp(address) => format!("http://{address}"),
-            Address::Unix(_) => address.to_string(),
-        };
-        let unreachable = |error: tonic::transport::Error| {
-            let cause =
-                std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
-            Status::unavailable(format!(
-                "cannot reach a server at {address}: {}; check --target",
-                cause.unwrap_or(&error)
-            ))
-        };
-        let endpoint = Endpoint::from_shared(uri).map_err(unreachable)?.connect_timeout(CONNECT_TIMEOUT);
-        Ok(Self { channel: endpoint.connect().await.map_err(unreachable)? })
+    pub async fn connect(address: &Address, access: &Access) -> Result<Self, Status> {
+        Ok(Self { channel: dial(address, access).await? })
     }
 
     pub async fn is_healthy(&self, liveness: bool) -> Result<bool, Status> {

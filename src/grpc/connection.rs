@@ -2,42 +2,83 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustls::ServerConfig;
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::TlsAcceptor;
 use tonic::transport::server::Connected;
 
 use super::authority::Place;
 
 /// Finds clients whose machine vanished, which would otherwise keep their unread answers for ever.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The first byte of a TLS connection. HTTP/2 begins with a letter.
+const TLS_HANDSHAKE: u8 = 0x16;
 
-pub struct Connection<S> {
-    stream: S,
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
+
+pub struct Connection {
+    stream: Box<dyn Socket>,
     authority: Option<Place>,
+    peer: Peer,
 }
 
-/// tonic leaves the options of sockets that it did not accept alone.
-pub fn tcp(stream: TcpStream) -> Connection<TcpStream> {
-    _ = stream.set_nodelay(true);
-    _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER));
-    Connection { stream, authority: None }
+/// What the connection has established. Each of its calls carries a copy.
+#[derive(Clone, Copy, Default)]
+pub struct Peer {
+    /// No network sees its bytes: it uses TLS or a Unix socket.
+    pub private: bool,
+    /// It showed a certificate from `--tls-client-ca`.
+    pub certified: bool,
 }
 
-pub fn unix(stream: UnixStream) -> Connection<UnixStream> {
-    Connection { stream, authority: Some(Place::START) }
+impl Connection {
+    /// tonic leaves the options of sockets that it did not accept alone.
+    pub fn tcp(stream: TcpStream) -> Self {
+        _ = stream.set_nodelay(true);
+        _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER));
+        Self { stream: Box::new(stream), authority: None, peer: Peer::default() }
+    }
+
+    pub fn unix(stream: UnixStream) -> Self {
+        let peer = Peer { private: true, certified: false };
+        Self { stream: Box::new(stream), authority: Some(Place::START), peer }
+    }
+
+    /// Answers a TLS handshake, if one comes. Plain text goes through too, since Kubernetes probes speak
+    /// nothing else, and the gate holds it to health.
+    pub async fn secure(self, config: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        let Some(config) = config else { return Ok(self) };
+        let handshake = async {
+            let mut stream = BufReader::new(self.stream);
+            if stream.fill_buf().await?.first() != Some(&TLS_HANDSHAKE) {
+                return Ok(Self { stream: Box::new(stream), ..self });
+            }
+            let stream = TlsAcceptor::from(config).accept(stream).await?;
+            let peer = Peer { private: true, certified: stream.get_ref().1.peer_certificates().is_some() };
+            Ok(Self { stream: Box::new(stream), peer, ..self })
+        };
+        tokio::time::timeout(HANDSHAKE_TIMEOUT, handshake).await?
+    }
 }
 
-impl<S> Connected for Connection<S> {
-    type ConnectInfo = ();
+impl Connected for Connection {
+    type ConnectInfo = Peer;
 
-    fn connect_info(&self) {}
+    fn connect_info(&self) -> Peer {
+        self.peer
+    }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Connection<S> {
+impl AsyncRead for Connection {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -54,7 +95,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for Connection<S> {
 
 /// It declines vectored writes on purpose. With them, h2 makes a system call for each frame of 256 bytes
 /// or more. Without, it joins frames of up to 1 KiB, so a batch's small answers leave in one write.
-impl<S: AsyncWrite + Unpin> AsyncWrite for Connection<S> {
+impl AsyncWrite for Connection {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use tonic::{Request, Response, Status, Streaming};
 
-use super::call::{Call, Trace};
+use super::call::Call;
 use super::health::Health;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use super::proto::inference::*;
 use super::stream::Responses;
+use super::trace::Trace;
 use super::{Options, describe, encode};
 use crate::api::{Delivery, Error, Result, quoted};
 use crate::registry::{Phase, Registry};

@@ -6,16 +6,22 @@ mod call;
 mod classify;
 pub mod client;
 mod connection;
+mod credentials;
 mod decode;
 mod describe;
+mod dial;
 mod encode;
+mod gate;
 mod health;
 mod inference;
 mod server;
 mod status;
 mod stream;
 mod text;
+mod trace;
 
+pub use credentials::{CredentialFiles, Credentials};
+pub use dial::{Access, ClientTls};
 pub use server::{Address, Listener, Options, serve, serve_metrics};
 
 #[allow(clippy::all, dead_code)]

@@ -1,14 +1,15 @@
 //! Listeners, and the services behind them.
 
+use std::convert::Infallible;
 use std::path::PathBuf;
-use std::pin::Pin;
+
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, fs, io};
 
-use axum::http::{self, header};
-use futures_util::{Stream, StreamExt, TryStreamExt};
+use axum::http::header;
+use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::{TcpListenerStream, UnixListenerStream};
 use tonic::Status;
@@ -16,16 +17,17 @@ use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::pb::health_server::HealthServer;
-use tower::util::MapResponseLayer;
+use tower::ServiceExt;
 
 use super::admin::Admin;
+use super::connection::Connection;
 use super::health::Health;
 use super::inference::Inference;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use super::proto::v1::admin_service_server::AdminServiceServer;
 use super::proto::v1::generation_service_server::GenerationServiceServer;
 use super::text::Generator;
-use super::{connection, proto, status};
+use super::{Credentials, gate, proto, status};
 use crate::registry::Registry;
 
 const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
@@ -33,11 +35,12 @@ const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Clone)]
 pub struct Options {
     pub max_message_bytes: usize,
     pub admin: bool,
     pub stuck_after: Duration,
+    pub credentials: Arc<Credentials>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -101,48 +104,56 @@ impl Listener {
             }
         }
     }
+
+    /// Handshakes run side by side, so that a silent client holds up no other.
+    fn connections(self, credentials: Arc<Credentials>) -> BoxStream<'static, io::Result<Connection>> {
+        let accepted = match self {
+            Self::Tcp(listener) => TcpListenerStream::new(listener).map_ok(Connection::tcp).boxed(),
+            Self::Unix(listener) => UnixListenerStream::new(listener).map_ok(Connection::unix).boxed(),
+        };
+        let accepted = accepted.filter_map(async |connection| {
+            if let Err(error) = &connection {
+                tracing::warn!(%error, "cannot accept a connection");
+                // With no file descriptor left, it would fail again at once.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            connection.ok()
+        });
+        let secured =
+            accepted.map(move |connection| connection.secure(credentials.tls())).buffer_unordered(usize::MAX);
+        let logged = secured.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed"));
+        logged.filter(|connection| std::future::ready(connection.is_ok())).boxed()
+    }
 }
 
 /// Serves gRPC until `shutdown`, and then until the open connections have closed.
-pub fn serve(
+pub async fn serve(
     listener: Listener,
     registry: Arc<Registry>,
     options: Options,
     shutdown: impl Future<Output = ()> + Send + 'static,
-) -> Pin<Box<dyn Future<Output = Result<(), tonic::transport::Error>> + Send>> {
-    let limit = options.max_message_bytes;
-    let reword = MapResponseLayer::new(move |response: http::Response<tonic::body::Body>| {
-        let reworded =
-            Status::from_header_map(response.headers()).and_then(|status| status::reword(&status, limit));
-        reworded.map_or(response, Status::into_http)
+) -> Result<(), tonic::transport::Error> {
+    let (limit, credentials) = (options.max_message_bytes, options.credentials.clone());
+    let connections = listener.connections(credentials.clone());
+    let routes = routes(registry, options).prepare();
+    let service = tower::service_fn(move |call| {
+        let admitted = gate::admit(&credentials, call).map(|call| routes.clone().oneshot(call));
+        async move {
+            let response = match admitted {
+                Ok(answer) => answer.await?,
+                Err(refusal) => refusal.into_http(),
+            };
+            let status = Status::from_header_map(response.headers());
+            let reworded = status.and_then(|status| status::reword(&status, limit));
+            Ok::<_, Infallible>(reworded.map_or(response, Status::into_http))
+        }
     });
-    let server = Server::builder()
+    Server::builder()
         .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-        .layer(reword)
-        .add_routes(routes(registry, options));
-    match listener {
-        Listener::Unix(listener) => Box::pin(server.serve_with_incoming_shutdown(
-            patient(UnixListenerStream::new(listener)).map_ok(connection::unix),
-            shutdown,
-        )),
-        Listener::Tcp(listener) => {
-            let connections = patient(TcpListenerStream::new(listener)).map_ok(connection::tcp);
-            Box::pin(server.serve_with_incoming_shutdown(connections, shutdown))
-        }
-    }
-}
-
-/// Pauses after a failed accept: with no file descriptor left, it would fail again at once.
-fn patient<T>(connections: impl Stream<Item = io::Result<T>>) -> impl Stream<Item = io::Result<T>> {
-    connections.filter_map(|connection| async move {
-        if let Err(error) = &connection {
-            tracing::warn!(%error, "cannot accept a connection");
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-        connection.ok().map(Ok)
-    })
+        .serve_with_incoming_shutdown(service, connections, shutdown)
+        .await
 }
 
 fn routes(registry: Arc<Registry>, options: Options) -> Routes {
@@ -150,7 +161,7 @@ fn routes(registry: Arc<Registry>, options: Options) -> Routes {
     // Responses are bounded before their first step, and never compressed: tensors gain little by it.
     let inference = GrpcInferenceServiceServer::new(Inference {
         registry: registry.clone(),
-        options,
+        options: options.clone(),
         health: health.clone(),
     })
     .max_decoding_message_size(options.max_message_bytes)

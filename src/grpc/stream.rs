@@ -15,8 +15,9 @@ use smallvec::SmallVec;
 use tokio::time::{Sleep, sleep};
 use tonic::{Request, Status, Streaming};
 
-use super::call::{Call, Trace};
+use super::call::Call;
 use super::proto::inference::{ModelInferRequest, ModelStreamInferResponse};
+use super::trace::Trace;
 use super::{encode, status};
 use crate::api::{Delivery, Event, SequenceId};
 use crate::registry::Registry;

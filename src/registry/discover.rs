@@ -14,6 +14,8 @@ pub struct Roots {
     paths: Vec<PathBuf>,
     /// `--name`.
     name: Option<String>,
+    /// Models may come later, so a folder without any is no mistake.
+    may_be_empty: bool,
 }
 
 pub enum Source {
@@ -62,7 +64,11 @@ impl VersionFolder {
 
 impl Roots {
     pub fn new(paths: Vec<PathBuf>, name: Option<String>) -> Self {
-        Self { paths, name }
+        Self { paths, name, may_be_empty: false }
+    }
+
+    pub fn may_be_empty(self, may_be_empty: bool) -> Self {
+        Self { may_be_empty, ..self }
     }
 
     /// Every model, by name. A request's name is only ever looked up here, never joined to a path.
@@ -78,7 +84,7 @@ impl Roots {
             let inner = subfolders(path)?;
             if is_model(path) {
                 found.push(Source::Folder(path.to_owned()));
-            } else if inner.iter().any(|folder| is_model(folder)) {
+            } else if self.may_be_empty || inner.iter().any(|folder| is_model(folder)) {
                 found.extend(inner.into_iter().filter(|folder| is_model(folder)).map(Source::Folder));
             } else {
                 return Err(invalid!(
@@ -151,13 +157,18 @@ fn name_of(folder: &Path) -> String {
     folder.file_name().or(resolved.file_name()).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Sorted, and without hidden ones such as `.git` and a ConfigMap's `..data`.
 fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).map_err(|error| {
+    let entries = visible_entries(folder).map_err(|error| {
         invalid!("{}: {error}; expected a model folder, a folder of them, or hf:ORG/NAME", folder.display())
     })?;
-    let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut folders: Vec<_> = visible.map(|entry| entry.path()).filter(|path| path.is_dir()).collect();
-    folders.sort();
-    Ok(folders)
+    Ok(entries.into_iter().filter(|path| path.is_dir()).collect())
+}
+
+/// Sorted, and without hidden ones such as `.git` and a ConfigMap's `..data`.
+pub fn visible_entries(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder)?.flatten();
+    let visible = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
+    paths.sort();
+    Ok(paths)
 }

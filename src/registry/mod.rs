@@ -4,6 +4,7 @@ mod discover;
 mod hub;
 mod language;
 mod model;
+mod watch;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use discover::{Source, VersionFolder};
 pub use language::Language;
 pub use model::{Incoming, Model, Version};
 use parking_lot::{Mutex, RwLock};
+pub use watch::Watcher;
 
 use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::{LanguageModel, TextSettings};

@@ -1,18 +1,33 @@
-//! Where `tracing` goes: standard error, as text or as one JSON object a line.
+//! Where `tracing` goes: standard error, as text or as one JSON object a line, and a collector of traces.
 
 use std::io::{IsTerminal, stderr};
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{EnvFilter, Layer};
+
+use super::traces::{Exporter, REQUEST_SPAN};
+use crate::api::Result;
 
 /// `level` is for stepserve itself. `RUST_LOG`, when set, replaces it and can reach the libraries too.
-pub fn start(json: bool, level: LevelFilter) {
+pub fn start(json: bool, level: LevelFilter) -> Result<Option<Exporter>> {
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| EnvFilter::new(format!("{},stepserve={level}", level.min(LevelFilter::WARN))));
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr).with_target(false);
-    if json {
-        logger.json().flatten_event(true).with_span_list(false).init();
+    let log = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
+    let log = if json {
+        log.json().flatten_event(true).with_span_list(false).boxed()
     } else {
-        logger.with_ansi(stderr().is_terminal()).init();
-    }
+        log.with_ansi(stderr().is_terminal()).boxed()
+    };
+    let exporter = Exporter::from_environment();
+    let traces = exporter.iter().flatten().next().map(|exporter| {
+        let layer = tracing_opentelemetry::layer().with_tracer(exporter.tracer());
+        let requests =
+            filter_fn(|site| site.name() == REQUEST_SPAN && site.target().starts_with("stepserve"));
+        layer.with_location(false).with_threads(false).with_tracked_inactivity(false).with_filter(requests)
+    });
+    tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
+    exporter
 }

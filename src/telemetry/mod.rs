@@ -4,6 +4,7 @@ pub mod logging;
 mod metrics;
 mod statistics;
 mod text;
+pub mod traces;
 
 pub use metrics::{Metrics, ModelMetrics, Waiting};
 pub use statistics::{Statistics, Tally, Timing};

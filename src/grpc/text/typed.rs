@@ -7,14 +7,14 @@ use std::time::Duration;
 use futures_util::stream::{BoxStream, StreamExt, try_unfold};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::generation::{Admitted, Generation};
 use crate::api::{Result, invalid};
-use crate::grpc::call::Trace;
 use crate::grpc::proto::v1::generate_request::Input;
 use crate::grpc::proto::v1::generation_service_server::GenerationService;
 use crate::grpc::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
+use crate::grpc::trace::{self, Trace};
 use crate::grpc::{status, stream};
 use crate::llm::{Finish, LanguageModel, Logprob, Piece, Prompt, SamplingParams, TextRequest};
 use crate::registry::Registry;
@@ -36,7 +36,7 @@ impl GenerationService for Generator {
             headers.get("grpc-timeout").and_then(|value| stream::parse_timeout(value.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let span = Trace::of(&headers).span(&message.model, "");
-        let log_failure = |status: &Status| tracing::debug!(error = status.message(), "request failed");
+        let log_failure = |status: &Status| trace::failed(&Span::current(), status.message());
 
         let start = async { self.start(message).await.map_err(Status::from).inspect_err(log_failure) };
         let generation = start.instrument(span.clone()).await?;
@@ -62,7 +62,7 @@ async fn respond(
     deadline: Option<Instant>,
 ) -> Result<Option<(GenerateResponse, Option<Generation>)>, Status> {
     let Some(mut generation) = generation else {
-        tracing::debug!("request succeeded");
+        trace::succeeded(&Span::current());
         return Ok(None);
     };
     let piece = match deadline {

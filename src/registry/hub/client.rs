@@ -1,7 +1,5 @@
 //! The hub's HTTP interface: `HEAD` and `GET` on `REPO/resolve/REVISION/FILE`. Mirrors serve these too.
 
-use std::sync::Arc;
-
 use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
@@ -37,11 +35,7 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings, repo: &'a str) -> Self {
-        #[allow(deprecated, reason = "the post-quantum provider needs a long C build, for public downloads")]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(provider));
+        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("stepserve/", env!("CARGO_PKG_VERSION")))

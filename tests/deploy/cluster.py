@@ -3,8 +3,10 @@
 import contextlib
 import json
 import secrets
+import ssl
 import subprocess
-import time
+import urllib.error
+import urllib.request
 
 import trustme
 import yaml
@@ -16,6 +18,7 @@ DEPLOY = ROOT / "deploy"
 KUSTOMIZATIONS = sorted(path.parent.name for path in DEPLOY.glob("*/kustomization.yaml"))
 
 _CONTROLLERS = "deployment,replicaset,job,serviceaccount,disruption,horizontalpodautoscaling"
+_GROUPS = {"poddisruptionbudgets": "apis/policy/v1", "horizontalpodautoscalers": "apis/autoscaling/v2"}
 
 
 class Cluster(contextlib.ExitStack):
@@ -47,14 +50,14 @@ class Cluster(contextlib.ExitStack):
         )
 
         def ready():
-            time.sleep(0.3)  # kubectl is slow to start, and would crowd the server out.
-            return self.try_kubectl("get", "--raw=/readyz").returncode == 0
+            with contextlib.suppress(urllib.error.URLError):
+                return self._read("readyz")
 
         api.wait_until(ready, "the API server")
         self._controllers = self._start(
             "kube-controller-manager",
             *(f"--kubeconfig={self.kubeconfig}", f"--controllers={_CONTROLLERS}"),
-            *("--secure-port=0", "--leader-elect=false"),
+            *("--secure-port=0", "--leader-elect=false", "--horizontal-pod-autoscaler-sync-period=1s"),
         )
 
     def _start(self, name, *args):
@@ -66,7 +69,13 @@ class Cluster(contextlib.ExitStack):
         identity.private_key_and_cert_chain_pem.write_to_path(self._folder / "identity.pem")
         authority.cert_pem.write_to_path(self._folder / "ca.pem")
         (self._folder / "tokens.csv").write_text(f"{token},tests,tests,system:masters\n")
-        server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "ca.pem"}
+        self._url = f"https://127.0.0.1:{port}"
+        trust = ssl.create_default_context(cafile=self._folder / "ca.pem")
+        self._https = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        )
+        self._https.addheaders = [("Authorization", f"Bearer {token}")]
+        server = {"server": self._url, "certificate-authority": "ca.pem"}
         config = {
             "clusters": [{"name": "tests", "cluster": server}],
             "users": [{"name": "tests", "user": {"token": token}}],
@@ -90,22 +99,26 @@ class Cluster(contextlib.ExitStack):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def get(self, namespace, *what):
-        found = json.loads(self.kubectl("get", "-n", namespace, "-o", "json", *what))
-        return found.get("items", found)
+    def _read(self, path):
+        """Without kubectl, which takes too long to start for polling."""
+        with self._https.open(f"{self._url}/{path}", timeout=PATIENCE) as response:
+            return response.read()
 
-    def wait_for(self, namespace, *what, until=bool):
+    def get(self, namespace, kind):
+        return json.loads(self._read(f"{_GROUPS.get(kind, 'api/v1')}/namespaces/{namespace}/{kind}"))["items"]
+
+    def wait_for(self, namespace, kind, until=bool):
         def look():
-            found = self.get(namespace, *what)
+            found = self.get(namespace, kind)
             return until(found) and found
 
-        return self._controllers.wait_until(look, f"{' '.join(what)} in {namespace}")
+        return self._controllers.wait_until(look, f"{kind} in {namespace}")
 
     def add_namespace(self, name):
         """Pods that fall short of `restricted` are refused, and templates of such pods draw a warning."""
         labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
-        self.kubectl("create", "-f", "-", input=namespace)
+        self.kubectl("apply", "--server-side", "--validate=false", "-f", "-", input=namespace)
         self.wait_for(name, "serviceaccounts")
 
     def add_pod(self, namespace, name, spec):
@@ -116,8 +129,7 @@ class Cluster(contextlib.ExitStack):
         """Applies `deploy/NAME`, once, in a namespace of the same name."""
         if name in self._applied:
             return
-        if not any(found["metadata"]["name"] == name for found in self.get(name, "namespaces")):
-            self.add_namespace(name)
+        self.add_namespace(name)
         if name == "kserve":
             runtime = yaml.safe_load(self.kubectl("kustomize", DEPLOY / name))
             done = self.add_pod(name, "predictor", _predictor(runtime, "gru"))

@@ -37,7 +37,9 @@ def test_a_misspelt_field_is_refused(cluster):
 def test_autoscaler_budget_and_services_all_find_the_replicas(cluster, name):
     # Only the autoscaler asks for a second one.
     pods = cluster.pods(name, count=2)
-    cluster.wait_for(name, "pdb/stepserve", until=lambda budget: budget["status"]["expectedPods"] == 2)
+    cluster.wait_for(
+        name, "poddisruptionbudgets", until=lambda found: found[0]["status"]["expectedPods"] == 2
+    )
     services = cluster.get(name, "services")
     assert [service["metadata"]["name"] for service in services] == ["stepserve", "stepserve-replicas"]
     for service in services:
@@ -62,7 +64,8 @@ def test_a_drain_ends_before_the_pod_is_killed(cluster, name):
 
 def test_the_dashboard_reaches_its_config_map_whole(cluster):
     cluster.apply("monitoring")
-    (found,) = cluster.get("monitoring", "configmaps", "--selector=grafana_dashboard=1")
+    (found,) = cluster.get("monitoring", "configmaps")
+    assert found["metadata"]["labels"] == {"grafana_dashboard": "1"}
     assert found["data"] == {"dashboard.json": (DEPLOY / "monitoring/dashboard.json").read_text()}
 
 

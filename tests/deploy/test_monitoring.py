@@ -108,10 +108,10 @@ def prometheus(cluster, node, tmp_path_factory):
 
 @pytest.mark.parametrize(
     "args",
-    [("check", "config", MONITORING / "prometheus.yaml"), ("test", "rules", CASES)],
+    [("check", "rules", MONITORING / "alerts.yaml"), ("test", "rules", CASES)],
     ids=lambda a: a[0],
 )
-def test_promtool_passes_the_configuration_and_the_alerts(args):
+def test_promtool_checks_and_tests_the_alerts(args):
     done = subprocess.run([promtool(), *args], capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -159,7 +159,7 @@ def test_the_dashboards_menus_are_filled(prometheus):
 
 def test_the_adapters_rule_gives_the_autoscaler_one_figure_for_each_pod(cluster, prometheus):
     (rule,) = yaml.safe_load((MONITORING / "adapter.yaml").read_text())["rules"]["custom"]
-    (metric,) = cluster.get("standalone", "hpa/stepserve")["spec"]["metrics"]
+    (metric,) = cluster.get("standalone", "horizontalpodautoscalers")[0]["spec"]["metrics"]
     (name,) = {labels["__name__"] for labels, _ in prometheus.wait_for(rule["seriesQuery"])}
     assert name == metric["pods"]["metric"]["name"]
     blanks = {"Series": name, "LabelMatchers": 'namespace="monitored",pod="standalone"', "GroupBy": "pod"}

@@ -56,15 +56,18 @@ class Node(contextlib.ExitStack):
         self._root.chmod(0o755)
         self.volumes = {}
         self.image = self.folder(0o755)
-        libraries = re.findall(r"(\S+) => (/.*) \(", subprocess.check_output(["ldd", BINARY], text=True))
-        (self.image / "stepserve").symlink_to(BINARY)
-        for name, path in [("stepserve", BINARY), *libraries] if _USER else []:
-            if not _open_to_all(Path(path)):
-                (self.image / name).unlink(missing_ok=True)
+        linked = re.findall(r"(\S+) => (/.*) \(", subprocess.check_output(["ldd", BINARY], text=True))
+        files = {name: Path(path) for name, path in linked if not path.startswith(("/lib", "/usr/lib"))}
+        files["stepserve"] = BINARY
+        if _USER and not all(map(_open_to_all, files.values())):
+            # All of them, since they find each other by relative paths.
+            for name, path in files.items():
                 try:
-                    os.link(Path(path).resolve(), self.image / name)
+                    os.link(path.resolve(), self.image / name)
                 except OSError:
                     shutil.copy(path, self.image / name)
+        else:
+            (self.image / "stepserve").symlink_to(BINARY)
 
     def folder(self, mode):
         folder = Path(tempfile.mkdtemp(dir=self._root))

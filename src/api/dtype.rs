@@ -145,6 +145,16 @@ pub enum Number {
 }
 
 impl Number {
+    /// As a person or a spreadsheet writes it. `true` and `false` are 1 and 0.
+    pub fn parse(text: &str) -> Option<Self> {
+        let text = text.trim().replace('\u{2212}', "-");
+        match text.to_lowercase().as_str() {
+            "true" => Some(Self::Int(1)),
+            "false" => Some(Self::Int(0)),
+            _ => text.parse().map(Self::Int).ok().or_else(|| text.parse().map(Self::Float).ok()),
+        }
+    }
+
     pub fn to_f64(self) -> f64 {
         match self {
             Self::Int(value) => value as f64,

@@ -1,6 +1,7 @@
 //! Plain data that every other module speaks: tensors as bytes, requests, events and errors.
 
 mod dtype;
+pub mod encoding;
 mod error;
 mod model;
 pub mod npy;

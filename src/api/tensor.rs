@@ -86,6 +86,12 @@ impl Tensor {
         self.dtype.read(&self.data)
     }
 
+    /// The elements of a `Bytes` tensor.
+    pub fn strings(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.data[..];
+        std::iter::from_fn(move || next_string(&mut rest))
+    }
+
     /// Under the rule of [`DType::write`].
     pub fn converted(self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype {

@@ -1,1 +1,4 @@
 //! Plays a request stream.
+
+pub mod summary;
+pub mod text;

@@ -1,13 +1,14 @@
 //! `--input` arguments as the tensors that a model expects.
 
 use std::fs;
+use std::io::{Cursor, Read};
 use std::path::Path;
 
 use serde_json::Value;
 
 use super::table;
 use crate::api::{
-    DType, Error, Number, Result, Shape, Tensor, TensorInfo, invalid, npy, quoted, unknown_name,
+    DType, Error, Number, Result, Shape, Tensor, TensorInfo, encoding, invalid, npy, quoted, unknown_name,
 };
 
 /// A value as it was written, before the model's type and shape are applied.
@@ -53,27 +54,21 @@ fn read(source: &str) -> Result<Vec<(Option<String>, Written)>> {
     if bytes.starts_with(b"\x93NUMPY") || path.ends_with(".npy") {
         return Ok(vec![(None, Written::Array(npy::read(&bytes)?))]);
     }
-    let text = decode(&bytes)?;
+    let text = decode(bytes)?;
     if path.to_lowercase().ends_with(".json") || text.trim_start().starts_with(['[', '{']) {
         return read_json(&text);
     }
     Ok(vec![(None, Written::Table(table::read(&text, column)?))])
 }
 
-/// Text as Windows saves it too. Only numbers matter, so a header in another encoding does no harm.
-fn decode(bytes: &[u8]) -> Result<String> {
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => Ok(utf16(rest, u16::from_le_bytes)),
-        [0xFE, 0xFF, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
-        _ if bytes.contains(&0) => Err(invalid!("it is neither .npy nor text; unpack it, or save it as CSV")),
-        _ => {
-            Ok(String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
-                .into_owned())
-        }
+/// Only numbers matter, so a header in another encoding does no harm.
+fn decode(bytes: Vec<u8>) -> Result<String> {
+    let mut text = Vec::new();
+    let read = encoding::decoded(Cursor::new(bytes)).and_then(|mut stream| stream.read_to_end(&mut text));
+    if read.is_err() || text.contains(&0) {
+        return Err(invalid!("it is neither .npy nor text; unpack it, or save it as CSV"));
     }
+    Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
 fn read_json(text: &str) -> Result<Vec<(Option<String>, Written)>> {
@@ -108,8 +103,8 @@ fn flatten(value: &Value, shape: &[usize], numbers: &mut Vec<Number>) -> Result<
                 quoted(&value.to_string())
             ));
         }
-        (Value::Number(number), []) => table::number(&number.to_string()),
-        (Value::String(text), []) => table::number(text),
+        (Value::Number(number), []) => Number::parse(&number.to_string()),
+        (Value::String(text), []) => Number::parse(text),
         (Value::Bool(flag), []) => Some(Number::Int((*flag).into())),
         (Value::Null, []) => Some(Number::Float(f64::NAN)),
         _ => None,

@@ -29,15 +29,6 @@ impl Table {
     }
 }
 
-pub fn number(text: &str) -> Option<Number> {
-    let text = text.trim().replace('\u{2212}', "-");
-    match text.to_lowercase().as_str() {
-        "true" => Some(Number::Int(1)),
-        "false" => Some(Number::Int(0)),
-        _ => text.parse().map(Number::Int).ok().or_else(|| text.parse().map(Number::Float).ok()),
-    }
-}
-
 struct Line {
     number: u64,
     cells: Vec<String>,
@@ -63,8 +54,8 @@ fn is_summary(cell: &str) -> bool {
 }
 
 fn looks_numeric(cell: &str) -> bool {
-    number(cell).is_some()
-        || number(&cell.replace([',', '.', ' ', '\u{a0}', '%', '$', '€'], "")).is_some()
+    Number::parse(cell).is_some()
+        || Number::parse(&cell.replace([',', '.', ' ', '\u{a0}', '%', '$', '€'], "")).is_some()
             && cell.matches('.').count() < 2
 }
 
@@ -141,8 +132,8 @@ fn value(cell: &str, decimal_comma: bool) -> Option<Number> {
         (true, _) => Some(Number::Float(f64::NAN)),
         // Beside decimal commas, a point can only be grouping.
         (false, true) if cell.contains('.') => None,
-        (false, true) => number(&cell.replace(',', ".")),
-        (false, false) => number(cell),
+        (false, true) => Number::parse(&cell.replace(',', ".")),
+        (false, false) => Number::parse(cell),
     }
 }
 
@@ -171,8 +162,8 @@ fn split(text: &str) -> Result<(u8, Vec<Line>)> {
     let unquoted: String = last.split('"').step_by(2).collect();
     let separator = ['\t', ';', '|', ','].into_iter().find(|&separator| unquoted.contains(separator));
     // numpy.savetxt separates with spaces.
-    let spaced =
-        last.split_whitespace().count() > 1 && last.split_whitespace().all(|word| number(word).is_some());
+    let spaced = last.split_whitespace().count() > 1
+        && last.split_whitespace().all(|word| Number::parse(word).is_some());
     let separator = separator.unwrap_or(if spaced { ' ' } else { ',' }) as u8;
 
     let mut reader = csv::ReaderBuilder::new();

@@ -1,0 +1,113 @@
+//! The report: one page with no script, and nothing to fetch.
+
+use super::Summary;
+use super::format::{count, escaped, figure, seconds};
+use super::spread::FIGURES;
+
+const STYLE: &str = include_str!("page.css");
+
+impl Summary {
+    pub fn html(&self) -> String {
+        let (source, target) = (escaped(&self.run.source), escaped(&self.run.target));
+        let pace = match self.run.speed {
+            Some(1.0) => "at the recorded pace".into(),
+            Some(speed) => format!("at {speed}× the recorded pace"),
+            None => "as fast as the concurrency allowed".into(),
+        };
+        let notices =
+            self.run.notices.iter().map(|notice| format!("<p class=\"notice\">{}</p>\n", escaped(notice)));
+        format!(
+            r#"<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Replay of {source}</title>
+<style>
+{STYLE}</style>
+</head>
+<body>
+<header class="top"><div><h1>Replay of {source}</h1><p>against <b>{target}</b>, {pace}</p></div>{verdict}</header>
+{notices}<dl class="tiles">{tiles}</dl>
+<main>
+{errors}{percentiles}{plots}</main>
+<footer>stepserve {version} · {now}</footer>
+</body>
+</html>
+"#,
+            verdict = self.verdict(),
+            notices = notices.collect::<String>(),
+            tiles = self.tiles(),
+            errors = self.error_table(),
+            percentiles = self.percentile_table(),
+            plots = self.plots(),
+            version = env!("CARGO_PKG_VERSION"),
+            now = jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M UTC"),
+        )
+    }
+
+    fn verdict(&self) -> String {
+        let faults = [(self.tally.failed, "failed"), (self.tally.mismatched, "mismatched")];
+        let faults = faults
+            .iter()
+            .filter(|fault| fault.0 > 0)
+            .map(|(requests, how)| format!("{} {how}", count(*requests)));
+        let (class, verdict) = match (self.passed(), self.run.verified) {
+            (false, _) => ("bad", faults.collect::<Vec<_>>().join(", ")),
+            _ if self.tally.requests == 0 => ("muted", "No requests".into()),
+            (true, true) => ("good", "Matches the recording".into()),
+            (true, false) => ("good", "No request failed".into()),
+        };
+        format!("<p class=\"verdict {class}\">{verdict}</p>")
+    }
+
+    fn tiles(&self) -> String {
+        let Self { tally, run, .. } = self;
+        let mut tiles = vec![
+            (count(tally.requests), "requests"),
+            (seconds(run.elapsed.as_secs_f64()), "from start to end"),
+        ];
+        tiles.extend(self.rates().map(|(rate, unit)| (figure(rate), unit)));
+        if self.has_tokens() {
+            tiles.extend([
+                (count(tally.input_tokens), "input tokens"),
+                (count(tally.output_tokens), "output tokens"),
+            ]);
+        }
+        let tile = |(value, title)| format!("<div class=\"card\"><dt>{title}</dt><dd>{value}</dd></div>");
+        tiles.into_iter().map(tile).collect()
+    }
+
+    fn percentile_table(&self) -> String {
+        let row = |(_, title, spread): (_, _, &super::Spread)| {
+            let cells = spread.figures()?.map(|figure| format!("<td>{}</td>", seconds(figure))).concat();
+            Some(format!("<tr><th>{title}</th>{cells}<td>{}</td></tr>", count(spread.count())))
+        };
+        let rows: String = self.spreads().into_iter().filter_map(row).collect();
+        let titles = FIGURES.map(|title| format!("<th>{title}</th>")).concat();
+        let note = "Latency and time to first step count from when a request was due, so they include any wait to \
+                    be sent. Failed requests are left out of latency.";
+        table("times", &format!("<th><h2>Percentiles</h2></th>{titles}<th>samples</th>"), &rows, note)
+    }
+
+    fn error_table(&self) -> String {
+        let row = |(cause, requests): &(String, u64)| {
+            format!("<tr><td>{}</td><td>{}</td></tr>", escaped(cause), count(*requests))
+        };
+        let rows: String = self.errors.iter().map(row).collect();
+        let note =
+            "Messages that differ only in their numbers are counted together, under the first of them.";
+        table("errors", "<th><h2>Errors by cause</h2></th><th>requests</th>", &rows, note)
+    }
+}
+
+fn table(class: &str, head: &str, rows: &str, note: &str) -> String {
+    if rows.is_empty() {
+        return String::new();
+    }
+    format!(
+        "<figure class=\"card wide {class}\"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>\
+         <figcaption>{note}</figcaption></figure>\n"
+    )
+}

@@ -1,0 +1,149 @@
+//! Requests from text files: JSON Lines, and the Azure and Mooncake traces. docs/replay-files.md has the formats.
+
+mod body;
+mod clock;
+mod date;
+mod fields;
+mod prompt;
+mod record;
+mod response;
+mod source;
+mod table;
+mod trace;
+mod values;
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use self::clock::Clock;
+pub use self::response::response_json;
+use self::source::Source;
+use self::table::Columns;
+pub use self::trace::LengthScale;
+use self::trace::Prompts;
+use crate::api::{Result, invalid, quoted};
+use crate::grpc::proto::inference::ModelInferRequest;
+
+/// How far down a file its header or first request may stand.
+const MAX_TITLE_LINES: usize = 50;
+
+/// One request of a file.
+#[derive(Debug, Clone)]
+pub struct Line {
+    /// As an editor counts, from 1.
+    pub number: u64,
+    /// Since the first line that has a time. It never goes backwards.
+    pub at: Option<Duration>,
+    /// Its `model_name` may be empty. Its tensors are raw.
+    pub request: ModelInferRequest,
+    /// It is for a language model.
+    pub text: bool,
+    pub streamed: bool,
+}
+
+/// What a line says, before it is given its place in the file.
+struct Entry {
+    timestamp: Option<String>,
+    request: ModelInferRequest,
+    text: bool,
+    streamed: bool,
+}
+
+/// The requests of a file, read one at a time. An error names its line, and reading can go on after it.
+pub struct Lines {
+    source: Source,
+    /// `None` for JSON Lines.
+    columns: Option<Columns>,
+    clock: Clock,
+    prompts: Prompts,
+}
+
+/// Tells the format from the content. Errors leave it to the caller to name the file.
+pub fn open(path: &Path, scale: LengthScale) -> Result<Lines> {
+    Lines::new(File::open(path).map_err(|error| invalid!("cannot read the file: {error}"))?, scale)
+}
+
+impl Lines {
+    fn new(file: impl Read + Send + 'static, scale: LengthScale) -> Result<Self> {
+        let mut source = Source::new(file)?;
+        let columns = find_start(&mut source)?;
+        Ok(Self { source, columns, clock: Clock::default(), prompts: Prompts::new(scale) })
+    }
+
+    fn read(&mut self, number: u64, line: &[u8]) -> Result<Option<Line>> {
+        let entry = match &self.columns {
+            // Only numbers matter in a table, so a note in another encoding does no harm.
+            Some(columns) => columns.read(&String::from_utf8_lossy(line), &mut self.prompts)?,
+            None => Some(record::read(line, number, &mut self.prompts)?),
+        };
+        let Some(Entry { timestamp, request, text, streamed }) = entry else { return Ok(None) };
+        let at = timestamp.map(|timestamp| self.clock.read(&timestamp, number)).transpose()?;
+        Ok(Some(Line { number, at, request, text, streamed }))
+    }
+}
+
+impl Iterator for Lines {
+    type Item = Result<Line>;
+
+    fn next(&mut self) -> Option<Result<Line>> {
+        loop {
+            let line = self.source.next()?.and_then(|(number, line)| {
+                self.read(number, &line).map_err(|error| error.about(format_args!("line {number}")))
+            });
+            if let Some(line) = line.transpose() {
+                return Some(line);
+            }
+        }
+    }
+}
+
+/// Passes over any title, up to the first object of JSON Lines or past the header of a table.
+fn find_start(source: &mut Source) -> Result<Option<Columns>> {
+    let mut titles: Vec<(u64, String)> = Vec::new();
+    let columns = loop {
+        let Some((number, line)) = source.next().filter(|_| titles.len() < MAX_TITLE_LINES).transpose()?
+        else {
+            return Err(match titles.first() {
+                None => invalid!("it holds no requests"),
+                Some((number, title)) => invalid!(
+                    "line {number}: expected a JSON object, or a trace's header `{}`, got {title}",
+                    table::TITLES.join(",")
+                ),
+            });
+        };
+        // A brace anywhere makes it a request, perhaps a broken one, rather than a title.
+        if line.starts_with(b"[") || line.contains(&b'{') || line.ends_with(b"}") {
+            source.put_back(number, line);
+            break None;
+        }
+        let line = String::from_utf8_lossy(&line);
+        match Columns::find(&line).map_err(|error| error.about(format_args!("line {number}")))? {
+            Some(columns) => break Some(columns),
+            None => titles.push((number, quoted(&line))),
+        }
+    };
+    for (number, title) in titles {
+        warn(&title, number, format_args!("{title} is taken as a title, not a request"));
+    }
+    Ok(columns)
+}
+
+/// Says each thing once, however many lines it applies to and however often the file is read.
+fn warn(topic: &str, line: u64, message: impl Display) {
+    const MOST: usize = 100;
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let mut said = SAID.lock();
+    if said.len() < MOST && !said.contains(topic) {
+        said.insert(topic.to_owned());
+        eprintln!("warning: line {line}: {message}");
+    }
+}
+
+#[cfg(test)]
+mod tests;

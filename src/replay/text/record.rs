@@ -1,0 +1,172 @@
+//! One line of JSON Lines: a REST body, a prompt, or a row of a trace.
+
+use serde_json::error::Category;
+
+use super::fields::{Fields, expected, integer, letters, list, name, same_name, string, whole};
+use super::trace::{BLOCK_TOKENS, Lengths, Prompts};
+use super::{Entry, body, prompt, warn};
+use crate::api::{Error, Result, invalid, quoted};
+use crate::llm::SamplingParams;
+
+const KEYS: [&str; 10] = [
+    "timestamp",
+    "model_name",
+    "model_version",
+    "prompt",
+    "stream",
+    "inputs",
+    "outputs",
+    "parameters",
+    "hash_ids",
+    "output_length",
+];
+
+/// Other servers' words for what changes an answer, with ours where there is one.
+const FOREIGN: [(&str, Option<&str>); 10] = [
+    ("max_new_tokens", Some("max_tokens")),
+    ("max_completion_tokens", Some("max_tokens")),
+    ("max_output_tokens", Some("max_tokens")),
+    ("max_length", Some("max_tokens")),
+    ("stop_sequences", Some("stop")),
+    ("do_sample", Some("temperature")),
+    ("best_of", None),
+    ("logit_bias", None),
+    ("num_beams", None),
+    ("response_format", None),
+];
+
+pub fn read(line: &[u8], number: u64, prompts: &mut Prompts) -> Result<Entry> {
+    let line = str::from_utf8(line)
+        .map_err(|error| invalid!("byte {} is not UTF-8; save the file as UTF-8", error.valid_up_to() + 1))?;
+    let line = line.trim_end().trim_end_matches(',');
+    let mended;
+    let mut fields: Fields = match serde_json::from_str(line) {
+        Ok(fields) => fields,
+        Err(error) => {
+            mended = without_python_numbers(line);
+            serde_json::from_str(&mended).map_err(|_| not_json(line, &error))?
+        }
+    };
+
+    let timestamp = fields.take(&["timestamp"], string)?;
+    let model_name = fields.take(&["model_name", "model"], name)?;
+    let model_version = fields.take(&["model_version"], name)?;
+    let id = fields.take(&["id"], name)?;
+    let mut entry = if let Some(entry) = prompt::read(&mut fields)? {
+        entry
+    } else if let Some(lengths) = lengths(&mut fields, number)? {
+        prompts.make(&lengths)?
+    } else if let Some(entry) = body::read(&mut fields)? {
+        entry
+    } else {
+        let keys: Vec<_> = fields.0.iter().take(10).map(|(key, _)| quoted(key)).collect();
+        let got = if keys.is_empty() { "none of them".into() } else { keys.join(", ") };
+        return Err(invalid!("expected the key `prompt`, `inputs` or `input_length`, got {got}"));
+    };
+    for (key, _) in &fields.0 {
+        check_unused(key)?;
+        let key = quoted(key);
+        warn(&key, number, format_args!("the key {key} is not part of a request, and is ignored"));
+    }
+    entry.request.model_name = model_name.unwrap_or_default();
+    entry.request.model_version = model_version.unwrap_or_default();
+    entry.request.id = id.unwrap_or_default();
+    Ok(Entry { timestamp, ..entry })
+}
+
+/// Under Mooncake's names or Azure's.
+fn lengths(fields: &mut Fields, line: u64) -> Result<Option<Lengths>> {
+    let Some(input_tokens) = fields.take(&["input_length", "ContextTokens"], whole)? else { return Ok(None) };
+    let output_tokens = fields.require(&["output_length", "GeneratedTokens"], whole)?;
+    let block = |json: &str| integer::<i128>(json).map(|id| id as u64);
+    let blocks = fields.take(&["hash_ids"], |json| list(json, block))?.unwrap_or_default();
+    let (got, needed) = (blocks.len() as u64, input_tokens.div_ceil(BLOCK_TOKENS));
+    if got > 0 && !(input_tokens / BLOCK_TOKENS..=needed).contains(&got) {
+        let problem = format_args!(
+            "expected {needed} `hash_ids`, one for each {BLOCK_TOKENS} tokens, got {got}; shared prefixes may \
+             not be as long as they were"
+        );
+        warn("blocks", line, problem);
+    }
+    Ok(Some(Lengths { input_tokens, output_tokens, blocks }))
+}
+
+/// A table's other columns can be ignored. A key that was meant to change the answer cannot.
+fn check_unused(key: &str) -> Result<()> {
+    let shown = quoted(key);
+    let ours = || KEYS.into_iter().chain(SamplingParams::KEYS);
+    if ours().chain(body::PARAMETERS).any(|known| same_name(key, known)) {
+        return Err(invalid!(
+            "{shown} does not go with the line's other keys: sampling keys stand beside `prompt`, and beside \
+             `inputs` options go into `parameters`"
+        ));
+    }
+    let foreign = FOREIGN.iter().find(|(theirs, _)| same_name(key, theirs)).map(|&(_, ours)| ours);
+    match foreign.or_else(|| ours().find(|known| is_slip(key, known)).map(Some)) {
+        Some(Some(known)) => Err(invalid!("unknown key {shown}; write `{known}`, or remove it")),
+        Some(None) => Err(invalid!("the key {shown} is not supported; remove it")),
+        None => Ok(()),
+    }
+}
+
+/// One letter is wrong, missing or extra, or two are swapped. Short names resemble too many words.
+fn is_slip(key: &str, known: &str) -> bool {
+    let [key, known] = [key, known].map(|name| letters(name).collect::<Vec<_>>());
+    let start = key.iter().zip(&known).take_while(|(left, right)| left == right).count();
+    let (key_rest, known_rest) = (&key[start..], &known[start..]);
+    let end =
+        key_rest.iter().rev().zip(known_rest.iter().rev()).take_while(|(left, right)| left == right).count();
+    known.len() > 7
+        && match (&key_rest[..key_rest.len() - end], &known_rest[..known_rest.len() - end]) {
+            ([] | [_], [] | [_]) => true,
+            ([a, b], [c, d]) => a == d && b == c,
+            _ => false,
+        }
+}
+
+/// Python's `json` writes NaN and Infinity, which JSON lacks.
+fn without_python_numbers(line: &str) -> String {
+    const WORDS: [(&str, &str); 3] = [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
+    let (mut mended, mut rest) = (String::with_capacity(line.len()), line);
+    let (mut in_string, mut escaped) = (false, false);
+    while let Some(character) = rest.chars().next() {
+        if !in_string && let Some((word, json)) = WORDS.iter().find(|(word, _)| rest.starts_with(word)) {
+            mended += json;
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= character == '"' && !escaped;
+        escaped = character == '\\' && !escaped;
+        mended.push(character);
+        rest = &rest[character.len_utf8()..];
+    }
+    mended
+}
+
+fn not_json(line: &str, error: &serde_json::Error) -> Error {
+    let line = line.trim_start();
+    if line.starts_with('[') {
+        return invalid!(
+            "expected a JSON object on each line, got a list; save it with pandas' `lines=True`, or pass it \
+             through `jq -c '.[]'`"
+        );
+    }
+    if !line.starts_with('{') {
+        return expected("a JSON object", line);
+    }
+    if error.classify() == Category::Eof {
+        return invalid!(
+            "the JSON object does not end on this line: it is cut short, or spread over several lines, which \
+             `jq -c .` joins"
+        );
+    }
+    // Its own line number is always 1.
+    let cause = error.to_string();
+    let cause = cause.split(" at line ").next().unwrap_or_default();
+    let hint = if line.starts_with("{'") || line.contains('“') {
+        "; JSON takes straight double quotes"
+    } else {
+        ""
+    };
+    invalid!("it is not JSON: {cause} at column {}{hint}", error.column())
+}

@@ -1,0 +1,100 @@
+//! A file as numbered lines of bounded size, without the blank ones and the comments.
+
+use std::io::{self, BufRead, Read};
+
+use crate::api::encoding::{BYTE_ORDER_MARK, decoded};
+use crate::api::units::show_size;
+use crate::api::{Result, invalid};
+
+/// Room for a tensor of 64 MiB written out in digits.
+const MAX_LINE_BYTES: usize = if cfg!(test) { 1 << 20 } else { 512 << 20 };
+
+pub struct Source {
+    /// `None` after the end, or after a failure that leaves no next line to find.
+    stream: Option<Box<dyn BufRead + Send>>,
+    number: u64,
+    /// The last line ended with CR, so an LF that follows belongs to it.
+    after_return: bool,
+    held: Option<(u64, Vec<u8>)>,
+}
+
+impl Source {
+    pub fn new(file: impl Read + Send + 'static) -> Result<Self> {
+        let stream = decoded(file).map_err(|error| invalid!("cannot read the file: {error}"))?;
+        Ok(Self { stream: Some(stream), number: 0, after_return: false, held: None })
+    }
+
+    pub fn put_back(&mut self, number: u64, line: Vec<u8>) {
+        self.held = Some((number, line));
+    }
+
+    fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let Some(mut stream) = self.stream.take() else { return Ok(None) };
+        self.number += 1;
+        if self.after_return && stream.fill_buf()?.starts_with(b"\n") {
+            stream.consume(1);
+        }
+        let mut line = Vec::new();
+        loop {
+            let buffer = stream.fill_buf()?;
+            if buffer.is_empty() {
+                return Ok(Some(line));
+            }
+            let end = buffer.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            let taken = end.unwrap_or(buffer.len());
+            if line.len() + taken > MAX_LINE_BYTES {
+                return Err(io::Error::other(format!(
+                    "the line is longer than {}",
+                    show_size(MAX_LINE_BYTES)
+                )));
+            }
+            line.extend_from_slice(&buffer[..taken]);
+            if let Some(end) = end {
+                self.after_return = buffer[end] == b'\r';
+                stream.consume(end + 1);
+                self.stream = Some(stream);
+                return Ok(Some(line));
+            }
+            stream.consume(taken);
+        }
+    }
+}
+
+impl Iterator for Source {
+    type Item = Result<(u64, Vec<u8>)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        if let Some(held) = self.held.take() {
+            return Some(Ok(held));
+        }
+        loop {
+            let mut line = match self.read_line().transpose()? {
+                Ok(line) => line,
+                Err(error) => {
+                    let cause = match error.kind() {
+                        io::ErrorKind::UnexpectedEof => "the compressed file is cut short".to_owned(),
+                        _ => error.to_string(),
+                    };
+                    return Some(Err(invalid!("line {}: cannot read on: {cause}", self.number)));
+                }
+            };
+            // Files that were joined keep a mark each.
+            if line.starts_with(BYTE_ORDER_MARK) {
+                line.drain(..BYTE_ORDER_MARK.len());
+            }
+            if !is_remark(line.trim_ascii()) {
+                return Some(Ok((self.number, line)));
+            }
+        }
+    }
+}
+
+fn is_remark(line: &[u8]) -> bool {
+    match line {
+        // In a table, `#` is a column's title, and `#####`, `#N/A` or `#REF!` stands where a value was.
+        [b'#', b'#', b'#', b'#', ..] | [b'#', b',' | b';', ..] => false,
+        [b'#', b'A'..=b'Z', b'A'..=b'Z' | b'/', ..] => !line.iter().any(|byte| b",;\t|".contains(byte)),
+        [] | [b'#', ..] | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => true,
+        _ => false,
+    }
+}

@@ -1,0 +1,89 @@
+//! The Azure trace: a table of arrival times and lengths.
+
+use super::Entry;
+use super::fields::{same_name, whole};
+use super::trace::{Lengths, Prompts};
+use crate::api::{Result, invalid, quoted};
+
+pub const TITLES: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
+
+pub struct Columns {
+    separator: char,
+    /// Where each of `TITLES` stands.
+    places: [usize; 3],
+    /// Up to the last column that has a title.
+    width: usize,
+}
+
+impl Columns {
+    /// `None` unless the line is a header, which is to say that it names two of the columns.
+    pub fn find(line: &str) -> Result<Option<Self>> {
+        for separator in [',', ';', '\t', '|'] {
+            let cells = split(line, separator);
+            let named = |title| (0..cells.len()).filter(|&at| same_name(cells[at], title)).collect();
+            let found: [Vec<usize>; 3] = TITLES.map(named);
+            if found.iter().filter(|places| !places.is_empty()).count() < 2 {
+                continue;
+            }
+            if let Some((title, places)) = TITLES.iter().zip(&found).find(|(_, places)| places.len() != 1) {
+                return Err(invalid!(
+                    "expected one column `{title}`, got {} in {}",
+                    places.len(),
+                    quoted(line)
+                ));
+            }
+            return Ok(Some(Self {
+                separator,
+                places: found.map(|places| places[0]),
+                width: filled(&cells),
+            }));
+        }
+        Ok(None)
+    }
+
+    /// `None` for a row of bare separators.
+    pub fn read(&self, line: &str, prompts: &mut Prompts) -> Result<Option<Entry>> {
+        let cells = split(line, self.separator);
+        if filled(&cells) == 0 {
+            return Ok(None);
+        }
+        if filled(&cells) > self.width || self.places.iter().any(|&place| place >= cells.len()) {
+            return Err(invalid!(
+                "expected {} cells, got {} in {}",
+                self.width,
+                filled(&cells),
+                quoted(line)
+            ));
+        }
+        let count = |column: usize| {
+            let about = format_args!("column `{}`", TITLES[column]);
+            self.count(cells[self.places[column]]).map_err(|error| error.about(about))
+        };
+        let lengths = Lengths { input_tokens: count(1)?, output_tokens: count(2)?, blocks: Vec::new() };
+        Ok(Some(Entry { timestamp: Some(cells[self.places[0]].to_owned()), ..prompts.make(&lengths)? }))
+    }
+
+    fn count(&self, cell: &str) -> Result<u64> {
+        // Where commas separate the cells, they are not decimal commas.
+        let is_grouping = |mark| " '\u{a0}\u{202f}".contains(mark) || mark == ',' && self.separator == ',';
+        if cell.split(is_grouping).skip(1).all(|group| group.len() == 3) {
+            whole(&cell.replace(is_grouping, ""))
+        } else {
+            whole(cell)
+        }
+    }
+}
+
+/// No cell that is read can hold a quote, so quotes need only hide separators.
+fn split(line: &str, separator: char) -> Vec<&str> {
+    let mut in_quotes = false;
+    let cells = line.split(|character| {
+        in_quotes ^= character == '"';
+        character == separator && !in_quotes
+    });
+    cells.map(|cell| cell.trim().trim_matches('"').trim()).collect()
+}
+
+fn filled(cells: &[&str]) -> usize {
+    cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+}

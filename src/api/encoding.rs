@@ -18,8 +18,8 @@ pub fn decoded(file: impl Read + Send + 'static) -> io::Result<Box<dyn BufRead +
         (head, stream) = peek(Box::new(MultiGzDecoder::new(stream)))?;
     }
     let unit: Option<fn([u8; 2]) -> u16> = match head[..] {
-        [0xFF, 0xFE, ..] | [1.., 0, 1.., 0, ..] => Some(u16::from_le_bytes),
-        [0xFE, 0xFF, ..] | [0, 1.., 0, 1.., ..] => Some(u16::from_be_bytes),
+        [0xFF, 0xFE, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, 1..=255, 0, 1..=255, ..] => Some(u16::from_be_bytes),
         _ => None,
     };
     if let Some(unit) = unit {

@@ -1,6 +1,6 @@
 //! `stepserve infer`: one request from files, and its answer to files or the terminal.
 
-mod input;
+pub(super) mod input;
 mod output;
 mod table;
 

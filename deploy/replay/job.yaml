@@ -17,12 +17,9 @@ spec:
       # An evicted pod's successor resumes its shard, and uses up no retry.
       - action: Ignore
         onPodConditions: [{ type: DisruptionTarget, status: "True" }]
-      # Bad input, which every shard would meet.
+      # Bad input, which no retry would mend. Exit code 1 is retried, since SIGTERM gives it too.
       - action: FailJob
         onExitCodes: { containerName: stepserve, operator: In, values: [2] }
-      # The shard ran, and some of its requests failed.
-      - action: FailIndex
-        onExitCodes: { containerName: stepserve, operator: In, values: [1] }
   template:
     metadata:
       labels: *labels

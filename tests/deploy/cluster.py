@@ -18,7 +18,11 @@ DEPLOY = ROOT / "deploy"
 KUSTOMIZATIONS = sorted(path.parent.name for path in DEPLOY.glob("*/kustomization.yaml"))
 
 _CONTROLLERS = "deployment,replicaset,job,serviceaccount,disruption,horizontalpodautoscaling"
-_GROUPS = {"poddisruptionbudgets": "apis/policy/v1", "horizontalpodautoscalers": "apis/autoscaling/v2"}
+_GROUPS = {
+    "jobs": "apis/batch/v1",
+    "poddisruptionbudgets": "apis/policy/v1",
+    "horizontalpodautoscalers": "apis/autoscaling/v2",
+}
 
 
 class Cluster(contextlib.ExitStack):

@@ -1,27 +1,48 @@
-# make run     set up, build, and print a forecast served over gRPC
-# make build   target/release/stepserve
-# make test    every test
-# make lint    rustfmt, clippy, ruff and mypy
-# make bench   measure against the peers, and rewrite the tables in docs/performance.md
+# make run           set up, build, and print a forecast served over gRPC
+# make build         target/release/stepserve
+# make test          every test
+# make lint          rustfmt, clippy, ruff and mypy
+# make bench         measure against the peers, and rewrite the tables in docs/performance.md
+# make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
+# make test-gpu      one file in target/dist that tests the server on a CUDA host, run here first
+# make test-install  cargo install, pip install and the oldest PyTorch, which are too slow for `make test`
 #
 # PyTorch goes into .venv, unless you name one that you have:
-#   make build PYTHON=/path/to/python     a Python that has PyTorch $(TORCH)
+#   make build PYTHON=/path/to/python
 #   make build LIBTORCH=/path/to/libtorch
+# For a release other than the default, add TORCH=2.11.
 
 TORCH := 2.15.0
-VENV := .venv
+DEVICE := cpu
+
+# Each PyTorch release needs its own release of tch. An empty entry is the one in Cargo.toml.
+TCH_2.11 := 0.24.0
+TCH_2.15 :=
+RELEASE := $(word 1,$(subst ., ,$(TORCH))).$(word 2,$(subst ., ,$(TORCH)))
+RELEASES := $(sort $(patsubst TCH_%,%,$(filter TCH_2.%,$(.VARIABLES))))
+$(if $(filter $(RELEASE),$(RELEASES)),,$(error expected TORCH to be one of $(RELEASES), got $(TORCH)))
+TCH := $(TCH_$(RELEASE))
+
+# A lock file can hold only one tch, so another release gets a manifest, link and venv in a folder of its own.
+OTHER := $(if $(TCH),target/torch-$(RELEASE)/)
+MANIFEST := $(OTHER)Cargo.toml
+LINK := $(or $(OTHER),target/)libtorch
+VENV := $(OTHER).venv
+CARGO := $(if $(OTHER),LIBTORCH='$(CURDIR)/$(LINK)' CARGO_TARGET_DIR=target )cargo
+CARGO_FLAGS := --release --locked$(if $(OTHER), --manifest-path $(MANIFEST))
+
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
-.PHONY: run build test lint bench libtorch
+.PHONY: run build test lint bench dist test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
 run: build $(VENV)/.examples
 	$(PY) examples/demo.py $(BINARY) models
 
 build: libtorch
-	cargo build --release --locked
+	$(CARGO) build $(CARGO_FLAGS)
 
 # One profile throughout, so that tch's C++ is compiled once.
 test: build $(VENV)/.tests
@@ -39,21 +60,33 @@ bench: build $(VENV)/.tests
 	$(PY) benches/steps.py
 	$(PY) benches/text.py
 
-# .cargo/config.toml points cargo at this link.
-libtorch: $(if $(LIBTORCH),,$(if $(PYTHON),,$(VENV)/.torch))
-	@found='$(abspath $(LIBTORCH))'; \
-	[ -n "$$found" ] || found=$$($(or $(PYTHON),$(PY)) -c '$(FIND_TORCH)') || exit 1; \
-	[ -f "$$found/lib/libtorch_cpu.so" ] || { echo "error: $$found has no lib/libtorch_cpu.so" >&2; exit 1; }; \
-	mkdir -p target; \
-	if [ "$$(readlink target/libtorch)" != "$$found" ]; then \
-	  ln -sfn "$$found" target/libtorch; cargo clean --quiet --release -p torch-sys -p stepserve; \
-	fi
+dist: build
+	python3 packaging/dist.py $(BINARY) target/dist --device $(DEVICE) --manifest $(MANIFEST)
+
+test-gpu: build $(if $(PYTHON),,$(VENV)/.torch)
+	bundle=$$(python3 packaging/bundle.py $(BINARY) target/dist) && $(or $(PYTHON),$(PY)) "$$bundle" && \
+	  echo "Copy $$bundle to the CUDA host, and run it there with python."
+
+test-install: libtorch $(VENV)/.tests
+	$(PY) -m pytest tests/packages/slow_install.py
+	$(MAKE) test-gpu TORCH=$(firstword $(RELEASES)) PYTHON= LIBTORCH=
+	$(MAKE) build
+
+# .cargo/config.toml points cargo at this link. Cargo cannot see that a link has changed, hence the clean.
+libtorch: $(MANIFEST) $(if $(LIBTORCH),,$(if $(PYTHON),,$(VENV)/.torch))
+	@found=$$(packaging/find-libtorch.sh $(RELEASE) '$(or $(PYTHON),$(PY))' '$(LIBTORCH)') || exit 1; \
+	before=$$(readlink $(LINK)); \
+	mkdir -p target; ln -sfn "$$found" $(LINK); \
+	[ "$${before:-$$found}" = "$$found" ] || $(CARGO) clean --quiet $(CARGO_FLAGS) -p torch-sys -p stepserve
 unexport LIBTORCH
 
-FIND_TORCH = import importlib.metadata as m, sys; \
-	found = next(m.distributions(name="torch"), None); version = found.version if found else "none"; \
-	version.split(".")[:2] == "$(TORCH)".split(".")[:2] or sys.exit(f"error: expected PyTorch $(TORCH) in {sys.executable}, found {version}"); \
-	print(found.locate_file("torch"))
+# Starting from our lock file keeps every other crate at the version that is tested.
+target/torch-%/Cargo.toml: Cargo.toml Cargo.lock Makefile
+	mkdir -p $(@D)
+	ln -sf $(addprefix ../../,README.md benches build.rs proto src tests) $(@D)
+	sed -E 's/^(tch|torch-sys) = .*/\1 = "=$(TCH)"/' Cargo.toml > $@
+	cp Cargo.lock $(@D)
+	cargo update --quiet --workspace --manifest-path $@
 
 # With PYTHON named, the venv borrows its packages rather than installing PyTorch again.
 $(VENV)/.torch:

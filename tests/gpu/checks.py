@@ -1,0 +1,167 @@
+"""The checks. Each returns what it measured, or raises."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from importlib import util
+from pathlib import Path
+
+import torch
+
+from . import programs
+from .host import MIB, Failed, Host, Server, Skipped, expect
+from .llama import VOCABULARY, Llama
+from .programs import MAX_BATCH, Forecaster, Hungry
+
+
+def torchscript(host: Host) -> str:
+    return _step_model(host, programs.scripted(host))
+
+
+def aoti(host: Host) -> str:
+    return _step_model(host, programs.compiled(host))
+
+
+def exporter(host: Host) -> str:
+    if not util.find_spec("numpy"):
+        raise Skipped("stepserve.export needs NumPy")
+    with host.serve(programs.exported(host)) as server:
+        return _parity(host, server)
+
+
+def _step_model(host: Host, folder: Path) -> str:
+    with host.serve(folder) as server:
+        return f"{_parity(host, server)}; {flat_memory(host, server)}"
+
+
+def _parity(host: Host, server: Server) -> str:
+    model, steps, worst = Forecaster().to(host.device), 50, 0.0
+    # One row, part of a batch, and more than a batch.
+    for rows in (1, 5, MAX_BATCH + 8):
+        window, hidden = model.start(rows, host.device)
+        served = server.infer({"window": window}, "--steps", steps)["value"]
+        eager = model.rollout(window, hidden, steps)
+        torch.testing.assert_close(served, eager, rtol=0, atol=1e-4)
+        worst = max(worst, float((served - eager).abs().max()))
+    return f"within {worst:.0e} of eager PyTorch over {steps} steps"
+
+
+def flat_memory(host: Host, server: Server, steps: int = 10_000) -> str:
+    sequence, start = ("--sequence-id", 1), {"window": Forecaster.start(1, host.device)[0]}
+    # CUDA's libraries take their workspaces on first use.
+    server.infer(start, "--steps", 10)
+    idle = server.active_bytes()
+    server.infer(start, *sequence, "--sequence-start", "--steps", 10)
+    early, resident = server.active_bytes(), server.resident_bytes()
+    expect(early > idle, f"a live sequence added nothing to the {idle} active bytes")
+    server.infer({}, *sequence, "--steps", steps - 10, "--every", steps)
+    late, gained = server.active_bytes(), server.resident_bytes() - resident
+    expect(late == early, f"active bytes went from {early} at step 10 to {late} at step {steps}")
+    expect(gained < 8 * MIB, f"resident memory grew by {gained} bytes in {steps} steps")
+    server.infer({}, *sequence, "--sequence-end")
+    expect(server.active_bytes() == idle, f"active bytes did not return to {idle} after the sequence")
+    return f"{late:,} active bytes at steps 10 and {steps:,}"
+
+
+def language(host: Host) -> str:
+    worst = {}
+    # Only a GPU computes in bfloat16.
+    for dtype, margin in (
+        (torch.float32, 1e-3),
+        (torch.bfloat16, 1e-3 if host.device.type == "cpu" else 0.25),
+    ):
+        model, name = Llama(dtype), str(dtype).removeprefix("torch.")
+        # `portable` is a GPU's back end. The small budget splits the longer prompts over several steps.
+        with host.serve(
+            model.save(host.folder / name), "--backend", "portable", "--step-tokens", 64
+        ) as server:
+            worst[name] = greedy_parity(server, model, margin)
+    gaps = ", ".join(f"{gap:.1g} in {name}" for name, gap in worst.items())
+    return f"greedy tokens trail PyTorch's best logit by at most {gaps}"
+
+
+def greedy_parity(server: Server, model: Llama, margin: float) -> float:
+    """Compares logits and not tokens, since rounding may settle a near tie either way."""
+    draw, count = random.Random(0), 48
+    prompts = [draw.choices(range(VOCABULARY), k=length) for length in (150, 1, 17, 70)]
+
+    def shortfall(prompt: list[int]) -> float:
+        text = server.call("generate", " ".join(map(str, prompt)), "--temperature", 0, "--max-tokens", count)
+        tokens = [int(word) for word in text.split()]
+        expect(len(tokens) == count, f"expected {count} tokens, got {text!r}")
+        logits = model.logits(prompt + tokens)[len(prompt) - 1 : -1]
+        return float((logits.amax(1) - logits[range(count), tokens]).max())
+
+    gaps = [shortfall(prompts[0])]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        gaps += pool.map(shortfall, prompts)
+    expect(max(gaps) <= margin, f"a greedy token's logit is {max(gaps):.3g} below PyTorch's best")
+    expect(server.metric("prefix_hit_tokens_total") > 0, "a repeated prompt missed the prefix cache")
+    return max(gaps)
+
+
+def out_of_memory(host: Host) -> str:
+    budget, start = 256, torch.arange(16.0) * 100
+
+    def count(mebibytes: int) -> None:
+        inputs = {"mebibytes": torch.full([16], mebibytes), "count": start}
+        counted = server.infer(inputs, "--steps", 3)["counted"]
+        torch.testing.assert_close(counted, start[:, None] + torch.tensor([1, 2, 3]), rtol=0, atol=0)
+
+    with host.serve(programs.scripted(host, Hungry), "--memory", f"{budget}MiB") as server:
+        count(0)
+        idle = server.active_bytes()
+        count(budget // 8)
+        misses = int(server.metric("out_of_memory_total"))
+        expect(misses > 0, "a batch of twice the budget did not run out of memory")
+        try:
+            count(2 * budget)
+        except Failed as refusal:
+            expect("ResourceExhausted" in str(refusal), f"expected ResourceExhausted, got {refusal}")
+        else:
+            raise Failed("a row of twice the budget was served")
+        count(1)
+        peak = server.metric("memory_peak_bytes") / MIB
+        expect(peak <= budget, f"active bytes peaked at {peak:.0f} MiB, over the budget of {budget} MiB")
+        expect(server.active_bytes() == idle, f"active bytes did not return to {idle}")
+    return f"{misses} batches split, an impossible row refused, a peak of {peak:.0f} in {budget} MiB"
+
+
+def benchmark(host: Host) -> str:
+    folders = {"TorchScript": programs.scripted(host)}
+    lines = ["steps a second in a rollout, as medians of 3 interleaved rounds"]
+    try:
+        folders["AOTInductor"] = programs.compiled(host)
+    except Skipped as reason:
+        lines.append(str(reason))
+    for name, folder in folders.items():
+        with host.serve(folder, "--threads", torch.get_num_threads()) as server:
+            for rows in (1, MAX_BATCH):
+                served, eager = _race(host, server, rows)
+                rates = f"served {served:7,.0f}, eager loop {eager:7,.0f}, ratio {served / eager:.2f}"
+                lines.append(f"{name}, batch {rows:2}: {rates}")
+    return "\n".join(lines)
+
+
+def _race(host: Host, server: Server, rows: int, steps: int = 2000) -> tuple[float, float]:
+    model = Forecaster().to(host.device)
+    window, hidden = model.start(rows, host.device)
+    served, eager = [], []
+    for _ in range(4):
+        # The server's own clock, from arrival to answer: starting the client would swamp the rest.
+        before = server.metric("request_duration_seconds_sum")
+        server.infer({"window": window}, "--steps", steps, "--every", steps)
+        served.append(server.metric("request_duration_seconds_sum") - before)
+        before = time.perf_counter()
+        model.rollout(window, hidden, steps, every=steps)
+        eager.append(time.perf_counter() - before)
+    # The first round warms both up.
+    return steps / statistics.median(served[1:]), steps / statistics.median(eager[1:])
+
+
+ALL: dict[str, Callable[[Host], str]] = {
+    check.__name__.replace("_", "-"): check
+    for check in (torchscript, aoti, exporter, language, out_of_memory, benchmark)
+}

@@ -1,0 +1,1 @@
+"""The archive, the test bundle and the other ways to install."""

@@ -131,13 +131,13 @@ def out_of_memory(host: Host) -> str:
 
 def benchmark(host: Host) -> str:
     folders = {"TorchScript": programs.scripted(host)}
-    lines = ["steps a second in a rollout, as medians of 3 interleaved rounds"]
+    lines = ["steps a second in a rollout on one thread, as medians of 3 interleaved rounds"]
     try:
         folders["AOTInductor"] = programs.compiled(host)
     except Skipped as reason:
         lines.append(str(reason))
     for name, folder in folders.items():
-        with host.serve(folder, "--threads", torch.get_num_threads()) as server:
+        with host.serve(folder) as server:
             for rows in (1, MAX_BATCH):
                 served, eager = _race(host, server, rows)
                 rates = f"served {served:7,.0f}, eager loop {eager:7,.0f}, ratio {served / eager:.2f}"

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import tempfile
 import time
@@ -11,7 +10,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources, util
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -70,29 +69,11 @@ class Host:
         expect(done.returncode == 0, f"stepserve {args[0]}: {done.stderr.strip()}")
         return done.stdout
 
-    def need_compiler(self) -> None:
-        """AOTInductor needs a C++ compiler and, for a GPU, CUDA's headers and the driver to link with."""
-        if not shutil.which(os.environ.get("CXX", "g++")):
-            raise Skipped("AOTInductor needs a C++ compiler; install g++")
-        toolkit = {"CUDA_HOME", "CUDA_PATH"} & os.environ.keys() or shutil.which("nvcc")
-        if self.device.type == "cpu" or toolkit or Path("/usr/local/cuda/include/cuda.h").exists():
-            return
-        # Triton comes with PyTorch, and has the headers.
-        triton = util.find_spec("triton")
-        driver = re.search(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())
-        if not (triton and triton.origin and driver):
-            raise Skipped("AOTInductor needs CUDA's headers; set CUDA_HOME to a CUDA toolkit")
-        home = self.folder / "cuda"
-        (home / "lib64").mkdir(parents=True)
-        (home / "lib64/libcuda.so").symlink_to(driver[0])
-        (home / "include").symlink_to(Path(triton.origin).parent / "backends/nvidia/include")
-        os.environ["CUDA_HOME"] = str(home)
-
     @contextmanager
     def serve(self, model: Path, *args: object) -> Iterator["Server"]:
         """The device is named, so that a server which cannot use the GPU fails and does not fall back."""
         flags = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", "--log-format", "json"]
-        command = [self.binary, "serve", model, *flags, "--device", self.device, *args]
+        command = [self.binary, "serve", model, *flags, "--device", self.device, "--threads", 1, *args]
         with tempfile.NamedTemporaryFile(dir=self.folder) as log:
             process = subprocess.Popen(list(map(str, command)), env=self.environment, stdout=log, stderr=log)
             try:

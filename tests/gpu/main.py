@@ -35,6 +35,8 @@ def main(built_for: str) -> None:
     on_gpu = args.device != "cpu" and torch.cuda.is_available()
     if args.device == "cuda" and not on_gpu:
         refuse("PyTorch finds no GPU; check the driver with nvidia-smi, or use --device cpu")
+    # As for the servers: the models are small, and threads that share a busy core wait on each other.
+    torch.set_num_threads(1)
     if on_gpu:
         torch.cuda.init()
     where = torch.cuda.get_device_name() if on_gpu else "the CPU, with no GPU tested"

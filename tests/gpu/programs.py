@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from .compiler import need_compiler
 from .host import Host
 
 MAX_BATCH = 32
@@ -85,7 +86,7 @@ def scripted(host: Host, model: type[Forecaster | Hungry] = Forecaster) -> Path:
 
 @functools.cache
 def compiled(host: Host) -> Path:
-    host.need_compiler()
+    need_compiler(host)
     folder = _folder(host, "compiled", "model.pt2", Forecaster.TENSORS)
     model, example = Forecaster().eval().to(host.device), Forecaster.start(MAX_BATCH, host.device)
     with torch.no_grad():
@@ -101,7 +102,7 @@ def compiled(host: Host) -> Path:
 def exported(host: Host) -> Path:
     import stepserve
 
-    host.need_compiler()
+    need_compiler(host)
     return stepserve.export(
         Forecaster().to(host.device),
         Forecaster.start(2, host.device),

@@ -39,7 +39,8 @@ def serve_every_kind_of_model(binary, folder):
     for _ in range(8):
         tokens.append(int(llama.logits(tokens)[-1].argmax()))
 
-    with mock.patch("harness.BINARY", binary), harness.Server(folder, args=["--device", "cpu"]) as server:
+    args = ["--device", "cpu", "--threads", "1"]
+    with mock.patch("harness.BINARY", binary), harness.Server(folder, args=args) as server:
         for model in ("scripted", "compiled"):
             assert_close(infer(server.client(), model, {"x": x}, steps=5)["y"], gru_rollout(gru, x, 5))
         said = harness.run("generate", "1 2 3", "--temperature", 0, "-n", 8, "--target", server.target)

@@ -10,8 +10,8 @@ impl Summary {
     pub fn html(&self) -> String {
         let (source, target) = (escaped(&self.run.source), escaped(&self.run.target));
         let pace = match self.run.speed {
-            Some(1.0) => "at the recorded pace".into(),
-            Some(speed) => format!("at {speed}× the recorded pace"),
+            Some(1.0) => "scheduled at the recorded pace".into(),
+            Some(speed) => format!("scheduled at {speed}× the recorded pace"),
             None => "as fast as the concurrency allowed".into(),
         };
         let notices =
@@ -87,7 +87,8 @@ impl Summary {
         let rows: String = self.spreads().into_iter().filter_map(row).collect();
         let titles = FIGURES.map(|title| format!("<th>{title}</th>")).concat();
         let note = "Latency and time to first step count from when a request was due, so they include any wait to \
-                    be sent. Failed requests are left out of latency.";
+                    be sent. Failed requests are left out of latency. An answer that is not streamed brings \
+                    its first step with its last.";
         table("times", &format!("<th><h2>Percentiles</h2></th>{titles}<th>samples</th>"), &rows, note)
     }
 

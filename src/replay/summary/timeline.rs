@@ -98,7 +98,7 @@ impl Timeline {
         // sliver of time is noise.
         let size = slots.div_ceil(most).max(2);
         let count = (slots / size).max(slots.min(1));
-        let seconds = |index: usize| self.width.as_secs_f64() * index as f64;
+        let seconds = |index: usize| (self.width * index as u32).as_secs_f64();
         let span = |index: usize| {
             let (first, last) = (index * size, if index + 1 == count { slots } else { (index + 1) * size });
             let until = if last == slots { end.as_secs_f64().max(seconds(last - 1)) } else { seconds(last) };

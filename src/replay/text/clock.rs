@@ -27,14 +27,19 @@ impl Kind {
     }
 }
 
-#[derive(Default)]
 pub struct Clock {
+    /// A spreadsheet may have saved the file.
+    in_table: bool,
     /// The first time, under each order of day, month and year that has fitted every line so far.
     origin: Option<(Kind, Readings)>,
     latest: Duration,
 }
 
 impl Clock {
+    pub fn new(in_table: bool) -> Self {
+        Self { in_table, origin: None, latest: Duration::ZERO }
+    }
+
     pub fn read(&mut self, text: &str, line: u64) -> Result<Duration> {
         let nanos = self.since_origin(text.trim(), line).map_err(|error| error.about("timestamp"))?;
         if nanos < self.latest.as_nanos() as i128 {
@@ -51,7 +56,7 @@ impl Clock {
     fn since_origin(&mut self, text: &str, line: u64) -> Result<i128> {
         let (kind, readings) = parse(text)?;
         if self.origin.is_none() {
-            doubt_unit(text, line);
+            self.doubt_unit(text, line)?;
         }
         let (first_kind, origins) = self.origin.get_or_insert((kind, readings));
         if kind != *first_kind {
@@ -71,6 +76,26 @@ impl Clock {
         *origins = std::array::from_fn(|order| spans[order].and(origins[order]));
         Ok(span)
     }
+
+    /// A number is milliseconds, but a first one may make more sense as something else.
+    fn doubt_unit(&self, text: &str, line: u64) -> Result<()> {
+        let shown = quoted(text);
+        match text.parse::<f64>() {
+            Ok(1e9..4e9) => {
+                let problem =
+                    format_args!("{shown} is read as milliseconds, but looks like seconds since 1970");
+                warn("unit", line, problem);
+            }
+            Ok(days @ 40_000.0..60_000.0) if self.in_table && days.fract() != 0.0 => {
+                return Err(invalid!(
+                    "{shown} looks like a spreadsheet's count of days; format the column as a date, or write \
+                     whole milliseconds"
+                ));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
 }
 
 fn parse(text: &str) -> Result<(Kind, Readings)> {
@@ -88,18 +113,4 @@ fn parse(text: &str) -> Result<(Kind, Readings)> {
         Some((readings, false)) => Ok((Kind::Date, readings)),
         None => Err(expected("milliseconds, or a date such as 2024-01-31 18:00:05.25", text)),
     }
-}
-
-/// A number is milliseconds. A first one that makes more sense as something else is pointed out.
-fn doubt_unit(text: &str, line: u64) {
-    let other = match text.parse::<f64>() {
-        Ok(1e9..4e9) => "seconds since 1970",
-        Ok(days @ 40_000.0..60_000.0) if days.fract() != 0.0 => "a spreadsheet's days since 1900",
-        _ => return,
-    };
-    warn(
-        "unit",
-        line,
-        format_args!("the timestamp {} is read as milliseconds, but looks like {other}", quoted(text)),
-    );
 }

@@ -73,7 +73,10 @@ impl Lines {
     fn new(file: impl Read + Send + 'static, scale: LengthScale) -> Result<Self> {
         let mut source = Source::new(file)?;
         let columns = find_start(&mut source)?;
-        Ok(Self { source, columns, clock: Clock::default(), prompts: Prompts::new(scale) })
+        let (number, line) = source.next().ok_or_else(|| invalid!("it holds a header and no requests"))??;
+        source.put_back(number, line);
+        let clock = Clock::new(columns.is_some());
+        Ok(Self { source, columns, clock, prompts: Prompts::new(scale) })
     }
 
     fn read(&mut self, number: u64, line: &[u8]) -> Result<Option<Line>> {

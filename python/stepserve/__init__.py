@@ -1,22 +1,52 @@
-"""Export PyTorch step functions as model folders for the stepserve server."""
+"""Call a stepserve server with NumPy arrays, and export PyTorch step functions for it to serve."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ._options import ExportError, Input, Output, Start
 
-__all__ = ["ExportError", "Input", "Output", "Start", "export"]
+__all__ = [
+    "Client",
+    "ExportError",
+    "Input",
+    "Output",
+    "RequestError",
+    "Result",
+    "Sequence",
+    "Start",
+    "Token",
+    "export",
+]
 
 if TYPE_CHECKING:
+    from ._client.client import Client
+    from ._client.connection import RequestError
+    from ._client.sequence import Sequence
+    from ._client.tensors import Result
+    from ._client.text import Token
     from ._export.api import export
 else:
+    # Loaded on first use, so that the client needs no torch and the exporter no gRPC.
+    _HOMES = {
+        "Client": "._client.client",
+        "RequestError": "._client.connection",
+        "Result": "._client.tensors",
+        "Sequence": "._client.sequence",
+        "Token": "._client.text",
+        "export": "._export.api",
+    }
 
     def __getattr__(name: str) -> object:
-        # Importing torch takes seconds and gigabytes, and only `export` needs it.
-        if name == "export":
-            from ._export.api import export
-
-            return export
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        try:
+            globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+        except ModuleNotFoundError as error:
+            if error.name != "torch":
+                raise
+            message = "stepserve.export needs PyTorch: install the release that the server was built with"
+            raise ModuleNotFoundError(message, name="torch") from None
+        return globals()[name]
 
     def __dir__() -> list[str]:
         return __all__

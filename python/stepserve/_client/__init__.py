@@ -1,0 +1,1 @@
+"""The NumPy client. Free of torch."""

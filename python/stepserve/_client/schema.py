@@ -1,0 +1,136 @@
+"""The messages that the client uses, as a subset of proto/. A test compares the two, field by field.
+
+Generated modules would put `inference.*` into protobuf's global pool, where tritonclient and kserve each
+put their own, and would tie the package to one range of protobuf releases. These live in a private pool.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+INFER = "/inference.GRPCInferenceService/ModelInfer"
+STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
+GENERATE = "/stepserve.v1.GenerationService/Generate"
+
+FINISH_REASONS = {1: "stop", 2: "length"}
+
+# A field is `[repeated | optional] TYPE NAME NUMBER`, and a name that ends in `Entry` is a map's entry.
+# Members of a oneof are `optional` here, and enums are `int32`: on the wire they are the same.
+_MESSAGES = {
+    "InferParameter": """
+        optional bool bool_param 1
+        optional int64 int64_param 2
+        optional string string_param 3
+        optional uint64 uint64_param 5""",
+    "ModelInferRequest": """
+        string model_name 1
+        string model_version 2
+        repeated ModelInferRequest.ParametersEntry parameters 4
+        repeated Tensor inputs 5
+        repeated RequestedOutput outputs 6
+        repeated bytes raw_input_contents 7""",
+    "ModelInferRequest.ParametersEntry": """
+        string key 1
+        InferParameter value 2""",
+    "ModelInferResponse": """
+        string model_version 2
+        repeated ModelInferResponse.ParametersEntry parameters 4
+        repeated Tensor outputs 5
+        repeated bytes raw_output_contents 6""",
+    "ModelInferResponse.ParametersEntry": """
+        string key 1
+        InferParameter value 2""",
+    "ModelStreamInferResponse": """
+        string error_message 1
+        ModelInferResponse infer_response 2""",
+    "Tensor": """
+        string name 1
+        string datatype 2
+        repeated int64 shape 3""",
+    "RequestedOutput": "string name 1",
+    "GenerateRequest": """
+        string model 1
+        string model_version 2
+        optional string prompt 3
+        TokenIds token_ids 4
+        Chat chat 5
+        Sampling sampling 6
+        uint64 priority 7""",
+    "TokenIds": "repeated uint32 ids 1",
+    "Chat": "repeated ChatMessage messages 1",
+    "ChatMessage": """
+        string role 1
+        string content 2""",
+    "Sampling": """
+        optional uint32 max_tokens 1
+        uint32 min_tokens 2
+        optional float temperature 3
+        optional float top_p 4
+        uint32 top_k 5
+        float min_p 6
+        optional float repetition_penalty 7
+        float presence_penalty 8
+        float frequency_penalty 9
+        optional uint64 seed 10
+        repeated string stop 11
+        repeated uint32 stop_token_ids 12
+        bool ignore_eos 13
+        optional bool skip_special_tokens 14
+        bool include_stop_str_in_output 15
+        optional uint32 logprobs 16""",
+    "GenerateResponse": """
+        string text 1
+        uint32 token_id 2
+        int32 finish_reason 3
+        uint64 seed 4
+        uint32 prompt_tokens 5
+        repeated Logprob logprobs 7""",
+    "Logprob": """
+        uint32 token_id 1
+        float logprob 2""",
+}
+
+_PACKAGE = "stepserve.client"
+_Field = descriptor_pb2.FieldDescriptorProto
+
+
+def _add_field(message: Any, line: str) -> None:
+    *label, kind, name, number = line.split()
+    field = message.field.add(name=name, number=int(number))
+    field.label = _Field.LABEL_REPEATED if label == ["repeated"] else _Field.LABEL_OPTIONAL
+    if kind in _MESSAGES:
+        field.type, field.type_name = _Field.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
+    else:
+        field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
+    if label == ["optional"]:
+        field.proto3_optional, field.oneof_index = True, len(message.oneof_decl)
+        message.oneof_decl.add(name=f"_{name}")
+
+
+def _build_pool() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="client.proto", package=_PACKAGE, syntax="proto3")
+    built: dict[str, Any] = {}
+    for path, fields in _MESSAGES.items():
+        parent, _, name = path.rpartition(".")
+        built[path] = message = (built[parent].nested_type if parent else file.message_type).add(name=name)
+        if name.endswith("Entry"):
+            message.options.map_entry = True
+        for line in fields.strip().splitlines():
+            _add_field(message, line)
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _build_pool()
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
+
+
+ModelInferRequest = _message("ModelInferRequest")
+ModelInferResponse = _message("ModelInferResponse")
+ModelStreamInferResponse = _message("ModelStreamInferResponse")
+GenerateRequest = _message("GenerateRequest")
+GenerateResponse = _message("GenerateResponse")

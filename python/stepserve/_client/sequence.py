@@ -1,0 +1,149 @@
+"""A client-driven sequence, and moving it between servers."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
+
+from . import tensors
+from .connection import Connection, RequestError
+from .tensors import Inputs, Result
+
+if TYPE_CHECKING:
+    from .client import Client
+
+# A server that has not answered by then drops the sequence itself, at `idle_timeout`.
+_END_TIMEOUT_SECONDS = 5
+
+
+class Sequence:
+    """One row of state that stays on a server between requests. `Client.sequence` makes one.
+
+    It starts with its first request. An input keeps its last value until another is sent. Use it from one
+    thread at a time.
+    """
+
+    def __init__(
+        self, connection: Connection, model: str, version: int | None, seed: int | None, priority: int
+    ) -> None:
+        self._connection = connection
+        self._model, self._version, self._seed, self._priority = model, version, seed, priority
+        self._id = uuid.uuid4().hex
+        self._position = 0
+        self._started = False
+        self._closed = False
+
+    @property
+    def position(self) -> int:
+        """The steps that it is known to have committed.
+
+        Every request states it. So if a request that failed has moved the sequence on, the next one raises
+        `FAILED_PRECONDITION` and changes nothing, until `sync` is called.
+        """
+        return self._position
+
+    def step(
+        self,
+        inputs: Inputs | None = None,
+        *,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Runs one step. Arrays are `[1, ...]`."""
+        return self._advance(inputs, outputs, timeout)
+
+    def rollout(
+        self,
+        inputs: Inputs | None = None,
+        *,
+        steps: int,
+        every: int | None = None,
+        outputs: Iterable[str] | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Runs up to `steps` steps. Outputs are `[1, steps, ...]`. With 0 it only reads or writes state."""
+        return self._advance(inputs, outputs, timeout, steps=steps, every=every)
+
+    def sync(self, *, timeout: float | None = None) -> int:
+        """Asks the server for the position after a request has failed, and returns it."""
+        self._check_open()
+        if self._started:
+            response = self._connection.infer(self._request(self._id, steps=0), timeout)
+            self._position = tensors.integer(response, "position")
+        return self._position
+
+    def move(self, to: Client, *, version: int | None = None, timeout: float | None = None) -> None:
+        """Continues on the server of `to`, with the same results. If it raises, the sequence has not moved.
+
+        It keeps its version of the model, unless `version` names another with the same inputs.
+        """
+        self._check_open()
+        version = self._version if version is None else version
+        # A new id, since a load balancer may have led both clients to one server.
+        new_id = uuid.uuid4().hex
+        if self._started:
+            read = self._request(self._id, steps=0, expect_position=self._position)
+            read.parameters["return_state"].bool_param = True
+            state = self._connection.infer(read, timeout)
+            write = self._request(new_id, steps=0, position=self._position, seed=self._seed)
+            write.model_version = tensors.version_text(version)
+            write.parameters["sequence_start"].bool_param = True
+            write.inputs.extend(state.outputs)
+            write.raw_input_contents.extend(state.raw_output_contents)
+            to._connection.infer(write, timeout)
+        self._end()
+        self._connection, self._id, self._version = to._connection, new_id, version
+
+    def close(self) -> None:
+        """Frees its state on the server. It does not raise if the sequence or the server is gone."""
+        if not self._closed:
+            self._closed = True
+            self._end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ValueError("the sequence is closed")
+
+    def _request(
+        self, id: str, inputs: Inputs | None = None, outputs: Iterable[str] | None = None, **more: int | None
+    ) -> Any:
+        # A live sequence holds its version, even one that can no longer be asked for.
+        version = None if self._started else self._version
+        message = tensors.request(
+            self._model, version, inputs, outputs, priority=self._priority or None, **more
+        )
+        message.parameters["sequence_id"].string_param = id
+        return message
+
+    def _advance(
+        self, inputs: Inputs | None, outputs: Iterable[str] | None, timeout: float | None, **more: int | None
+    ) -> Result:
+        self._check_open()
+        if self._started:
+            message = self._request(self._id, inputs, outputs, expect_position=self._position, **more)
+        else:
+            # A start on a live id restarts it, so a first request that failed can be sent again.
+            message = self._request(self._id, inputs, outputs, seed=self._seed, **more)
+            message.parameters["sequence_start"].bool_param = True
+        response = self._connection.infer(message, timeout)
+        self._started = True
+        self._position = tensors.integer(response, "position")
+        self._seed, self._version = tensors.integer(response, "seed"), int(response.model_version)
+        return tensors.result(response)
+
+    def _end(self) -> None:
+        """Sent even if no request has succeeded, since one that failed may have committed steps."""
+        if self._connection.closed:
+            return
+        message = self._request(self._id, steps=0)
+        message.parameters["sequence_end"].bool_param = True
+        with contextlib.suppress(RequestError):
+            self._connection.infer(message, _END_TIMEOUT_SECONDS)

@@ -1,0 +1,73 @@
+"""One server for all clients, with the examples' model, a tiny language model and a few small programs."""
+
+import runpy
+
+import pytest
+import torch
+import transformers
+from harness import Server
+
+import stepserve
+
+pytest.register_assert_rewrite("clients.calls", "clients.programs")
+
+from server.folders import write_model  # noqa: E402
+from server.programs import DTYPES, Clock, Countdown, Counter, Fragile, Reverse, Walk  # noqa: E402
+from text.folders import write_random  # noqa: E402
+
+from clients.programs import EXAMPLES  # noqa: E402
+
+
+@pytest.fixture(scope="package")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    runpy.run_path(str(EXAMPLES / "export.py"), run_name="example")["export"](folder / "smooth")
+    write_random(folder / "random")
+    for program in (Clock, Countdown, Counter, Fragile, Walk):
+        write_model(folder / program.__name__.lower(), program(), max_batch=2)
+    for dtype in DTYPES:
+        write_model(folder / dtype, Reverse(dtype))
+    return folder
+
+
+@pytest.fixture(scope="package")
+def server(folder):
+    # The portable back end computes in float32, as transformers does.
+    with Server(folder, args=["--device", "cpu", "--backend", "portable", "--memory", "1GiB"]) as server:
+        yield server
+        assert server.process.poll() is None, f"the server died:\n{server.log_tail()}"
+
+
+@pytest.fixture
+def client(server):
+    with stepserve.Client(server.target) as client:
+        yield client
+
+
+@pytest.fixture(scope="package")
+def tokenizer(folder):
+    return transformers.AutoTokenizer.from_pretrained(folder / "random")
+
+
+@pytest.fixture(scope="package")
+def language_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "random")
+
+
+@pytest.fixture(scope="package")
+def greedy(language_model):
+    """The tokens with which transformers continues a list of ids."""
+
+    def run(ids, count):
+        made = language_model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)
+        return made[0, len(ids) :].tolist()
+
+    return run
+
+
+@pytest.fixture(scope="package")
+def story(tokenizer, greedy):
+    """What the examples' prompt leads to."""
+    text = tokenizer.decode(greedy(tokenizer.encode("Once upon a time"), 16), skip_special_tokens=True)
+    assert len(set(text)) > 3
+    return text

@@ -1,0 +1,83 @@
+"""The NumPy client's `generate`, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+
+from clients.calls import fails
+
+PROMPT = "Once upon a time"
+GREEDY = {"max_tokens": 16, "temperature": 0}
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+def test_text_ids_and_chat_continue_as_in_transformers(client, tokenizer, greedy):
+    chat = [{"role": "user", "content": "Hello"}]
+    templated = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    cases = [(PROMPT, tokenizer.encode(PROMPT)), ([5, 6], [5, 6]), (np.array([7]), [7]), (chat, templated)]
+    for prompt, prompt_ids in cases:
+        tokens = list(client.generate("random", prompt, **GREEDY))
+        assert ids(tokens) == greedy(prompt_ids, 16)
+        assert tokens[0].prompt_tokens == len(prompt_ids)
+
+
+def test_last_token_alone_has_the_reason(client):
+    tokens = list(client.generate("random", PROMPT, max_tokens=3, ignore_eos=True))
+    assert [token.finish_reason for token in tokens] == [None, None, "length"]
+
+
+def test_stop_is_one_string_or_a_list(client, story):
+    def text(stop):
+        tokens = list(client.generate("random", PROMPT, stop=stop, **GREEDY))
+        return "".join(token.text for token in tokens), tokens[-1].finish_reason
+
+    letter = next(character for character in story[1:] if character != "\ufffd")
+    assert text(letter) == text(["absent", letter]) == (story.partition(letter)[0], "stop")
+    assert text(f"absent{letter}") == (story, "length")
+
+
+def test_reported_seed_repeats_the_text(client):
+    def sample(seed):
+        return list(client.generate("random", PROMPT, max_tokens=16, ignore_eos=True, seed=seed))
+
+    first = sample(None)
+    assert sample(first[0].seed) == first
+    assert ids(sample(1)) != ids(sample(2))
+
+
+def test_logprobs_are_those_of_transformers(client, language_model):
+    (token,) = client.generate("random", [5, 6], max_tokens=1, temperature=0, logprobs=3)
+    top = language_model(torch.tensor([[5, 6]])).logits[0, -1].log_softmax(0).topk(3)
+    assert list(token.logprobs) == top.indices.tolist()
+    assert list(token.logprobs.values()) == pytest.approx(top.values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "code", "word"),
+    [
+        ([], {}, "INVALID_ARGUMENT", "empty"),
+        (PROMPT, {"top_p": 2}, "INVALID_ARGUMENT", "top_p"),
+        (PROMPT, {"version": 9}, "NOT_FOUND", "version 9"),
+    ],
+)
+def test_servers_refusal_keeps_its_status_and_reason(client, prompt, options, code, word):
+    with fails(code, word):
+        next(client.generate("random", prompt, **options))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sampling", "error", "words"),
+    [
+        (b"bytes", {}, TypeError, "prompt: expected a string"),
+        (["two", "prompts"], {}, TypeError, "prompt: expected a string"),
+        ([{"role": "user"}], {}, TypeError, "`role` and `content`"),
+        (PROMPT, {"max_new_tokens": 1}, TypeError, "unknown sampling key `max_new_tokens`.*max_tokens"),
+        (PROMPT, {"max_tokens": -1}, ValueError, "`max_tokens` cannot be -1"),
+    ],
+)
+def test_argument_that_cannot_be_sent_is_named_at_the_call(client, prompt, sampling, error, words):
+    with pytest.raises(error, match=words):
+        client.generate("random", prompt, **sampling)

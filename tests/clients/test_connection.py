@@ -51,10 +51,12 @@ def step(target, **options):
         return client.step("counter", ONE, timeout=PATIENCE)["sum"].tolist()
 
 
-def test_unix_socket(folder, tmp_path_factory):
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "TLS"])
+def test_unix_socket_serves_as_a_port_does(folder, authority, tmp_path_factory, tls):
     target = f"unix:{tmp_path_factory.mktemp('socket') / 's'}"
-    with Server(folder / "counter", args=["--device", "cpu", "--listen", target]):
-        assert step(target) == [[1, 10]]
+    args = ["--device", "cpu", "--listen", target, *(authority.tls_flags if tls else [])]
+    with Server(folder / "counter", args=args):
+        assert step(target, tls_ca=authority.ca if tls else None) == [[1, 10]]
 
 
 def test_tls_checks_the_servers_authority_and_name(encrypted, authority, stranger):

@@ -78,6 +78,8 @@ class Connection:
         if tls is None:
             self._channel = grpc.insecure_channel(target, _OPTIONS)
         else:
+            # gRPC would take a socket's path for a host name.
+            server_name = server_name or ("localhost" if target.startswith("unix:") else None)
             naming = [("grpc.ssl_target_name_override", server_name)] if server_name else []
             self._channel = grpc.secure_channel(target, tls, [*_OPTIONS, *naming])
         self.closed = False

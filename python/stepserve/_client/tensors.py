@@ -96,8 +96,8 @@ def _dtype(output: Any) -> np.dtype[Any]:
             raise TypeError(
                 f"output `{output.name}` is bfloat16, which NumPy lacks: run `pip install ml_dtypes`"
             ) from None
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     if output.datatype not in _DTYPES:
         raise TypeError(f"output `{output.name}`: expected numbers, got {output.datatype}; use `generate`")
-    dtype: np.dtype[Any] = np.dtype(_DTYPES[output.datatype])
-    return dtype.newbyteorder("<")
+    return np.dtype(_DTYPES[output.datatype]).newbyteorder("<")

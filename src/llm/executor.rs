@@ -50,7 +50,7 @@ impl Executor for TextExecutor {
             let error = match overdue {
                 Overdue::Start => Error::timed_out(),
                 Overdue::Reader => Error::Aborted(format!(
-                    "the client read nothing for {:?} (--stall-timeout)",
+                    "the client stayed behind for {:?} (--stall-timeout)",
                     self.model.settings.stall_timeout
                 )),
             };
@@ -64,49 +64,13 @@ impl Executor for TextExecutor {
     }
 
     fn step(&mut self, context: &mut Context) -> Result<(), Fatal> {
-        let (chunks, began) = (self.scheduler.plan(), context.now);
+        let chunks = self.scheduler.plan();
         if let Some(gone) = chunks.iter().find(|chunk| !self.task(chunk.key).replier.may_step()) {
-            self.cancel(gone.key, began);
+            self.cancel(gone.key, context.now);
             return Ok(());
         }
         self.publish();
-        let refusals = self.model.device.memory().refusals;
-        let logits = match self.backend.forward(&segments(&self.scheduler, &chunks)) {
-            Ok(logits) => logits,
-            Err(error) => return self.recover(&chunks, error, refusals),
-        };
-        let computed = Instant::now();
-        let mut rows = logits.chunks_exact_mut(self.model.vocab_size);
-        let sample = |chunk: &Chunk| {
-            let task = self.scheduler.get_mut(chunk.key).filter(|_| chunk.samples)?;
-            Some(task.next_piece(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
-        };
-        let pieces: Vec<_> = chunks.iter().map(sample).collect();
-        context.now = Instant::now();
-
-        self.model.metrics.stepped(chunks.len(), context.now - began);
-        self.model.statistics.ran_batch();
-        self.metrics.stepped(chunks.iter().map(|chunk| chunk.positions.len()).sum());
-        let timing =
-            Timing { program: computed - began, output: context.now - computed, ..Timing::default() };
-        for chunk in &chunks {
-            self.scheduler.commit(chunk);
-            let task = self.task(chunk.key);
-            task.first_step.get_or_insert(began);
-            task.timing += timing;
-        }
-        self.publish();
-        for (chunk, piece) in chunks.iter().zip(pieces) {
-            match piece {
-                Some(Ok(piece)) => {
-                    self.emit(chunk.key, piece, context.now);
-                    context.traffic_at = context.now;
-                }
-                Some(Err(error)) => self.finish(chunk.key, Err(error), context.now),
-                None => {}
-            }
-        }
-        Ok(())
+        self.run(&chunks, context)
     }
 
     /// A sequence lives only as long as its request.
@@ -148,6 +112,46 @@ impl TextExecutor {
         self.scheduler.get_mut(key).expect("the scheduler names only live requests")
     }
 
+    fn run(&mut self, chunks: &[Chunk], context: &mut Context) -> Result<(), Fatal> {
+        let (began, refusals) = (context.now, self.model.device.memory().refusals);
+        let logits = match self.backend.forward(&segments(&self.scheduler, chunks)) {
+            Ok(logits) => logits,
+            Err(error) => return self.recover(chunks, error, refusals, context),
+        };
+        let computed = Instant::now();
+        let mut rows = logits.chunks_exact_mut(self.model.vocab_size);
+        let sample = |chunk: &Chunk| {
+            let task = self.scheduler.get_mut(chunk.key).filter(|_| chunk.samples)?;
+            Some(task.next_piece(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
+        };
+        let pieces: Vec<_> = chunks.iter().map(sample).collect();
+        context.now = Instant::now();
+
+        self.model.metrics.stepped(chunks.len(), context.now - began);
+        self.model.statistics.ran_batch();
+        self.metrics.stepped(chunks.iter().map(|chunk| chunk.positions.len()).sum());
+        let timing =
+            Timing { program: computed - began, output: context.now - computed, ..Timing::default() };
+        for chunk in chunks {
+            self.scheduler.commit(chunk);
+            let task = self.task(chunk.key);
+            task.first_step.get_or_insert(began);
+            task.timing += timing;
+        }
+        self.publish();
+        for (chunk, piece) in chunks.iter().zip(pieces) {
+            match piece {
+                Some(Ok(piece)) => {
+                    self.emit(chunk.key, piece, context.now);
+                    context.traffic_at = context.now;
+                }
+                Some(Err(error)) => self.finish(chunk.key, Err(error), context.now),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
     /// Sends a new token, and lines up the next step unless it was the last.
     fn emit(&mut self, key: RequestKey, piece: Piece, now: Instant) {
         let task = self.task(key);
@@ -167,28 +171,42 @@ impl TextExecutor {
         }
     }
 
-    /// Fails the requests of a step that failed. It wrote only to pages that they alone hold, so others go on.
-    fn recover(&mut self, chunks: &[Chunk], error: ModelError, refusals: u64) -> Result<(), Fatal> {
+    /// A failed step committed nothing, so it runs again in halves until one sequence is left to blame.
+    fn recover(
+        &mut self,
+        chunks: &[Chunk],
+        error: ModelError,
+        refusals: u64,
+        context: &mut Context,
+    ) -> Result<(), Fatal> {
         let (name, device) = (&self.model.name, self.model.device);
         device
             .synchronize()
             .map_err(|fault| Fatal(format!("the device failed in a step of `{name}`: {fault}")))?;
         let (fault, memory) = (Fault::new(error.to_string()), device.memory());
-        tracing::warn!(model = name, text = fault.full_text(), "a step failed");
         let out_of_memory = memory.refusals > refusals;
         self.model.metrics.out_of_memory.inc_by(out_of_memory.into());
-        for chunk in chunks {
-            let error = if out_of_memory {
-                let message = format!(
-                    "out of memory: a step does not fit what is free of the {} of --memory",
-                    show_size(memory.limit_bytes)
-                );
-                Error::interrupted(self.task(chunk.key).last_token.is_some(), message)
-            } else {
-                Error::Internal(format!("the model raised: {fault}"))
-            };
-            self.finish(chunk.key, Err(error), Instant::now());
+        if chunks.len() > 1 {
+            return chunks.chunks(chunks.len().div_ceil(2)).try_for_each(|half| self.run(half, context));
         }
+        let Some(Chunk { key, positions, .. }) = chunks.first() else { return Ok(()) };
+        let error = match positions.len() {
+            2.. if out_of_memory => {
+                let positions = positions.start..positions.start + positions.len() / 2;
+                return self.run(&[Chunk { key: *key, positions, samples: false }], context);
+            }
+            _ if out_of_memory => {
+                let limit = show_size(memory.limit_bytes);
+                let message =
+                    format!("out of memory: one token does not fit what is free of the {limit} of --memory");
+                Error::interrupted(self.task(*key).last_token.is_some(), message)
+            }
+            _ => {
+                tracing::warn!(model = name, text = fault.full_text(), "the model raised");
+                Error::Internal(format!("the model raised: {fault}"))
+            }
+        };
+        self.finish(*key, Err(error), Instant::now());
         Ok(())
     }
 
@@ -198,7 +216,7 @@ impl TextExecutor {
 
     /// The one way out. Pages and metrics are settled before the client hears, so it never sees them stale.
     fn finish(&mut self, key: RequestKey, outcome: Result<Piece>, now: Instant) {
-        let Task { submission, mut replier, timing, first_step, .. } = self.scheduler.finish(key);
+        let Task { submission, replier, timing, first_step, .. } = self.scheduler.finish(key);
         self.publish();
         let total = now.saturating_duration_since(submission.arrived);
         match &outcome {
@@ -210,7 +228,7 @@ impl TextExecutor {
             }
             Err(error) => self.model.count_failure(error, total),
         }
-        replier.send(outcome);
+        replier.finish(outcome, now + self.model.settings.stall_timeout);
     }
 
     fn publish(&mut self) {

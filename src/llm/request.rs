@@ -12,6 +12,8 @@ use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 /// A prompt up to this size is prepared in less time than a change of thread would cost.
 const QUICK_BYTES: usize = 512;
+/// Tokenizing takes about this many times a text's size in memory.
+const TOKENIZER_EXPANSION: usize = 100;
 /// One logprob in a response, apart from its token's text.
 const LOGPROB_BYTES: usize = 80;
 
@@ -51,6 +53,10 @@ pub struct TextRequest {
 }
 
 impl TextRequest {
+    pub fn tokenizing_bytes(&self) -> usize {
+        self.prompt.text_bytes() * TOKENIZER_EXPANSION
+    }
+
     /// Whether [`LanguageModel::prepare`] may run on a thread that has others to serve.
     pub fn is_quick(&self) -> bool {
         let stop_bytes: usize = self.sampling.stop.iter().map(String::len).sum();
@@ -79,7 +85,7 @@ impl LanguageModel {
     pub fn review(&self, request: &TextRequest) -> Result<usize> {
         let TextRequest { prompt, sampling, .. } = request;
         let (context, token_bytes) = (self.context_tokens, self.tokenizer.longest_token_bytes());
-        // Tokenizing takes about a hundred times a text's size in memory, so a hopeless one is not tried.
+        // A hopeless text is not worth the tokenizer's memory.
         let text_bytes = prompt.text_bytes();
         if text_bytes > context * token_bytes {
             return Err(invalid!(

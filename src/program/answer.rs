@@ -54,6 +54,14 @@ impl Answer {
         self.columns.iter().map(|column| column.output)
     }
 
+    pub fn allocated_bytes(&self) -> usize {
+        self.columns.iter().map(|column| column.data.len()).sum()
+    }
+
+    fn filled_bytes(&self) -> usize {
+        self.columns.iter().map(|column| column.cell_bytes * self.rows * self.filled).sum()
+    }
+
     pub fn is_full(&self) -> bool {
         self.filled > 0 && self.filled == self.capacity
     }
@@ -79,7 +87,7 @@ impl Answer {
 
     fn lay_out(&mut self, version: &Version, index: usize, shape: &[usize], cell_bytes: usize) -> Result<()> {
         let bytes = cell_bytes.saturating_mul(self.rows).saturating_mul(self.capacity);
-        let other_bytes: usize = self.columns.iter().map(|column| column.data.len()).sum();
+        let other_bytes = self.allocated_bytes();
         let column = &mut self.columns[index];
         if let Some(earlier) = &column.shape {
             let name = &version.manifest.step.outputs[column.output].signature.name;
@@ -144,7 +152,22 @@ impl Rollout {
     /// Empties the answer into a message. Only the `last` holds state.
     pub fn take_message(&mut self, version: &Version, last: bool) -> Result<Message> {
         let step = &version.manifest.step;
-        let mut outputs = Vec::with_capacity(self.plan.wanted.len());
+        // Whatever can fail comes first, so that the steps are still there to be sent without the state.
+        let wanted_states = self.plan.wanted.iter().filter_map(|wanted| match *wanted {
+            Wanted::State(index) if last => Some(self.read_state(version, index)),
+            _ => None,
+        });
+        let states: Vec<_> = wanted_states.collect::<Result<_>>()?;
+        if last {
+            let state_bytes: usize = states.iter().map(|tensor| tensor.data().len()).sum();
+            let count_bytes = if self.plan.wanted.contains(&Wanted::StepsRun) {
+                self.rows.len() * DType::I64.size()
+            } else {
+                0
+            };
+            check_message(state_bytes + count_bytes + self.answer.filled_bytes(), version)?;
+        }
+        let (mut states, mut outputs) = (states.into_iter(), Vec::with_capacity(self.plan.wanted.len()));
         for &wanted in &self.plan.wanted {
             let (name, tensor) = match wanted {
                 Wanted::Output(index) => {
@@ -155,15 +178,12 @@ impl Rollout {
                     let counts = self.rows.iter().map(|row| Number::Int(row.steps_run.into()));
                     (STEPS_RUN, Tensor::from_numbers(DType::I64, [self.rows.len()][..].into(), counts)?)
                 }
-                Wanted::State(index) if last => {
-                    (step.inputs[index].signature.name.as_str(), self.read_state(version, index)?)
-                }
-                Wanted::State(_) => continue,
+                Wanted::State(index) => match states.next() {
+                    Some(state) => (step.inputs[index].signature.name.as_str(), state),
+                    None => continue,
+                },
             };
             outputs.push((name.to_owned(), tensor));
-        }
-        if last {
-            check_message(outputs.iter().map(|(_, tensor)| tensor.data().len()).sum(), version)?;
         }
         let steps_held =
             if std::mem::take(&mut self.answer.filled) > 0 { self.answer.last_step + 1 } else { 0 };

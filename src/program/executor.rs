@@ -155,6 +155,9 @@ impl ProgramExecutor {
         if complete {
             return rollout.take_message(version, true).map(Some);
         }
+        replier
+            .reserve(rollout.answer.allocated_bytes())
+            .map_err(|full| Error::interrupted(rollout.committed, full))?;
         if rollout.answer.is_full() {
             rollout.emit(version, replier)?;
             context.traffic_at = context.now;
@@ -225,7 +228,7 @@ impl ProgramExecutor {
         match refusal {
             Refusal::TimedOut => Error::timed_out(),
             Refusal::Stalled => Error::Aborted(format!(
-                "the client read nothing for {:?} (stall_timeout)",
+                "the client stayed behind for {:?} (stall_timeout)",
                 manifest.stall_timeout
             )),
             Refusal::RowsHeld => Error::Unavailable(format!(
@@ -263,11 +266,11 @@ impl ProgramExecutor {
         }
         let (sequence, position) = task.close(outcome.is_ok());
         let parked = sequence.map(|sequence| Parked {
-            bytes: sequence.state.footprint(),
+            bytes: sequence.seat_bytes,
             expires: context.now + sequence.version.manifest.idle_timeout,
             state: sequence,
         });
-        let Task { submission, mut replier, first_step, .. } =
+        let Task { submission, replier, first_step, .. } =
             self.scheduler.finish(key, parked, &mut context.room);
         self.publish();
 
@@ -290,8 +293,9 @@ impl ProgramExecutor {
             (Some(id), None) => error.about(id),
             (None, _) => error,
         });
+        let give_up = context.now + submission.version().manifest.stall_timeout;
         drop(submission);
-        replier.send(outcome);
+        replier.finish(outcome, give_up);
     }
 
     fn publish(&self) {

@@ -19,15 +19,15 @@ pub struct Submission {
     pub(super) arrived: Instant,
     pub(super) request: Result<Request>,
     version: Arc<Version>,
-    /// The client named the version.
-    pinned: bool,
+    /// The version that the client named. Only a live sequence can still have one that was unloaded.
+    pinned: Option<u64>,
     plan: Option<Result<Plan>>,
 }
 
 impl Submission {
     pub fn new(
         version: Arc<Version>,
-        pinned: bool,
+        pinned: Option<u64>,
         sequence: Option<SequenceId>,
         request: Result<Request>,
     ) -> Result<Self> {
@@ -67,6 +67,8 @@ pub struct Job {
 pub struct Sequence {
     pub version: Arc<Version>,
     pub state: State,
+    /// The room that it keeps, which covers inputs that still stand at their `init`.
+    pub seat_bytes: usize,
     position: u64,
     seed: u64,
 }
@@ -133,12 +135,13 @@ impl Task {
         match &self.previous {
             _ if begins => plan,
             None => Err(invalid!("it is unknown, or has ended or expired; begin it with `sequence_start`")),
+            Some(live) if let Some(named) = pinned.filter(|&named| named != live.version.number) => {
+                Err(invalid!(
+                    "it began on version {}, and cannot go on with version {named}",
+                    live.version.number
+                ))
+            }
             Some(live) if Arc::ptr_eq(&live.version, version) => plan,
-            Some(live) if *pinned && live.version.number != version.number => Err(invalid!(
-                "it began on version {}, and cannot go on with version {}",
-                live.version.number,
-                version.number
-            )),
             Some(live) => {
                 *version = live.version.clone();
                 Plan::new(version, request, true)
@@ -160,11 +163,13 @@ impl Task {
         };
         let position = rollout.position(0);
         let ended = rollout.rows[0].done || succeeded && rollout.plan.options.sequence_end;
+        let seat_bytes = rollout.demand(self.version()).state_bytes.max(rollout.rows[0].state.footprint());
         let state = mem::take(&mut rollout.rows[0].state);
         (
             (!ended).then(|| Sequence {
                 version: self.version().clone(),
                 state,
+                seat_bytes,
                 position,
                 seed: rollout.seed,
             }),

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 
 use super::{Phase, Registry};
+use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::{LanguageModel, Piece, Submission, TextExecutor, TextJob, TextRequest};
 use crate::telemetry::Waiting;
 use crate::worker::reply::Answers;
 use crate::worker::{Permit, Port};
+
+/// A prompt may take this much to tokenize however small `--max-queue` is.
+const ANY_TOKENIZING_BYTES: usize = 128 << 20;
 
 /// One version. Each has an executor to itself, which finishes its requests and goes once it is replaced.
 #[derive(Clone)]
@@ -38,6 +42,15 @@ impl Registry {
 
     pub fn admit_text(&self, language: &Language, request: &TextRequest) -> Result<Permit> {
         let held_bytes = language.model.review(request)?;
+        let (needed, allowed) =
+            (request.tokenizing_bytes(), self.intake.limit_bytes().max(ANY_TOKENIZING_BYTES));
+        if needed > allowed {
+            return Err(Error::TooLarge(format!(
+                "tokenizing the prompt would take about {}, and --max-queue allows {}",
+                show_size(needed),
+                show_size(allowed)
+            )));
+        }
         if self.phase() == Phase::Draining {
             return Err(Error::draining());
         }

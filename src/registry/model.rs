@@ -78,7 +78,15 @@ impl Model {
 
     pub(super) fn submit(&self, incoming: Incoming, intake: &Arc<Intake>, draining: bool) -> Result<Answers> {
         let Incoming { version, sequence, request } = incoming;
-        let (pinned, Version::Program(version, port)) = (!version.is_empty(), self.version(&version)?) else {
+        let pinned = version.parse().ok();
+        let continues =
+            sequence.is_some() && request.as_ref().is_ok_and(|request| !request.options.sequence_start);
+        let found = match self.version(&version) {
+            // A reload may have dropped the version that a live sequence began on, and still holds.
+            Err(Error::NotFound(_)) if continues && pinned.is_some() => self.version(""),
+            found => found,
+        };
+        let Version::Program(version, port) = found? else {
             // The caller found no language model here a moment ago.
             return Err(Error::Unavailable(format!("model {} was loading", quoted(&self.name))));
         };

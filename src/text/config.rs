@@ -50,10 +50,24 @@ pub fn name_missing_tokens(
 
 /// Pairs such as `("bos_token", "<s>")`.
 pub fn named_tokens(config: &Object) -> impl Iterator<Item = (&str, &str)> {
-    config.iter().filter(|(key, _)| key.ends_with("_token")).filter_map(|(key, value)| {
-        let content = value.get("content").unwrap_or(value);
-        Some((key.as_str(), content.as_str()?))
-    })
+    config
+        .iter()
+        .filter(|(key, _)| key.ends_with("_token"))
+        .filter_map(|(key, token)| Some((key.as_str(), content(token)?)))
+}
+
+/// Special tokens that have no role: a list, or in newer folders an object.
+pub fn extra_tokens(config: &Object) -> impl Iterator<Item = &str> {
+    let groups =
+        ["additional_special_tokens", "extra_special_tokens"].into_iter().filter_map(|key| config.get(key));
+    let tokens = groups.flat_map(|group| {
+        group.as_array().into_iter().flatten().chain(group.as_object().into_iter().flat_map(Map::values))
+    });
+    tokens.filter_map(content)
+}
+
+fn content(token: &Value) -> Option<&str> {
+    token.get("content").unwrap_or(token).as_str()
 }
 
 /// The end-of-sequence ids of the model in `folder`. Chat models list their end-of-turn token only in

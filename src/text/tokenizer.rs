@@ -99,12 +99,15 @@ fn build(json: &str, config: &Object) -> tokenizers::Result<tokenizers::Tokenize
     // As in transformers, the config may add tokens that `tokenizer.json` doesn't list.
     let listed = config.get("added_tokens_decoder").map(BTreeMap::<u32, AddedToken>::deserialize);
     let listed = listed.and_then(Result::ok).unwrap_or_default().into_values();
-    let named = config::named_tokens(config).map(|(_, content)| AddedToken::from(content, true));
+    let named = config::named_tokens(config).map(|(_, content)| content).chain(config::extra_tokens(config));
+    let named = named.map(|content| AddedToken::from(content, true));
     for token in listed.chain(named) {
         if !tokenizer.get_added_vocabulary().get_vocab().contains_key(&token.content) {
             tokenizer.add_tokens([token])?;
         }
     }
+    tokenizer
+        .set_encode_special_tokens(config.get("split_special_tokens").is_some_and(|split| split == true));
     Ok(tokenizer)
 }
 
@@ -141,6 +144,20 @@ mod tests {
         let tokens = tokenizer.encode("a<end>", false).unwrap();
         assert_eq!(tokenizer.decode(&tokens, true), "a");
         assert_eq!(tokenizer.decode(&tokens, false), "a<end>");
+    }
+
+    #[test]
+    fn extra_special_tokens_are_whole_unless_the_config_splits_them() {
+        let tokens = |config: serde_json::Value| {
+            let files = [
+                ("tokenizer.json", &*sentencepiece_json().to_string()),
+                ("tokenizer_config.json", &config.to_string()),
+            ];
+            Tokenizer::load(folder(&files).path()).unwrap().encode("<x>", false).unwrap().len()
+        };
+        assert_eq!(tokens(json!({"additional_special_tokens": ["<x>"]})), 1);
+        assert_eq!(tokens(json!({"extra_special_tokens": {"image": "<x>"}})), 1);
+        assert!(tokens(json!({"extra_special_tokens": ["<x>"], "split_special_tokens": true})) > 1);
     }
 
     #[test]

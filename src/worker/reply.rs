@@ -8,11 +8,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::Permit;
 use super::handle::Address;
+use super::intake::Unread;
 use crate::api::{Error, Message, Result};
 use crate::schedule::RequestKey;
 use crate::telemetry::Waiting;
@@ -23,7 +25,7 @@ pub const WINDOW_BYTES: usize = 256 << 10;
 pub const MESSAGE_OVERHEAD_BYTES: usize = 512;
 
 /// What the channel carries, when it is not an error.
-pub trait Parcel {
+pub trait Parcel: Send + 'static {
     fn is_last(&self) -> bool;
     fn bytes(&self) -> usize;
 }
@@ -45,6 +47,23 @@ struct Shared<P> {
     address: Address,
     /// Released when both ends are done: the worker holds the inputs, and the reader the answer.
     permit: Permit,
+}
+
+impl<P: Parcel> Unread for Shared<P> {
+    fn discard(&self) {
+        let mut state = self.state.lock();
+        if let Some(last) = state.events.pop_back() {
+            let unread = || {
+                Error::Aborted(
+                    "the answer went unread past the stall timeout, and others needed its room".into(),
+                )
+            };
+            let failure = Err(last.err().unwrap_or_else(unread));
+            state.unread_bytes = weight(&failure);
+            state.events = [failure].into();
+        }
+        self.permit.release();
+    }
 }
 
 struct State<P> {
@@ -113,6 +132,18 @@ impl<P: Parcel> Replier<P> {
             self.full = self.shared.state.lock().paused;
         }
         !self.full
+    }
+
+    /// Has `--max-queue` cover an answer whose size was not known when it was admitted.
+    pub fn reserve(&self, bytes: usize) -> Result<(), String> {
+        self.shared.permit.grow_to(bytes)
+    }
+
+    /// Sends the last event. What is still unread at `give_up` stays only until its room is needed.
+    pub fn finish(mut self, event: Result<P>, give_up: Instant) {
+        self.shared.permit.count_at_least(weight(&event));
+        self.send(event);
+        self.shared.permit.expire(give_up, Arc::<Shared<P>>::downgrade(&self.shared));
     }
 
     pub fn send(&mut self, event: Result<P>) {

@@ -206,3 +206,19 @@ def test_load_and_unload_need_the_admin_flag(models, folder):
             with fails("PERMISSION_DENIED", "--admin"):
                 call("versioned")
         assert client.is_model_ready("versioned")
+
+
+def test_sequence_that_names_its_version_outlives_that_versions_folder(client, folder):
+    model = write_versions(folder / "pinned", 1)
+    client.load_model("pinned")
+    sequence = Sequence(client, "pinned", "old")
+    sequence(model_version="1")
+    shutil.rmtree(model / "1")
+    write_versions(model, 2)
+    client.load_model("pinned")
+    assert ran(sequence(model_version="1")) == ("1", 2)
+    with fails("INVALID_ARGUMENT", "version 1", "version 3"):
+        sequence(model_version="3")
+    with fails("NOT_FOUND"):
+        Sequence(client, "pinned", "new")(model_version="1")
+    sequence.end()

@@ -4,13 +4,13 @@ import time
 
 import grpc
 import pytest
-from harness import wait_until
+from harness import Server, wait_until
 
 from server.calls import Answer, Sequence, assert_names, assert_same, f32, fails, infer
 from server.folders import write_model
 from server.gauges import batches_run, steady, wait_for_baseline, wait_for_sequences
 from server.programs import Counter
-from server.wire import request
+from server.wire import Wire, request
 
 ONE = {"add": f32([[1, 1]])}
 ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
@@ -137,3 +137,16 @@ def test_timeout_ends_the_wait_for_room(server, client, wire):
     with fails("UNAVAILABLE", "timeout"):
         infer(client, "cramped", ONE, steps=3, timeout=50_000)
     running.cancel()
+
+
+def test_live_sequence_with_an_input_still_at_its_init_never_waits_for_room(tmp_path):
+    module = Counter()
+    module.tensors = Counter.tensors.replace("per_step = true", 'init = "zeros"')
+    with Server(write_model(tmp_path / "m", module, max_sequences=2)) as server, Wire(server) as wire:
+        sequence = Sequence(server.client(), "m", "live")
+        sequence()
+        endless = [wire.begin(request("m", steps=10_000_000, every=10_000_000)) for _ in range(2)]
+        wait_for_sequences(server, "m", 2)
+        wait_until(lambda: server.metric("stepserve_requests_waiting") == 1, "a rollout to wait for room")
+        assert sequence().parameters["position"] == 2
+        assert not any(rollout.done() for rollout in endless)

@@ -1,5 +1,7 @@
 """Every family's logits against transformers in float32, on both back ends."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -28,6 +30,7 @@ CASES = {
     "llama-2": ("llama", torch.float16, {"num_key_value_heads": 4}),
     "llama-3": ("llama", torch.bfloat16, {"rope_parameters": LLAMA_3_ROPE, "tie_word_embeddings": True}),
     "llama-biased": ("llama", torch.float32, {"attention_bias": True, "mlp_bias": True}),
+    "llama-tied-in-name": ("llama", torch.float32, {}),
     "mistral-sliding": ("mistral", torch.bfloat16, {"sliding_window": 19}),
     "qwen2": ("qwen2", torch.bfloat16, {}),
     "qwen2-sliding": ("qwen2", torch.float32, PARTLY_SLIDING),
@@ -44,6 +47,8 @@ def families(tmp_path_factory):
         )
         model.to(dtype).save_pretrained(root / name, max_shard_size="30KB" if "sharded" in name else "1GB")
         folders.write_tokenizer(root / name)
+    config = root / "llama-tied-in-name/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": True}))
     assert len(list(root.glob("qwen3-sharded/*.safetensors"))) > 1
     return root
 

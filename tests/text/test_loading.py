@@ -10,7 +10,7 @@ from server.folders import write_model
 from server.programs import Echo
 from server.refusals import refusal
 
-from text.calls import GREEDY, Stream, complete, refused
+from text.calls import GREEDY, Stream, complete, complete_all, refused
 from text.folders import CONTEXT
 
 # Keys and values of the model `random`: 3 layers, 2 heads of 12.
@@ -44,20 +44,20 @@ def test_default_caches_share_a_small_budget_and_leave_room(folder, tmp_path):
         assert server.active_bytes() < 0.75 * (16 << 20)
 
 
-def test_a_step_that_runs_out_of_memory_fails_only_its_own_requests(folder, tmp_path):
+def test_a_step_that_runs_out_of_memory_is_retried_in_smaller_pieces(folder, tmp_path):
     ballast = Echo()
     ballast.register_buffer("weights", torch.zeros((22 << 20) - 64, dtype=torch.uint8))
     # Models load in the order of their names, so this one takes what the other's long steps need.
     write_model(tmp_path / "z", ballast)
-    args = [*CPU, "--backend", "portable", "--memory", "24MiB", "--kv-tokens", CONTEXT]
-    with Server(folder / "random", tmp_path, args=args) as server:
-        client = server.client()
-        before = complete(client, "random", "a", GREEDY)
-        with refused("UNAVAILABLE", "out of memory", "--memory"):
-            complete(client, "random", "a" * 1000)
-        assert server.metric("stepserve_out_of_memory_total") == 1
+    args = [*CPU, "--backend", "portable", "--kv-tokens", CONTEXT]
+    prompts = ["a", "b" * 500, "cd" * 100]
+    with Server(folder / "random", args=args) as roomy:
+        expected = complete_all(roomy.client(), "random", prompts, GREEDY)
+    with Server(folder / "random", tmp_path, args=[*args, "--memory", "24MiB"]) as server:
+        answers = complete_all(server.client(), "random", prompts, GREEDY)
+        assert [answer.tokens for answer in answers] == [answer.tokens for answer in expected]
+        assert server.metric("stepserve_out_of_memory_total") > 0
         assert server.metric("stepserve_kv_used_tokens") == 0
-        assert complete(client, "random", "a", GREEDY).tokens == before.tokens
 
 
 def test_a_reload_serves_new_requests_while_the_old_model_finishes_its_own(folder):

@@ -185,6 +185,22 @@ impl Stored<'_> {
         Ok(bytes)
     }
 
+    pub fn equals(&self, other: &Self) -> Result<bool, ModelError> {
+        if (self.dtype, self.bytes) != (other.dtype, other.bytes) {
+            return Ok(false);
+        }
+        let (mut ours, mut theirs) = (vec![0; READ_BYTES], vec![0; READ_BYTES]);
+        for offset in (0..self.bytes).step_by(READ_BYTES) {
+            let length = READ_BYTES.min(self.bytes - offset);
+            self.read_at(offset, &mut ours[..length])?;
+            other.read_at(offset, &mut theirs[..length])?;
+            if ours != theirs {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Passes each row of a matrix to `take`, holding only a few at a time.
     pub fn for_each_row(&self, mut take: impl FnMut(&[u8])) -> Result<(), ModelError> {
         let row_bytes = self.bytes / self.shape[0];

@@ -100,8 +100,9 @@ impl Model {
     }
 
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
-        let (architecture, layout) = families::describe(&Config::read(&folder.join("config.json"))?)?;
+        let (architecture, mut layout) = families::describe(&Config::read(&folder.join("config.json"))?)?;
         let checkpoint = Checkpoint::open(folder)?;
+        layout.untie_stored_head(&checkpoint)?;
         layout.check(&checkpoint)?;
         Ok(Self { architecture, layout, checkpoint })
     }

@@ -95,6 +95,18 @@ impl Layout {
         self.linears().flat_map(|linear| &linear.parts).chain(self.vectors())
     }
 
+    /// As in transformers, a stored head that differs from the embedding wins over a configuration that ties them.
+    pub fn untie_stored_head(&mut self, checkpoint: &Checkpoint) -> Result<(), ModelError> {
+        let head = LinearSpec::new("lm_head", self.embedding.inputs, self.embedding.outputs, false);
+        if self.head.is_none()
+            && let Ok(stored) = checkpoint.tensor(&head.parts[0])
+            && !stored.equals(&checkpoint.tensor(&self.embedding.parts[0])?)?
+        {
+            self.head = Some(head);
+        }
+        Ok(())
+    }
+
     pub fn check(&self, checkpoint: &Checkpoint) -> Result<(), ModelError> {
         self.tensors().try_for_each(|spec| checkpoint.tensor(spec).map(drop))?;
         self.linears().try_for_each(|linear| checkpoint.common_dtype(&linear.parts).map(drop))

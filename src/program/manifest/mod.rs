@@ -225,7 +225,7 @@ impl Reader<'_> {
     fn max_batch(&self, root: &Root, batch_sizes: &[usize]) -> Result<usize> {
         let largest = batch_sizes.last().copied();
         let (Some(key), Some(rows)) = (&root.max_batch, self.count("max_batch", &root.max_batch)?) else {
-            return Ok(largest.unwrap_or(1));
+            return Ok(largest.unwrap_or(1).min(LARGEST_BATCH as usize));
         };
         match largest {
             Some(largest) if rows as usize > largest => Err(self.error(

@@ -20,6 +20,14 @@ pub struct Variant {
 }
 
 pub fn describe(config: &Config) -> Described {
+    // transformers would slide its cache but not its mask, so its results depend on how the prompt is fed.
+    if config
+        .get::<usize>("sliding_window")?
+        .is_some_and(|window| window < config.size("max_position_embeddings", None).unwrap_or(0))
+    {
+        return Err(config
+            .error("sliding_window", "not supported for llama; remove it, or use the `model_type` mistral"));
+    }
     let bias = config.flag("attention_bias", false)?;
     let mlp_bias = config.flag("mlp_bias", false)?;
     Variant { qkv_bias: bias, attention_out_bias: bias, mlp_bias, ..Variant::default() }.describe(config)

@@ -1,0 +1,78 @@
+"""Answers stay within `--max-message` and `--max-queue`, even when their size shows late or nobody reads them."""
+
+import contextlib
+
+import grpc
+import numpy as np
+import pytest
+from harness import wait_until
+from torch import nn
+
+from server.calls import assert_names, assert_same, fails, infer
+from server.folders import write_model
+from server.gauges import batches_run, steady, wait_for_sequences
+from server.programs import Clock
+from server.wire import Wire, request
+
+
+class Free(nn.Module):
+    tensors = """
+        input = [
+            { name = "x", dtype = "float32", shape = [-1], max_shape = [1000000], feed = "y" },
+            { name = "held", dtype = "float32", shape = [-1], max_shape = [1000000] },
+        ]
+        output = [{ name = "y", dtype = "float32", shape = [-1] }]
+    """
+
+    def forward(self, x, held):
+        return x + 1
+
+
+@pytest.fixture(scope="module")
+def models(folder):
+    write_model(folder / "free", Free(), max_batch=4)
+    write_model(folder / "clock", Clock(), stall_timeout="200ms")
+
+
+@pytest.fixture(scope="module")
+def server_args():
+    return ["--max-message", "8MiB", "--max-queue", "4MiB"]
+
+
+def wide(rows, width):
+    return dict.fromkeys(["x", "held"], np.zeros((rows, width), np.float32))
+
+
+@pytest.mark.parametrize("steps", [3, 4], ids=["partial chunk", "full chunk"])
+def test_state_that_does_not_fit_the_last_message_still_leaves_the_client_its_steps(wire, steps):
+    message = request("free", wide(2, 400_000), steps=steps, chunk=2, return_state=True)
+    *chunks, failure = wire.stream(message).finish()
+    assert_names(failure.error, "--max-message")
+    got = np.concatenate([chunk["y"][:, :, 0] for chunk in chunks], axis=1)
+    assert_same(got, np.tile(np.arange(1, steps + 1, dtype=np.float32), (2, 1)))
+
+
+def test_answer_with_a_free_dimension_counts_against_the_queue_once_its_size_shows(server, client, wire):
+    large = {"inputs": wide(1, 1000), "steps": 1500}
+    assert infer(client, "free", **large)["y"].shape == (1, 1500, 1000)
+    other = wire.begin(request("free", wide(1, 1), steps=10_000_000, every=10_000_000))
+    wait_for_sequences(server, "free", 1)
+    with fails("ABORTED", "--max-queue"):
+        infer(client, "free", **large)
+    other.cancel()
+    wait_for_sequences(server, "free", 0)
+
+
+def test_streams_that_nobody_reads_give_up_their_room_to_others(server, wire):
+    def large_request_runs():
+        with contextlib.suppress(grpc.RpcError):
+            return wire.infer(request("clock", steps=100))
+
+    with contextlib.ExitStack() as stack:
+        deaf = [stack.enter_context(Wire(server)) for _ in range(3)]
+        unread = [each.stream(*[request("clock", steps=50_000)] * 3) for each in deaf]
+        wait_until(lambda: batches_run(server, "clock") > 0, "the streams to begin")
+        steady(lambda: batches_run(server, "clock"), pause=0.3)
+        wait_until(large_request_runs, "room for another request")
+        for stream in unread:
+            assert sum(bool(answer.error) for answer in stream.finish()) == 3

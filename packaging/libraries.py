@@ -6,8 +6,8 @@ from pathlib import Path
 
 from binary import Binary, output
 
-# Every host has its own C and C++ runtime, and the NVIDIA driver must be the host's.
-HOST = re.compile(r"(ld-linux.*|lib(c|m|dl|rt|util|pthread|gcc_s|stdc\+\+|cuda|nvidia-ml))\.so")
+# Every host has its own C and C++ runtime and zlib, and the NVIDIA driver must be the host's.
+HOST = re.compile(r"(ld-linux.*|lib(c|m|z|dl|rt|util|pthread|gcc_s|stdc\+\+|cuda|nvidia-ml))\.so")
 
 # Opened by name while running, so ldd does not list them.
 CUDA_PLUGINS = (

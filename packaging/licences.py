@@ -29,7 +29,7 @@ def of_crates(manifest: Path) -> str:
 
 
 def of_libraries(libraries: Iterable[Path], libtorch: Path) -> str:
-    """A wheel's libraries are covered by the notices in its metadata, and the rest by libtorch's own."""
+    """A wheel's libraries are covered by the notices in that wheel, and the rest by libtorch's own."""
     remaining = {path.resolve() for path in libraries}
     owners = {}
     for wheel in metadata.distributions(path=[str(libtorch.parent)]):
@@ -37,7 +37,7 @@ def of_libraries(libraries: Iterable[Path], libtorch: Path) -> str:
         owned = remaining & {Path(file.locate()).resolve() for file in files if ".so" in file.name}
         if owned:
             remaining -= owned
-            notices = _notices(Path(file.locate()) for file in files if ".dist-info" in file.parts[0])
+            notices = _notices(Path(file.locate()) for file in files if NOTICE.match(file.name))
             owners[f"{wheel.name} {wheel.version} ({_names(owned)})"] = notices
     if remaining:
         owners[f"libtorch ({_names(remaining)})"] = _notices(libtorch.iterdir())

@@ -13,18 +13,44 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <iostream>
 
 namespace {
 
+// In older releases a package that fails prints the cause to std::cerr, and the exception leaves it out.
+constexpr bool PACKAGES_PRINT_ERRORS = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 15;
+thread_local std::string printed;
+
+// Passes std::cerr on, and keeps the start of what each thread wrote.
+struct Listener final : std::streambuf {
+  std::streambuf* next = std::cerr.rdbuf();
+
+  std::streamsize xsputn(const char* text, std::streamsize length) override {
+    if (printed.size() < 4096) printed.append(text, length);
+    return next->sputn(text, length);
+  }
+
+  int overflow(int code) override {
+    const auto character = static_cast<char>(code);
+    return code == EOF || xsputn(&character, 1) == 1 ? traits_type::not_eof(code) : EOF;
+  }
+};
+
+const char* cause_of(const char* message) {
+  const auto at = printed.find("Error: ");
+  return at != printed.npos && strstr(message, "API call failed") ? &printed[at + strlen("Error: ")] : message;
+}
+
 template <typename Body>
 char* guarded(Body body) noexcept {
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
   try {
     body();
     return nullptr;
   } catch (const c10::Error& error) {
-    return strdup(error.what_without_backtrace());
+    return strdup(cause_of(error.what_without_backtrace()));
   } catch (const std::exception& error) {
-    return strdup(error.what());
+    return strdup(cause_of(error.what()));
   } catch (...) {
     return strdup("unknown C++ exception");
   }
@@ -100,6 +126,7 @@ const char* stepserve_torch_version() { return TORCH_VERSION; }
 void stepserve_configure(void* (*acquire)(size_t), c10::DeleterFnPtr release) {
   // Never freed: tensors in static storage may outlive any destructor of ours.
   c10::SetCPUAllocator(new HostAllocator(acquire, release), 1);
+  if (PACKAGES_PRINT_ERRORS) std::cerr.rdbuf(new Listener);
   // With profiling on, TorchScript recompiles on the second call at each new shape, long after warm-up.
   torch::jit::getProfilingMode() = false;
 }

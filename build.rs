@@ -6,6 +6,8 @@ use std::{env, fs};
 
 use prost::Message;
 
+const RECORDING: &str = "stepserve/v1/recording.proto";
+
 fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()?;
     // Resolved, so that the binary outlives the link that `make` keeps in `target/`.
@@ -18,10 +20,17 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn compile_protos() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
     let descriptors = protox::compile(
-        ["inference/inference.proto", "stepserve/v1/admin.proto", "stepserve/v1/generation.proto"],
+        ["inference/inference.proto", "stepserve/v1/admin.proto", "stepserve/v1/generation.proto", RECORDING],
         ["proto"],
     )?;
-    fs::write(PathBuf::from(env::var("OUT_DIR")?).join("descriptors.bin"), descriptors.encode_to_vec())?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+    // Each recording embeds these, so they go without their comments.
+    let schemas = protox::Compiler::new(["proto"])?
+        .include_imports(true)
+        .open_file(RECORDING)?
+        .encode_file_descriptor_set();
+    fs::write(out.join("recording.bin"), schemas)?;
     // `Bytes` lets tensor data pass through without a copy, and the maps are too small to hash.
     let builder = tonic_prost_build::configure().bytes(".").btree_map(".");
     // `stepserve status --json` prints these as they come.

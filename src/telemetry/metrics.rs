@@ -61,6 +61,13 @@ impl ModelMetrics {
     }
 }
 
+#[derive(Clone)]
+pub struct RecordingMetrics {
+    pub active: Gauge,
+    pub bytes: Counter,
+    pub dropped: Counter,
+}
+
 pub struct Waiting(Gauge);
 
 impl Drop for Waiting {
@@ -79,6 +86,7 @@ pub(super) fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: 
 }
 
 pub struct Metrics {
+    pub recording: RecordingMetrics,
     registry: Registry,
     device: Device,
     memory: [Family<Labels, Gauge>; 4],
@@ -149,6 +157,11 @@ impl Metrics {
             ),
             request_seconds: add(to, "request_duration_seconds", "Time from arrival to success", seconds()),
             text: TextFamilies::new(to),
+            recording: RecordingMetrics {
+                active: add(to, "recording_active", "1 while --record is writing", Gauge::default()),
+                bytes: add(to, "recording_bytes", "Bytes of messages recorded", Counter::default()),
+                dropped: add(to, "recording_dropped", "Requests and responses left out of the recording", Counter::default()),
+            },
             models: Mutex::default(),
             registry,
         }

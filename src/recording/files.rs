@@ -1,0 +1,89 @@
+//! The file that a server is recording to, and the way to the next.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::path::PathBuf;
+
+use super::names::Names;
+use super::{Label, Settings, Writer};
+
+/// Each flush adds to an index that stays in memory until its file ends.
+const FLUSHES_PER_FILE: usize = 1 << 16;
+
+pub struct Files {
+    /// `None` for a pipe or a device, which has no next.
+    names: Option<Names>,
+    pub path: PathBuf,
+    label: Label,
+    writer: Option<Writer>,
+    limit_bytes: usize,
+    bytes: usize,
+    flushes: usize,
+}
+
+impl Files {
+    pub fn open(Settings { path, file_bytes, .. }: &Settings) -> (Self, io::Result<File>) {
+        let mut files = Self {
+            names: None,
+            path: path.clone(),
+            label: Label::new(false),
+            writer: None,
+            limit_bytes: *file_bytes,
+            bytes: 0,
+            flushes: 0,
+        };
+        let first = if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
+            // Opened for reading too, a pipe does not wait for its reader.
+            OpenOptions::new().read(true).write(true).open(path)
+        } else {
+            // After the highest number, so that names stay in order when old files have been removed.
+            let names = files.names.insert(Names::around(path, 0));
+            let number = names.numbers().last().map_or(0, |last| last.saturating_add(1));
+            files.create(number)
+        };
+        (files, first)
+    }
+
+    fn create(&mut self, number: u64) -> io::Result<File> {
+        let names = self.names.as_ref().expect("only plain files are created");
+        let (file, number) = names.create(number)?;
+        (self.path, self.label.name_number) = (names.path(number), number);
+        Ok(file)
+    }
+
+    pub fn begin(&mut self, file: File) -> io::Result<()> {
+        self.writer = Some(Writer::new(file, &self.label)?);
+        (self.bytes, self.flushes) = (0, 0);
+        Ok(())
+    }
+
+    pub fn with_room(&mut self, bytes: usize) -> io::Result<&mut Writer> {
+        let is_full = self.bytes + bytes > self.limit_bytes || self.flushes >= FLUSHES_PER_FILE;
+        if is_full && self.bytes > 0 && self.rotates() {
+            // The next file comes first. If it cannot be made, this one is left cut short, which is the truth.
+            let file = self.create(self.label.name_number + 1)?;
+            self.end()?;
+            self.label.part += 1;
+            self.begin(file)?;
+        }
+        self.bytes += bytes;
+        Ok(self.writer.as_mut().expect("a file is open"))
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.flushes += 1;
+        self.writer.as_mut().map_or(Ok(()), Writer::flush)
+    }
+
+    pub fn rotates(&self) -> bool {
+        self.names.is_some()
+    }
+
+    pub fn abandon(&mut self) {
+        self.writer.take().into_iter().for_each(Writer::abandon);
+    }
+
+    pub fn end(&mut self) -> io::Result<()> {
+        self.writer.take().map_or(Ok(()), Writer::finish)
+    }
+}

@@ -1,0 +1,222 @@
+//! One file, read in order.
+//!
+//! The library parses each record, but the walk from one to the next is ours. Replay needs three things
+//! that its readers lack: a second cursor, a message's place in the file, and what precedes a cut in a chunk.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use mcap::read::ChunkReader;
+use mcap::records::{Record, op};
+use mcap::{MAGIC, parse_record};
+use smallvec::SmallVec;
+
+use super::{DROPPED, Dropped, Label, Topic};
+use crate::api::{Error, Result, invalid};
+
+/// An opcode and a length.
+const PREFIX_BYTES: usize = 9;
+/// The header of a chunk that names no compression. Its checksum is at 24, and the name's length at 28.
+const PLAIN_CHUNK_HEADER_BYTES: usize = 40;
+
+#[derive(Clone)]
+pub enum Item {
+    Message { topic: Topic, time_ns: u64, data: Bytes, stored: Stored },
+    Dropped(Dropped),
+}
+
+/// A way to get a message's data again, without holding it meanwhile.
+#[derive(Clone)]
+pub enum Stored {
+    InFile { file: Arc<File>, offset: u64, bytes: u32 },
+    /// Another tool has compressed the file.
+    Held(Arc<[u8]>),
+}
+
+impl Stored {
+    pub fn read(&self) -> Result<Bytes> {
+        match self {
+            Self::InFile { file, offset, bytes } => read_at(file, *offset, *bytes as usize),
+            Self::Held(data) => Ok(Bytes::from_owner(data.clone())),
+        }
+    }
+}
+
+/// A pipe is never one, since looking would take its first bytes.
+pub fn is_recording(path: &Path) -> bool {
+    let begins_well = |file: File| read_at(&file, 0, MAGIC.len()).is_ok_and(|start| start == MAGIC);
+    path.is_file() && File::open(path).is_ok_and(begins_well)
+}
+
+fn read_at(file: &File, offset: u64, bytes: usize) -> Result<Bytes> {
+    let mut data = vec![0; bytes];
+    file.read_exact_at(&mut data, offset).map_err(|error| invalid!("cannot read the recording: {error}"))?;
+    Ok(data.into())
+}
+
+/// A record's opcode and the length of its body.
+fn prefix(data: &[u8]) -> Option<(u8, usize)> {
+    let [opcode, length @ ..] = *data.first_chunk::<PREFIX_BYTES>()?;
+    Some((opcode, u64::from_le_bytes(length) as usize))
+}
+
+/// A clone reads on from the same place, by itself.
+#[derive(Clone)]
+pub struct Part {
+    file: Arc<File>,
+    file_bytes: u64,
+    pub offset: u64,
+    channels: SmallVec<[(u16, Topic); 3]>,
+    /// From the chunk last read.
+    items: VecDeque<Item>,
+    /// Its messages ended as they should, and not at a cut.
+    pub is_whole: bool,
+}
+
+/// A record at the top level. Its body is shorter than `stated_bytes` where the file is cut.
+struct Span {
+    opcode: u8,
+    offset: u64,
+    bytes: usize,
+    stated_bytes: usize,
+}
+
+impl Part {
+    pub fn open(path: &Path) -> Result<Self> {
+        let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
+        let (file_bytes, file) = opened.map_err(|error| invalid!("cannot read it: {error}"))?;
+        Ok(Self {
+            file: Arc::new(file),
+            file_bytes,
+            offset: MAGIC.len() as u64,
+            channels: SmallVec::new(),
+            items: VecDeque::new(),
+            is_whole: false,
+        })
+    }
+
+    pub fn file_bytes(&self) -> u64 {
+        self.file_bytes
+    }
+
+    /// It comes first, unless another tool has rewritten the file.
+    pub fn label(&self) -> Result<Label> {
+        let mut cursor = self.clone();
+        while let Some(span) = cursor.next_span()? {
+            if span.opcode == op::METADATA
+                && let Ok(Record::Metadata(record)) = parse_record(span.opcode, &self.body(&span)?)
+                && let Some(label) = Label::from_record(&record)?
+            {
+                return Ok(label);
+            }
+        }
+        Err(invalid!("it is an MCAP file, but has no `stepserve` metadata; make one with `serve --record`"))
+    }
+
+    pub fn next(&mut self) -> Result<Option<Item>> {
+        while self.items.is_empty() {
+            let Some(span) = self.next_span()? else { break };
+            let read = match span.opcode {
+                op::CHUNK => self.read_chunk(&span),
+                op::MESSAGE | op::CHANNEL | op::METADATA if span.bytes == span.stated_bytes => {
+                    self.body(&span).and_then(|body| self.read_record(span.opcode, &body, span.offset))
+                }
+                _ => Ok(()),
+            };
+            read.map_err(|error| error.about(format_args!("it is damaged after byte {}", span.offset)))?;
+        }
+        Ok(self.items.pop_front())
+    }
+
+    fn next_span(&mut self) -> Result<Option<Span>> {
+        let offset = self.offset + PREFIX_BYTES as u64;
+        if self.is_whole || offset > self.file_bytes {
+            return Ok(None);
+        }
+        // A power cut can leave zeros at the end.
+        let found = prefix(&read_at(&self.file, self.offset, PREFIX_BYTES)?);
+        let Some((opcode @ 1.., stated_bytes)) = found else { return Ok(None) };
+        let bytes = stated_bytes.min((self.file_bytes - offset) as usize);
+        self.offset = offset + bytes as u64;
+        self.is_whole = opcode == op::DATA_END;
+        Ok(Some(Span { opcode, offset, bytes, stated_bytes }))
+    }
+
+    fn body(&self, span: &Span) -> Result<Bytes> {
+        read_at(&self.file, span.offset, span.bytes)
+    }
+
+    fn read_chunk(&mut self, span: &Span) -> Result<()> {
+        let (body, is_cut) = (self.body(span)?, span.bytes < span.stated_bytes);
+        if body.len() < PLAIN_CHUNK_HEADER_BYTES || body[28..32] != [0; 4] {
+            return if is_cut { Ok(()) } else { self.read_compressed(&body) };
+        }
+        let mut at = PLAIN_CHUNK_HEADER_BYTES;
+        let mut checksum = flate2::Crc::new();
+        checksum.update(&body[at..]);
+        if !is_cut && body[24..28] != [0; 4] && body[24..28] != checksum.sum().to_le_bytes() {
+            return Err(invalid!("a chunk's checksum is wrong"));
+        }
+        while let Some((opcode, bytes)) = prefix(&body[at..])
+            && bytes <= body.len() - at - PREFIX_BYTES
+        {
+            at += PREFIX_BYTES;
+            self.read_record(opcode, &body.slice(at..at + bytes), span.offset + at as u64)?;
+            at += bytes;
+        }
+        Ok(())
+    }
+
+    fn read_compressed(&mut self, body: &[u8]) -> Result<()> {
+        if let Record::Chunk { header, data } = parse_record(op::CHUNK, body).map_err(malformed)? {
+            for record in ChunkReader::new(header, &data).map_err(malformed)? {
+                self.accept(record.map_err(malformed)?, |data| {
+                    let held = Arc::<[u8]>::from(data);
+                    (Bytes::from_owner(held.clone()), Stored::Held(held))
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn read_record(&mut self, opcode: u8, body: &Bytes, offset: u64) -> Result<()> {
+        let file = self.file.clone();
+        self.accept(parse_record(opcode, body).map_err(malformed)?, |data| {
+            let offset = offset + (body.len() - data.len()) as u64;
+            (body.slice_ref(&data), Stored::InFile { file, offset, bytes: data.len() as u32 })
+        });
+        Ok(())
+    }
+
+    /// Other topics and records are for other readers.
+    fn accept(&mut self, record: Record, keep: impl FnOnce(Cow<[u8]>) -> (Bytes, Stored)) {
+        match record {
+            Record::Channel(channel) => {
+                let topic = Topic::ALL.into_iter().find(|topic| topic.name() == channel.topic);
+                self.channels.retain(|(id, _)| *id != channel.id);
+                self.channels.extend(topic.map(|topic| (channel.id, topic)));
+            }
+            Record::Message { header, data } => {
+                if let Some(&(_, topic)) = self.channels.iter().find(|(id, _)| *id == header.channel_id) {
+                    let (data, stored) = keep(data);
+                    self.items.push_back(Item::Message { topic, time_ns: header.log_time, data, stored });
+                }
+            }
+            Record::Metadata(record) if record.name == DROPPED => {
+                let count = |key| record.metadata.get(key).and_then(|count| count.parse().ok()).unwrap_or(0);
+                let dropped = Dropped { requests: count("requests"), responses: count("responses") };
+                self.items.push_back(Item::Dropped(dropped));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn malformed(error: mcap::McapError) -> Error {
+    invalid!("{error}")
+}

@@ -1,0 +1,203 @@
+//! `serve --record`: a queue bounded in bytes, and the thread that empties it into rotating files.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::files::Files;
+use super::{Dropped, Topic, now_ns};
+use crate::api::{Error, Result, invalid};
+use crate::telemetry::RecordingMetrics;
+
+/// The most that a crash loses.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
+/// This much in the queue is written at once.
+const EAGER_BYTES: usize = 1 << 20;
+/// What a message takes beyond its data, in the queue and in the file.
+const OVERHEAD_BYTES: usize = 48;
+/// How long a disk that has stopped answering may hold up the server's exit.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Settings {
+    pub path: PathBuf,
+    pub file_bytes: usize,
+    pub queue_bytes: usize,
+}
+
+enum Entry {
+    Message { topic: Topic, time_ns: u64, data: Vec<u8> },
+    Gap(Dropped),
+}
+
+#[derive(Default)]
+struct Queue {
+    entries: Vec<Entry>,
+    closing: bool,
+    closed: bool,
+}
+
+pub struct Recorder {
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    queued_bytes: AtomicUsize,
+    limit_bytes: usize,
+    stopped: AtomicBool,
+    /// Times count on from this pair, so that setting the clock does not change a recording's pace.
+    began: (Instant, u64),
+    requests: AtomicU64,
+    streams: AtomicU64,
+    /// The first file, unless it is a pipe or a device.
+    created: Option<PathBuf>,
+    metrics: RecordingMetrics,
+}
+
+impl Recorder {
+    pub fn start(settings: Settings, metrics: RecordingMetrics) -> Result<Arc<Self>> {
+        let refused = |error| invalid!("cannot record to {}: {error}", settings.path.display());
+        let (files, first) = Files::open(&settings);
+        // A disk that is full from the start is no more reason to refuse service than one that fills up.
+        let first = match first {
+            Err(error) if !matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                return Err(refused(error));
+            }
+            first => first,
+        };
+        tracing::info!(file = %files.path.display(), "recording");
+        metrics.active.set(1);
+        let recorder = Arc::new(Self {
+            queue: Mutex::default(),
+            changed: Condvar::new(),
+            queued_bytes: AtomicUsize::new(0),
+            limit_bytes: settings.queue_bytes,
+            stopped: AtomicBool::new(false),
+            began: (Instant::now(), now_ns()),
+            requests: AtomicU64::new(0),
+            streams: AtomicU64::new(0),
+            created: (first.is_ok() && files.rotates()).then(|| files.path.clone()),
+            metrics,
+        });
+        let shared = recorder.clone();
+        let spawned = std::thread::Builder::new().name("recorder".into()).spawn(move || shared.run(files, first));
+        spawned.map_err(|error| Error::Internal(format!("cannot start the recorder: {error}")))?;
+        Ok(recorder)
+    }
+
+    pub fn number_request(&self) -> u64 {
+        self.requests.fetch_add(1, Relaxed) + 1
+    }
+
+    pub fn number_stream(&self) -> u64 {
+        self.streams.fetch_add(1, Relaxed) + 1
+    }
+
+    /// Whether to [`Self::push`] a request or a response. If not, [`Self::leave_out`] counts it.
+    pub fn has_room(&self) -> bool {
+        self.queued_bytes.load(Relaxed) < self.limit_bytes && !self.stopped.load(Relaxed)
+    }
+
+    /// Never waits for the disk. Ends need no room: there is only one for each request that had some.
+    pub fn push(&self, topic: Topic, data: Vec<u8>) {
+        let mut queue = self.queue.lock();
+        if !queue.closed {
+            let bytes = data.len() + OVERHEAD_BYTES;
+            let time_ns = self.began.1 + self.began.0.elapsed().as_nanos() as u64;
+            queue.entries.push(Entry::Message { topic, time_ns, data });
+            if self.queued_bytes.fetch_add(bytes, Relaxed) + bytes >= EAGER_BYTES {
+                self.changed.notify_all();
+            }
+        }
+    }
+
+    pub fn leave_out(&self, topic: Topic) {
+        self.metrics.dropped.inc();
+        let (requests, responses) = if topic == Topic::Requests { (1, 0) } else { (0, 1) };
+        let queue = &mut *self.queue.lock();
+        match queue.entries.last_mut() {
+            Some(Entry::Gap(gap)) => {
+                gap.requests += requests;
+                gap.responses += responses;
+            }
+            _ if queue.closed => {}
+            _ => queue.entries.push(Entry::Gap(Dropped { requests, responses })),
+        }
+    }
+
+    /// Writes what is queued, and ends the file.
+    pub fn close(&self) {
+        let mut queue = self.queue.lock();
+        queue.closing = true;
+        self.changed.notify_all();
+        if self.changed.wait_while_for(&mut queue, |queue| !queue.closed, CLOSE_TIMEOUT).timed_out() {
+            tracing::error!("the recording is cut short: its disk did not keep up");
+        }
+    }
+
+    /// For a server that failed to start: its next try should get the same name.
+    pub fn remove_if_empty(&self) {
+        if let Some(path) = self.created.as_ref().filter(|_| self.requests.load(Relaxed) == 0) {
+            _ = fs::remove_file(path);
+        }
+    }
+
+    fn run(&self, mut files: Files, first: io::Result<File>) {
+        if let Err(error) = first.and_then(|file| files.begin(file)).and_then(|()| self.write_all(&mut files)) {
+            let file = files.path.display();
+            tracing::error!(%file, %error, "recording has stopped; serving goes on");
+            files.abandon();
+        }
+        self.stopped.store(true, Relaxed);
+        self.metrics.active.set(0);
+        let mut queue = self.queue.lock();
+        let unwritten = queue.entries.drain(..);
+        let lost = unwritten.filter(|entry| matches!(entry, Entry::Message { topic, .. } if *topic != Topic::Ends));
+        self.metrics.dropped.inc_by(lost.count() as u64);
+        queue.closed = true;
+        self.changed.notify_all();
+    }
+
+    fn write_all(&self, files: &mut Files) -> io::Result<()> {
+        let mut entries = Vec::new();
+        loop {
+            let closing = self.take(&mut entries);
+            let (mut dropped, flush) = (0, !entries.is_empty());
+            for entry in entries.drain(..) {
+                match entry {
+                    Entry::Message { topic, time_ns, data } => {
+                        files.with_room(data.len() + OVERHEAD_BYTES)?.write(topic, time_ns, &data)?;
+                        self.metrics.bytes.inc_by(data.len() as u64);
+                    }
+                    Entry::Gap(gap) => {
+                        files.with_room(OVERHEAD_BYTES)?.mark(gap)?;
+                        dropped += gap.requests + gap.responses;
+                    }
+                }
+            }
+            if dropped > 0 {
+                tracing::warn!(dropped, "the recording's disk is too slow, so messages were left out");
+            }
+            if closing {
+                return files.end();
+            }
+            if flush {
+                files.flush()?;
+            }
+        }
+    }
+
+    /// Waits until it is time to write, and says whether it is the last time.
+    fn take(&self, entries: &mut Vec<Entry>) -> bool {
+        let mut queue = self.queue.lock();
+        let can_wait = |queue: &mut Queue| !queue.closing && self.queued_bytes.load(Relaxed) < EAGER_BYTES;
+        self.changed.wait_while_for(&mut queue, can_wait, FLUSH_INTERVAL);
+        std::mem::swap(entries, &mut queue.entries);
+        self.queued_bytes.store(0, Relaxed);
+        queue.closing
+    }
+}
+

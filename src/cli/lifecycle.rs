@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
+use super::engine::WorkerExit;
 use crate::grpc::{self, Address, Listener, Options};
 use crate::registry::{Phase, Registry, Watcher};
-use crate::worker::Fatal;
 
 /// The end of a drain that is kept for failing what is left, so that clients hear why.
 const FAREWELL: Duration = Duration::from_millis(250);
@@ -20,8 +20,6 @@ const FAREWELL: Duration = Duration::from_millis(250);
 const LINGER: Duration = Duration::from_secs(3);
 
 const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
-
-type WorkerExit = oneshot::Receiver<Result<(), Fatal>>;
 
 pub struct Lifecycle {
     pub registry: Arc<Registry>,

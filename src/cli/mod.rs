@@ -2,6 +2,7 @@
 
 mod check;
 mod completions;
+mod engine;
 mod generate;
 mod health;
 mod host;

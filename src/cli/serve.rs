@@ -1,28 +1,26 @@
 //! `stepserve serve`: its flags, and putting the server together.
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::builder::{BoolishValueParser, PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
+use super::engine::EngineFlags;
 use super::host::Host;
 use super::lifecycle::Lifecycle;
 use super::target::SECURITY;
 use super::{Failure, block_on_threads};
-use crate::api::units::{parse_duration, parse_size, show_size};
+use crate::api::units::{parse_duration, parse_size};
 use crate::grpc::{Address, CredentialFiles, Credentials, Options};
-use crate::llm::{BackendChoice, TextSettings};
-use crate::program::Site;
+use crate::recording::{Recorder, Settings};
 use crate::registry::{Registry, Roots};
 use crate::telemetry::logging;
-use crate::torch::{self, DeviceChoice};
-use crate::worker::{Intake, Settings, Worker};
 
-const CROWDED_CPUS: usize = 4;
+const LEAST_RECORDING_QUEUE_BYTES: usize = 8 << 20;
 
 /// Serve models
 #[derive(Args)]
@@ -49,24 +47,6 @@ pub struct Serve {
     /// The name of a single model [default: its folder's]
     #[arg(long, env = "STEPSERVE_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
-    /// auto, cpu, cuda or cuda:N
-    #[arg(long, env = "STEPSERVE_DEVICE", default_value = "auto")]
-    device: DeviceChoice,
-    /// Compute threads [default: the cgroup's CPU quota]
-    #[arg(long, env = "STEPSERVE_THREADS", value_name = "N")]
-    threads: Option<NonZeroUsize>,
-    /// Budget for tensors, such as 512MiB or 2Gi [default: 60% of the cgroup's limit, or 90% of the GPU]
-    #[arg(long, env = "STEPSERVE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
-    memory: Option<usize>,
-    /// The largest request or response
-    #[arg(long, env = "STEPSERVE_MAX_MESSAGE", value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
-    max_message: usize,
-    /// Budget for accepted requests and their unread answers [default: 15% of the cgroup's limit]
-    #[arg(long, env = "STEPSERVE_MAX_QUEUE", value_name = "SIZE", value_parser = parse_size)]
-    max_queue: Option<usize>,
-    /// Give cached memory back to the system whenever the worker is idle
-    #[arg(long, env = "STEPSERVE_LOW_MEMORY", value_parser = BoolishValueParser::new())]
-    low_memory: bool,
     /// After SIGTERM, how long live sequences get to finish or move
     #[arg(long, env = "STEPSERVE_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "25s", value_parser = parse_duration)]
     drain_timeout: Duration,
@@ -89,9 +69,22 @@ pub struct Serve {
     #[arg(long, env = "STEPSERVE_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = log_levels())]
     log_level: LevelFilter,
     #[command(flatten)]
-    text: TextFlags,
+    engine: EngineFlags,
+    #[command(flatten)]
+    recording: RecordingFlags,
     #[command(flatten)]
     security: SecurityFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recording")]
+struct RecordingFlags {
+    /// Write every request and response to this MCAP file, for `replay`. A file that exists is kept
+    #[arg(long, env = "STEPSERVE_RECORD", value_name = "FILE")]
+    record: Option<PathBuf>,
+    /// At this size, go on in a file with the next number
+    #[arg(long, env = "STEPSERVE_RECORD_SIZE", value_name = "SIZE", default_value = "1GiB", value_parser = parse_size)]
+    record_size: usize,
 }
 
 #[derive(Args)]
@@ -111,31 +104,10 @@ struct SecurityFlags {
     token_file: Option<PathBuf>,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Language models")]
-struct TextFlags {
-    /// tuned (our CPU kernels), portable (libtorch's), or auto: the first of those that can run
-    #[arg(long, env = "STEPSERVE_BACKEND", default_value = "auto")]
-    backend: BackendChoice,
-    /// The size of each model's KV cache [default: a share of --memory]
-    #[arg(long, env = "STEPSERVE_KV_TOKENS", value_name = "N")]
-    kv_tokens: Option<NonZeroUsize>,
-    /// Tokens in a step. Fewer keep streams smoother while prompts are read [default: 256, or 2048 on a GPU]
-    #[arg(long, env = "STEPSERVE_STEP_TOKENS", value_name = "N", value_parser = step_tokens())]
-    step_tokens: Option<usize>,
-    /// End a request whose client has read nothing for this long
-    #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
-    stall_timeout: Duration,
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 enum LogFormat {
     Text,
     Json,
-}
-
-fn step_tokens() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=1 << 20)
 }
 
 fn log_levels() -> impl TypedValueParser<Value = LevelFilter> {
@@ -153,51 +125,45 @@ impl Serve {
             tokens: token_file,
         })?;
         let host = Host::detect();
-        let threads = self.threads.map_or(host.cpus, usize::from);
-        // The remaining quarter is for libtorch's code, compiled weights and the transport.
-        let (tensor_share, queue_share) = (host.memory_bytes / 100 * 60, host.memory_bytes / 100 * 15);
-        let device =
-            torch::prepare(self.device, threads, self.memory, tensor_share).map_err(Failure::Input)?;
-        let memory = show_size(device.memory().limit_bytes);
-        tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
-
-        let settings = Settings {
-            low_memory: self.low_memory,
-            crowded: host.cpus <= CROWDED_CPUS && threads >= host.cpus,
-        };
-        let (exited, worker_exit) = tokio::sync::oneshot::channel();
-        let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
-            .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
-        let site = Site { device, max_message_bytes: self.max_message };
-        let TextFlags { backend, kv_tokens, step_tokens, stall_timeout } = self.text;
-        let text = TextSettings {
-            backend,
-            kv_tokens,
-            step_tokens,
-            stall_timeout,
-            max_message_bytes: self.max_message,
-        };
-        let intake = Intake::new(self.max_queue.unwrap_or(queue_share));
-        let lifecycle = Lifecycle {
-            registry: Arc::new(Registry::new(
-                Roots::new(self.models, self.name).may_be_empty(self.watch),
-                site,
-                text,
-                worker,
-                intake,
-            )?),
-            options: Options {
-                max_message_bytes: self.max_message,
-                admin: self.admin,
-                stuck_after: self.stuck_after,
-                credentials: Arc::new(credentials),
-            },
-            listen: self.listen,
-            metrics: self.metrics,
-            drain_timeout: self.drain_timeout,
-            watch: self.watch.then_some(self.watch_interval),
+        let roots = Roots::new(self.models, self.name).may_be_empty(self.watch);
+        let (registry, worker_exit) = self.engine.start(roots, &host)?;
+        let serve = async {
+            let recorder = self.recording.start(&registry, self.engine.max_message)?;
+            let lifecycle = Lifecycle {
+                registry,
+                options: Options {
+                    max_message_bytes: self.engine.max_message,
+                    admin: self.admin,
+                    stuck_after: self.stuck_after,
+                    credentials: Arc::new(credentials),
+                    recorder: recorder.clone(),
+                },
+                listen: self.listen,
+                metrics: self.metrics,
+                drain_timeout: self.drain_timeout,
+                watch: self.watch.then_some(self.watch_interval),
+            };
+            let outcome = lifecycle.run(worker_exit).await;
+            if let Some(recorder) = recorder {
+                recorder.close();
+                if outcome.is_err() {
+                    recorder.remove_if_empty();
+                }
+            }
+            outcome
         };
         // One thread moves more requests than a few cores can step, and hands none over to another.
-        block_on_threads((host.cpus / 4).clamp(1, 8), lifecycle.run(worker_exit))
+        block_on_threads((host.cpus / 4).clamp(1, 8), serve)
+    }
+}
+
+impl RecordingFlags {
+    fn start(self, registry: &Registry, max_message_bytes: usize) -> Result<Option<Arc<Recorder>>, Failure> {
+        let Some(path) = self.record else { return Ok(None) };
+        // A limit on the size of files would otherwise kill the server, rather than fail a write.
+        _ = signal(SignalKind::from_raw(libc::SIGXFSZ));
+        let queue_bytes = max_message_bytes.max(LEAST_RECORDING_QUEUE_BYTES);
+        let settings = Settings { path, file_bytes: self.record_size, queue_bytes };
+        Ok(Some(Recorder::start(settings, registry.metrics.recording.clone())?))
     }
 }

@@ -8,10 +8,12 @@ use tokio::time::{Sleep, sleep};
 use tracing::Span;
 
 use super::decode::{self, Envelope};
-use super::proto::inference::ModelInferRequest;
+use super::encode;
+use super::proto::inference::{ModelInferRequest, ModelInferResponse};
+use super::tap::{Tap, Track};
 use super::text::TextCall;
 use super::trace::{self, Trace};
-use crate::api::{Delivery, Error, Event, Result, SequenceId, quoted};
+use crate::api::{Delivery, Error, Event, Result, SequenceId, draw_seed, quoted};
 use crate::registry::Registry;
 use crate::worker::reply::Answers;
 
@@ -25,6 +27,7 @@ pub struct Call {
     /// The worker keeps this deadline too, but cannot while it is inside a step.
     queue_timeout: Option<Pin<Box<Sleep>>>,
     span: Span,
+    track: Track,
 }
 
 enum Source {
@@ -33,24 +36,29 @@ enum Source {
 }
 
 impl Call {
-    pub fn start(registry: &Registry, message: ModelInferRequest, delivery: Delivery, trace: &Trace) -> Self {
+    pub fn start(registry: &Registry, mut message: ModelInferRequest, delivery: Delivery, trace: &Trace, tap: &Tap) -> Self {
         let span = trace.span(&message.model_name, &message.id);
+        let draft = tap.copy(&mut message);
         if let Some(language) = registry.find_language(&message.model_name, &message.model_version) {
             let (envelope, call) = TextCall::start(registry, language, message, delivery);
-            let source = Source::Text(call);
             return Self {
+                track: draft.record(call.seed),
                 envelope,
                 sequence: None,
                 in_stream_order: false,
-                source,
+                source: Source::Text(call),
                 queue_timeout: None,
                 span,
             };
         }
         let in_stream_order = !message.parameters.contains_key("steps");
-        let (envelope, incoming) = decode::request(message, delivery);
+        let (envelope, mut incoming) = decode::request(message, delivery);
         let timeout = incoming.request.as_ref().ok().and_then(|request| request.timeout);
+        // Drawn now, so that the recording has it even if no response ever carries it.
+        let options = incoming.request.as_mut().ok().map(|request| &mut request.options);
+        let beginning = options.filter(|options| incoming.sequence.is_none() || options.sequence_start);
         Self {
+            track: draft.record(beginning.map(|options| *options.seed.get_or_insert_with(draw_seed))),
             sequence: incoming.sequence.clone(),
             source: Source::Program(registry.submit(&envelope.model, incoming)),
             queue_timeout: timeout.map(|timeout| Box::pin(sleep(timeout))),
@@ -82,6 +90,15 @@ impl Call {
                 error.about_any((!id.is_empty()).then(|| format!("request {}", quoted(id))))
             }),
         )
+    }
+
+    /// An event of this call as it goes on the wire, and into the recording.
+    pub fn respond(&mut self, event: Event) -> Result<ModelInferResponse> {
+        let message = event.inspect_err(|error| self.track.end(|| error.clone().into()))?;
+        let (position, last) = (message.position, message.last);
+        let mut response = encode::response(&self.envelope, message);
+        self.track.respond(&mut response, position, last);
+        Ok(response)
     }
 
     fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Event> {

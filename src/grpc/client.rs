@@ -9,7 +9,7 @@ use tonic_health::pb::health_client::HealthClient;
 use super::dial::{Access, Channel, dial};
 use super::proto::inference::grpc_inference_service_client::GrpcInferenceServiceClient;
 use super::proto::inference::infer_parameter::ParameterChoice as Choice;
-use super::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
+use super::proto::inference::model_infer_request::InferRequestedOutputTensor;
 use super::proto::inference::{
     ModelInferRequest, ModelInferResponse, ModelMetadataRequest, RepositoryIndexRequest,
 };
@@ -107,7 +107,7 @@ impl Client {
         Ok(GenerationServiceClient::new(self.channel.clone()).generate(request).await?.into_inner())
     }
 
-    fn inference(&self) -> GrpcInferenceServiceClient<Channel> {
+    pub(super) fn inference(&self) -> GrpcInferenceServiceClient<Channel> {
         GrpcInferenceServiceClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
     }
 }
@@ -136,14 +136,7 @@ fn message(to: &Destination, request: Request) -> ModelInferRequest {
         SequenceId::Number(number) => ("sequence_id", Choice::Int64Param(number as i64)),
         SequenceId::Text(text) => ("sequence_id", Choice::StringParam(text)),
     });
-    let (inputs, raw_input_contents) = inputs
-        .into_iter()
-        .map(|(name, tensor)| {
-            let (datatype, shape) = encode::layout(&tensor);
-            (InferInputTensor { name, datatype, shape, ..Default::default() }, tensor.into_data())
-        })
-        .unzip();
-    ModelInferRequest {
+    let mut message = ModelInferRequest {
         model_name: to.model.clone(),
         model_version: to.version.clone(),
         id: String::new(),
@@ -156,9 +149,10 @@ fn message(to: &Destination, request: Request) -> ModelInferRequest {
             .into_iter()
             .map(|name| InferRequestedOutputTensor { name, ..Default::default() })
             .collect(),
-        inputs,
-        raw_input_contents,
-    }
+        ..Default::default()
+    };
+    message.set_tensors(inputs);
+    message
 }
 
 fn reply(response: ModelInferResponse) -> Result<Reply, Status> {

@@ -90,7 +90,7 @@ fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<()
     Ok(())
 }
 
-fn sequence_id(value: &InferParameter) -> Result<Option<SequenceId>> {
+pub fn sequence_id(value: &InferParameter) -> Result<Option<SequenceId>> {
     Ok(match &value.parameter_choice {
         Some(Choice::Int64Param(0) | Choice::Uint64Param(0)) => None,
         Some(Choice::Int64Param(number)) => Some(SequenceId::Number((*number).into())),
@@ -120,11 +120,11 @@ fn integer(value: &InferParameter, least: i128, most: i128) -> Result<i128> {
         .ok_or_else(|| invalid!("expected an integer from {least} to {most}, got {}", show(value)))
 }
 
-fn count(value: &InferParameter, least: i128) -> Result<u64> {
+pub fn count(value: &InferParameter, least: i128) -> Result<u64> {
     integer(value, least, i64::MAX.into()).map(|count| count as u64)
 }
 
-fn flag(value: &InferParameter) -> Result<bool> {
+pub fn flag(value: &InferParameter) -> Result<bool> {
     match value.parameter_choice {
         Some(Choice::BoolParam(flag)) => Ok(flag),
         _ => Err(invalid!("expected a bool, got {}", show(value))),
@@ -155,7 +155,7 @@ fn classes(output: &InferRequestedOutputTensor) -> Result<Option<usize>> {
     Ok(top.map_err(|error| error.about("parameter `classification`"))?.map(|top| top as usize))
 }
 
-fn tensors(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<(String, Tensor)>> {
+pub fn tensors(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<(String, Tensor)>> {
     let about =
         |input: &InferInputTensor, error: Error| error.about(format_args!("input {}", quoted(&input.name)));
     for input in &inputs {
@@ -177,18 +177,18 @@ fn tensors(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<(String
         ));
     }
     let mut raw = raw.into_iter();
-    let converted = inputs.into_iter().map(|input| match tensor(&input, raw.next()) {
+    let converted = inputs.into_iter().map(|input| match tensor(&input.datatype, &input.shape, input.contents.as_ref(), raw.next()) {
         Ok(tensor) => Ok((input.name, tensor)),
         Err(error) => Err(about(&input, error)),
     });
     converted.collect()
 }
 
-fn tensor(input: &InferInputTensor, raw: Option<Bytes>) -> Result<Tensor> {
-    let (dtype, shape) = layout(&input.datatype, &input.shape)?;
+pub fn tensor(datatype: &str, shape: &[i64], contents: Option<&InferTensorContents>, raw: Option<Bytes>) -> Result<Tensor> {
+    let (dtype, shape) = layout(datatype, shape)?;
     match raw {
         Some(data) => Tensor::new(dtype, shape, data),
-        None => typed(dtype, shape, input.contents.as_ref().unwrap_or(&InferTensorContents::default())),
+        None => typed(dtype, shape, contents.unwrap_or(&InferTensorContents::default())),
     }
 }
 

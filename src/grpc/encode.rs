@@ -7,7 +7,7 @@ use super::proto::inference::model_infer_response::InferOutputTensor;
 use super::proto::inference::{InferParameter, ModelInferResponse, ModelStreamInferResponse};
 use crate::api::{Error, Message, Tensor};
 
-const FINAL_FLAG: &str = "triton_final_response";
+pub const FINAL_FLAG: &str = "triton_final_response";
 
 pub fn parameter(name: &str, choice: Choice) -> (String, InferParameter) {
     (name.to_owned(), InferParameter { parameter_choice: Some(choice) })
@@ -37,9 +37,8 @@ pub fn response(envelope: &Envelope, message: Message) -> ModelInferResponse {
     response
 }
 
-pub fn streamed(envelope: &Envelope, message: Message) -> ModelStreamInferResponse {
-    let last = message.last;
-    flagged(response(envelope, message), last, String::new())
+pub fn streamed(response: ModelInferResponse, last: bool) -> ModelStreamInferResponse {
+    flagged(response, last, String::new())
 }
 
 pub fn streamed_error(envelope: &Envelope, error: &Error) -> ModelStreamInferResponse {

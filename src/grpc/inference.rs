@@ -10,8 +10,9 @@ use super::health::Health;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use super::proto::inference::*;
 use super::stream::Responses;
+use super::tap::Tap;
 use super::trace::Trace;
-use super::{Options, describe, encode};
+use super::{Options, describe};
 use crate::api::{Delivery, Error, Result, quoted};
 use crate::registry::{Phase, Registry};
 
@@ -54,14 +55,14 @@ impl GrpcInferenceService for Inference {
     type ModelStreamInferStream = Responses;
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let trace = Trace::of(request.metadata());
-        let mut call = Call::start(&self.registry, request.into_inner(), Delivery::Unary, &trace);
-        let message = poll_fn(|context| call.poll_event(context)).await?;
-        Ok(Response::new(encode::response(&call.envelope, message)))
+        let (trace, tap) = (Trace::of(request.metadata()), Tap::single(&self.options.recorder));
+        let mut call = Call::start(&self.registry, request.into_inner(), Delivery::Unary, &trace, &tap);
+        let event = poll_fn(|context| call.poll_event(context)).await;
+        Ok(Response::new(call.respond(event)?))
     }
 
     async fn model_stream_infer(&self, request: Request<Streaming<ModelInferRequest>>) -> Reply<Responses> {
-        Ok(Response::new(Responses::new(self.registry.clone(), self.options.max_message_bytes, request)))
+        Ok(Response::new(Responses::new(self.registry.clone(), &self.options, request)))
     }
 
     async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {

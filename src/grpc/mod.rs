@@ -14,14 +14,20 @@ mod encode;
 mod gate;
 mod health;
 mod inference;
+mod messages;
+mod responder;
 mod server;
 mod status;
 mod stream;
+mod tap;
 mod text;
 mod trace;
 
 pub use credentials::{CredentialFiles, Credentials};
 pub use dial::{Access, ClientTls};
+pub use proto::v1::recorded_request::Request as AnyRequest;
+pub use proto::v1::recorded_response::Response as AnyResponse;
+pub use responder::Responder;
 pub use server::{Address, Listener, Options, serve, serve_metrics};
 
 #[allow(clippy::all, dead_code)]

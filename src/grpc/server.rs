@@ -28,6 +28,7 @@ use super::proto::v1::admin_service_server::AdminServiceServer;
 use super::proto::v1::generation_service_server::GenerationServiceServer;
 use super::text::Generator;
 use super::{Credentials, gate, proto, status};
+use crate::recording::Recorder;
 use crate::registry::Registry;
 
 const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
@@ -41,6 +42,7 @@ pub struct Options {
     pub admin: bool,
     pub stuck_after: Duration,
     pub credentials: Arc<Credentials>,
+    pub recorder: Option<Arc<Recorder>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -167,7 +169,8 @@ fn routes(registry: Arc<Registry>, options: Options) -> Routes {
     .max_decoding_message_size(options.max_message_bytes)
     .accept_compressed(CompressionEncoding::Gzip)
     .accept_compressed(CompressionEncoding::Deflate);
-    let generation = GenerationServiceServer::new(Generator(registry.clone()))
+    let generator = Generator { registry: registry.clone(), recorder: options.recorder.clone() };
+    let generation = GenerationServiceServer::new(generator)
         .max_decoding_message_size(options.max_message_bytes);
     let reflection = || {
         tonic_reflection::server::Builder::configure()

@@ -17,8 +17,9 @@ use tonic::{Request, Status, Streaming};
 
 use super::call::Call;
 use super::proto::inference::{ModelInferRequest, ModelStreamInferResponse};
+use super::tap::Tap;
 use super::trace::Trace;
-use super::{encode, status};
+use super::{Options, encode, status};
 use crate::api::{Delivery, Event, SequenceId};
 use crate::registry::Registry;
 
@@ -58,6 +59,7 @@ pub struct Responses {
     registry: Arc<Registry>,
     max_message_bytes: usize,
     trace: Trace,
+    tap: Tap,
     /// `None` once the client has half-closed.
     requests: Option<Streaming<ModelInferRequest>>,
     /// The header `triton_grpc_error`: the first failure ends the stream with its status.
@@ -74,7 +76,7 @@ pub struct Responses {
 impl Responses {
     pub fn new(
         registry: Arc<Registry>,
-        max_message_bytes: usize,
+        options: &Options,
         request: Request<Streaming<ModelInferRequest>>,
     ) -> Self {
         let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
@@ -89,7 +91,8 @@ impl Responses {
             listening: FuturesUnordered::new(),
             received: 0,
             registry,
-            max_message_bytes,
+            max_message_bytes: options.max_message_bytes,
+            tap: Tap::stream(&options.recorder),
         }
     }
 
@@ -105,7 +108,7 @@ impl Responses {
                 .map_err(|failure| status::reword(&failure, self.max_message_bytes).unwrap_or(failure))?
             {
                 Some(message) => {
-                    self.accept(Call::start(&self.registry, message, Delivery::Stream, &self.trace))
+                    self.accept(Call::start(&self.registry, message, Delivery::Stream, &self.trace, &self.tap))
                 }
                 None => self.requests = None,
             }
@@ -164,12 +167,12 @@ impl Responses {
             return Poll::Ready(Some(Err(status::deadline_exceeded())));
         }
         self.read_requests(context)?;
-        let Some((number, call, event)) = ready!(self.listening.poll_next_unpin(context)) else {
+        let Some((number, mut call, event)) = ready!(self.listening.poll_next_unpin(context)) else {
             return if self.requests.is_some() { Poll::Pending } else { Poll::Ready(None) };
         };
         let last = !event.as_ref().is_ok_and(|message| !message.last);
-        let response = match event {
-            Ok(message) => Ok(encode::streamed(&call.envelope, message)),
+        let response = match call.respond(event) {
+            Ok(response) => Ok(encode::streamed(response, last)),
             Err(error) if self.fail_fast => Err(error.into()),
             Err(error) => Ok(encode::streamed_error(&call.envelope, &error)),
         };

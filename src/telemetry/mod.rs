@@ -6,6 +6,6 @@ mod statistics;
 mod text;
 pub mod traces;
 
-pub use metrics::{Metrics, ModelMetrics, Waiting};
+pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, Waiting};
 pub use statistics::{Statistics, Tally, Timing};
 pub use text::TextMetrics;

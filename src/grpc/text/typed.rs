@@ -10,17 +10,22 @@ use tonic::{Request, Response, Status};
 use tracing::{Instrument, Span};
 
 use super::generation::{Admitted, Generation};
-use crate::api::{Result, invalid};
+use crate::api::{Result, draw_seed, invalid};
 use crate::grpc::proto::v1::generate_request::Input;
 use crate::grpc::proto::v1::generation_service_server::GenerationService;
 use crate::grpc::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
+use crate::grpc::tap::{Tap, Track};
 use crate::grpc::trace::{self, Trace};
 use crate::grpc::{status, stream};
 use crate::llm::{Finish, LanguageModel, Logprob, Piece, Prompt, SamplingParams, TextRequest};
+use crate::recording::Recorder;
 use crate::registry::Registry;
 use crate::text::ChatMessage;
 
-pub struct Generator(pub Arc<Registry>);
+pub struct Generator {
+    pub registry: Arc<Registry>,
+    pub recorder: Option<Arc<Recorder>>,
+}
 
 #[tonic::async_trait]
 impl GenerationService for Generator {
@@ -30,19 +35,20 @@ impl GenerationService for Generator {
         &self,
         call: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
-        let (headers, _, message) = call.into_parts();
+        let (headers, _, mut message) = call.into_parts();
         // tonic applies `grpc-timeout` only until the response's headers.
         let timeout =
             headers.get("grpc-timeout").and_then(|value| stream::parse_timeout(value.to_str().ok()?));
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let span = Trace::of(&headers).span(&message.model, "");
-        let log_failure = |status: &Status| trace::failed(&Span::current(), status.message());
+        let draft = Tap::single(&self.recorder).copy(&mut message);
+        let seed = *message.sampling.get_or_insert_default().seed.get_or_insert_with(draw_seed);
+        let mut track = draft.record(Some(seed));
 
-        let start = async { self.start(message).await.map_err(Status::from).inspect_err(log_failure) };
-        let generation = start.instrument(span.clone()).await?;
-        let responses = try_unfold(Some(generation), move |generation| {
-            async move { respond(generation, deadline).await.inspect_err(log_failure) }
-                .instrument(span.clone())
+        let started = self.start(message).instrument(span.clone()).await;
+        let generation = started.map_err(|error| failed(error.into(), &mut track, &span))?;
+        let responses = try_unfold(Some((generation, track)), move |open| {
+            respond(open, deadline).instrument(span.clone())
         });
         Ok(Response::new(responses.boxed()))
     }
@@ -50,29 +56,39 @@ impl GenerationService for Generator {
 
 impl Generator {
     async fn start(&self, message: GenerateRequest) -> Result<Generation> {
-        let language = self.0.language(&message.model, &message.model_version)?;
+        let language = self.registry.language(&message.model, &message.model_version)?;
         let request = request(&language.model, message);
-        Admitted::new(&self.0, language, request)?.start().await
+        Admitted::new(&self.registry, language, request)?.start().await
     }
 }
 
+type Open = (Generation, Track);
+
 /// The next response, with the generation unless that was its last.
 async fn respond(
-    generation: Option<Generation>,
+    open: Option<Open>,
     deadline: Option<Instant>,
-) -> Result<Option<(GenerateResponse, Option<Generation>)>, Status> {
-    let Some(mut generation) = generation else {
+) -> Result<Option<(GenerateResponse, Option<Open>)>, Status> {
+    let Some((mut generation, mut track)) = open else {
         trace::succeeded(&Span::current());
         return Ok(None);
     };
     let piece = match deadline {
-        Some(deadline) => {
-            timeout_at(deadline, generation.next()).await.map_err(|_| status::deadline_exceeded())??
-        }
-        None => generation.next().await?,
+        Some(deadline) => timeout_at(deadline, generation.next()).await.map_err(|_| status::deadline_exceeded()),
+        None => Ok(generation.next().await),
     };
+    let piece = piece.and_then(|piece| Ok(piece?));
+    let piece = piece.map_err(|status| failed(status, &mut track, &Span::current()))?;
     let goes_on = piece.finish.is_none();
-    Ok(Some((response(&generation, piece), goes_on.then_some(generation))))
+    let mut response = response(&generation, piece);
+    track.respond(&mut response, None, !goes_on);
+    Ok(Some((response, goes_on.then_some((generation, track)))))
+}
+
+fn failed(status: Status, track: &mut Track, span: &Span) -> Status {
+    trace::failed(span, status.message());
+    track.end(|| status.clone());
+    status
 }
 
 fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRequest> {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt, once, try_unfold};
 
 use super::generation::{Admitted, Generation};
-use crate::api::{Advertise, DType, Delivery, Event, Message, ModelInfo, Result, TensorInfo};
+use crate::api::{Advertise, DType, Delivery, Event, Message, ModelInfo, Result, TensorInfo, draw_seed};
 use crate::grpc::decode::{self, Envelope};
 use crate::grpc::proto::inference::ModelInferRequest;
 use crate::registry::{Language, Registry};
@@ -37,6 +37,8 @@ pub fn info() -> ModelInfo {
 pub struct TextCall {
     events: BoxStream<'static, Event>,
     pub held_bytes: usize,
+    /// `None` for a request that could not be read.
+    pub seed: Option<u64>,
 }
 
 impl TextCall {
@@ -48,14 +50,15 @@ impl TextCall {
     ) -> (Envelope, Self) {
         let parameters = inputs::sampling_keys(&message.parameters);
         let (envelope, incoming) = decode::request(message, delivery);
-        let read = inputs::read(&language.model, &envelope, incoming, parameters);
+        let mut read = inputs::read(&language.model, &envelope, incoming, parameters);
+        let seed = read.as_mut().ok().map(|(request, _)| *request.sampling.seed.get_or_insert_with(draw_seed));
         let wanted = read.as_ref().map(|&(_, wanted)| wanted).unwrap_or_default();
         let admitted = Admitted::new(registry, language, read.map(|(request, _)| request));
         let held_bytes = admitted.as_ref().map_or(0, Admitted::held_bytes);
         let messages =
             move |generation| try_unfold(generation, move |generation| next_message(generation, wanted));
         let events = once(async move { admitted?.start().await.map(messages) }).try_flatten().boxed();
-        (envelope, Self { events, held_bytes })
+        (envelope, Self { events, held_bytes, seed })
     }
 
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {

@@ -1,0 +1,100 @@
+//! The flags that say how models run, and the worker and registry that they make.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::Duration;
+
+use clap::Args;
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use tokio::sync::oneshot;
+
+use super::Failure;
+use super::host::Host;
+use crate::api::units::{parse_duration, parse_size, show_size};
+use crate::llm::{BackendChoice, TextSettings};
+use crate::program::Site;
+use crate::registry::{Registry, Roots};
+use crate::torch::{self, DeviceChoice};
+use crate::worker::{Fatal, Intake, Settings, Worker};
+
+const CROWDED_CPUS: usize = 4;
+
+pub type WorkerExit = oneshot::Receiver<Result<(), Fatal>>;
+
+#[derive(Args)]
+#[command(next_help_heading = "Running models")]
+pub struct EngineFlags {
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, env = "STEPSERVE_DEVICE", default_value = "auto")]
+    device: DeviceChoice,
+    /// Compute threads [default: the cgroup's CPU quota]
+    #[arg(long, env = "STEPSERVE_THREADS", value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// Budget for tensors, such as 512MiB or 2Gi [default: 60% of the cgroup's limit, or 90% of the GPU]
+    #[arg(long, env = "STEPSERVE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
+    /// The largest request or response
+    #[arg(long, env = "STEPSERVE_MAX_MESSAGE", value_name = "SIZE", default_value = "256MiB", value_parser = parse_size)]
+    pub max_message: usize,
+    /// Budget for accepted requests and their unread answers [default: 15% of the cgroup's limit]
+    #[arg(long, env = "STEPSERVE_MAX_QUEUE", value_name = "SIZE", value_parser = parse_size)]
+    max_queue: Option<usize>,
+    /// Give cached memory back to the system whenever the worker is idle
+    #[arg(long, env = "STEPSERVE_LOW_MEMORY", value_parser = BoolishValueParser::new())]
+    low_memory: bool,
+    #[command(flatten)]
+    text: TextFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Language models")]
+struct TextFlags {
+    /// tuned (our CPU kernels), portable (libtorch's), or auto: the first of those that can run
+    #[arg(long, env = "STEPSERVE_BACKEND", default_value = "auto")]
+    backend: BackendChoice,
+    /// The size of each model's KV cache [default: a share of --memory]
+    #[arg(long, env = "STEPSERVE_KV_TOKENS", value_name = "N")]
+    kv_tokens: Option<NonZeroUsize>,
+    /// Tokens in a step. Fewer keep streams smoother while prompts are read [default: 256, or 2048 on a GPU]
+    #[arg(long, env = "STEPSERVE_STEP_TOKENS", value_name = "N", value_parser = step_tokens())]
+    step_tokens: Option<usize>,
+    /// End a request whose client has read nothing for this long
+    #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
+    stall_timeout: Duration,
+}
+
+fn step_tokens() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1 << 20)
+}
+
+impl EngineFlags {
+    /// Finds the models, but loads none.
+    pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
+        let threads = self.threads.map_or(host.cpus, usize::from);
+        // The remaining quarter is for libtorch's code, compiled weights and the transport.
+        let (tensor_share, queue_share) = (host.memory_bytes / 100 * 60, host.memory_bytes / 100 * 15);
+        let device =
+            torch::prepare(self.device, threads, self.memory, tensor_share).map_err(Failure::Input)?;
+        let memory = show_size(device.memory().limit_bytes);
+        tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
+
+        let settings = Settings {
+            low_memory: self.low_memory,
+            crowded: host.cpus <= CROWDED_CPUS && threads >= host.cpus,
+        };
+        let (exited, worker_exit) = oneshot::channel();
+        let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
+            .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
+        let site = Site { device, max_message_bytes: self.max_message };
+        let TextFlags { backend, kv_tokens, step_tokens, stall_timeout } = self.text;
+        let text = TextSettings {
+            backend,
+            kv_tokens,
+            step_tokens,
+            stall_timeout,
+            max_message_bytes: self.max_message,
+        };
+        let intake = Intake::new(self.max_queue.unwrap_or(queue_share));
+        Ok((Arc::new(Registry::new(roots, site, text, worker, intake)?), worker_exit))
+    }
+}

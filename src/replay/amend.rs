@@ -1,0 +1,121 @@
+//! How a request that is sent differs from the one in the file.
+//!
+//! One that is malformed goes as it is, for the server to refuse.
+
+use serde_json::{Map, Value};
+use smallvec::smallvec;
+
+use super::catalog::Catalog;
+use super::job::Job;
+use crate::api::{DType, SequenceId, Tensor};
+use crate::grpc::AnyRequest;
+use crate::grpc::proto::inference::ModelInferRequest;
+use crate::grpc::proto::inference::infer_parameter::ParameterChoice as Choice;
+
+/// An output that counts tokens, and the input that asks for it.
+const COUNTERS: [(&str, &str); 2] =
+    [("num_input_tokens", "return_num_input_tokens"), ("num_output_tokens", "return_num_output_tokens")];
+
+pub fn prepare(job: &mut Job, catalog: &Catalog) {
+    if job.recorded.is_none() && catalog.is_stepserve && (job.lane.is_none() || job.starts()) {
+        job.seed = Some(seed_of_line(job.number));
+    }
+    let request = match &mut job.request {
+        AnyRequest::Infer(request) => request,
+        AnyRequest::Generate(request) => {
+            let sampling = request.sampling.get_or_insert_default();
+            sampling.seed = sampling.seed.or(job.seed);
+            return;
+        }
+    };
+    job.is_text |= request.has_input("text_input") || catalog.is_language(&request.model_name);
+    if let Some(steps) = job.recorded.as_ref().and_then(|recorded| recorded.committed_steps) {
+        shorten(request, steps, catalog);
+    }
+    if let Some(seed) = job.seed {
+        give_seed(request, seed, job.is_text);
+    }
+    if job.is_text {
+        let lacking = |(_, input): &(&str, &str)| {
+            !request.has_input(input) && catalog.input(&request.model_name, input).is_some()
+        };
+        job.added_outputs = COUNTERS.into_iter().filter(lacking).map(|(output, _)| output).collect();
+    }
+}
+
+/// The request for the wire: in a sequence of its own, and asking for token counts.
+pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
+    let mut outgoing = job.request.clone();
+    let AnyRequest::Infer(request) = &mut outgoing else { return outgoing };
+    if let Some((lane, id)) = job.lane.zip(request.sequence()) {
+        // Triton's models take ids of one type only.
+        let fresh = match id {
+            SequenceId::Number(_) => Choice::Int64Param((first_id + lane) as i64),
+            SequenceId::Text(_) => Choice::StringParam(format!("replay-{}", first_id + lane)),
+        };
+        request.set("sequence_id", fresh);
+    }
+    if !job.added_outputs.is_empty() && let Ok(mut tensors) = request.tensors() {
+        let yes = Tensor::new(DType::Bool, smallvec![1], [1].as_slice().into()).expect("it is one bool");
+        let asked = COUNTERS.into_iter().filter(|(output, _)| job.added_outputs.contains(output));
+        tensors.extend(asked.map(|(_, input)| (input.to_owned(), yes.clone())));
+        request.set_tensors(tensors);
+    }
+    outgoing
+}
+
+/// So that shards, and a run that was resumed, give the results of one whole run. Row r of a request uses
+/// its seed plus r, so lines lie far apart. Like a server's own, it is below 2^53.
+fn seed_of_line(number: u64) -> u64 {
+    number.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 11
+}
+
+/// Unless it has one. For text, -1 means that it has none.
+fn give_seed(request: &mut ModelInferRequest, seed: u64, is_text: bool) {
+    if is_text && request.has_input("sampling_parameters") {
+        _ = give_seed_in_json(request, seed);
+        return;
+    }
+    let has_none = match request.parameters.get("seed").and_then(|seed| seed.parameter_choice.as_ref()) {
+        None => !request.parameters.contains_key("seed"),
+        Some(Choice::Int64Param(given)) => is_text && *given == -1,
+        Some(Choice::StringParam(given)) => is_text && given.trim() == "-1",
+        Some(_) => false,
+    };
+    if has_none {
+        request.set("seed", i64::try_from(seed).map_or(Choice::Uint64Param(seed), Choice::Int64Param));
+    }
+}
+
+fn give_seed_in_json(request: &mut ModelInferRequest, seed: u64) -> Option<()> {
+    let mut tensors = request.tensors().ok()?;
+    let is_sampling = |(name, tensor): &&mut (String, Tensor)| name == "sampling_parameters" && tensor.dtype() == DType::Bytes;
+    let (_, tensor) = tensors.iter_mut().find(is_sampling)?;
+    let json = tensor.strings().next()?;
+    let mut keys: Map<String, Value> = if json.is_empty() { Map::new() } else { serde_json::from_slice(json).ok()? };
+    let given = keys.entry("seed").or_insert(Value::Null);
+    if given.is_null() || given.as_f64() == Some(-1.0) || given == "-1" {
+        *given = seed.into();
+        *tensor = Tensor::from_strings(tensor.shape().into(), [Value::Object(keys).to_string()]).ok()?;
+        request.set_tensors(tensors);
+    }
+    Some(())
+}
+
+/// Asks for just the steps that an interrupted request committed, and leaves its sequence open as it did.
+fn shorten(request: &mut ModelInferRequest, steps: u64, catalog: &Catalog) {
+    request.parameters.remove("sequence_end");
+    let Some(asked) = request.count("steps").filter(|&asked| steps < asked) else { return };
+    let Ok(mut tensors) = request.tensors() else { return };
+    for (name, tensor) in &mut tensors {
+        let rank = catalog.input(&request.model_name, name).map(|input| input.shape.len());
+        if tensor.shape().starts_with(&[1, asked as usize]) && rank == Some(tensor.shape().len() - 1) {
+            let (mut shape, step_bytes) = (crate::api::Shape::from(tensor.shape()), tensor.data().len() / asked as usize);
+            shape[1] = steps as usize;
+            let data = tensor.clone().into_data().slice(..step_bytes * steps as usize);
+            *tensor = Tensor::new(tensor.dtype(), shape, data).unwrap_or_else(|_| tensor.clone());
+        }
+    }
+    request.set_tensors(tensors);
+    request.set("steps", Choice::Int64Param(steps as i64));
+}

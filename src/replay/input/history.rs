@@ -1,0 +1,206 @@
+//! Turns a recording's exchanges into jobs that will do to each sequence what was done to it then.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::exchanges::{Exchange, Exchanges};
+use crate::api::{Delivery, Result};
+use crate::grpc::AnyRequest;
+use crate::grpc::client::Code;
+use crate::recording::Reader;
+use crate::replay::job::{Expected, Job, Recorded, SequenceKey};
+
+/// How a server says that an id is not live. Recordings hold these words, so they must stay recognised.
+const NOT_LIVE: &str = "it is unknown, or has ended or expired";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Succeeded,
+    /// For a reason that should recur.
+    Failed(Code),
+    /// For lack of room or time, before its first step.
+    Refused,
+    /// After any number of steps.
+    Interrupted,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sequence {
+    position: Option<u64>,
+    /// The replay's state is the recorded server's.
+    is_faithful: bool,
+}
+
+pub struct History {
+    exchanges: Exchanges,
+    first_ns: Option<u64>,
+    sequences: HashMap<SequenceKey, Sequence>,
+    /// Requests left out because they changed nothing in their sequence, and now might.
+    idle: u64,
+    /// Requests left out because their sequence began outside the file.
+    orphans: u64,
+    unknown: u64,
+}
+
+impl History {
+    pub fn new(reader: Reader, verify: bool) -> Self {
+        let exchanges = Exchanges::new(reader, verify);
+        Self { exchanges, first_ns: None, sequences: HashMap::new(), idle: 0, orphans: 0, unknown: 0 }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Job>> {
+        while let Some(mut exchange) = self.exchanges.take()? {
+            if exchange.follows_gap {
+                self.sequences.values_mut().for_each(|sequence| *sequence = Sequence::default());
+            }
+            let first_ns = *self.first_ns.get_or_insert(exchange.time_ns);
+            let mut recorded = recorded(&mut exchange);
+            let (fate, strays) = (exchange.fate(), exchange.sequence.is_some() && exchange.missed_sequence());
+            if let Some(key) = &exchange.sequence {
+                if strays {
+                    self.sequences.remove(key);
+                } else if !self.follow(key, &exchange, &mut recorded)? {
+                    continue;
+                }
+            }
+            let at = Duration::from_nanos(exchange.time_ns.saturating_sub(first_ns));
+            let delivery = if exchange.stream > 0 { Delivery::Stream } else { Delivery::Unary };
+            let job = Job::new(exchange.number, Some(at), exchange.request, delivery);
+            return Ok(Some(Job {
+                share: exchange.share,
+                seed: exchange.seed,
+                closes: job.closes && fate == Fate::Succeeded,
+                strays,
+                recorded: Some(recorded),
+                ..job
+            }));
+        }
+        Ok(None)
+    }
+
+    /// Moves the request's sequence on. False if the request is to be left out.
+    fn follow(&mut self, key: &SequenceKey, exchange: &Exchange, recorded: &mut Recorded) -> Result<bool> {
+        let (fate, live) = (exchange.fate(), self.sequences.get(key).copied());
+        let begun = Sequence { position: Some(exchange.count_of("position").unwrap_or(0)), is_faithful: true };
+        let Some(mut sequence) = exchange.flag("sequence_start").then_some(begun).or(live) else {
+            // These need no live sequence in order to recur.
+            let recurs = matches!(fate, Fate::Failed(Code::InvalidArgument | Code::NotFound));
+            self.orphans += u64::from(!recurs);
+            return Ok(recurs);
+        };
+        if !sequence.is_faithful {
+            recorded.expected = Expected::Unknown;
+            self.unknown += 1;
+        }
+        let committed = match fate {
+            Fate::Refused => Some(0),
+            Fate::Interrupted => self.committed_steps(key, exchange, sequence.position)?,
+            _ => None,
+        };
+        match (fate, committed) {
+            (_, Some(0)) => {
+                self.idle += 1;
+                return Ok(false);
+            }
+            (_, Some(steps)) => {
+                (recorded.committed_steps, recorded.cancel_after) = (Some(steps), None);
+                sequence.position = sequence.position.map(|position| position + steps);
+            }
+            (Fate::Succeeded, _) if exchange.flag("sequence_end") => {
+                self.sequences.remove(key);
+                return Ok(true);
+            }
+            (Fate::Succeeded, _) => sequence.position = exchange.end.as_ref().and_then(|end| end.position),
+            (Fate::Failed(Code::FailedPrecondition), _) => return Ok(true),
+            // It may have committed steps, or none. Either way it will again.
+            (Fate::Failed(_), _) => sequence = Sequence { position: None, ..live.unwrap_or(sequence) },
+            _ => sequence = Sequence::default(),
+        }
+        self.sequences.insert(key.clone(), sequence);
+        Ok(true)
+    }
+
+    /// A server runs ahead of what it has sent. Only the sequence's next success shows how far it got.
+    fn committed_steps(&mut self, key: &SequenceKey, exchange: &Exchange, from: Option<u64>) -> Result<Option<u64>> {
+        let Some(from) = from.filter(|_| exchange.steps() > 0) else { return Ok(None) };
+        let (mut index, mut asked) = (0, exchange.steps());
+        while let Some(next) = self.exchanges.peek(index)?.filter(|next| !next.follows_gap) {
+            index += 1;
+            match next.fate() {
+                _ if next.sequence.as_ref() != Some(key) => {}
+                _ if next.flag("sequence_start") => break,
+                Fate::Refused | Fate::Failed(Code::FailedPrecondition) => {}
+                // They were cancelled together, and this one waited behind the first.
+                Fate::Interrupted if next.stream > 0 && next.stream == exchange.stream => {
+                    asked = asked.saturating_add(next.steps());
+                }
+                Fate::Succeeded => {
+                    let reached = next.end.as_ref().and_then(|end| end.position?.checked_sub(next.steps()));
+                    let steps = reached.and_then(|reached| reached.checked_sub(from));
+                    return Ok(steps.filter(|&steps| steps <= asked).map(|steps| steps.min(exchange.steps())));
+                }
+                _ => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// With `read_all`, also what lies at the recording's end.
+    pub fn warnings(&self, read_all: bool) -> Vec<String> {
+        let dropped = self.exchanges.dropped;
+        let counted = [
+            (dropped.requests, "requests are missing, because the recorder fell behind"),
+            (dropped.responses, "responses are missing, because the recorder fell behind"),
+            (self.orphans, "requests were left out, because their sequences began outside the file"),
+            (self.idle, "requests of sequences were left out, because they were cancelled or refused before a step"),
+            (self.unknown, "requests could not be judged, because their sequences had a gap or a cancellation before them"),
+        ];
+        let counted = counted.into_iter().filter(|&(count, _)| count > 0);
+        let ends = self.exchanges.reader.warnings().filter(|_| read_all);
+        ends.chain(counted.map(|(count, what)| format!("{count} {what}"))).collect()
+    }
+}
+
+fn recorded(exchange: &mut Exchange) -> Recorded {
+    let fate = exchange.fate();
+    let end = exchange.end.clone().unwrap_or_default();
+    Recorded {
+        has_all: matches!(fate, Fate::Succeeded | Fate::Failed(_)) && !end.responses_dropped,
+        expected: match fate {
+            Fate::Succeeded => Expected::Success,
+            Fate::Failed(code) => Expected::Failure(code, end.message),
+            Fate::Refused | Fate::Interrupted => Expected::Prefix,
+        },
+        count: exchange.count,
+        responses: std::mem::take(&mut exchange.responses),
+        cancel_after: exchange.lasted.filter(|_| fate == Fate::Interrupted),
+        committed_steps: None,
+    }
+}
+
+impl Exchange {
+    fn fate(&self) -> Fate {
+        match self.end.as_ref().map_or(Code::Cancelled, |end| Code::from(end.code)) {
+            Code::Ok => Fate::Succeeded,
+            Code::Unavailable => Fate::Refused,
+            Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => Fate::Interrupted,
+            code => Fate::Failed(code),
+        }
+    }
+
+    fn missed_sequence(&self) -> bool {
+        self.end.as_ref().is_some_and(|end| end.message.contains(NOT_LIVE))
+    }
+
+    fn flag(&self, name: &str) -> bool {
+        matches!(&self.request, AnyRequest::Infer(request) if request.flag(name))
+    }
+
+    fn count_of(&self, name: &str) -> Option<u64> {
+        if let AnyRequest::Infer(request) = &self.request { request.count(name) } else { None }
+    }
+
+    fn steps(&self) -> u64 {
+        self.count_of("steps").unwrap_or(1)
+    }
+}

@@ -1,0 +1,107 @@
+//! From a file to jobs that are ready to send, on a thread of its own.
+
+mod exchanges;
+mod history;
+mod plan;
+mod resume;
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use tokio::sync::mpsc;
+
+pub use self::plan::{Plan, Selection, Shard};
+pub use self::resume::Resumption;
+use super::catalog::Catalog;
+use super::job::Job;
+use super::{amend, progress};
+use crate::api::{Error, Result};
+use crate::grpc::AnyRequest;
+
+/// Jobs change threads in batches, since waking a thread costs more than a small request does.
+const BATCH_BYTES: usize = 64 << 10;
+
+pub enum Supply {
+    Jobs(Vec<Job>),
+    End { warnings: Vec<String>, error: Option<Error> },
+}
+
+/// Dropping it stops the reading.
+pub struct Feed(mpsc::Receiver<Supply>);
+
+impl Feed {
+    pub fn start(plan: Plan, resumption: Resumption, catalog: Arc<Catalog>) -> Result<Self> {
+        if progress::is_shown() {
+            plan.measure();
+        }
+        let (sender, receiver) = mpsc::channel(2);
+        let supplier = Supplier { plan, resumption, catalog, models: FxHashMap::default() };
+        let spawned = std::thread::Builder::new().name("reader".into()).spawn(move || supplier.run(&sender));
+        spawned.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
+        Ok(Self(receiver))
+    }
+
+    pub async fn next(&mut self) -> Supply {
+        let died = || Supply::End { warnings: Vec::new(), error: Some(Error::Internal("the reader failed".into())) };
+        self.0.recv().await.unwrap_or_else(died)
+    }
+}
+
+struct Supplier {
+    plan: Plan,
+    resumption: Resumption,
+    catalog: Arc<Catalog>,
+    /// By lane: the model chosen for a sequence's first line. Later ones may have no inputs to choose by.
+    models: FxHashMap<u64, String>,
+}
+
+impl Supplier {
+    fn run(mut self, sender: &mpsc::Sender<Supply>) -> Option<()> {
+        // A pipe's next line may be long in coming, and must not hold back those before it.
+        let batch_bytes = if self.plan.file.is_file() { BATCH_BYTES } else { 0 };
+        let (mut jobs, mut bytes) = (Vec::new(), 0);
+        let error = loop {
+            match self.next() {
+                Ok(Some(job)) => {
+                    bytes += job.bytes();
+                    jobs.push(job);
+                }
+                end => break end.err(),
+            }
+            if bytes >= batch_bytes {
+                sender.blocking_send(Supply::Jobs(std::mem::take(&mut jobs))).ok()?;
+                bytes = 0;
+            }
+        };
+        sender.blocking_send(Supply::Jobs(jobs)).ok()?;
+        sender.blocking_send(Supply::End { warnings: self.plan.warnings(), error }).ok()
+    }
+
+    fn next(&mut self) -> Result<Option<Job>> {
+        while let Some(job) = self.plan.next()? {
+            if let Some(mut job) = self.resumption.sift(job) {
+                self.name_model(&mut job).map_err(|error| error.about(job.title()).about(self.plan.file.display()))?;
+                amend::prepare(&mut job, &self.catalog);
+                return Ok(Some(job));
+            }
+        }
+        Ok(None)
+    }
+
+    fn name_model(&mut self, job: &mut Job) -> Result<()> {
+        match &mut job.request {
+            AnyRequest::Infer(request) if request.model_name.is_empty() && job.recorded.is_none() => {
+                request.model_name = match job.lane.and_then(|lane| self.models.remove(&lane)) {
+                    Some(model) => model,
+                    None => self.catalog.choose(request, job.is_text)?.to_owned(),
+                };
+                self.models.extend(job.lane.filter(|_| !job.closes).map(|lane| (lane, request.model_name.clone())));
+            }
+            AnyRequest::Generate(request) if request.model.is_empty() => {
+                request.model = self.catalog.name.clone().unwrap_or_default();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

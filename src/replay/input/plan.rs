@@ -1,0 +1,154 @@
+//! The jobs of any kind of file, with their sequences numbered, and `--limit` and `--shard` applied.
+
+use std::collections::HashMap;
+use std::io::BufRead;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::{Arc, OnceLock};
+
+use super::history::History;
+use crate::api::encoding::decoded;
+use crate::api::{Delivery, Result, invalid};
+use crate::grpc::AnyRequest;
+use crate::recording::{Reader, is_recording};
+use crate::replay::job::{Job, SequenceKey};
+use crate::replay::text::{self, LengthScale, Line, Lines};
+
+#[derive(Clone)]
+pub struct Selection {
+    pub file: PathBuf,
+    pub length_scale: Option<LengthScale>,
+    pub limit: Option<u64>,
+    pub shard: Option<Shard>,
+    pub verify: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Shard {
+    index: u64,
+    count: u64,
+}
+
+/// N/N is another name for 0/N, so that shards cover the work whether people count from 0 or from 1.
+impl FromStr for Shard {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let number = |text: &str| text.trim().parse::<u64>().ok();
+        match text.split_once('/').and_then(|(index, count)| number(index).zip(number(count))) {
+            Some((index, count @ 1..)) if index <= count => Ok(Self { index: index % count, count }),
+            _ => Err("expected I/N with I no more than N, such as 0/3"),
+        }
+    }
+}
+
+enum Source {
+    Recording(Box<History>),
+    /// With the number of lines, once that is known.
+    Text(Box<Lines>, Arc<OnceLock<u64>>),
+}
+
+pub struct Plan {
+    pub file: PathBuf,
+    source: Source,
+    limit: u64,
+    shard: Shard,
+    read: u64,
+    read_all: bool,
+    /// Sequences and lone requests so far. Shards take them in turn.
+    units: u64,
+    lanes: HashMap<SequenceKey, u64>,
+}
+
+impl Plan {
+    pub fn open(Selection { file, length_scale, limit, shard, verify }: &Selection) -> Result<Self> {
+        let source = if is_recording(file) {
+            if length_scale.is_some() {
+                return Err(invalid!("--length-scale is for traces, and {} is a recording", file.display()));
+            }
+            Source::Recording(Box::new(History::new(Reader::open(file)?, *verify)))
+        } else {
+            let lines = text::open(file, length_scale.unwrap_or_default()).map_err(|error| error.about(file.display()))?;
+            if *verify {
+                return Err(invalid!(
+                    "--verify needs a recording, and {} holds no responses; make one with --output FILE.mcap",
+                    file.display()
+                ));
+            }
+            Source::Text(Box::new(lines), Arc::default())
+        };
+        Ok(Self {
+            file: file.clone(),
+            source,
+            limit: limit.unwrap_or(u64::MAX),
+            shard: shard.unwrap_or(Shard { index: 0, count: 1 }),
+            read: 0,
+            read_all: false,
+            units: 0,
+            lanes: HashMap::new(),
+        })
+    }
+
+    /// Counts a text file's lines in the background, so that jobs can say how far through it they are.
+    pub fn measure(&self) {
+        if let Source::Text(_, total) = &self.source {
+            let (file, total) = (self.file.clone(), total.clone());
+            _ = std::thread::Builder::new().spawn(move || count_lines(&file).map(|lines| total.set(lines)));
+        }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Job>> {
+        while self.read < self.limit {
+            let Some(mut job) = self.read_job()? else {
+                self.read_all = true;
+                break;
+            };
+            self.read += 1;
+            job.share = job.share.max(self.read as f64 / self.limit as f64);
+            if self.place(&mut job) % self.shard.count == self.shard.index {
+                return Ok(Some(job));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        match &self.source {
+            Source::Recording(history) => history.warnings(self.read_all),
+            Source::Text(..) => Vec::new(),
+        }
+    }
+
+    fn read_job(&mut self) -> Result<Option<Job>> {
+        let (lines, total) = match &mut self.source {
+            Source::Recording(history) => return history.next(),
+            Source::Text(lines, total) => (lines, total),
+        };
+        let line = lines.next().transpose().map_err(|error| error.about(self.file.display()))?;
+        Ok(line.map(|Line { number, at, request, text, streamed }| {
+            let delivery = if streamed { Delivery::Stream } else { Delivery::Unary };
+            let share = total.get().map_or(0.0, |&total| number as f64 / total as f64);
+            Job { is_text: text, share, ..Job::new(number, at, AnyRequest::Infer(request), delivery) }
+        }))
+    }
+
+    /// Gives the job its lane, if it is in a sequence, and returns the number of its unit of work.
+    fn place(&mut self, job: &mut Job) -> u64 {
+        let key = job.sequence();
+        let live = key.as_ref().and_then(|key| self.lanes.remove(key)).filter(|_| !job.strays);
+        let unit = live.unwrap_or(self.units);
+        self.units += u64::from(live.is_none());
+        if let Some(key) = key {
+            job.lane = Some(unit);
+            job.closes |= job.strays || (live.is_none() && !job.starts());
+            self.lanes.extend((!job.closes).then_some((key, unit)));
+        }
+        unit
+    }
+}
+
+/// A pipe can be read only once, so it is not counted.
+fn count_lines(file: &Path) -> Option<u64> {
+    let mut text = decoded(file.is_file().then(|| std::fs::File::open(file))?.ok()?).ok()?;
+    Some(std::iter::from_fn(|| text.skip_until(b'\n').ok().filter(|&bytes| bytes > 0)).count().max(1) as u64)
+}

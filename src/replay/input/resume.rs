@@ -1,0 +1,61 @@
+//! Where `--resume` goes on from. Results are written in order, so they are the plan's first jobs.
+
+use rustc_hash::FxHashSet;
+
+use super::{Plan, Selection};
+use crate::api::{Result, invalid};
+use crate::replay::job::Job;
+use crate::replay::output::Earlier;
+
+pub struct Resumption {
+    selection: Selection,
+    /// A first reading of the input, in step with the results.
+    plan: Option<Plan>,
+    pub results: u64,
+    pub faults: u64,
+    /// Sequences that go on past the results. Their state is gone, so they must run again from the start.
+    unfinished: FxHashSet<u64>,
+}
+
+impl Resumption {
+    pub fn new(selection: &Selection) -> Self {
+        // A run may resume with a lower --limit than has been reached, and then has nothing to do.
+        let selection = Selection { verify: false, limit: None, ..selection.clone() };
+        Self { selection, plan: None, results: 0, faults: 0, unfinished: FxHashSet::default() }
+    }
+
+    /// Takes the output's next result, which must be that of the next job.
+    pub fn pass(&mut self, earlier: Earlier) -> Result<()> {
+        let plan = match &mut self.plan {
+            Some(plan) => plan,
+            None if !self.selection.file.is_file() => {
+                return Err(invalid!("--resume reads the input twice, so it cannot be a pipe"));
+            }
+            None => self.plan.insert(Plan::open(&self.selection)?),
+        };
+        let job = plan.next()?;
+        let Some(job) = job.as_ref().filter(|job| job.number == earlier.number && job.id() == earlier.id) else {
+            return Err(invalid!(
+                "its result {} is not for {}; resume with the same input and --shard, or name another --output",
+                self.results + 1,
+                job.map_or("any request of this input".into(), |job| job.title())
+            ));
+        };
+        self.results += 1;
+        self.faults += u64::from(earlier.is_fault);
+        match job.lane {
+            Some(lane) if job.closes => _ = self.unfinished.remove(&lane),
+            lane => self.unfinished.extend(lane),
+        }
+        Ok(())
+    }
+
+    /// Takes each job of the second reading, and returns those that must run.
+    pub fn sift(&mut self, job: Job) -> Option<Job> {
+        self.plan = None;
+        let Some(left) = self.results.checked_sub(1) else { return Some(job) };
+        self.results = left;
+        let runs_again = job.lane.is_some_and(|lane| self.unfinished.contains(&lane));
+        runs_again.then_some(Job { is_repeat: true, at: None, ..job })
+    }
+}

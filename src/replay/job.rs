@@ -1,0 +1,141 @@
+//! One request to play, with what is known of how it went when it was recorded.
+
+use std::time::Duration;
+
+use prost::Message;
+
+use crate::api::{Delivery, Result, SequenceId, invalid, quoted};
+use crate::grpc::client::Code;
+use crate::grpc::proto::inference::ModelInferRequest;
+use crate::grpc::proto::v1::RecordedResponse;
+use crate::grpc::{AnyRequest, AnyResponse};
+use crate::recording::Stored;
+
+/// A sequence belongs to a model.
+pub type SequenceKey = (String, SequenceId);
+
+pub struct Job {
+    /// Its number in the recording, or its line.
+    pub number: u64,
+    /// Since the file's first request.
+    pub at: Option<Duration>,
+    /// How far through the file it stands, from 0 to 1.
+    pub share: f64,
+    pub request: AnyRequest,
+    pub delivery: Delivery,
+    /// It is for a language model.
+    pub is_text: bool,
+    pub seed: Option<u64>,
+    /// The number of its sequence. Unlike an id, a number is never used again.
+    pub lane: Option<u64>,
+    /// No later request belongs to its sequence.
+    pub closes: bool,
+    /// It was sent to an id that was not live, and so must reach no sequence now.
+    pub strays: bool,
+    /// Its result is already written. It runs again only to rebuild its sequence's state.
+    pub is_repeat: bool,
+    /// Outputs that were asked for only to count tokens.
+    pub added_outputs: Vec<&'static str>,
+    pub recorded: Option<Recorded>,
+}
+
+pub struct Recorded {
+    pub expected: Expected,
+    /// How many responses the file holds.
+    pub count: usize,
+    /// Those responses, if they are to be compared.
+    pub responses: Vec<Stored>,
+    /// There were no others.
+    pub has_all: bool,
+    /// It is to be cancelled after `count` responses or, if that is none, after this long.
+    pub cancel_after: Option<Duration>,
+    /// The steps that it committed before it was interrupted, where a later request of its sequence shows them.
+    pub committed_steps: Option<u64>,
+}
+
+pub enum Expected {
+    Success,
+    Failure(Code, String),
+    /// It was cancelled, cut off or turned away, so nothing is known beyond its responses.
+    Prefix,
+    /// Its sequence's state depends on something that the file lacks.
+    Unknown,
+}
+
+impl Job {
+    pub fn new(number: u64, at: Option<Duration>, request: AnyRequest, delivery: Delivery) -> Self {
+        let mut job = Self {
+            is_text: matches!(request, AnyRequest::Generate(_)),
+            number,
+            at,
+            share: 0.0,
+            request,
+            delivery,
+            seed: None,
+            lane: None,
+            closes: false,
+            strays: false,
+            is_repeat: false,
+            added_outputs: Vec::new(),
+            recorded: None,
+        };
+        job.closes = job.infer().is_some_and(|request| request.flag("sequence_end"));
+        job
+    }
+
+    pub fn infer(&self) -> Option<&ModelInferRequest> {
+        if let AnyRequest::Infer(request) = &self.request { Some(request) } else { None }
+    }
+
+    pub fn model(&self) -> &str {
+        match &self.request {
+            AnyRequest::Infer(request) => &request.model_name,
+            AnyRequest::Generate(request) => &request.model,
+        }
+    }
+
+    /// The client's own name for the request, or nothing.
+    pub fn id(&self) -> &str {
+        self.infer().map_or("", |request| &request.id)
+    }
+
+    pub fn sequence(&self) -> Option<SequenceKey> {
+        self.infer().and_then(sequence_of)
+    }
+
+    pub fn starts(&self) -> bool {
+        self.infer().is_some_and(|request| request.flag("sequence_start"))
+    }
+
+    /// Roughly what it holds in memory.
+    pub fn bytes(&self) -> usize {
+        1024 + self.request.encoded_len()
+    }
+
+    /// Enough for a person to find it in the file.
+    pub fn title(&self) -> String {
+        let kind = if self.recorded.is_some() { "request" } else { "line" };
+        let id = (!self.id().is_empty()).then(|| format!("id {}", quoted(self.id())));
+        let model = (!self.model().is_empty()).then(|| format!("model {}", quoted(self.model())));
+        let sequence = self.sequence().map(|(_, id)| id.to_string());
+        let details: Vec<_> = [id, model, sequence].into_iter().flatten().collect();
+        match details.is_empty() {
+            true => format!("{kind} {}", self.number),
+            false => format!("{kind} {} ({})", self.number, details.join(", ")),
+        }
+    }
+}
+
+pub fn sequence_of(request: &ModelInferRequest) -> Option<SequenceKey> {
+    request.sequence().map(|id| (request.model_name.clone(), id))
+}
+
+/// From a slice, so that the result does not keep the whole chunk that it came in.
+pub fn decode<M: Message + Default>(data: &[u8]) -> Result<M> {
+    M::decode(data).map_err(|error| invalid!("the recording is damaged: {error}"))
+}
+
+pub fn read_response(stored: &Stored) -> Result<AnyResponse> {
+    let record: RecordedResponse = decode(&stored.read()?)?;
+    record.response.ok_or_else(|| invalid!("the recording is damaged: a response is empty"))
+}

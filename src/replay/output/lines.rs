@@ -1,0 +1,122 @@
+//! Results as JSON Lines: one line for each request.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::{Earlier, Format, unwritable};
+use crate::api::{DType, Delivery, Result, invalid};
+use crate::grpc::AnyResponse;
+use crate::grpc::client::Code;
+use crate::grpc::proto::v1::GenerateResponse;
+use crate::replay::play::Played;
+use crate::replay::text::response_json;
+
+/// How every line begins, which tells a line that a crash cut off from someone else's text.
+const OPENING: &[u8] = b"{\"request\":";
+
+#[derive(Deserialize)]
+struct Written {
+    request: u64,
+    #[serde(default)]
+    id: String,
+    #[serde(default)]
+    failed: bool,
+    mismatch: Option<IgnoredAny>,
+}
+
+pub struct Lines(BufWriter<File>);
+
+impl Lines {
+    pub fn open(file: File, has_results: bool, mut pass: impl FnMut(Earlier) -> Result<()>) -> Result<Self> {
+        let (mut reader, mut line, mut whole_bytes) = (BufReader::new(&file), Vec::new(), 0);
+        for number in (1u64..).take_while(|_| has_results) {
+            line.clear();
+            reader.read_until(b'\n', &mut line).map_err(|error| invalid!("cannot read it: {error}"))?;
+            if !line.ends_with(b"\n") && line.iter().zip(OPENING).all(|(got, expected)| got == expected) {
+                file.set_len(whole_bytes).map_err(unwritable)?;
+                break;
+            }
+            let written = serde_json::from_slice(&line).ok().filter(|_| line.ends_with(b"\n"));
+            let Some(Written { request, id, failed, mismatch }) = written else {
+                return Err(invalid!("line {number} is not a result of `replay`; name another --output"));
+            };
+            pass(Earlier { number: request, id, is_fault: failed || mismatch.is_some() })?;
+            whole_bytes += line.len() as u64;
+        }
+        Ok(Self(BufWriter::with_capacity(64 << 10, file)))
+    }
+}
+
+impl Format for Lines {
+    fn write(&mut self, played: Played) -> io::Result<()> {
+        let line = line(&played).map_err(|error| io::Error::other(error.about(played.job.title())))?;
+        serde_json::to_writer(&mut self.0, &line)?;
+        self.0.write_all(b"\n")
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+
+    fn finish(mut self: Box<Self>, _: bool) -> io::Result<()> {
+        self.flush()
+    }
+}
+
+fn line(Played { job, outcome, responses, status, difference, .. }: &Played) -> Result<Value> {
+    let mut line = json!({"request": job.number, "model_name": job.model()});
+    if !job.id().is_empty() {
+        line["id"] = job.id().into();
+    }
+    if job.is_text && !responses.is_empty() {
+        line["text"] = responses.iter().filter_map(|(_, response)| text(response)).collect::<String>().into();
+        line["input_tokens"] = outcome.input_tokens.into();
+        line["output_tokens"] = outcome.output_tokens.into();
+    }
+    let bodies = responses.iter().map(|(_, response)| match response {
+        AnyResponse::Infer(response) => response_json(response),
+        AnyResponse::Generate(response) => Ok(piece(response)),
+    });
+    let mut bodies = bodies.collect::<Result<Vec<_>>>()?;
+    if job.delivery == Delivery::Stream || job.infer().is_none() {
+        line["responses"] = bodies.into();
+    } else if let Some(Value::Object(body)) = bodies.pop() {
+        body.into_iter().filter(|(key, _)| key != "id").for_each(|(key, value)| line[key] = value);
+    }
+    if status.code() != Code::Ok {
+        line["error"] = status.message().into();
+        line["code"] = format!("{:?}", status.code()).into();
+        line["failed"] = outcome.failure.is_some().into();
+    }
+    if let Some(difference) = difference {
+        line["mismatch"] = difference.as_str().into();
+    }
+    Ok(line)
+}
+
+fn text(response: &AnyResponse) -> Option<String> {
+    match response {
+        AnyResponse::Generate(piece) => Some(piece.text.clone()),
+        AnyResponse::Infer(response) => {
+            let tensor = response.tensor("text_output")?.ok().filter(|tensor| tensor.dtype() == DType::Bytes)?;
+            Some(tensor.strings().map(String::from_utf8_lossy).collect())
+        }
+    }
+}
+
+fn piece(piece: &GenerateResponse) -> Value {
+    let logprobs = piece.logprobs.iter().map(|entry| {
+        json!({"token_id": entry.token_id, "text": entry.text, "logprob": entry.logprob, "rank": entry.rank})
+    });
+    json!({
+        "text": piece.text,
+        "token_id": piece.token_id,
+        "finish_reason": piece.finish_reason().as_str_name(),
+        "seed": piece.seed,
+        "logprobs": logprobs.collect::<Value>(),
+    })
+}

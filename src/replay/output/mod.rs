@@ -1,0 +1,135 @@
+//! `--output`: results in the order of their requests, so that whatever a crash leaves is a clean beginning.
+
+mod lines;
+mod recorded;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+use super::play::Played;
+use crate::api::{Error, Result, invalid};
+
+/// Of results that wait for an earlier request. Past it, no more are sent.
+const EARLY_BYTES: usize = 64 << 20;
+/// Of results that wait for the disk.
+const QUEUE_BYTES: usize = 4 << 20;
+
+/// A result that the file already holds.
+pub struct Earlier {
+    pub number: u64,
+    pub id: String,
+    /// It failed or mismatched.
+    pub is_fault: bool,
+}
+
+trait Format: Send {
+    fn write(&mut self, played: Played) -> io::Result<()>;
+    fn flush(&mut self) -> io::Result<()>;
+    fn finish(self: Box<Self>, is_complete: bool) -> io::Result<()>;
+}
+
+pub struct Output {
+    path: PathBuf,
+    format: Box<dyn Format>,
+}
+
+impl Output {
+    /// Shows `pass` each result that is there. Nothing in the file changes unless it accepts them all.
+    pub fn open(path: &Path, resume: bool, pass: impl FnMut(Earlier) -> Result<()>) -> Result<Self> {
+        let open = || -> Result<Box<dyn Format>> {
+            let file = lock(path)?;
+            let has_results = file.metadata().map_err(unwritable)?.len() > 0;
+            if has_results && !resume {
+                return Err(invalid!("it exists; go on with it with --resume, or name another --output"));
+            }
+            Ok(if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mcap")) {
+                Box::new(recorded::Mcap::open(path, file, has_results, pass)?)
+            } else {
+                Box::new(lines::Lines::open(file, has_results, pass)?)
+            })
+        };
+        Ok(Self { format: open().map_err(|error| error.about(path.display()))?, path: path.to_owned() })
+    }
+
+    pub fn start(self) -> Result<Writing> {
+        let Self { path, mut format } = self;
+        let (sender, mut receiver) = mpsc::unbounded_channel::<(Played, OwnedSemaphorePermit)>();
+        let write_all = move || {
+            while let Some((played, _room)) = receiver.blocking_recv() {
+                format.write(played)?;
+                if receiver.is_empty() {
+                    format.flush()?;
+                }
+            }
+            Ok(format)
+        };
+        let thread = std::thread::Builder::new().name("writer".into()).spawn(write_all);
+        Ok(Writing {
+            thread: thread.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?,
+            room: Arc::new(Semaphore::new(QUEUE_BYTES)),
+            early: BTreeMap::new(),
+            early_bytes: 0,
+            next_place: 0,
+            sender,
+            path,
+        })
+    }
+}
+
+fn lock(path: &Path) -> Result<File> {
+    let is_plain = fs::metadata(path).map_or(true, |found| found.is_file());
+    let file = OpenOptions::new().read(is_plain).append(true).create(true).open(path).map_err(unwritable)?;
+    // Some file systems have no locks, which is no reason to refuse them.
+    match is_plain.then(|| file.try_lock()) {
+        Some(Err(TryLockError::WouldBlock)) => Err(invalid!("another replay is writing to it")),
+        _ => Ok(file),
+    }
+}
+
+fn unwritable(error: io::Error) -> Error {
+    invalid!("cannot write to it: {error}")
+}
+
+pub struct Writing {
+    path: PathBuf,
+    thread: JoinHandle<io::Result<Box<dyn Format>>>,
+    sender: mpsc::UnboundedSender<(Played, OwnedSemaphorePermit)>,
+    room: Arc<Semaphore>,
+    early: BTreeMap<u64, (usize, Played)>,
+    early_bytes: usize,
+    next_place: u64,
+}
+
+impl Writing {
+    pub fn is_backed_up(&self) -> bool {
+        self.early_bytes >= EARLY_BYTES
+    }
+
+    /// Places count from 0. If it fails, [`Self::finish`] says why.
+    pub async fn put(&mut self, place: u64, played: Played) -> Result<(), String> {
+        let responses = played.responses.iter().map(|(_, response)| 1024 + response.encoded_len());
+        let bytes = played.job.bytes() + responses.sum::<usize>();
+        self.early_bytes += bytes;
+        self.early.insert(place, (bytes, played));
+        while let Some((bytes, played)) = self.early.remove(&self.next_place) {
+            self.early_bytes -= bytes;
+            self.next_place += 1;
+            let room = self.room.clone().acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).await;
+            self.sender.send((played, room.expect("it is never closed"))).map_err(|_| "the output failed")?;
+        }
+        Ok(())
+    }
+
+    pub fn finish(self, is_complete: bool) -> Result<(), String> {
+        drop(self.sender);
+        let format = self.thread.join().unwrap_or_else(|_| Err(io::Error::other("the writer failed")));
+        let finished = format.and_then(|format| format.finish(is_complete));
+        finished.map_err(|error| format!("cannot write {}: {error}", self.path.display()))
+    }
+}

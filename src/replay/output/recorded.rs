@@ -1,0 +1,129 @@
+//! Results as a recording, which a later replay can verify against. Each request's messages lie together.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use prost::Message;
+
+use super::{Earlier, Format, unwritable};
+use crate::api::{Delivery, Result, invalid};
+use crate::grpc::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
+use crate::grpc::{AnyRequest, AnyResponse};
+use crate::recording::{Item, Label, Reader, Topic, Writer, is_recording, now_ns};
+use crate::replay::job::decode;
+use crate::replay::play::Played;
+
+pub struct Mcap {
+    /// Until the first result, so that a replay that never began leaves nothing in the way of the next.
+    empty: Option<File>,
+    writer: Option<Writer>,
+    /// The time in the file at which this replay began.
+    began_ns: u64,
+    latest_request_ns: u64,
+}
+
+impl Mcap {
+    pub fn open(path: &Path, file: File, has_results: bool, pass: impl FnMut(Earlier) -> Result<()>) -> Result<Self> {
+        let start = |file| Self { empty: Some(file), writer: None, began_ns: now_ns(), latest_request_ns: 0 };
+        if !has_results {
+            return Ok(start(file));
+        }
+        let reader = is_recording(path).then(|| Reader::open(path)).transpose()?;
+        let reader = reader.filter(|reader| reader.label.results);
+        let reader = reader.ok_or_else(|| invalid!("it holds no results of `replay`; name another --output"))?;
+        // MCAP cannot be added to, so the whole results go to a new file, which then takes the old one's place.
+        let path = path.canonicalize().map_err(unwritable)?;
+        let (copy, copy_path) = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(unwritable)?.into_parts();
+        _ = copy.try_lock();
+        copy.set_permissions(file.metadata().map_err(unwritable)?.permissions()).map_err(unwritable)?;
+        let synced = copy.try_clone().map_err(unwritable)?;
+        let mut mcap = start(copy);
+        mcap.copy(reader, pass)?;
+        mcap.flush().and_then(|()| synced.sync_data()).map_err(unwritable)?;
+        copy_path.persist(&path).map_err(|error| unwritable(error.error))?;
+        Ok(mcap)
+    }
+
+    fn copy(&mut self, mut reader: Reader, mut pass: impl FnMut(Earlier) -> Result<()>) -> Result<()> {
+        let (mut held, mut id) = (Vec::new(), String::new());
+        while let Some(Item::Message { topic, time_ns, data, .. }) = reader.next()? {
+            held.push((topic, time_ns, data.clone()));
+            if topic == Topic::Requests {
+                let request = decode::<RecordedRequest>(&data)?.request;
+                id = if let Some(AnyRequest::Infer(request)) = request { request.id } else { String::new() };
+            } else if topic == Topic::Ends {
+                let end: RecordedEnd = decode(&data)?;
+                pass(Earlier { number: end.number, id: std::mem::take(&mut id), is_fault: end.replay_fault })?;
+                // The pace goes on from there, without the pause between the two runs.
+                self.began_ns = held[0].1;
+                for (topic, time_ns, data) in held.drain(..) {
+                    self.writer().and_then(|writer| writer.write(topic, time_ns, &data)).map_err(unwritable)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn writer(&mut self) -> io::Result<&mut Writer> {
+        if let Some(file) = self.empty.take() {
+            self.writer = Some(Writer::new(file, &Label::new(true))?);
+        }
+        self.writer.as_mut().ok_or_else(|| io::Error::other("an earlier write failed"))
+    }
+}
+
+impl Format for Mcap {
+    fn write(&mut self, Played { job, outcome, responses, status, .. }: Played) -> io::Result<()> {
+        // A request that waited for its sequence was sent after later ones, but must not be filed after them.
+        let arrived_ns = self.latest_request_ns.max(self.began_ns + outcome.scheduled.as_nanos() as u64);
+        self.latest_request_ns = arrived_ns;
+        let time_ns = |time: Duration| arrived_ns + time.saturating_sub(outcome.scheduled).as_nanos() as u64;
+        let parameter = |name| match responses.last()? {
+            (_, AnyResponse::Infer(response)) => response.integer(name),
+            (_, AnyResponse::Generate(_)) => None,
+        };
+        let number = job.number;
+        let end = RecordedEnd {
+            number,
+            code: status.code().into(),
+            message: status.message().to_owned(),
+            position: parameter("position"),
+            responses_dropped: false,
+            replay_fault: outcome.mismatched || outcome.failure.is_some(),
+        };
+        let request = RecordedRequest {
+            number,
+            stream: if job.delivery == Delivery::Stream { number } else { 0 },
+            seed: parameter("seed").filter(|_| job.seed.is_some()).or(job.seed),
+            request: Some(job.request),
+        };
+        let writer = self.writer()?;
+        writer.write(Topic::Requests, arrived_ns, &request.encode_to_vec())?;
+        for (time, response) in responses {
+            let response = RecordedResponse { number, response: Some(response) };
+            writer.write(Topic::Responses, time_ns(time), &response.encode_to_vec())?;
+        }
+        writer.write(Topic::Ends, time_ns(outcome.ended), &end.encode_to_vec())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.as_mut().map_or(Ok(()), Writer::flush)
+    }
+
+    fn finish(mut self: Box<Self>, is_complete: bool) -> io::Result<()> {
+        if !is_complete {
+            return self.flush();
+        }
+        self.writer()?;
+        self.writer.take().map_or(Ok(()), Writer::finish)
+    }
+}
+
+/// Results that are not complete must not look it.
+impl Drop for Mcap {
+    fn drop(&mut self) {
+        self.writer.take().into_iter().for_each(Writer::abandon);
+    }
+}

@@ -111,14 +111,18 @@ impl Replay {
 
     fn check_flags(&self) -> Result<(), Failure> {
         // Not left to the parser, which would count STEPSERVE_TARGET as given.
-        let names_target = std::env::args_os().any(|word| word == "--target" || word.as_encoded_bytes().starts_with(b"--target="));
+        let names_target = std::env::args_os()
+            .any(|word| word == "--target" || word.as_encoded_bytes().starts_with(b"--target="));
         if names_target && !self.model.is_empty() {
             return Err(Failure::Input("give --target or --model, not both".into()));
         }
         let Some(report) = &self.report else { return Ok(()) };
         let place = |path: &Path| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
         if [&self.file].into_iter().chain(&self.output).any(|other| place(other) == place(report)) {
-            return Err(Failure::Input(format!("--report would overwrite {}; name another file", report.display())));
+            return Err(Failure::Input(format!(
+                "--report would overwrite {}; name another file",
+                report.display()
+            )));
         }
         // Found out now, and not after an hour's replay.
         let writable = match report.exists() {
@@ -161,7 +165,8 @@ impl Replay {
         for warning in &warnings {
             eprintln!("warning: {warning}");
         }
-        let first_difference = differences.first().map_or(String::new(), |first| format!(". The first: {first}"));
+        let first_difference =
+            differences.first().map_or(String::new(), |first| format!(". The first: {first}"));
         // A terminal has just shown the warnings, but a file is read without them.
         let kept = warnings.into_iter().filter(|_| self.json || self.report.is_some());
         let models: Vec<_> = self.model.iter().map(|model| model.display().to_string()).collect();

@@ -36,7 +36,13 @@ enum Source {
 }
 
 impl Call {
-    pub fn start(registry: &Registry, mut message: ModelInferRequest, delivery: Delivery, trace: &Trace, tap: &Tap) -> Self {
+    pub fn start(
+        registry: &Registry,
+        mut message: ModelInferRequest,
+        delivery: Delivery,
+        trace: &Trace,
+        tap: &Tap,
+    ) -> Self {
         let span = trace.span(&message.model_name, &message.id);
         let draft = tap.copy(&mut message);
         if let Some(language) = registry.find_language(&message.model_name, &message.model_version) {

@@ -177,14 +177,21 @@ pub fn tensors(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<(St
         ));
     }
     let mut raw = raw.into_iter();
-    let converted = inputs.into_iter().map(|input| match tensor(&input.datatype, &input.shape, input.contents.as_ref(), raw.next()) {
-        Ok(tensor) => Ok((input.name, tensor)),
-        Err(error) => Err(about(&input, error)),
+    let converted = inputs.into_iter().map(|input| {
+        match tensor(&input.datatype, &input.shape, input.contents.as_ref(), raw.next()) {
+            Ok(tensor) => Ok((input.name, tensor)),
+            Err(error) => Err(about(&input, error)),
+        }
     });
     converted.collect()
 }
 
-pub fn tensor(datatype: &str, shape: &[i64], contents: Option<&InferTensorContents>, raw: Option<Bytes>) -> Result<Tensor> {
+pub fn tensor(
+    datatype: &str,
+    shape: &[i64],
+    contents: Option<&InferTensorContents>,
+    raw: Option<Bytes>,
+) -> Result<Tensor> {
     let (dtype, shape) = layout(datatype, shape)?;
     match raw {
         Some(data) => Tensor::new(dtype, shape, data),

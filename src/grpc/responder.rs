@@ -41,7 +41,9 @@ impl Responder {
             (Self::Remote(client), AnyRequest::Infer(request), Delivery::Stream) => {
                 stream::once(on_own_stream(client, request)).try_flatten().boxed()
             }
-            (_, AnyRequest::Generate(request), _) => stream::once(self.generate(request)).try_flatten().boxed(),
+            (_, AnyRequest::Generate(request), _) => {
+                stream::once(self.generate(request)).try_flatten().boxed()
+            }
         }
     }
 
@@ -61,7 +63,8 @@ impl Responder {
         // Only a status that the transport made has a source.
         let is_ours = |status: &Status| std::error::Error::source(status).is_some();
         let Self::Remote(client) = self else { return false };
-        is_ours(failure) && client.inference().server_live(ServerLiveRequest {}).await.is_err_and(|again| is_ours(&again))
+        is_ours(failure)
+            && client.inference().server_live(ServerLiveRequest {}).await.is_err_and(|again| is_ours(&again))
     }
 
     pub async fn is_stepserve(&self) -> bool {

@@ -170,8 +170,8 @@ fn routes(registry: Arc<Registry>, options: Options) -> Routes {
     .accept_compressed(CompressionEncoding::Gzip)
     .accept_compressed(CompressionEncoding::Deflate);
     let generator = Generator { registry: registry.clone(), recorder: options.recorder.clone() };
-    let generation = GenerationServiceServer::new(generator)
-        .max_decoding_message_size(options.max_message_bytes);
+    let generation =
+        GenerationServiceServer::new(generator).max_decoding_message_size(options.max_message_bytes);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)

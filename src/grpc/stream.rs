@@ -107,9 +107,13 @@ impl Responses {
                 .transpose()
                 .map_err(|failure| status::reword(&failure, self.max_message_bytes).unwrap_or(failure))?
             {
-                Some(message) => {
-                    self.accept(Call::start(&self.registry, message, Delivery::Stream, &self.trace, &self.tap))
-                }
+                Some(message) => self.accept(Call::start(
+                    &self.registry,
+                    message,
+                    Delivery::Stream,
+                    &self.trace,
+                    &self.tap,
+                )),
                 None => self.requests = None,
             }
         }

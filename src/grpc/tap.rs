@@ -31,7 +31,8 @@ impl Tap {
         let number = recorder.number_request();
         let data = recorder.has_room().then(|| {
             message.lend(|request| {
-                let record = RecordedRequest { number, stream: self.stream, seed: None, request: Some(request) };
+                let record =
+                    RecordedRequest { number, stream: self.stream, seed: None, request: Some(request) };
                 (record.encode_to_vec(), record.request)
             })
         });

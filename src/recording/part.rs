@@ -33,7 +33,11 @@ pub enum Item {
 /// A way to get a message's data again, without holding it meanwhile.
 #[derive(Clone)]
 pub enum Stored {
-    InFile { file: Arc<File>, offset: u64, bytes: u32 },
+    InFile {
+        file: Arc<File>,
+        offset: u64,
+        bytes: u32,
+    },
     /// Another tool has compressed the file.
     Held(Arc<[u8]>),
 }

@@ -26,7 +26,9 @@ impl Reader {
         let (label, part) = open(path).map_err(|error| error.about(path.display()))?;
         let (mut files, mut beyond) = (vec![(path.to_owned(), part.file_bytes())], None);
         let names = Names::around(path, label.name_number);
-        for number in names.numbers().into_iter().filter(|&number| number > label.name_number && !label.results) {
+        for number in
+            names.numbers().into_iter().filter(|&number| number > label.name_number && !label.results)
+        {
             let path = names.path(number);
             let Some((next, part)) = path.is_file().then(|| open(&path).ok()).flatten() else { continue };
             if next.recording != label.recording {
@@ -35,7 +37,10 @@ impl Reader {
             } else if next.part == label.part + files.len() as u64 {
                 files.push((path, part.file_bytes()));
             } else if next.part > label.part {
-                beyond = Some(format!("the replay stops short of {}: a file before it is missing", path.display()));
+                beyond = Some(format!(
+                    "the replay stops short of {}: a file before it is missing",
+                    path.display()
+                ));
                 break;
             }
         }

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -83,7 +83,8 @@ impl Recorder {
             metrics,
         });
         let shared = recorder.clone();
-        let spawned = std::thread::Builder::new().name("recorder".into()).spawn(move || shared.run(files, first));
+        let spawned =
+            std::thread::Builder::new().name("recorder".into()).spawn(move || shared.run(files, first));
         spawned.map_err(|error| Error::Internal(format!("cannot start the recorder: {error}")))?;
         Ok(recorder)
     }
@@ -146,7 +147,8 @@ impl Recorder {
     }
 
     fn run(&self, mut files: Files, first: io::Result<File>) {
-        if let Err(error) = first.and_then(|file| files.begin(file)).and_then(|()| self.write_all(&mut files)) {
+        if let Err(error) = first.and_then(|file| files.begin(file)).and_then(|()| self.write_all(&mut files))
+        {
             let file = files.path.display();
             tracing::error!(%file, %error, "recording has stopped; serving goes on");
             files.abandon();
@@ -155,7 +157,8 @@ impl Recorder {
         self.metrics.active.set(0);
         let mut queue = self.queue.lock();
         let unwritten = queue.entries.drain(..);
-        let lost = unwritten.filter(|entry| matches!(entry, Entry::Message { topic, .. } if *topic != Topic::Ends));
+        let lost =
+            unwritten.filter(|entry| matches!(entry, Entry::Message { topic, .. } if *topic != Topic::Ends));
         self.metrics.dropped.inc_by(lost.count() as u64);
         queue.closed = true;
         self.changed.notify_all();
@@ -200,4 +203,3 @@ impl Recorder {
         queue.closing
     }
 }
-

@@ -28,7 +28,8 @@ impl Writer {
             .use_chunks(!label.results)
             .chunk_size(Some(CHUNK_BYTES))
             .disable_seeking(true);
-        let mut mcap = options.create(NoSeek::new(BufWriter::with_capacity(64 << 10, file))).map_err(cause)?;
+        let mut mcap =
+            options.create(NoSeek::new(BufWriter::with_capacity(64 << 10, file))).map_err(cause)?;
         mcap.write_metadata(&label.to_record()).map_err(cause)?;
         let mut channels = [0; 3];
         for (channel, topic) in channels.iter_mut().zip(Topic::ALL) {

@@ -55,7 +55,9 @@ pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
         };
         request.set("sequence_id", fresh);
     }
-    if !job.added_outputs.is_empty() && let Ok(mut tensors) = request.tensors() {
+    if !job.added_outputs.is_empty()
+        && let Ok(mut tensors) = request.tensors()
+    {
         let yes = Tensor::new(DType::Bool, smallvec![1], [1].as_slice().into()).expect("it is one bool");
         let asked = COUNTERS.into_iter().filter(|(output, _)| job.added_outputs.contains(output));
         tensors.extend(asked.map(|(_, input)| (input.to_owned(), yes.clone())));
@@ -89,10 +91,13 @@ fn give_seed(request: &mut ModelInferRequest, seed: u64, is_text: bool) {
 
 fn give_seed_in_json(request: &mut ModelInferRequest, seed: u64) -> Option<()> {
     let mut tensors = request.tensors().ok()?;
-    let is_sampling = |(name, tensor): &&mut (String, Tensor)| name == "sampling_parameters" && tensor.dtype() == DType::Bytes;
+    let is_sampling = |(name, tensor): &&mut (String, Tensor)| {
+        name == "sampling_parameters" && tensor.dtype() == DType::Bytes
+    };
     let (_, tensor) = tensors.iter_mut().find(is_sampling)?;
     let json = tensor.strings().next()?;
-    let mut keys: Map<String, Value> = if json.is_empty() { Map::new() } else { serde_json::from_slice(json).ok()? };
+    let mut keys: Map<String, Value> =
+        if json.is_empty() { Map::new() } else { serde_json::from_slice(json).ok()? };
     let given = keys.entry("seed").or_insert(Value::Null);
     if given.is_null() || given.as_f64() == Some(-1.0) || given == "-1" {
         *given = seed.into();
@@ -110,7 +115,8 @@ fn shorten(request: &mut ModelInferRequest, steps: u64, catalog: &Catalog) {
     for (name, tensor) in &mut tensors {
         let rank = catalog.input(&request.model_name, name).map(|input| input.shape.len());
         if tensor.shape().starts_with(&[1, asked as usize]) && rank == Some(tensor.shape().len() - 1) {
-            let (mut shape, step_bytes) = (crate::api::Shape::from(tensor.shape()), tensor.data().len() / asked as usize);
+            let (mut shape, step_bytes) =
+                (crate::api::Shape::from(tensor.shape()), tensor.data().len() / asked as usize);
             shape[1] = steps as usize;
             let data = tensor.clone().into_data().slice(..step_bytes * steps as usize);
             *tensor = Tensor::new(tensor.dtype(), shape, data).unwrap_or_else(|_| tensor.clone());

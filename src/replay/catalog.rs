@@ -36,8 +36,10 @@ impl Catalog {
         let models = self.models.as_ref().map_err(|cause| {
             invalid!("it names no model, and the server does not list its own ({cause}); give --name")
         })?;
-        let mut fitting: Vec<_> = models.iter().filter(|model| self.is_language(&model.name) == is_text).collect();
-        let gets_all = |model: &&ModelMetadataResponse| model.inputs.iter().all(|input| request.has_input(&input.name));
+        let mut fitting: Vec<_> =
+            models.iter().filter(|model| self.is_language(&model.name) == is_text).collect();
+        let gets_all =
+            |model: &&ModelMetadataResponse| model.inputs.iter().all(|input| request.has_input(&input.name));
         if !is_text && fitting.iter().any(gets_all) {
             // A model that needs fewer of the inputs given, or none, fits less well.
             fitting.retain(gets_all);
@@ -50,7 +52,10 @@ impl Catalog {
             [] => Err(invalid!("it names no model, and the server has no {kind}")),
             _ => {
                 let names: Vec<_> = fitting.iter().map(|model| quoted(&model.name)).collect();
-                Err(invalid!("it names no model, and it could be for {}; choose with --name", names.join(" or ")))
+                Err(invalid!(
+                    "it names no model, and it could be for {}; choose with --name",
+                    names.join(" or ")
+                ))
             }
         }
     }

@@ -17,7 +17,8 @@ pub struct Tolerance {
 
 impl Tolerance {
     fn allows(self, recorded: f64, got: f64) -> bool {
-        let near = recorded.is_finite() && (got - recorded).abs() <= self.absolute + self.relative * recorded.abs();
+        let near =
+            recorded.is_finite() && (got - recorded).abs() <= self.absolute + self.relative * recorded.abs();
         near || recorded == got || (recorded.is_nan() && got.is_nan())
     }
 
@@ -37,7 +38,9 @@ impl Tolerance {
                 let same = |(key, a)| got.get::<String>(key).is_some_and(|b| self.allows_json(a, b));
                 recorded.len() == got.len() && recorded.iter().all(same)
             }
-            _ if recorded.is_f64() => recorded.as_f64().zip(got.as_f64()).is_some_and(|(a, b)| self.allows(a, b)),
+            _ if recorded.is_f64() => {
+                recorded.as_f64().zip(got.as_f64()).is_some_and(|(a, b)| self.allows(a, b))
+            }
             _ => recorded == got,
         }
     }
@@ -53,7 +56,12 @@ struct Steps {
     axis: Option<usize>,
 }
 
-pub fn difference(job: &Job, recorded: &AnyResponse, got: &AnyResponse, tolerance: Tolerance) -> Option<String> {
+pub fn difference(
+    job: &Job,
+    recorded: &AnyResponse,
+    got: &AnyResponse,
+    tolerance: Tolerance,
+) -> Option<String> {
     match (recorded, got) {
         (AnyResponse::Infer(recorded), AnyResponse::Infer(got)) => outputs(job, recorded, got, tolerance),
         (AnyResponse::Generate(recorded), AnyResponse::Generate(got)) => piece(recorded, got, tolerance),
@@ -61,7 +69,12 @@ pub fn difference(job: &Job, recorded: &AnyResponse, got: &AnyResponse, toleranc
     }
 }
 
-fn outputs(job: &Job, recorded: &ModelInferResponse, got: &ModelInferResponse, tolerance: Tolerance) -> Option<String> {
+fn outputs(
+    job: &Job,
+    recorded: &ModelInferResponse,
+    got: &ModelInferResponse,
+    tolerance: Tolerance,
+) -> Option<String> {
     let count = |name| job.infer()?.count(name);
     let has_axis = count(if job.delivery == Delivery::Unary { "steps" } else { "chunk" }).is_some();
     let steps = Steps {
@@ -87,18 +100,27 @@ fn outputs(job: &Job, recorded: &ModelInferResponse, got: &ModelInferResponse, t
         Some((step, name, what))
     });
     let (step, name, what) = differences.min_by_key(|(step, ..)| *step)?;
-    let position = recorded.integer("position").map_or(String::new(), |end| format!(" (in the response at position {end})"));
+    let position = recorded
+        .integer("position")
+        .map_or(String::new(), |end| format!(" (in the response at position {end})"));
     Some(format!("output {}, step {step}{position}: {what}", quoted(name)))
 }
 
 /// The earliest step that differs, and how.
-fn tensors(was: &Tensor, is: &Tensor, steps: Steps, tolerance: Tolerance, holds_floats: bool) -> Option<(u64, String)> {
+fn tensors(
+    was: &Tensor,
+    is: &Tensor,
+    steps: Steps,
+    tolerance: Tolerance,
+    holds_floats: bool,
+) -> Option<(u64, String)> {
     if (was.dtype(), was.shape()) != (is.dtype(), is.shape()) {
         let (old, new) = (was.shape(), is.shape());
         return Some((steps.first, format!("recorded {} {old:?}, got {} {new:?}", was.dtype(), is.dtype())));
     }
     if was.dtype() == DType::Bytes {
-        let differs = |(was, is): &(&[u8], &[u8])| was != is && !(holds_floats && near_in_text(was, is, tolerance));
+        let differs =
+            |(was, is): &(&[u8], &[u8])| was != is && !(holds_floats && near_in_text(was, is, tolerance));
         let (was, is) = was.strings().zip(is.strings()).find(differs)?;
         return Some((steps.first, texts(&String::from_utf8_lossy(was), &String::from_utf8_lossy(is))));
     }
@@ -147,9 +169,12 @@ fn coordinates(mut index: usize, shape: &[usize]) -> Vec<usize> {
 /// Logprobs are JSON, and a class is `value:index`.
 fn near_in_text(recorded: &[u8], got: &[u8], tolerance: Tolerance) -> bool {
     let parse = |text: &[u8]| {
-        let class = || str::from_utf8(text).ok()?.split_once(':').and_then(|(value, index)| {
-            Some(serde_json::json!([value.parse::<f64>().ok()?, index]))
-        });
+        let class = || {
+            str::from_utf8(text)
+                .ok()?
+                .split_once(':')
+                .and_then(|(value, index)| Some(serde_json::json!([value.parse::<f64>().ok()?, index])))
+        };
         serde_json::from_slice::<Value>(text).ok().or_else(class)
     };
     parse(recorded).zip(parse(got)).is_some_and(|(recorded, got)| tolerance.allows_json(&recorded, &got))
@@ -165,7 +190,8 @@ fn piece(recorded: &GenerateResponse, got: &GenerateResponse, tolerance: Toleran
     let floats = |piece: &GenerateResponse| -> Vec<f32> {
         piece.logprobs.iter().map(|entry| entry.logprob).chain(piece.cumulative_logprob).collect()
     };
-    let far = floats(recorded).into_iter().zip(floats(got)).find(|&(a, b)| !tolerance.allows(a.into(), b.into()));
+    let far =
+        floats(recorded).into_iter().zip(floats(got)).find(|&(a, b)| !tolerance.allows(a.into(), b.into()));
     let (name, what) = if recorded.token_id != got.token_id {
         let show = |piece: &GenerateResponse| format!("{} ({})", piece.token_id, quoted(&piece.text));
         ("token_id", format!("recorded {}, got {}", show(recorded), show(got)))

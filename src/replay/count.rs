@@ -23,7 +23,9 @@ impl Count {
                 self.add_tokens(1);
             }
             AnyResponse::Infer(response) if job.is_text => {
-                let sent = || job.infer()?.inputs.iter().find(|input| input.name == "input_ids")?.shape.last().copied();
+                let sent = || {
+                    job.infer()?.inputs.iter().find(|input| input.name == "input_ids")?.shape.last().copied()
+                };
                 let prompt = sum(response, "num_input_tokens").or_else(|| sent()?.try_into().ok());
                 self.input_tokens = prompt.unwrap_or(self.input_tokens);
                 let ids = || Some(response.tensor("token_ids")?.ok()?.numbers().count() as u64);
@@ -32,7 +34,11 @@ impl Count {
                 self.add_tokens(sum(response, "num_output_tokens").or_else(ids).unwrap_or(guess));
             }
             AnyResponse::Infer(response) => {
-                let rows = response.outputs.first().and_then(|output| output.shape.first()).map_or(1, |&rows| rows.max(0) as u64);
+                let rows = response
+                    .outputs
+                    .first()
+                    .and_then(|output| output.shape.first())
+                    .map_or(1, |&rows| rows.max(0) as u64);
                 let asked = job.infer().and_then(|request| request.count("steps")).unwrap_or(1);
                 let so_far = response.integer("step").unwrap_or(0).saturating_add(1).min(asked);
                 let run = sum(response, "steps_run");

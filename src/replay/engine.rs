@@ -130,7 +130,15 @@ impl<'a> Engine<'a> {
             _ => ending,
         };
         let differences = differences.into_iter().map(|(_, difference)| difference).collect();
-        Ok(Finished { tally: stage.tally.take(), elapsed, paced, differences, warnings, earlier_faults: 0, ending })
+        Ok(Finished {
+            tally: stage.tally.take(),
+            elapsed,
+            paced,
+            differences,
+            warnings,
+            earlier_faults: 0,
+            ending,
+        })
     }
 
     fn new(stage: &'a Stage<'a>, concurrency: Option<NonZeroUsize>, output: Option<Writing>) -> Self {
@@ -158,7 +166,10 @@ impl<'a> Engine<'a> {
         redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             while self.admit() {}
-            if self.flying.is_empty() && self.upcoming.is_empty() && let Some(ending) = ending {
+            if self.flying.is_empty()
+                && self.upcoming.is_empty()
+                && let Some(ending) = ending
+            {
                 return ending;
             }
             tokio::select! {
@@ -238,10 +249,12 @@ impl<'a> Engine<'a> {
         }
         if !played.job.is_repeat {
             self.stage.tally.borrow_mut().add(&played.outcome);
-            self.progress.add(played.job.share, played.outcome.mismatched || played.outcome.failure.is_some());
+            self.progress
+                .add(played.job.share, played.outcome.mismatched || played.outcome.failure.is_some());
             if let Some(difference) = &played.difference {
                 let index = self.differences.partition_point(|(place, _)| *place < ticket.place);
-                self.differences.insert(index, (ticket.place, format!("{}: {difference}", played.job.title())));
+                self.differences
+                    .insert(index, (ticket.place, format!("{}: {difference}", played.job.title())));
                 self.differences.truncate(DIFFERENCES_SHOWN);
             }
         }
@@ -254,7 +267,8 @@ impl<'a> Engine<'a> {
 }
 
 async fn interruption() -> Result<&'static str> {
-    let listen = |kind| signal(kind).map_err(|error| Error::Internal(format!("cannot handle signals: {error}")));
+    let listen =
+        |kind| signal(kind).map_err(|error| Error::Internal(format!("cannot handle signals: {error}")));
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
     tokio::select! {
         _ = interrupt.recv() => Ok("the replay was interrupted"),

@@ -1,4 +1,95 @@
-//! Plays a request stream.
+//! Plays a stream of requests against a server or a model. docs/replay.md is the manual.
+//!
+//! A thread reads the file into jobs (`input`). One task sends them as they fall due (`engine`, `play`),
+//! and another thread writes the results in the order of the file (`output`).
 
+mod amend;
+mod catalog;
+mod compare;
+mod count;
+mod engine;
+mod input;
+mod job;
+mod output;
+mod play;
+mod progress;
 pub mod summary;
 pub mod text;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::catalog::Catalog;
+pub use self::compare::Tolerance;
+use self::engine::Engine;
+pub use self::engine::{Pace, Speed};
+use self::input::{Feed, Plan, Resumption};
+pub use self::input::{Selection, Shard};
+use self::output::Output;
+use self::summary::Tally;
+use crate::api::{Error, Result};
+use crate::grpc::Responder;
+
+pub struct Settings {
+    pub selection: Selection,
+    /// The model for requests that name none.
+    pub name: Option<String>,
+    pub pace: Pace,
+    /// Given in order to verify.
+    pub tolerance: Option<Tolerance>,
+    pub output: Option<PathBuf>,
+    pub resume: bool,
+}
+
+/// A replay whose files are open, and known to belong together.
+pub struct Prepared {
+    settings: Settings,
+    plan: Plan,
+    output: Option<Output>,
+    resumption: Resumption,
+}
+
+pub enum Ending {
+    Complete,
+    /// The requests before the fault in the file were played.
+    BadInput(Error),
+    /// With the cause.
+    Stopped(String),
+}
+
+pub struct Finished {
+    pub tally: Tally,
+    pub elapsed: Duration,
+    /// Some request had a time to keep.
+    pub paced: bool,
+    /// The first few, a sentence each.
+    pub differences: Vec<String>,
+    pub warnings: Vec<String>,
+    /// Failures and mismatches among the results that were there before.
+    pub earlier_faults: u64,
+    pub ending: Ending,
+}
+
+pub fn prepare(settings: Settings) -> Result<Prepared> {
+    let plan = Plan::open(&settings.selection)?;
+    let mut resumption = Resumption::new(&settings.selection);
+    let open = |path: &PathBuf| Output::open(path, settings.resume, |earlier| resumption.pass(earlier));
+    let output = settings.output.as_ref().map(open).transpose()?;
+    Ok(Prepared { settings, plan, output, resumption })
+}
+
+impl Prepared {
+    pub async fn play(self, responder: &Responder) -> Result<Finished> {
+        let Self { settings, plan, output, resumption } = self;
+        let catalog = Arc::new(Catalog::fetch(responder, settings.name).await);
+        let (earlier, earlier_faults) = (resumption.results, resumption.faults);
+        if earlier > 0 {
+            eprintln!("resuming after {earlier} results");
+        }
+        let feed = Feed::start(plan, resumption, catalog)?;
+        let output = output.map(Output::start).transpose()?;
+        let finished = Engine::run(responder, feed, output, settings.pace, settings.tolerance).await?;
+        Ok(Finished { earlier_faults, ..finished })
+    }
+}

@@ -47,11 +47,19 @@ impl Stage<'_> {
     pub async fn play(&self, job: Job, scheduled: Option<Duration>) -> Played {
         let sent = self.began.elapsed();
         let outcome = Outcome { scheduled: scheduled.unwrap_or(sent), sent, ..Default::default() };
-        let mut played =
-            Played { job, outcome, responses: Vec::new(), status: Status::ok(""), difference: None, is_lost: false };
+        let mut played = Played {
+            job,
+            outcome,
+            responses: Vec::new(),
+            status: Status::ok(""),
+            difference: None,
+            is_lost: false,
+        };
         let (mut count, mut received) = (Count::default(), 0);
         let unanswered = played.job.recorded.as_ref().filter(|recorded| recorded.count == 0);
-        let patience = unanswered.and_then(|recorded| recorded.cancel_after).map(|lasted| self.speed.scale(lasted).unwrap_or(lasted.min(BRIEFLY)));
+        let patience = unanswered
+            .and_then(|recorded| recorded.cancel_after)
+            .map(|lasted| self.speed.scale(lasted).unwrap_or(lasted.min(BRIEFLY)));
         let follow = self.follow(&mut played, &mut count, &mut received);
         played.status = match patience {
             Some(patience) => tokio::time::timeout(patience, follow).await.unwrap_or_else(|_| cancelled()),
@@ -71,7 +79,8 @@ impl Stage<'_> {
     async fn follow(&self, played: &mut Played, count: &mut Count, received: &mut usize) -> Status {
         let Played { job, outcome, responses, difference, .. } = played;
         let recorded = job.recorded.as_ref();
-        let stop_at = recorded.filter(|recorded| recorded.cancel_after.is_some()).map(|recorded| recorded.count);
+        let stop_at =
+            recorded.filter(|recorded| recorded.cancel_after.is_some()).map(|recorded| recorded.count);
         let comparable = recorded.filter(|recorded| !matches!(recorded.expected, Expected::Unknown));
         let mut answer = self.responder.send(amend::outgoing(job, self.first_id), job.delivery);
         let mut previous = None;
@@ -90,7 +99,9 @@ impl Stage<'_> {
                 job.added_outputs.iter().for_each(|name| response.remove_output(name));
             }
             let stored = comparable.and_then(|recorded| recorded.responses.get(*received));
-            if difference.is_none() && let Some((stored, tolerance)) = stored.zip(self.tolerance) {
+            if difference.is_none()
+                && let Some((stored, tolerance)) = stored.zip(self.tolerance)
+            {
                 *difference = match read_response(stored) {
                     Ok(recorded) => compare::difference(job, &recorded, &response, tolerance),
                     Err(error) => Some(error.to_string()),
@@ -125,7 +136,9 @@ impl Stage<'_> {
             let cause = message.strip_prefix(&format!("request {}: ", quoted(job.id()))).unwrap_or(message);
             outcome.failure = Some(format!("{code:?}: {cause}"));
         }
-        if let Some(recorded) = recorded.filter(|_| self.tolerance.is_some() && !is_failure && difference.is_none()) {
+        if let Some(recorded) =
+            recorded.filter(|_| self.tolerance.is_some() && !is_failure && difference.is_none())
+        {
             let is_short = received < recorded.count || (recorded.has_all && received > recorded.count);
             *difference = match &recorded.expected {
                 Expected::Failure(was, message) if code == Code::Ok => {

@@ -160,7 +160,12 @@ impl Metrics {
             recording: RecordingMetrics {
                 active: add(to, "recording_active", "1 while --record is writing", Gauge::default()),
                 bytes: add(to, "recording_bytes", "Bytes of messages recorded", Counter::default()),
-                dropped: add(to, "recording_dropped", "Requests and responses left out of the recording", Counter::default()),
+                dropped: add(
+                    to,
+                    "recording_dropped",
+                    "Requests and responses left out of the recording",
+                    Counter::default(),
+                ),
             },
             models: Mutex::default(),
             registry,

@@ -74,7 +74,9 @@ async fn respond(
         return Ok(None);
     };
     let piece = match deadline {
-        Some(deadline) => timeout_at(deadline, generation.next()).await.map_err(|_| status::deadline_exceeded()),
+        Some(deadline) => {
+            timeout_at(deadline, generation.next()).await.map_err(|_| status::deadline_exceeded())
+        }
         None => Ok(generation.next().await),
     };
     let piece = piece.and_then(|piece| Ok(piece?));

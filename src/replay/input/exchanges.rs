@@ -98,7 +98,9 @@ impl Exchanges {
 
     fn read(&mut self) -> Result<()> {
         match self.reader.next()? {
-            Some(Item::Message { topic: Topic::Requests, time_ns, data, .. }) => self.begin(time_ns, &data)?,
+            Some(Item::Message { topic: Topic::Requests, time_ns, data, .. }) => {
+                self.begin(time_ns, &data)?
+            }
             Some(Item::Dropped(Dropped { requests, responses })) => {
                 self.after_gap |= requests > 0;
                 self.dropped.requests += requests;
@@ -126,7 +128,8 @@ impl Exchanges {
 
     fn begin(&mut self, time_ns: u64, data: &[u8]) -> Result<()> {
         let RecordedRequest { number, stream, seed, request } = decode(data)?;
-        let request = request.ok_or_else(|| invalid!("request {number} is of a kind that this release lacks"))?;
+        let request =
+            request.ok_or_else(|| invalid!("request {number} is of a kind that this release lacks"))?;
         if self.open.insert(number, self.taken + self.window.len()).is_some() {
             return Err(invalid!("two requests have the number {number}; recordings cannot be merged"));
         }

@@ -81,7 +81,8 @@ impl History {
     /// Moves the request's sequence on. False if the request is to be left out.
     fn follow(&mut self, key: &SequenceKey, exchange: &Exchange, recorded: &mut Recorded) -> Result<bool> {
         let (fate, live) = (exchange.fate(), self.sequences.get(key).copied());
-        let begun = Sequence { position: Some(exchange.count_of("position").unwrap_or(0)), is_faithful: true };
+        let begun =
+            Sequence { position: Some(exchange.count_of("position").unwrap_or(0)), is_faithful: true };
         let Some(mut sequence) = exchange.flag("sequence_start").then_some(begun).or(live) else {
             // These need no live sequence in order to recur.
             let recurs = matches!(fate, Fate::Failed(Code::InvalidArgument | Code::NotFound));
@@ -121,7 +122,12 @@ impl History {
     }
 
     /// A server runs ahead of what it has sent. Only the sequence's next success shows how far it got.
-    fn committed_steps(&mut self, key: &SequenceKey, exchange: &Exchange, from: Option<u64>) -> Result<Option<u64>> {
+    fn committed_steps(
+        &mut self,
+        key: &SequenceKey,
+        exchange: &Exchange,
+        from: Option<u64>,
+    ) -> Result<Option<u64>> {
         let Some(from) = from.filter(|_| exchange.steps() > 0) else { return Ok(None) };
         let (mut index, mut asked) = (0, exchange.steps());
         while let Some(next) = self.exchanges.peek(index)?.filter(|next| !next.follows_gap) {
@@ -137,7 +143,9 @@ impl History {
                 Fate::Succeeded => {
                     let reached = next.end.as_ref().and_then(|end| end.position?.checked_sub(next.steps()));
                     let steps = reached.and_then(|reached| reached.checked_sub(from));
-                    return Ok(steps.filter(|&steps| steps <= asked).map(|steps| steps.min(exchange.steps())));
+                    return Ok(steps
+                        .filter(|&steps| steps <= asked)
+                        .map(|steps| steps.min(exchange.steps())));
                 }
                 _ => break,
             }
@@ -152,8 +160,14 @@ impl History {
             (dropped.requests, "requests are missing, because the recorder fell behind"),
             (dropped.responses, "responses are missing, because the recorder fell behind"),
             (self.orphans, "requests were left out, because their sequences began outside the file"),
-            (self.idle, "requests of sequences were left out, because they were cancelled or refused before a step"),
-            (self.unknown, "requests could not be judged, because their sequences had a gap or a cancellation before them"),
+            (
+                self.idle,
+                "requests of sequences were left out, because they were cancelled or refused before a step",
+            ),
+            (
+                self.unknown,
+                "requests could not be judged, because their sequences had a gap or a cancellation before them",
+            ),
         ];
         let counted = counted.into_iter().filter(|&(count, _)| count > 0);
         let ends = self.exchanges.reader.warnings().filter(|_| read_all);

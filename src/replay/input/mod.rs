@@ -42,7 +42,8 @@ impl Feed {
     }
 
     pub async fn next(&mut self) -> Supply {
-        let died = || Supply::End { warnings: Vec::new(), error: Some(Error::Internal("the reader failed".into())) };
+        let died =
+            || Supply::End { warnings: Vec::new(), error: Some(Error::Internal("the reader failed".into())) };
         self.0.recv().await.unwrap_or_else(died)
     }
 }
@@ -80,7 +81,8 @@ impl Supplier {
     fn next(&mut self) -> Result<Option<Job>> {
         while let Some(job) = self.plan.next()? {
             if let Some(mut job) = self.resumption.sift(job) {
-                self.name_model(&mut job).map_err(|error| error.about(job.title()).about(self.plan.file.display()))?;
+                self.name_model(&mut job)
+                    .map_err(|error| error.about(job.title()).about(self.plan.file.display()))?;
                 amend::prepare(&mut job, &self.catalog);
                 return Ok(Some(job));
             }
@@ -95,7 +97,8 @@ impl Supplier {
                     Some(model) => model,
                     None => self.catalog.choose(request, job.is_text)?.to_owned(),
                 };
-                self.models.extend(job.lane.filter(|_| !job.closes).map(|lane| (lane, request.model_name.clone())));
+                self.models
+                    .extend(job.lane.filter(|_| !job.closes).map(|lane| (lane, request.model_name.clone())));
             }
             AnyRequest::Generate(request) if request.model.is_empty() => {
                 request.model = self.catalog.name.clone().unwrap_or_default();

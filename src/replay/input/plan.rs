@@ -68,7 +68,8 @@ impl Plan {
             }
             Source::Recording(Box::new(History::new(Reader::open(file)?, *verify)))
         } else {
-            let lines = text::open(file, length_scale.unwrap_or_default()).map_err(|error| error.about(file.display()))?;
+            let lines = text::open(file, length_scale.unwrap_or_default())
+                .map_err(|error| error.about(file.display()))?;
             if *verify {
                 return Err(invalid!(
                     "--verify needs a recording, and {} holds no responses; make one with --output FILE.mcap",

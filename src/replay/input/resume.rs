@@ -34,7 +34,8 @@ impl Resumption {
             None => self.plan.insert(Plan::open(&self.selection)?),
         };
         let job = plan.next()?;
-        let Some(job) = job.as_ref().filter(|job| job.number == earlier.number && job.id() == earlier.id) else {
+        let Some(job) = job.as_ref().filter(|job| job.number == earlier.number && job.id() == earlier.id)
+        else {
             return Err(invalid!(
                 "its result {} is not for {}; resume with the same input and --shard, or name another --output",
                 self.results + 1,

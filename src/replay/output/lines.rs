@@ -102,7 +102,8 @@ fn text(response: &AnyResponse) -> Option<String> {
     match response {
         AnyResponse::Generate(piece) => Some(piece.text.clone()),
         AnyResponse::Infer(response) => {
-            let tensor = response.tensor("text_output")?.ok().filter(|tensor| tensor.dtype() == DType::Bytes)?;
+            let tensor =
+                response.tensor("text_output")?.ok().filter(|tensor| tensor.dtype() == DType::Bytes)?;
             Some(tensor.strings().map(String::from_utf8_lossy).collect())
         }
     }

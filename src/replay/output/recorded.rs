@@ -25,17 +25,24 @@ pub struct Mcap {
 }
 
 impl Mcap {
-    pub fn open(path: &Path, file: File, has_results: bool, pass: impl FnMut(Earlier) -> Result<()>) -> Result<Self> {
+    pub fn open(
+        path: &Path,
+        file: File,
+        has_results: bool,
+        pass: impl FnMut(Earlier) -> Result<()>,
+    ) -> Result<Self> {
         let start = |file| Self { empty: Some(file), writer: None, began_ns: now_ns(), latest_request_ns: 0 };
         if !has_results {
             return Ok(start(file));
         }
         let reader = is_recording(path).then(|| Reader::open(path)).transpose()?;
         let reader = reader.filter(|reader| reader.label.results);
-        let reader = reader.ok_or_else(|| invalid!("it holds no results of `replay`; name another --output"))?;
+        let reader =
+            reader.ok_or_else(|| invalid!("it holds no results of `replay`; name another --output"))?;
         // MCAP cannot be added to, so the whole results go to a new file, which then takes the old one's place.
         let path = path.canonicalize().map_err(unwritable)?;
-        let (copy, copy_path) = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(unwritable)?.into_parts();
+        let (copy, copy_path) =
+            tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path)).map_err(unwritable)?.into_parts();
         _ = copy.try_lock();
         copy.set_permissions(file.metadata().map_err(unwritable)?.permissions()).map_err(unwritable)?;
         let synced = copy.try_clone().map_err(unwritable)?;
@@ -55,11 +62,17 @@ impl Mcap {
                 id = if let Some(AnyRequest::Infer(request)) = request { request.id } else { String::new() };
             } else if topic == Topic::Ends {
                 let end: RecordedEnd = decode(&data)?;
-                pass(Earlier { number: end.number, id: std::mem::take(&mut id), is_fault: end.replay_fault })?;
+                pass(Earlier {
+                    number: end.number,
+                    id: std::mem::take(&mut id),
+                    is_fault: end.replay_fault,
+                })?;
                 // The pace goes on from there, without the pause between the two runs.
                 self.began_ns = held[0].1;
                 for (topic, time_ns, data) in held.drain(..) {
-                    self.writer().and_then(|writer| writer.write(topic, time_ns, &data)).map_err(unwritable)?;
+                    self.writer()
+                        .and_then(|writer| writer.write(topic, time_ns, &data))
+                        .map_err(unwritable)?;
                 }
             }
         }

@@ -51,7 +51,8 @@ impl TextCall {
         let parameters = inputs::sampling_keys(&message.parameters);
         let (envelope, incoming) = decode::request(message, delivery);
         let mut read = inputs::read(&language.model, &envelope, incoming, parameters);
-        let seed = read.as_mut().ok().map(|(request, _)| *request.sampling.seed.get_or_insert_with(draw_seed));
+        let seed =
+            read.as_mut().ok().map(|(request, _)| *request.sampling.seed.get_or_insert_with(draw_seed));
         let wanted = read.as_ref().map(|&(_, wanted)| wanted).unwrap_or_default();
         let admitted = Admitted::new(registry, language, read.map(|(request, _)| request));
         let held_bytes = admitted.as_ref().map_or(0, Admitted::held_bytes);

@@ -1,0 +1,1 @@
+"""`serve --record` and `replay`, end to end."""

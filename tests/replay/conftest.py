@@ -1,0 +1,29 @@
+"""One set of models, one server of them, and one recording of mixed traffic."""
+
+import pytest
+from harness import Server
+
+pytest.register_assert_rewrite("replay.runs", "replay.traffic")
+
+from replay import traffic  # noqa: E402
+
+
+@pytest.fixture(scope="package")
+def models(tmp_path_factory):
+    return traffic.write_models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="package")
+def server(models):
+    with Server(models, args=traffic.ENGINE) as server:
+        yield server
+        assert server.process.poll() is None, f"the server died:\n{server.log_tail()}"
+        assert "panicked" not in server.log_text
+
+
+@pytest.fixture(scope="package")
+def mixed(models, tmp_path_factory):
+    path = tmp_path_factory.mktemp("mixed") / "traffic.mcap"
+    with Server(models, args=[*traffic.ENGINE, "--record", path]) as server:
+        traffic.send_mixed(server)
+    return path

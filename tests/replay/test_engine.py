@@ -1,0 +1,174 @@
+"""How requests are sent: their pace, their number in flight, their model, and the memory that it takes."""
+
+import os
+import pty
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+from harness import Server, environment
+from server.calls import f32
+from server.folders import write_model
+from server.programs import Counter, Echo
+from server.wire import Wire, request
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from replay.runs import line, read_lines, refusal, replay, replaying, write_lines
+from replay.traffic import ENDLESS, ENGINE
+
+
+def adding(**keys):
+    return line("counter", "add", [1, 2], **keys)
+
+
+@pytest.mark.parametrize(("speed", "least_seconds"), [(1, 0.4), (0.5, 0.8)])
+def test_no_request_is_sent_before_its_time(server, tmp_path, speed, least_seconds):
+    path = write_lines(tmp_path / "in.jsonl", [adding(timestamp=1e6 + time) for time in (0, 200, 400)])
+    assert replay(path, "--target", server.target, "--speed", speed)["seconds"] >= least_seconds
+
+
+def test_max_speed_ignores_the_times(server, tmp_path):
+    path = write_lines(tmp_path / "in.jsonl", [adding(timestamp=time) for time in (0, 3_600_000)])
+    assert replay(path, "--target", server.target, "--speed", "max")["kept_pace"] is None
+
+
+def test_a_pace_that_cannot_be_kept_is_reported_and_the_wait_counts_as_latency(server, tmp_path):
+    slow = adding(timestamp=0, parameters={"steps": 10_000, "every": 10_000})
+    path = write_lines(tmp_path / "in.jsonl", [slow] * 8)
+    summary = replay(path, "--target", server.target, "--concurrency", 1)
+    assert summary["kept_pace"] is False and summary["steps"] == 80_000
+    assert summary["latency_seconds"]["max"] > 0.8 * summary["seconds"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 3])
+def test_concurrency_bounds_the_requests_in_flight(server, tmp_path, concurrency):
+    rollout = adding(parameters={"steps": 1000}, outputs=[{"name": "batch"}])
+    path = write_lines(tmp_path / "in.jsonl", [rollout] * 9)
+    replay(path, "--target", server.target, "--concurrency", concurrency, "--output", tmp_path / "out")
+    assert max(max(result["outputs"][0]["data"]) for result in read_lines(tmp_path / "out")) == concurrency
+
+
+def test_a_replayed_sequence_leaves_a_live_one_of_the_same_id_alone(server, tmp_path):
+    lines = [adding(parameters={"sequence_id": 5, key: True}) for key in ("sequence_start", "sequence_end")]
+    path = write_lines(tmp_path / "in.jsonl", lines)
+    with Wire(server) as wire:
+        wire.infer(request("counter", {"add": f32([[10, 10]])}, sequence_id=5, sequence_start=True))
+        replay(path, "--target", server.target, "--output", tmp_path / "out")
+        assert wire.infer(request("counter", sequence_id=5, sequence_end=True))["sum"].tolist() == [[20, 20]]
+    assert read_lines(tmp_path / "out")[1]["outputs"][0]["data"] == [2, 4]
+
+
+def test_a_line_without_a_model_goes_to_the_only_one_that_fits_or_to_name(server, tmp_path):
+    def models_chosen(lines, *args):
+        output = tmp_path / f"out{len(args)}"
+        replay(
+            write_lines(tmp_path / "in.jsonl", lines), "--target", server.target, "--output", output, *args
+        )
+        return [result["model_name"] for result in read_lines(output)]
+
+    start = line("", "add", [1, 2], parameters={"sequence_id": 1, "sequence_start": True})
+    end = {"inputs": [], "parameters": {"sequence_id": 1, "sequence_end": True}}
+    lines = [{"prompt": "a"}, start, line("", "push", [1, 2, 3, 4]), end]
+    assert models_chosen(lines) == ["random", "counter", "drift", "counter"]
+    assert models_chosen([lines[2], adding()], "--name", "drift") == [
+        "drift",
+        "counter",
+    ]
+    message = refusal(write_lines(tmp_path / "in.jsonl", [line("", "x", [1])]), "--target", server.target)
+    assert "line 1" in message and "`counter` or `drift`" in message and "--name" in message
+
+
+def test_a_broken_line_ends_the_replay_after_those_before_it(server, tmp_path):
+    path = write_lines(tmp_path / "in.jsonl", [adding(), adding(), {"inputs": 5}, adding()])
+    summary = replay(path, "--target", server.target, "--output", tmp_path / "out", code=2)
+    assert "line 3" in summary["stderr"] and len(read_lines(tmp_path / "out")) == 2
+
+
+@pytest.mark.parametrize(
+    ("args", "phrase"),
+    [
+        (["--speed", "0"], "above 0"),
+        (["--shard", "4/3"], "I/N"),
+        (["--concurrency", "0"], "--concurrency"),
+        (["--rtol=-1"], "from 0 up"),
+        (["--resume"], "--output"),
+        (["--length-scale", "0.5"], "for traces"),
+        (["--model", "folder"], "not both"),
+        (["--report", "missing/page.html"], "missing/page.html"),
+    ],
+)
+def test_bad_flags_are_refused_before_any_request(server, mixed, args, phrase):
+    assert phrase in refusal(mixed, "--target", server.target, *args)
+
+
+class Bare(service_pb2_grpc.GRPCInferenceServiceServicer):
+    """Has only the infer calls, and answers with typed contents."""
+
+    def ModelInfer(self, request, context):
+        response = service_pb2.ModelInferResponse(model_name=request.model_name)
+        output = response.outputs.add(name="sum", datatype="FP32", shape=[1, 2])
+        output.contents.fp32_contents.extend([1, 2])
+        return response
+
+
+def test_a_server_with_nothing_but_infer_can_be_verified_against_stepserve(server, tmp_path):
+    golden = tmp_path / "golden.mcap"
+    lines = [adding(), line("counter", "add", [1, 3])]
+    replay(write_lines(tmp_path / "in.jsonl", lines), "--target", server.target, "--output", golden)
+    bare = grpc.server(ThreadPoolExecutor(2))
+    service_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Bare(), bare)
+    target = f"127.0.0.1:{bare.add_insecure_port('127.0.0.1:0')}"
+    bare.start()
+    try:
+        summary = replay(golden, "--target", target, "--verify", code=1)
+        assert "give --name" in refusal(
+            write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}]), "--target", target
+        )
+    finally:
+        bare.stop(None)
+    assert (summary["failed"], summary["mismatched"]) == (0, 1) and "request 2" in summary["notices"][0]
+
+
+def test_a_terminal_gets_a_progress_bar(server, tmp_path):
+    path = write_lines(tmp_path / "in.jsonl", [adding(timestamp=time) for time in (0, 3_600_000)])
+    screen, terminal = pty.openpty()
+    shown = b""
+    with replaying(path, "--target", server.target, stderr=terminal, env=environment({"TERM": "xterm"})):
+        os.close(terminal)
+        while b"1 done" not in shown:
+            shown += os.read(screen, 4096)
+    os.close(screen)
+    assert b"50%" in shown
+
+
+def peak_bytes(*args):
+    """Read while it runs: the figure from `wait` would include this process's memory, from before `exec`."""
+    peak = 0
+    with replaying(*args) as process:
+        while process.poll() is None:
+            with open(f"/proc/{process.pid}/status") as status:
+                peak = max([peak, *(int(row.split()[1]) << 10 for row in status if row.startswith("VmHWM"))])
+            time.sleep(0.01)
+        assert process.returncode == 0, process.stderr.read()
+    return peak
+
+
+def test_a_recording_ten_times_larger_replays_in_the_same_memory(tmp_path):
+    """One rollout spans each recording, so no request can be read without looking to the end of the file."""
+    echo = write_model(tmp_path / "models/echo", Echo(), max_batch=32)
+    write_model(tmp_path / "models/counter", Counter())
+    wide = line("echo", "x", [1] * 256)
+    peaks, sizes = [], []
+    for count in (3000, 30_000):
+        path = tmp_path / f"{count}.mcap"
+        with Server(echo.parent, args=[*ENGINE, "--record", path]) as source, Wire(source) as wire:
+            long = wire.stream(request("counter", {"add": f32([[1, 1]])}, steps=ENDLESS, every=1000))
+            long.read()
+            replay(write_lines(tmp_path / "in.jsonl", [wide] * count), "--target", source.target)
+            long.cancel()
+        args = ["--speed", "max", "--verify", "--output", tmp_path / f"{count}.out.mcap"]
+        peaks.append(peak_bytes(path, "--model", echo.parent, *ENGINE, *args))
+        sizes.append(path.stat().st_size)
+    assert sizes[1] > 9 * sizes[0] and sizes[1] > 60 << 20
+    assert peaks[1] - peaks[0] < 12 << 20, peaks

@@ -1,0 +1,160 @@
+"""What `serve --record` writes, and what becomes of it when things go wrong."""
+
+import os
+import resource
+import shutil
+import threading
+
+import numpy as np
+import pytest
+from harness import Server, run, wait_until
+from server.folders import write_model
+from server.programs import Echo
+from server.wire import Wire, request
+
+from replay.runs import CANCELLED, INVALID_ARGUMENT, OK, exchanges, metadata, replay
+from replay.traffic import ENDLESS, ENGINE, push
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("models") / "echo", Echo())
+
+
+def recording(model, path, *args):
+    return Server(model, args=[*ENGINE, "--record", path, *args])
+
+
+def drive(wire, steps, end=True):
+    flags = [{"sequence_start": n == 0, "sequence_end": end and n == steps - 1} for n in range(steps)]
+    answers = wire.stream(*(request("drift", push(0), sequence_id=1, **given) for given in flags)).finish()
+    assert [answer.error for answer in answers] == [""] * steps
+
+
+def test_the_mcap_package_reads_requests_with_their_streams_seeds_responses_and_ends(mixed):
+    found = exchanges(mixed)
+    named = {exchange.request.infer.id: exchange for exchange in found}
+    assert [exchange.time_ns for exchange in found] == sorted(exchange.time_ns for exchange in found)
+    assert all(exchange.end for exchange in found)
+
+    rollout = named["rollout"]
+    assert rollout.request.infer.raw_input_contents[0] == push(1, 3)["push"].tobytes()
+    assert "seed" not in rollout.request.infer.parameters
+    assert rollout.request.seed == rollout.responses[0].infer.parameters["seed"].int64_param
+    assert (rollout.request.stream, rollout.end.code) == (0, OK)
+    assert named["streamed"].request.stream == named["chunked"].request.stream > 0
+    assert len(named["streamed"].responses) == 12
+    assert named["cancelled"].end.code == named["late"].end.code == CANCELLED
+    assert named["misshapen"].end.code == INVALID_ARGUMENT and "`push`" in named["misshapen"].end.message
+
+    typed = next(exchange for exchange in found if exchange.request.HasField("generate"))
+    assert [response.generate.seed for response in typed.responses] == [typed.request.seed] * 12
+    assert [label["format_version"] for label in metadata(mixed, "stepserve")] == ["1"]
+    assert mixed.stat().st_mode & 0o077 == 0
+
+
+def test_a_rotated_recording_replays_whole_and_a_second_run_overwrites_none_of_it(models, server, tmp_path):
+    path = tmp_path / "traffic.mcap"
+    with recording(models / "drift", path, "--record-size", "20kB") as first, Wire(first) as wire:
+        drive(wire, 600)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    parts = [path, *(tmp_path / f"traffic.{number}.mcap" for number in range(1, len(before)))]
+    assert len(parts) > 10 and len(exchanges(*parts)) == 600
+
+    with recording(models / "drift", path) as second, Wire(second) as wire:
+        drive(wire, 3)
+        later = tmp_path / f"traffic.{len(parts)}.mcap"
+        assert second.wait_for_log("recording")["file"] == str(later)
+    assert before == {file: file.read_bytes() for file in parts}
+
+    verify = ["--target", server.target, "--speed", "max", "--verify"]
+    whole = replay(path, *verify)
+    assert whole["requests"] == 600 and later.name in whole["stderr"]
+    assert replay(later, *verify)["requests"] == 3
+
+    parts[3].unlink()
+    short = replay(path, *verify)
+    assert 0 < short["requests"] < 600 and "is missing" in short["stderr"]
+    assert "began outside the file" in replay(parts[4], *verify)["stderr"]
+
+
+def test_after_the_server_is_killed_the_recording_replays_up_to_the_cut(models, server, tmp_path):
+    path = tmp_path / "traffic.mcap"
+    with recording(models / "drift", path) as doomed, Wire(doomed) as wire:
+        drive(wire, 50, end=False)
+        stream = wire.stream(request("drift", push(0), id="still running", steps=ENDLESS, every=100))
+        stream.read()
+        wait_until(lambda: path.read_bytes().count(b"still running") > 2, "the rollout to reach the file")
+        doomed.process.kill()
+    summary = replay(path, "--target", server.target, "--speed", "max", "--verify")
+    assert summary["requests"] == 51
+    assert "warning" in summary["stderr"] and "cut short" in summary["stderr"]
+
+
+def test_a_recording_cut_at_any_byte_replays_what_precedes_the_cut(models, server, tmp_path):
+    path = tmp_path / "traffic.mcap"
+    with recording(models / "drift", path) as source, Wire(source) as wire:
+        drive(wire, 200)
+    data = path.read_bytes()
+    first, last = data.index(b"sequence_start"), data.rindex(b"sequence_start")
+    counts = []
+    for cut in np.linspace(first, last, 8, dtype=int):
+        path.write_bytes(data[:cut])
+        counts.append(replay(path, "--target", server.target, "--speed", "max", "--verify")["requests"])
+    assert counts[0] == 0 and counts[-1] == 199 and counts == sorted(counts) and len(set(counts)) > 3
+
+
+def test_a_disk_that_fills_stops_the_recording_loudly_and_not_the_serving(echo, tmp_path):
+    path = tmp_path / "traffic.mcap"
+    message = request("echo", {"x": np.ones((1, 10_000), np.float32)})
+    with recording(echo, path) as server, Wire(server) as wire:
+        assert server.metric("stepserve_recording_active") == 1
+        resource.prlimit(server.pid, resource.RLIMIT_FSIZE, (500_000, 500_000))
+        for _ in range(20):
+            wire.infer(message)
+        record = server.wait_for_log("recording has stopped; serving goes on")
+        assert record["level"] == "ERROR" and record["file"] == str(path) and "too large" in record["error"]
+        wait_until(lambda: server.metric("stepserve_recording_active") == 0, "the gauge to fall")
+        dropped = server.metric("stepserve_recording_dropped_total")
+        assert wire.infer(message)["y"].sum() == 10_000
+        assert server.metric("stepserve_recording_dropped_total") == dropped + 2
+        summary = replay(path, "--target", server.target, "--speed", "max", "--verify")
+    assert 0 < summary["requests"] < 20 and "cut short" in summary["stderr"]
+
+
+def test_a_disk_that_stalls_holds_up_no_request_and_what_was_dropped_is_marked(echo, tmp_path):
+    pipe, path = tmp_path / "pipe", tmp_path / "traffic.mcap"
+    os.mkfifo(pipe)
+    message = request("echo", {"x": np.ones((1, 100_000), np.float32)})
+
+    def drain():
+        with pipe.open("rb") as source, path.open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+
+    reader = threading.Thread(target=drain, daemon=True)
+    with recording(echo, pipe, "--max-message", "1MiB") as server, Wire(server) as wire:
+        for _ in range(40):
+            wire.infer(message)
+        dropped = server.metric("stepserve_recording_dropped_total")
+        reader.start()
+        server.wait_for_log("the recording's disk is too slow, so messages were left out")
+    reader.join()
+
+    marks = metadata(path, "stepserve.dropped")
+    requests, responses = (sum(int(mark[key]) for mark in marks) for key in ("requests", "responses"))
+    kept = exchanges(path)
+    assert requests > 0 and requests + responses == dropped
+    assert len(kept) == 40 - requests and sum(len(exchange.responses) for exchange in kept) == 40 - responses
+    summary = replay(path, "--model", echo, *ENGINE, "--speed", "max", "--verify")
+    assert summary["requests"] == len(kept) and f"{requests} requests are missing" in summary["stderr"]
+
+
+def test_a_server_that_cannot_start_says_why_and_leaves_no_recording(echo, tmp_path):
+    addresses = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
+    nowhere = run("serve", echo, *addresses, "--record", tmp_path / "missing/traffic.mcap")
+    assert nowhere.returncode == 2 and "missing/traffic.mcap" in nowhere.stderr
+
+    broken = shutil.copytree(echo, tmp_path / "broken")
+    (broken / "model.pt").write_text("not a program")
+    assert run("serve", broken, *addresses, "--record", tmp_path / "traffic.mcap").returncode == 2
+    assert list(tmp_path.iterdir()) == [broken]

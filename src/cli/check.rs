@@ -1,10 +1,84 @@
 //! `stepserve check`.
 
-#[derive(clap::Args)]
-pub struct Check {}
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use indicatif::ProgressBar;
+
+use super::host::Host;
+use super::infer::input;
+use super::{Failure, print};
+use crate::api::units::{parse_duration, parse_size};
+use crate::api::{Error, quoted};
+use crate::audit::{self, Probe, Subject};
+use crate::torch::{self, DeviceChoice};
+
+/// Audit a step model before it ships: its modes, speed, memory, and whether it is safe to batch
+#[derive(Args)]
+#[command(
+    after_help = "It exits with 1 when no mode works, the manifest's mode fails, rows mix with max_batch \
+above 1, or the server would crash or refuse the model in its warm-up.
+
+Examples:
+  stepserve check models/frames
+  stepserve check models/chronos --inputs sales.csv:units --memory 512MiB --json"
+)]
+pub struct Check {
+    /// A model folder
+    model: PathBuf,
+    /// Real samples, written as for `infer --input`. Inputs that are left out are made up. Repeatable
+    #[arg(short, long, alias = "input", value_name = "[NAME=]VALUE", allow_hyphen_values = true)]
+    inputs: Vec<String>,
+    /// The budget for tensors that the suggested max_batch must fit [default: as for serve]
+    #[arg(long, env = "STEPSERVE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<usize>,
+    /// auto, cpu, cuda or cuda:N
+    #[arg(long, env = "STEPSERVE_DEVICE", default_value = "auto")]
+    device: DeviceChoice,
+    /// Compute threads [default: the cgroup's CPU quota]
+    #[arg(long, env = "STEPSERVE_THREADS", value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The model's version [default: the newest]
+    #[arg(long, value_name = "N")]
+    model_version: Option<u64>,
+    /// A load or a step that takes this long counts as a hang
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
+    timeout: Duration,
+    /// Print one JSON object, with sizes in bytes
+    #[arg(long)]
+    json: bool,
+}
 
 impl Check {
-    pub fn run(self) -> Result<(), super::Failure> {
-        Err(super::Failure::Input("not built yet".into()))
+    pub fn run(self) -> Result<(), Failure> {
+        let subject = Subject::find(&self.model, self.model_version)?;
+        match Probe::of_this_process() {
+            None => self.survey(&subject),
+            Some(Ok(probe)) => {
+                let host = Host::detect();
+                let threads = self.threads.map_or(host.cpus, usize::from);
+                let device = torch::prepare(self.device, threads, self.memory, host.memory_bytes / 100 * 60);
+                probe.run(&subject, device.map_err(Error::Invalid), &|taken| {
+                    input::read_all(&self.inputs, taken)
+                });
+                Ok(())
+            }
+            Some(Err(error)) => Err(Failure::Job(format!("cannot open the check's journal: {error}"))),
+        }
+    }
+
+    fn survey(&self, subject: &Subject) -> Result<(), Failure> {
+        let spinner = ProgressBar::new_spinner();
+        spinner.enable_steady_tick(Duration::from_millis(200));
+        let report = audit::survey(subject, self.timeout, &|doing| spinner.set_message(doing.to_owned()));
+        spinner.finish_and_clear();
+        let report = report?;
+        print(if self.json { format!("{:#}\n", report.to_json()) } else { report.to_text() }.as_bytes())?;
+        match report.errors().into_iter().map(quoted).collect::<Vec<_>>().join(" and ").as_str() {
+            "" => Ok(()),
+            names => Err(Failure::Job(format!("the model failed the check of {names}"))),
+        }
     }
 }

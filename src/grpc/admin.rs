@@ -2,24 +2,40 @@
 
 use std::sync::Arc;
 
+use tokio::sync::{Mutex, oneshot};
 use tonic::{Request, Response, Status};
 
+use super::client::Client;
+use super::proto::v1::admin_service_client::AdminServiceClient;
 use super::proto::v1::admin_service_server::AdminService;
-use super::proto::v1::{DeviceStatus, ModelStatus, StatusRequest, StatusResponse};
+use super::proto::v1::{DeviceStatus, ModelStatus, StatusRequest, StatusResponse, TrimRequest, TrimResponse};
+use crate::api::Error;
 use crate::registry::{Phase, Registry};
+use crate::worker::Trimmed;
 
-pub struct Admin(Arc<Registry>);
+pub struct Admin {
+    registry: Arc<Registry>,
+    may_trim: bool,
+    /// Held until the worker has trimmed, so that calls cannot pile up in its orders.
+    trimming: Arc<Mutex<()>>,
+}
 
 impl Admin {
-    pub fn new(registry: Arc<Registry>, _options: &super::Options) -> Self {
-        Self(registry)
+    pub fn new(registry: Arc<Registry>, options: &super::Options) -> Self {
+        Self { registry, may_trim: options.admin, trimming: Arc::default() }
+    }
+}
+
+impl Client {
+    pub async fn trim(&self) -> Result<TrimResponse, Status> {
+        Ok(AdminServiceClient::new(self.channel.clone()).trim(TrimRequest {}).await?.into_inner())
     }
 }
 
 #[tonic::async_trait]
 impl AdminService for Admin {
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        let registry = &self.0;
+        let registry = &self.registry;
         let device = registry.worker.device();
         let memory = device.memory();
         let models = registry.models().map(|model| ModelStatus {
@@ -50,6 +66,27 @@ impl AdminService for Admin {
             models: models.collect(),
             queue_bytes: registry.intake.held_bytes() as u64,
             queue_limit_bytes: registry.intake.limit_bytes() as u64,
+        }))
+    }
+
+    async fn trim(&self, _: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
+        if !self.may_trim {
+            return Err(Error::Forbidden("trimming is off; start the server with --admin".into()).into());
+        }
+        let (turn, (done, trimmed)) = (self.trimming.clone().lock_owned().await, oneshot::channel());
+        self.registry.worker.trim(move |trimmed| {
+            _ = done.send(trimmed);
+            drop(turn);
+        });
+        let Trimmed { reserved_bytes, resident_bytes, took } =
+            trimmed.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))?;
+        tracing::info!(?reserved_bytes, ?resident_bytes, ?took, "trimmed");
+        Ok(Response::new(TrimResponse {
+            reserved_bytes_before: reserved_bytes[0] as u64,
+            reserved_bytes_after: reserved_bytes[1] as u64,
+            resident_bytes_before: resident_bytes[0] as u64,
+            resident_bytes_after: resident_bytes[1] as u64,
+            pause_seconds: took.as_secs_f64(),
         }))
     }
 }

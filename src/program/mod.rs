@@ -2,7 +2,7 @@
 //!
 //! A `Version` is loaded from its `manifest` and tried out by `warmup`. A request is checked into a
 //! `plan` and becomes a `rollout`, which the `executor` puts through one `step` after another while
-//! its `answer` collects the outputs.
+//! its `answer` collects the outputs. A `trial` is such a rollout with no executor and no client.
 
 mod answer;
 mod executor;
@@ -13,10 +13,15 @@ mod rollout;
 mod spec;
 mod step;
 mod task;
+mod trial;
 mod version;
 mod warmup;
 
 pub use executor::ProgramExecutor;
 pub use manifest::FILE_NAME as MANIFEST_FILE;
+pub use spec::{Init, Input, Manifest};
+pub use step::Failure;
 pub use task::{Job, Submission};
+pub use trial::{Course, Named, Returned, Setback, Trial};
 pub use version::{Site, Version};
+pub use warmup::made_up_rows;

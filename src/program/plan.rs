@@ -68,9 +68,9 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A warm-up's plan. It returns nothing, and the limits on clients do not apply to it.
+    /// The limits on clients do not apply to a trial.
     pub fn for_trial(version: &Version, request: &Request, rows: usize, steps: u64) -> Result<Self> {
-        Ok(Self { rows, steps, wanted: Vec::new(), ..Self::check(version, request, false, usize::MAX)? })
+        Ok(Self { rows, steps, ..Self::check(version, request, false, usize::MAX)? })
     }
 
     fn check(version: &Version, request: &Request, in_sequence: bool, limit_bytes: usize) -> Result<Self> {

@@ -31,6 +31,11 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The start program's, and then the step's.
+    pub fn inputs(&self) -> impl Iterator<Item = &Input> {
+        self.start.iter().chain([&self.step]).flat_map(|function| &function.inputs)
+    }
+
     pub fn error_at(&self, line: usize, message: impl Display) -> Error {
         invalid!("{}:{line}: {message}", self.path.display())
     }

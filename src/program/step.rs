@@ -36,12 +36,7 @@ impl From<Fault> for Failure {
 
 /// Runs some live rows of each rollout. They must be at the same stage, with equal shapes.
 pub fn run(version: &Version, members: &mut [(Box<Rollout>, Range<usize>)]) -> Result<(), Failure> {
-    let places = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
-        rollout.live[rows.clone()].iter().map(move |&row| Place { member, row })
-    });
-    let (places, stage) = (places.collect(), members[0].0.stage);
-    let mut step = Step { version, stage, places, members };
-
+    let mut step = Step::new(version, members);
     let device = version.site.device;
     let refusals = device.memory().refusals;
     let (outcome, mut timing, ran) =
@@ -56,6 +51,15 @@ pub fn run(version: &Version, members: &mut [(Box<Rollout>, Range<usize>)]) -> R
     timing.output = ran.elapsed();
     members.iter_mut().for_each(|(rollout, _)| rollout.timing += timing);
     Ok(())
+}
+
+/// What [`run`] would give the program.
+pub fn arguments(
+    version: &Version,
+    members: &mut [(Box<Rollout>, Range<usize>)],
+) -> Result<Vec<tch::Tensor>, Fault> {
+    let step = Step::new(version, members);
+    step.arguments(version.function(step.stage).1, version.padded_rows(step.places.len()))
 }
 
 /// Whose row stands at one index of the batch.
@@ -95,7 +99,14 @@ struct Step<'a> {
     places: Vec<Place>,
 }
 
-impl Step<'_> {
+impl<'a> Step<'a> {
+    fn new(version: &'a Version, members: &'a mut [(Box<Rollout>, Range<usize>)]) -> Self {
+        let places = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
+            rollout.live[rows.clone()].iter().map(move |&row| Place { member, row })
+        });
+        Self { version, stage: members[0].0.stage, places: places.collect(), members }
+    }
+
     fn rollout(&self, place: Place) -> &Rollout {
         &self.members[place.member].0
     }
@@ -106,13 +117,8 @@ impl Step<'_> {
         let (mut gathered, mut outputs) = (began, Vec::new());
         if self.stage != Stage::Hold {
             let (program, function) = self.version.function(self.stage);
-            // Spare rows repeat the first, which is known to be valid.
             let rows = self.version.padded_rows(self.places.len());
-            let padded = self.places.iter().copied().chain(std::iter::repeat(self.places[0])).take(rows);
-            let arguments = function.inputs.iter().enumerate().map(|(index, input)| {
-                self.gather(input, index, padded.clone())?.into_argument(input.signature.batch_axis)
-            });
-            let arguments = arguments.collect::<Result<_, _>>()?;
+            let arguments = self.arguments(function, rows)?;
             gathered = Instant::now();
             outputs = self.check_results(function, program.run(self.version.mode, arguments)?, rows)?;
         }
@@ -129,6 +135,15 @@ impl Step<'_> {
         }
         let timing = Timing { input: gathered - began, program: ran - gathered, ..Timing::default() };
         Ok((Outcome { writes, downloads: self.download(&outputs)? }, timing, ran))
+    }
+
+    fn arguments(&self, function: &Function, rows: usize) -> Result<Vec<tch::Tensor>, Fault> {
+        // Spare rows repeat the first, which is known to be valid.
+        let padded = self.places.iter().copied().chain(std::iter::repeat(self.places[0])).take(rows);
+        let arguments = function.inputs.iter().enumerate().map(|(index, input)| {
+            self.gather(input, index, padded.clone())?.into_argument(input.signature.batch_axis)
+        });
+        arguments.collect()
     }
 
     /// A copy of the coming step's value for an input, which the program is free to overwrite.

@@ -31,20 +31,29 @@ pub struct Version {
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
     pub(super) serial: u64,
-    pub(super) site: Site,
-    pub(super) manifest: Manifest,
-    pub(super) step: Program,
-    pub(super) start: Option<Program>,
+    pub site: Site,
+    pub manifest: Manifest,
+    pub step: Program,
+    pub start: Option<Program>,
     /// Each input's `init` value on the device. Sequences read it until they have a value of their own.
     pub(super) initial: Vec<Option<Row>>,
-    pub(super) mode: Mode,
+    pub mode: Mode,
     /// Batches are padded up to this. By default `torch.export` rules a batch of one out.
-    pub(super) min_rows: usize,
+    pub min_rows: usize,
 }
 
 impl Version {
     /// Loads the files of `folder` as `manifest_path` describes them. It runs steps on the calling thread.
     pub fn load(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
+        let mut version = Self::open(number, manifest_path, folder, site)?;
+        version.warn_of_unchecked_indexes(name);
+        warmup::warm(&mut version)?;
+        tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
+        Ok(version)
+    }
+
+    /// The first half of `load`: no step has run, so the mode is not settled and nothing is proved.
+    pub fn open(number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
         static LOADS: AtomicU64 = AtomicU64::new(0);
         let device = site.device;
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
@@ -74,7 +83,7 @@ impl Version {
             .map_err(|fault| refuse(&manifest.step.program, fault.to_string()))?;
 
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
-        let mut version = Self {
+        Ok(Self {
             number,
             statistics,
             serial,
@@ -85,20 +94,19 @@ impl Version {
             initial,
             mode: Mode::Inference,
             min_rows: 1,
-        };
-        version.warn_of_unchecked_indexes(name);
-        warmup::warm(&mut version)?;
-        tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
-        Ok(version)
+        })
+    }
+
+    /// The second half of `load`, as if the manifest named this mode.
+    pub fn warm_in(&mut self, mode: Mode) -> Result<()> {
+        let line = self.manifest.mode.map_or(self.manifest.step.program.line, |(_, line)| line);
+        self.manifest.mode = Some((mode, line));
+        warmup::warm(self)
     }
 
     pub fn info(&self) -> ModelInfo {
-        let Manifest { step, start, done, max_batch, advertise, max_wait, idle_timeout, .. } = &self.manifest;
-        let inputs = start
-            .iter()
-            .chain([step])
-            .flat_map(|function| &function.inputs)
-            .filter(|input| input.is_required());
+        let Manifest { step, done, max_batch, advertise, max_wait, idle_timeout, .. } = &self.manifest;
+        let inputs = self.manifest.inputs().filter(|input| input.is_required());
         let outputs = step.outputs.iter().filter(|output| output.send).map(|output| output.signature.info());
         let steps_run =
             done.map(|_| TensorInfo { name: STEPS_RUN.into(), dtype: DType::I64, dims: Vec::new() });
@@ -140,9 +148,7 @@ impl Version {
     }
 
     fn warn_of_unchecked_indexes(&self, model: &str) {
-        for input in
-            self.manifest.start.iter().chain([&self.manifest.step]).flat_map(|function| &function.inputs)
-        {
+        for input in self.manifest.inputs() {
             if input.signature.dtype.is_integer() && input.range.is_none() && input.fill.is_none() {
                 tracing::warn!(
                     model,

@@ -1,14 +1,11 @@
 //! Tries a version out before it serves: finds its autograd mode, and holds the manifest to the program.
-//!
-//! The trials go through the same plan, rollout and step as a client's request.
 
-use super::plan::Plan;
-use super::rollout::Rollout;
-use super::spec::{Dim, Input};
-use super::step::{self, Failure};
-use super::version::{Stage, Version};
+use super::spec::{Dim, Input, Manifest};
+use super::step::Failure;
+use super::trial::{Course, Named, Returned, Setback, Trial};
+use super::version::Version;
 use crate::api::units::show_size;
-use crate::api::{Delivery, Error, Number, Request, Result, Shape, StepOptions, Tensor};
+use crate::api::{Error, Number, Result, Shape, Tensor};
 use crate::torch::{Format, Mode};
 
 /// Trials larger than this are left out, so that a generous bound does not slow the start.
@@ -37,15 +34,9 @@ const SAMPLES: [Sample; 3] = [
     Sample { value: 1, length: Length::About(256) },
 ];
 
-struct Setback {
-    stage: Stage,
-    failure: Failure,
-}
-
-impl Setback {
-    fn mentions(&self, words: &str) -> bool {
-        matches!(&self.failure, Failure::Raised(fault) if fault.full_text().contains(words))
-    }
+/// The rows that a warm-up tries in turn, until one works.
+pub fn made_up_rows(manifest: &Manifest) -> Vec<Named> {
+    SAMPLES.into_iter().filter_map(|sample| make_up_all(manifest, sample, 1)).collect()
 }
 
 pub fn warm(version: &mut Version) -> Result<()> {
@@ -64,12 +55,7 @@ pub fn warm(version: &mut Version) -> Result<()> {
         )?;
     }
     // Only a package knows the sizes that it was made for.
-    let free = manifest
-        .start
-        .iter()
-        .chain([&manifest.step])
-        .flat_map(|function| &function.inputs)
-        .any(|input| !input.signature.is_fixed());
+    let free = manifest.inputs().any(|input| !input.signature.is_fixed());
     if free && version.step.format() == Format::AotInductor {
         let at = |short| Sample { length: Length::Bound(short), ..sample };
         probe(version, at(0), 1, "at `max_shape`", "lower `max_shape`, or export it for these sizes")?;
@@ -96,7 +82,7 @@ fn find_mode(version: &mut Version) -> Result<Sample> {
         version.mode = mode;
         for sample in SAMPLES {
             let mut outcome = trial(version, sample, 1, 2)?;
-            if outcome.as_ref().is_err_and(|setback| setback.mentions("dim value is too small")) {
+            if outcome.as_ref().is_err_and(Setback::needs_two_rows) {
                 version.min_rows = 2;
                 outcome = trial(version, sample, 1, 2)?;
             }
@@ -155,36 +141,22 @@ fn explain(version: &Version, Setback { stage, failure }: &Setback, circumstance
 
 fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<Result<(), Setback>> {
     let manifest = &version.manifest;
-    let inputs = manifest.start.iter().chain([&manifest.step]).flat_map(|function| &function.inputs);
-    let inputs = inputs.filter(|input| input.is_required() || input.example.is_some());
-    let made_up = inputs.map(|input| Some((input.signature.name.clone(), make_up(input, sample, rows)?)));
-    let Some(inputs) = made_up.collect() else { return Ok(Ok(())) };
-    let options = StepOptions::default();
-    let request = Request {
-        delivery: Delivery::Stream,
-        inputs,
-        outputs: Vec::new(),
-        priority: None,
-        timeout: None,
-        options,
-    };
-    let about_manifest =
-        |error: Error| manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}"));
-    let plan = Plan::for_trial(version, &request, rows, steps).map_err(about_manifest)?;
-
-    let mut members = [(Box::new(Rollout::new(plan, 0, 0)), 0..rows)];
-    members[0].0.work(version).map_err(about_manifest)?;
-    loop {
-        if let Err(failure) = step::run(version, &mut members) {
-            return Ok(Err(Setback { stage: members[0].0.stage, failure }));
+    let Some(inputs) = make_up_all(manifest, sample, rows) else { return Ok(Ok(())) };
+    let mut trial =
+        Trial::begin(version, inputs, Course { rows, steps, seed: 0, returned: Returned::Nothing }).map_err(
+            |error| manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}")),
+        )?;
+    while trial.live_rows() > 0 {
+        if let Err(setback) = trial.advance() {
+            return Ok(Err(setback));
         }
-        let (rollout, live) = &mut members[0];
-        // Made-up values may well end a sequence, or stray out of range. That is no fault of the model's.
-        if rollout.finish_stage() || rollout.work(version).is_err() {
-            return Ok(Ok(()));
-        }
-        *live = 0..rollout.live.len();
     }
+    Ok(Ok(()))
+}
+
+fn make_up_all(manifest: &Manifest, sample: Sample, rows: usize) -> Option<Named> {
+    let inputs = manifest.inputs().filter(|input| input.is_required() || input.example.is_some());
+    inputs.map(|input| Some((input.signature.name.clone(), make_up(input, sample, rows)?))).collect()
 }
 
 /// `None` when a trial beyond the first would be too large to be worth it.

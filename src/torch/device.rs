@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::{env, fmt};
 
 use super::allocator::{self, POOL};
-use super::{Fault, cuda, shim};
+use super::{Fault, cuda, heap, shim};
 
 /// Left to the CUDA context, cuBLAS and AOTInductor's weights, which the allocator does not see.
 const DEFAULT_GPU_SHARE: f64 = 0.9;
@@ -155,6 +155,13 @@ impl Device {
         Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, shortfall_bytes: 0 }
     }
 
+    /// Lets the peak begin again from what is active now.
+    pub fn reset_peak(self) -> Result<(), Fault> {
+        let memory = &mut POOL.lock().memory;
+        memory.peak_bytes = memory.active_bytes;
+        self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_reset_peak(gpu.into()).check())
+    }
+
     /// Waits for queued work. After an error here a GPU is poisoned: nothing on it will work again.
     pub fn synchronize(self) -> Result<(), Fault> {
         self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_synchronize(gpu.into()).check())
@@ -163,8 +170,7 @@ impl Device {
     /// Returns cached blocks to the system. On a GPU this is a barrier, so it is not for the hot path.
     pub fn trim(self) {
         POOL.lock().shrink_to(0);
-        // SAFETY: `malloc_trim` has no preconditions.
-        unsafe { libc::malloc_trim(0) };
+        heap::trim();
         if let Some(Err(fault)) = self.gpu.map(|_| shim::stepserve_gpu_empty_cache().check()) {
             tracing::warn!(%fault, "cannot empty the GPU's cache");
         }

@@ -14,7 +14,8 @@ use torch_sys::C_tensor;
 use super::{Device, Fault, Format, cuda, file, shim};
 
 /// The autograd mode of a call. It lasts for that call alone, so it cannot leak or change threads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[repr(C)]
 pub enum Mode {
     Inference,
@@ -80,6 +81,15 @@ impl Program {
 
     /// Takes the inputs, since a program may write into them. The outputs are contiguous and have no graph.
     pub fn run(&self, mode: Mode, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
+        self.call(mode, false, inputs)
+    }
+
+    /// What serving never does: autograd is on, and the outputs keep their graph.
+    pub fn run_undetached(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
+        self.call(Mode::Grad, true, inputs)
+    }
+
+    fn call(&self, mode: Mode, keeps_graph: bool, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
         unsafe extern "C" fn collect(outputs: *mut c_void, tensor: *mut C_tensor) {
             // SAFETY: `outputs` is the vector below, and the shim gives up its new handle.
             unsafe { (*outputs.cast::<Vec<Tensor>>()).push(Tensor::from_ptr(tensor)) };
@@ -92,6 +102,7 @@ impl Program {
             shim::stepserve_run(
                 handle.0,
                 mode,
+                keeps_graph,
                 pointers.as_ptr(),
                 pointers.len(),
                 collect,

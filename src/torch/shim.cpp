@@ -3,6 +3,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
@@ -91,6 +92,32 @@ struct Program {
 // As in program.rs.
 enum class Mode : int { Inference, NoGrad, Grad };
 
+// As in training.rs.
+struct Training {
+  bool dropout;
+  bool batch_norm;
+};
+
+thread_local Training seen_training;
+
+// Goes by the arguments' names, so it covers every variant of dropout, recurrent layers and attention.
+std::unique_ptr<at::ObserverContext> note_training(const at::RecordFunction& call) {
+  const auto schema = call.operator_schema();
+  if (!schema) return nullptr;
+  const auto argument = [&](std::string_view name) {
+    const auto index = schema->argumentIndexWithName(name);
+    return index && static_cast<size_t>(*index) < call.inputs().size() ? call.inputs()[*index] : c10::IValue();
+  };
+  const auto is_set = [&](std::string_view name) {
+    const auto value = argument(name);
+    if (value.isTensor()) return value.toTensor().defined();
+    return value.isBool() ? value.toBool() : value.isDouble() && value.toDouble() > 0;
+  };
+  seen_training.dropout |= (is_set("train") && (is_set("p") || is_set("dropout"))) || is_set("dropout_p");
+  seen_training.batch_norm |= is_set("training") && is_set("running_mean");
+  return nullptr;
+}
+
 }  // namespace
 
 extern "C" {
@@ -130,8 +157,8 @@ char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) 
 
 void stepserve_unload(void* program) { delete static_cast<Program*>(program); }
 
-// Passes each output to `collect` as a new handle, detached and contiguous.
-char* stepserve_run(void* program, Mode mode, const at::Tensor* const* inputs, size_t count,
+// Passes each output to `collect` as a new handle, contiguous and, unless it `keeps_graph`, detached.
+char* stepserve_run(void* program, Mode mode, bool keeps_graph, const at::Tensor* const* inputs, size_t count,
                     void (*collect)(void*, at::Tensor*), void* collector) {
   return guarded([&] {
     // Both guards end with the call, and undo whatever the program did to this thread's modes.
@@ -139,10 +166,20 @@ char* stepserve_run(void* program, Mode mode, const at::Tensor* const* inputs, s
     c10::AutoGradMode grad(mode == Mode::Grad);
     for (auto& output : static_cast<Program*>(program)->run(copies(inputs, count))) {
       TORCH_CHECK(output.defined() && output.layout() == c10::kStrided, "expected the program to return dense tensors");
-      auto plain = output.requires_grad() ? output.detach() : std::move(output);
+      auto plain = output.requires_grad() && !keeps_graph ? output.detach() : std::move(output);
       collect(collector, new at::Tensor(plain.is_neg() ? plain.resolve_neg().contiguous() : plain.contiguous()));
     }
   });
+}
+
+uint64_t stepserve_watch_training() noexcept {
+  seen_training = {};
+  return at::addThreadLocalCallback(at::RecordFunctionCallback(note_training).needsInputs(true));
+}
+
+Training stepserve_end_watch(uint64_t watch) noexcept {
+  at::removeCallback(watch);
+  return seen_training;
 }
 
 char* stepserve_copy_each(const at::Tensor* const* targets, const at::Tensor* const* sources, size_t count) {
@@ -159,6 +196,10 @@ char* stepserve_gpu_synchronize(int gpu) {
 
 char* stepserve_gpu_empty_cache() {
   return guarded([] { at::accelerator::emptyCache(); });
+}
+
+char* stepserve_gpu_reset_peak(int gpu) {
+  return guarded([&] { at::accelerator::resetPeakStats(static_cast<c10::DeviceIndex>(gpu)); });
 }
 
 // Active, peak and reserved bytes, then the number of refused allocations.

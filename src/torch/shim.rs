@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use torch_sys::C_tensor;
 
-use super::{Fault, Mode};
+use super::{Fault, Mode, Training};
 
 /// Null, or a message from `malloc`.
 #[must_use]
@@ -42,11 +42,14 @@ unsafe extern "C" {
     pub fn stepserve_run(
         program: *mut c_void,
         mode: Mode,
+        keeps_graph: bool,
         inputs: *const *const C_tensor,
         count: usize,
         collect: unsafe extern "C" fn(*mut c_void, *mut C_tensor),
         collector: *mut c_void,
     ) -> Outcome;
+    pub safe fn stepserve_watch_training() -> u64;
+    pub safe fn stepserve_end_watch(watch: u64) -> Training;
     pub fn stepserve_copy_each(
         targets: *const *const C_tensor,
         sources: *const *const C_tensor,
@@ -56,6 +59,7 @@ unsafe extern "C" {
     pub safe fn stepserve_gpu_select(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_empty_cache() -> Outcome;
+    pub safe fn stepserve_gpu_reset_peak(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_memory(gpu: c_int, figures: &mut [i64; 4]) -> Outcome;
 }
 

@@ -35,6 +35,7 @@ pub(super) enum Order {
     Install(ExecutorId, Box<dyn Executor<Job = AnyJob>>),
     Retire(ExecutorId),
     Notice(ExecutorId, RequestKey),
+    Trim(Box<dyn FnOnce(Trimmed) + Send>),
     Stop(String),
 }
 
@@ -51,6 +52,14 @@ pub struct Settings {
     pub low_memory: bool,
     /// There are so few cores that compute threads and the front end take them from each other.
     pub crowded: bool,
+}
+
+/// Memory before and after a trim, in that order, and how long it held the worker.
+#[derive(Debug, Clone, Copy)]
+pub struct Trimmed {
+    pub reserved_bytes: [usize; 2],
+    pub resident_bytes: [usize; 2],
+    pub took: Duration,
 }
 
 pub struct Worker {
@@ -95,6 +104,11 @@ impl Worker {
     /// Fails every request, giving `reason`, and ends the thread once its current step is over.
     pub fn stop(&self, reason: &str) {
         self.order(Order::Stop(reason.to_owned()));
+    }
+
+    /// Gives cached memory back before the next step. A worker that stops first drops `done` uncalled.
+    pub fn trim(&self, done: impl FnOnce(Trimmed) + Send + 'static) {
+        self.order(Order::Trim(Box::new(done)));
     }
 
     pub fn is_running(&self) -> bool {

@@ -9,5 +9,5 @@ mod tests;
 mod thread;
 
 pub use executor::{Context, Executor, Fatal, Outlook};
-pub use handle::{Port, Settings, Worker};
+pub use handle::{Port, Settings, Trimmed, Worker};
 pub use intake::{Intake, Permit};

@@ -8,13 +8,15 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::executor::AnyJob;
-use super::handle::{ExecutorId, Mail, Order, Pulse, Settings};
+use super::handle::{ExecutorId, Mail, Order, Pulse, Settings, Trimmed};
 use super::{Context, Executor, Fatal};
 use crate::schedule::{Account, Room, Turns};
-use crate::torch::{Device, Row};
+use crate::torch::{Device, Row, resident_bytes};
 
 /// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
 const TRIM_AFTER: Duration = Duration::from_millis(50);
+/// Messages are freed once their clients have read them, which the worker does not hear of.
+const TRIM_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
 /// On a crowded machine, a step that costs less than this runs on one thread while there is traffic.
 /// OpenMP's threads spin between steps, which takes more from the front end than it gives the step.
@@ -126,6 +128,7 @@ impl Thread {
                         tenant.executor.notice(key, &mut self.context);
                     }
                 }
+                Order::Trim(done) => done(self.trim()),
                 Order::Stop(reason) => self.stop_reason = Some(reason),
             }
         }
@@ -184,14 +187,25 @@ impl Thread {
         outcome.map(|()| true)
     }
 
+    fn trim(&mut self) -> Trimmed {
+        let read = || (self.device.memory().reserved_bytes, resident_bytes());
+        let (before, began) = (read(), Instant::now());
+        self.device.trim();
+        let (took, after) = (began.elapsed(), read());
+        // Or the next step would be charged for it.
+        self.context.now = Instant::now();
+        Trimmed { reserved_bytes: [before.0, after.0], resident_bytes: [before.1, after.1], took }
+    }
+
     fn expect_idle(&mut self) {
         self.trim_at = self.settings.low_memory.then(|| self.context.now + TRIM_AFTER);
     }
 
     /// Waits for mail, but not past `wake`.
     fn sleep(&mut self, wake: Option<Instant>) -> Option<Mail> {
-        if self.trim_at.take_if(|due| *due <= self.context.now).is_some() {
+        if self.trim_at.is_some_and(|due| due <= self.context.now) {
             self.device.trim();
+            self.trim_at = Some(Instant::now() + TRIM_AGAIN_AFTER);
         }
         let mail = match wake.into_iter().chain(self.trim_at).min() {
             Some(deadline) => self.inbox.recv_deadline(deadline),
@@ -209,5 +223,6 @@ impl Drop for Thread {
         self.pulse.stopped.store(true, Ordering::Relaxed);
         // Dropping a job answers it.
         self.inbox.try_iter().for_each(drop);
+        self.orders.try_iter().for_each(drop);
     }
 }

@@ -1,0 +1,165 @@
+//! A loaded model and its samples, and the two things done with them: tracing results and timing steps.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use super::compare::Trace;
+use super::journal::Journal;
+use super::samples::Samples;
+use crate::api::Error;
+use crate::api::units::show_size;
+use crate::program::{Course, Failure, Named, Returned, Setback, Trial, Version};
+use crate::torch::{Device, Fault, Row};
+
+/// Enough for a fault to pass through the state, and too few for rounding to grow.
+pub const TRACED_STEPS: u64 = 3;
+
+const SETTLING_STEPS: usize = 2;
+const FEWEST_TIMED_STEPS: usize = 5;
+const MOST_TIMED_STEPS: usize = 200;
+
+/// Why a run did not complete.
+pub enum Stop {
+    /// The server would refuse these inputs.
+    Invalid(Error),
+    /// The program's results are not what the manifest says.
+    Mismatch(Error),
+    OutOfMemory {
+        limit_bytes: usize,
+    },
+    Raised {
+        fault: Fault,
+        needs_two_rows: bool,
+    },
+}
+
+impl fmt::Display for Stop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Invalid(error) | Self::Mismatch(error) => error.fmt(f),
+            Self::OutOfMemory { limit_bytes } => {
+                write!(f, "out of the {} of --memory", show_size(*limit_bytes))
+            }
+            Self::Raised { fault, .. } => fault.fmt(f),
+        }
+    }
+}
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Self::Raised { fault, needs_two_rows: false }
+    }
+}
+
+/// The seeds of a run.
+#[derive(Clone, Copy, Default)]
+pub struct Seeds {
+    /// Of the noise that the server supplies.
+    pub request: u64,
+    /// Of PyTorch's own generator, which a server leaves alone.
+    pub torch: i64,
+}
+
+pub struct Pace {
+    /// The median.
+    pub step: Duration,
+    /// Tensor bytes that each step leaves behind, apart from the sequence's state.
+    pub growth_bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Lab<'a> {
+    pub version: &'a Version,
+    pub samples: &'a Samples,
+    pub journal: &'a Journal,
+}
+
+impl<'a> Lab<'a> {
+    pub fn device(&self) -> Device {
+        self.version.site.device
+    }
+
+    /// `rows` are indexes of samples.
+    pub fn begin(
+        &self,
+        rows: &[usize],
+        steps: u64,
+        seed: u64,
+        returned: Returned,
+    ) -> Result<Trial<'a>, Stop> {
+        let course = Course { rows: rows.len(), steps, seed, returned };
+        Trial::begin(self.version, self.samples.batch(rows), course).map_err(Stop::Invalid)
+    }
+
+    /// Runs whichever program is next, and returns a step's outputs.
+    pub fn advance(&self, trial: &mut Trial<'_>) -> Result<Option<Named>, Stop> {
+        let starting = trial.is_starting();
+        self.journal.pulse();
+        trial.advance().map_err(|setback| self.explain(setback))?;
+        if starting && trial.live_rows() == 0 {
+            let problem = "the start program's results are out of the bounds of the step's inputs";
+            return Err(Fault::new(problem).into());
+        }
+        (!starting).then(|| trial.take_outputs().map_err(Stop::Invalid)).transpose()
+    }
+
+    /// With the start program, if there is one.
+    pub fn first_step(&self) -> Result<Duration, Stop> {
+        let began = Instant::now();
+        let mut trial = self.begin(&[0], u64::MAX, 0, Returned::Usual)?;
+        while self.advance(&mut trial)?.is_none() {}
+        Ok(began.elapsed())
+    }
+
+    pub fn trace(&self, rows: &[usize], steps: u64, seeds: Seeds) -> Result<Trace, Stop> {
+        tch::manual_seed(seeds.torch);
+        let (mut trial, mut trace) =
+            (self.begin(rows, steps, seeds.request, Returned::Everything)?, Trace::default());
+        while trial.live_rows() > 0 {
+            trace.0.extend(self.advance(&mut trial)?);
+        }
+        Ok(trace)
+    }
+
+    /// Steps a batch for about as long as `budget`, beginning again whenever one of its rows ends.
+    pub fn pace(&self, rows: usize, budget: Duration) -> Result<Pace, Stop> {
+        let (indexes, began) = ((0..rows).collect::<Vec<_>>(), Instant::now());
+        let (mut times, mut kept_bytes) = (Vec::new(), Vec::new());
+        let enough = |steps: usize| match steps.saturating_sub(SETTLING_STEPS) {
+            ..FEWEST_TIMED_STEPS => false,
+            timed => timed >= MOST_TIMED_STEPS || began.elapsed() > budget,
+        };
+        while !enough(times.len()) {
+            let mut trial = self.begin(&indexes, u64::MAX, 0, Returned::Usual)?;
+            while trial.live_rows() == rows && !enough(times.len()) {
+                self.journal.pulse();
+                let began = Instant::now();
+                if self.advance(&mut trial)?.is_some() {
+                    times.push(began.elapsed());
+                    kept_bytes.push(self.device().memory().active_bytes.saturating_sub(Row::live_bytes()));
+                }
+            }
+        }
+        let (times, kept_bytes) = (&mut times[SETTLING_STEPS..], &kept_bytes[SETTLING_STEPS..]);
+        // A cache that is filled once shows in only one half.
+        let slope = |half: &[usize]| half[half.len() - 1].saturating_sub(half[0]).div_ceil(half.len() - 1);
+        let middle = times.len() / 2;
+        Ok(Pace {
+            step: *times.select_nth_unstable(middle).1,
+            growth_bytes: slope(&kept_bytes[..=middle]).min(slope(&kept_bytes[middle..])),
+        })
+    }
+
+    fn explain(&self, setback: Setback) -> Stop {
+        let needs_two_rows = setback.needs_two_rows();
+        match setback.failure {
+            Failure::Raised(fault) | Failure::Broken(fault) => Stop::Raised { fault, needs_two_rows },
+            Failure::Mismatch { line, problem } => {
+                Stop::Mismatch(self.version.manifest.error_at(line, problem))
+            }
+            Failure::OutOfMemory { .. } => {
+                Stop::OutOfMemory { limit_bytes: self.device().memory().limit_bytes }
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! A rollout run on the caller's thread, for a warm-up or an audit.
+//!
+//! It goes through the same plan, rollout and step as a client's request.
+
+use std::ops::Range;
+
+use super::plan::Plan;
+use super::rollout::Rollout;
+use super::spec::Function;
+use super::step::{self, Failure};
+use super::version::{Stage, Version};
+use crate::api::{Delivery, Request, Result, StepOptions, Tensor};
+use crate::torch::{Fault, Program};
+
+/// Values by name, each leading with the row axis.
+pub type Named = Vec<(String, Tensor)>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Returned {
+    Nothing,
+    /// What a client gets unless it names outputs.
+    Usual,
+    Everything,
+}
+
+#[derive(Clone, Copy)]
+pub struct Course {
+    pub rows: usize,
+    pub steps: u64,
+    pub seed: u64,
+    pub returned: Returned,
+}
+
+pub struct Setback {
+    pub(super) stage: Stage,
+    pub failure: Failure,
+}
+
+impl Setback {
+    pub(super) fn mentions(&self, words: &str) -> bool {
+        matches!(&self.failure, Failure::Raised(fault) if fault.full_text().contains(words))
+    }
+
+    /// Whether a package may have refused the batch for having one row, which `min_rows` cures.
+    pub fn needs_two_rows(&self) -> bool {
+        self.mentions("dim value is too small")
+    }
+}
+
+pub struct Trial<'a> {
+    version: &'a Version,
+    members: [(Box<Rollout>, Range<usize>); 1],
+}
+
+impl<'a> Trial<'a> {
+    pub fn begin(version: &'a Version, inputs: Named, course: Course) -> Result<Self> {
+        let named = version.manifest.step.outputs.iter().filter(|_| course.returned == Returned::Everything);
+        let request = Request {
+            delivery: Delivery::Stream,
+            inputs,
+            outputs: named.map(|output| output.signature.name.clone()).collect(),
+            priority: None,
+            timeout: None,
+            options: StepOptions::default(),
+        };
+        let mut plan = Plan::for_trial(version, &request, course.rows, course.steps)?;
+        plan.wanted.retain(|_| course.returned != Returned::Nothing);
+        let rollout = Box::new(Rollout::new(plan, 0, course.seed));
+        rollout.work(version)?;
+        Ok(Self { version, members: [(rollout, 0..course.rows)] })
+    }
+
+    /// Zero once it has ended.
+    pub fn live_rows(&self) -> usize {
+        self.members[0].1.len()
+    }
+
+    /// Whether the start program is what runs next.
+    pub fn is_starting(&self) -> bool {
+        self.members[0].0.stage == Stage::Start
+    }
+
+    /// The program that runs next, and its description.
+    pub fn function(&self) -> (&'a Program, &'a Function) {
+        self.version.function(self.members[0].0.stage)
+    }
+
+    /// New copies of what that program will be given.
+    pub fn arguments(&mut self) -> Result<Vec<tch::Tensor>, Fault> {
+        step::arguments(self.version, &mut self.members)
+    }
+
+    /// Runs the next program. A step's outputs must be taken before the next, if it returns any.
+    pub fn advance(&mut self) -> Result<(), Setback> {
+        let outcome = step::run(self.version, &mut self.members);
+        let (rollout, live) = &mut self.members[0];
+        outcome.map_err(|failure| Setback { stage: rollout.stage, failure })?;
+        // Made-up values may well end a sequence, or stray out of range. That is no fault of the model's.
+        let ended = rollout.finish_stage() || rollout.work(self.version).is_err();
+        *live = 0..if ended { 0 } else { rollout.live.len() };
+        Ok(())
+    }
+
+    pub fn take_outputs(&mut self) -> Result<Named> {
+        Ok(self.members[0].0.take_message(self.version, false)?.outputs)
+    }
+}

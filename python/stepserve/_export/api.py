@@ -1,4 +1,4 @@
-"""`stepserve.export`: describe, link, save, check, publish."""
+"""`stepserve.export`: describe, link, audit, save, check, publish."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .._options import ExportError, Input, Output, Start
+from .audit import Audit
 from .check import Checker
 from .devices import borrowed, choose_devices, on_device
 from .errors import explained, require_choice
@@ -68,11 +69,13 @@ def export(
         format: "aoti" compiles with AOTInductor, for this kind of machine, in a minute or so.
             "torchscript" traces in seconds.
         device: "cpu", "cuda", or both for a program each. Defaults to where the module is.
-        check: Whether to test that rows are independent and that the saved program equals the module.
+        check: Whether to test that rows are independent and that the saved program equals the module, and
+            to audit the module's use of autograd. The audit is logged, and noted in the manifest.
         tolerance: The relative error that the check allows. Defaults to 1e-3 for float32.
         max_batch: The most rows in one step. Defaults to 32, or to the largest of `batch_sizes`.
         batch_sizes: The only batch sizes that the program is given.
-        mode, advertise, max_wait, idle_timeout, stall_timeout, max_sequences, max_steps: Written to the
+        mode: The server's autograd mode. By default the server chooses, unless it would choose wrongly.
+        advertise, max_wait, idle_timeout, stall_timeout, max_sequences, max_steps: Written to the
             manifest as they are.
         ops: Libraries of custom operators, already loaded into this process. They are copied to `folder`.
 
@@ -120,11 +123,13 @@ def export(
         for library in ops:
             with explained("ops"):
                 shutil.copy(library, staging)
+        audit = Audit()
         files = {
-            stem: _save(program, staging, stem, FORMATS[format], devices, check, tolerance)
+            stem: _save(program, staging, stem, FORMATS[format], devices, audit if check else None, tolerance)
             for stem, program in programs.items()
         }
-        write_manifest(staging, settings, programs["model"], programs.get("start"), files)
+        settings["mode"] = audit.settle(mode)
+        write_manifest(staging, settings, programs["model"], programs.get("start"), files, audit.lines)
     return Path(folder)
 
 
@@ -150,21 +155,23 @@ def _save(
     stem: str,
     format: Format,
     devices: Sequence[torch.device],
-    check: bool,
+    audit: Audit | None,
     tolerance: float | None,
 ) -> str | dict[str, str]:
-    """Saves a program for each device, and returns the manifest's `program` key."""
+    """Saves a program for each device, and returns the manifest's `program` key. No audit means no check."""
     files = {}
     for device in devices:
         name = f"{stem}.{device.type}{format.suffix}" if len(devices) > 1 else f"{stem}{format.suffix}"
         placed = replace(program, flat=program.flat.around(on_device(program.flat.module, device)))
         checker = Checker(placed, device, tolerance)
-        if check:
+        if audit is not None:
             checker.check_module()
+            audit.examine_module(name, placed, device, checker)
         format.save(placed, device, folder / name)
-        if check:
+        if audit is not None:
             with explained("the saved program does not load"):
                 saved = format.load(folder / name)
             checker.check_saved(saved)
+            audit.examine_saved(saved, checker)
         files[device.type] = name
     return files if len(files) > 1 else files[devices[0].type]

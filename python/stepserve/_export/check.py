@@ -1,18 +1,31 @@
 """Checks that a module is fit to serve, and that its saved program gives the same results."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .._options import ExportError
-from .errors import explained
+from .devices import borrowed
+from .errors import explained, summary
 from .program import Program, Runner
 from .samples import Batch, free_dimensions, program_inputs, sample
 from .specs import InputSpec, dtype_name, is_free
 
+MODES = ("inference", "no_grad", "grad")
+"""In the order that the server tries them."""
+
 _CHAINED_STEPS = 3
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, torch.float64: 1e-6}
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Why a mode is unfit."""
+
+    ran: bool
+    text: str
 
 
 class Checker:
@@ -41,6 +54,28 @@ class Checker:
                         f"a row's result depends on the other rows of its batch: {difference}. "
                         "The server batches unrelated sequences, so keep rows apart or pass max_batch=1"
                     )
+
+    def try_modes(self, runner: Runner) -> dict[str, Setback]:
+        """The modes in which `runner` fails, or differs from the module as it is exported."""
+        eager, setbacks = self._program.flat, {}
+        batch = sample(self._program.inputs, self._program.batch_sizes[0])
+        with borrowed(eager), explained("forward failed"):
+            expected = self._run(eager, batch)
+        for mode in MODES:
+            try:
+                # Or a tensor that it stores under inference mode would upset every later run.
+                with borrowed(eager):
+                    actual = self._run(runner, batch, mode)
+            except Exception as error:
+                setbacks[mode] = Setback(ran=False, text=f"fails with {summary(error)}")
+                continue
+            if difference := self._difference(actual, expected):
+                setbacks[mode] = Setback(ran=True, text=f"differs from {self._export_mode}: {difference}")
+        return setbacks
+
+    @property
+    def _export_mode(self) -> str:
+        return "grad" if self._program.differentiates else "no_grad"
 
     def check_saved(self, saved: Runner) -> None:
         for case, first, steps in self._cases():
@@ -78,10 +113,12 @@ class Checker:
             for size, rows in {free.largest: small[0], free.other: small[-1]}.items():
                 yield f"a batch of {rows} with `{label}` at {size}", sample(inputs, rows, {label: size}), 1
 
-    def _run(self, runner: Runner, batch: Batch) -> Batch:
-        program = self._program
-        with torch.set_grad_enabled(program.differentiates):
-            values = runner(*program_inputs(program.inputs, batch, self._device))
+    def _run(self, runner: Runner, batch: Batch, mode: str | None = None) -> Batch:
+        program, mode = self._program, mode or self._export_mode
+        # Made outside the mode, as the server makes them.
+        inputs = program_inputs(program.inputs, batch, self._device)
+        with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "grad"):
+            values = runner(*inputs)
         return {
             spec.name: value.detach().movedim(spec.batch_axis, 0).to("cpu", copy=True)
             for spec, value in zip(program.outputs, values, strict=True)

@@ -23,7 +23,11 @@ def explained(failure: str, advice: str = "") -> Iterator[None]:
     except ExportError:
         raise
     except Exception as error:
-        lines = str(error).strip().splitlines() or [""]
-        # TorchScript puts its own traceback first and the cause last.
-        cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
-        raise ExportError(f"{failure}: {type(error).__name__}: {cause}\n{advice}".strip()) from error
+        raise ExportError(f"{failure}: {summary(error)}\n{advice}".strip()) from error
+
+
+def summary(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript puts its own traceback first and the cause last.
+    cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    return f"{type(error).__name__}: {cause}"

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,12 @@ Table = Mapping[str, object]
 
 
 def write_manifest(
-    folder: Path, settings: Table, step: Program, start: Program | None, files: Mapping[str, object]
+    folder: Path,
+    settings: Table,
+    step: Program,
+    start: Program | None,
+    files: Mapping[str, object],
+    comments: Sequence[str],
 ) -> None:
     """`files` holds the `program` key of the step, as "model", and of the start program, as "start"."""
     sections = [_table("", {"version": 1, "program": files["model"], **settings})]
@@ -27,6 +32,9 @@ def write_manifest(
     if start is not None:
         sections.append(_table("[start]", {"program": files["start"]}))
         sections += _tensor_tables(folder, "start.", start)
+    if comments:
+        # They may quote an exception, and TOML allows no control character in a comment.
+        sections.append("".join(f"# {''.join(filter(str.isprintable, line))}\n" for line in comments))
     (folder / MANIFEST).write_text("\n".join(sections), encoding="utf-8")
 
 

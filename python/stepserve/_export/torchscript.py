@@ -2,14 +2,18 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
+from .._options import ExportError
 from .errors import explained
 from .program import Program, Runner
 from .samples import program_inputs, sample
@@ -29,9 +33,15 @@ def save(program: Program, device: torch.device, path: Path) -> None:
             advice = 'A trace cannot record autograd.grad. Make the module scriptable, or pass format="aoti".'
             with explained("torch.jit.script failed", advice):
                 flat = flat.around(torch.jit.script(flat.module))
-        with explained("torch.jit.trace failed"):
-            inputs = program_inputs(program.inputs, batch, device)
-            torch.jit.trace(flat, inputs, check_trace=False).save(str(path))
+        with explained("torch.jit.trace failed"), _functions_inlined():
+            traced = torch.jit.trace(flat, program_inputs(program.inputs, batch, device), check_trace=False)
+            graph = traced.inlined_graph  # Its nodes are valid only while it is held.
+            if names := [call.pyname() for call in graph.findAllNodes("prim::PythonOp")]:
+                raise ExportError(
+                    f"a trace cannot save the Python code of `{names[0]}`. If that is an autograd.Function, "
+                    f'call it as {names[0]}.apply(...), not through an alias; or pass format="aoti"'
+                )
+            traced.save(str(path))
 
     # The tracer also warns wherever Python reads a size. The check varies sizes, but cannot try every value.
     for file, line in sorted(reads.places & {(warning.filename, warning.lineno) for warning in caught}):
@@ -53,6 +63,27 @@ def load(path: Path) -> Runner:
             return module(*tensors)
 
     return run
+
+
+@contextmanager
+def _functions_inlined() -> Iterator[None]:
+    """Traces the forward code of each custom Function. The tracer would record a call into Python."""
+    original = vars(Function)["apply"]
+
+    def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return original.__get__(None, cls)(*args, **kwargs)  # Another thread's call.
+        if cls.setup_context is not Function.setup_context:
+            return cls.forward(*args, **kwargs)
+        context = FunctionCtx()
+        vars(context)["needs_input_grad"] = (False,) * len(args)
+        return cls.forward(context, *args, **kwargs)
+
+    Function.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        Function.apply = original
 
 
 class _ValueReads(TorchFunctionMode):

@@ -1,0 +1,1 @@
+"""`stepserve check`, and the controls that give memory back."""

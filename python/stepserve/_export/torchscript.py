@@ -71,7 +71,7 @@ def _functions_inlined() -> Iterator[None]:
     original = vars(Function)["apply"]
 
     def apply(cls: type[Function], *args: Any, **kwargs: Any) -> Any:
-        if not torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return original.__get__(None, cls)(*args, **kwargs)  # Another thread's call.
         if cls.setup_context is not Function.setup_context:
             return cls.forward(*args, **kwargs)

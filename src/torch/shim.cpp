@@ -3,6 +3,7 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
@@ -13,18 +14,44 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <iostream>
 
 namespace {
 
+// In older releases a package that fails prints the cause to std::cerr, and the exception leaves it out.
+constexpr bool PACKAGES_PRINT_ERRORS = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 15;
+thread_local std::string printed;
+
+// Passes std::cerr on, and keeps the start of what each thread wrote.
+struct Listener final : std::streambuf {
+  std::streambuf* next = std::cerr.rdbuf();
+
+  std::streamsize xsputn(const char* text, std::streamsize length) override {
+    if (printed.size() < 4096) printed.append(text, length);
+    return next->sputn(text, length);
+  }
+
+  int overflow(int code) override {
+    const auto character = static_cast<char>(code);
+    return code == EOF || xsputn(&character, 1) == 1 ? traits_type::not_eof(code) : EOF;
+  }
+};
+
+const char* cause_of(const char* message) {
+  const auto at = printed.find("Error: ");
+  return at != printed.npos && strstr(message, "API call failed") ? &printed[at + strlen("Error: ")] : message;
+}
+
 template <typename Body>
 char* guarded(Body body) noexcept {
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
   try {
     body();
     return nullptr;
   } catch (const c10::Error& error) {
-    return strdup(error.what_without_backtrace());
+    return strdup(cause_of(error.what_without_backtrace()));
   } catch (const std::exception& error) {
-    return strdup(error.what());
+    return strdup(cause_of(error.what()));
   } catch (...) {
     return strdup("unknown C++ exception");
   }
@@ -91,6 +118,32 @@ struct Program {
 // As in program.rs.
 enum class Mode : int { Inference, NoGrad, Grad };
 
+// As in training.rs.
+struct Training {
+  bool dropout;
+  bool batch_norm;
+};
+
+thread_local Training seen_training;
+
+// Goes by the arguments' names, so it covers every variant of dropout, recurrent layers and attention.
+std::unique_ptr<at::ObserverContext> note_training(const at::RecordFunction& call) {
+  const auto schema = call.operator_schema();
+  if (!schema) return nullptr;
+  const auto argument = [&](std::string_view name) {
+    const auto index = schema->argumentIndexWithName(name);
+    return index && static_cast<size_t>(*index) < call.inputs().size() ? call.inputs()[*index] : c10::IValue();
+  };
+  const auto is_set = [&](std::string_view name) {
+    const auto value = argument(name);
+    if (value.isTensor()) return value.toTensor().defined();
+    return value.isBool() ? value.toBool() : value.isDouble() && value.toDouble() > 0;
+  };
+  seen_training.dropout |= (is_set("train") && (is_set("p") || is_set("dropout"))) || is_set("dropout_p");
+  seen_training.batch_norm |= is_set("training") && is_set("running_mean");
+  return nullptr;
+}
+
 }  // namespace
 
 extern "C" {
@@ -100,6 +153,7 @@ const char* stepserve_torch_version() { return TORCH_VERSION; }
 void stepserve_configure(void* (*acquire)(size_t), c10::DeleterFnPtr release) {
   // Never freed: tensors in static storage may outlive any destructor of ours.
   c10::SetCPUAllocator(new HostAllocator(acquire, release), 1);
+  if (PACKAGES_PRINT_ERRORS) std::cerr.rdbuf(new Listener);
   // With profiling on, TorchScript recompiles on the second call at each new shape, long after warm-up.
   torch::jit::getProfilingMode() = false;
 }
@@ -130,8 +184,8 @@ char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) 
 
 void stepserve_unload(void* program) { delete static_cast<Program*>(program); }
 
-// Passes each output to `collect` as a new handle, detached and contiguous.
-char* stepserve_run(void* program, Mode mode, const at::Tensor* const* inputs, size_t count,
+// Passes each output to `collect` as a new handle, contiguous and, unless it `keeps_graph`, detached.
+char* stepserve_run(void* program, Mode mode, bool keeps_graph, const at::Tensor* const* inputs, size_t count,
                     void (*collect)(void*, at::Tensor*), void* collector) {
   return guarded([&] {
     // Both guards end with the call, and undo whatever the program did to this thread's modes.
@@ -139,10 +193,20 @@ char* stepserve_run(void* program, Mode mode, const at::Tensor* const* inputs, s
     c10::AutoGradMode grad(mode == Mode::Grad);
     for (auto& output : static_cast<Program*>(program)->run(copies(inputs, count))) {
       TORCH_CHECK(output.defined() && output.layout() == c10::kStrided, "expected the program to return dense tensors");
-      auto plain = output.requires_grad() ? output.detach() : std::move(output);
+      auto plain = output.requires_grad() && !keeps_graph ? output.detach() : std::move(output);
       collect(collector, new at::Tensor(plain.is_neg() ? plain.resolve_neg().contiguous() : plain.contiguous()));
     }
   });
+}
+
+uint64_t stepserve_watch_training() noexcept {
+  seen_training = {};
+  return at::addThreadLocalCallback(at::RecordFunctionCallback(note_training).needsInputs(true));
+}
+
+Training stepserve_end_watch(uint64_t watch) noexcept {
+  at::removeCallback(watch);
+  return seen_training;
 }
 
 char* stepserve_copy_each(const at::Tensor* const* targets, const at::Tensor* const* sources, size_t count) {
@@ -159,6 +223,10 @@ char* stepserve_gpu_synchronize(int gpu) {
 
 char* stepserve_gpu_empty_cache() {
   return guarded([] { at::accelerator::emptyCache(); });
+}
+
+char* stepserve_gpu_reset_peak(int gpu) {
+  return guarded([&] { at::accelerator::resetPeakStats(static_cast<c10::DeviceIndex>(gpu)); });
 }
 
 // Active, peak and reserved bytes, then the number of refused allocations.

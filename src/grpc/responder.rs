@@ -6,7 +6,7 @@ use std::task::{self, Poll};
 
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::metadata::{MetadataMap, MetadataValue};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::admin::Admin;
 use super::call::Call;
@@ -58,8 +58,13 @@ impl Responder {
         Ok(responses.map_ok(AnyResponse::Generate).boxed())
     }
 
-    /// Whether a failure means that nobody is there, as opposed to a server's answer.
+    /// Whether a failure means that the server has gone or is going, and says nothing of the request.
     pub async fn is_gone(&self, failure: &Status) -> bool {
+        let is_leaving = ["the server is draining", "the server is shutting down"]
+            .map(|words| failure.message().contains(words));
+        if matches!(failure.code(), Code::Unavailable | Code::Aborted) && is_leaving.contains(&true) {
+            return true;
+        }
         // Only a status that the transport made has a source.
         let is_ours = |status: &Status| std::error::Error::source(status).is_some();
         let Self::Remote(client) = self else { return false };

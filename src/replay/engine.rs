@@ -23,6 +23,7 @@ use super::summary::ServerSample;
 use super::{Ending, Finished, Tolerance};
 use crate::api::{Error, Result};
 use crate::grpc::Responder;
+use crate::grpc::client::Code;
 
 const CONCURRENCY: usize = 64;
 /// An open loop has no limit but the streams that a connection carries.
@@ -203,7 +204,6 @@ impl<'a> Engine<'a> {
         if self.flying.len() >= self.concurrency.map_or(usual, usize::from)
             || self.flying_bytes >= FLYING_BYTES
             || self.waiting_bytes >= WAITING_BYTES
-            || self.output.as_ref().is_some_and(Writing::is_backed_up)
         {
             return false;
         }
@@ -258,8 +258,11 @@ impl<'a> Engine<'a> {
                 self.differences.truncate(DIFFERENCES_SHOWN);
             }
         }
-        match &mut self.output {
+        match &self.output {
             _ if played.is_lost => Err(format!("the server has gone: {}", played.status.message())),
+            _ if played.job.is_repeat && played.status.code() == Code::Unavailable => {
+                Err(format!("cannot run {} again: {}", played.job.title(), played.status.message()))
+            }
             Some(output) if !played.job.is_repeat => output.put(ticket.place, played).await,
             _ => Ok(()),
         }

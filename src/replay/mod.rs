@@ -82,6 +82,7 @@ pub fn prepare(settings: Settings) -> Result<Prepared> {
 impl Prepared {
     pub async fn play(self, responder: &Responder) -> Result<Finished> {
         let Self { settings, plan, output, resumption } = self;
+        wait_for_models(responder).await;
         let catalog = Arc::new(Catalog::fetch(responder, settings.name).await);
         let (earlier, earlier_faults) = (resumption.results, resumption.faults);
         if earlier > 0 {
@@ -91,5 +92,16 @@ impl Prepared {
         let output = output.map(Output::start).transpose()?;
         let finished = Engine::run(responder, feed, output, settings.pace, settings.tolerance).await?;
         Ok(Finished { earlier_faults, ..finished })
+    }
+}
+
+/// A server listens before it has loaded its models, and would turn the whole file away meanwhile.
+async fn wait_for_models(responder: &Responder) {
+    let is_loading = async || responder.status().await.is_ok_and(|status| status.state == "loading");
+    if is_loading().await {
+        eprintln!("waiting for the server to load its models");
+        while is_loading().await {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
     }
 }

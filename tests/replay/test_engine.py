@@ -1,5 +1,6 @@
 """How requests are sent: their pace, their number in flight, their model, and the memory that it takes."""
 
+import contextlib
 import os
 import pty
 import time
@@ -7,14 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from harness import Server, environment
+from harness import PATIENCE, Server, environment
 from server.calls import f32
 from server.folders import write_model
+from server.gate import Gate
 from server.programs import Counter, Echo
 from server.wire import Wire, request
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from replay.runs import line, read_lines, refusal, replay, replaying, write_lines
+from replay.runs import exchanges, line, read_lines, refusal, replay, replaying, write_lines
 from replay.traffic import ENDLESS, ENGINE
 
 
@@ -130,6 +132,20 @@ def test_a_server_with_nothing_but_infer_can_be_verified_against_stepserve(serve
     assert (summary["failed"], summary["mismatched"]) == (0, 1) and "request 2" in summary["notices"][0]
 
 
+def test_a_replay_waits_for_a_server_that_is_still_loading(tmp_path):
+    gate = Gate(tmp_path)
+    ticket = {"name": "ticket", "datatype": "INT64", "shape": [1], "data": [5]}
+    path = write_lines(tmp_path / "in.jsonl", [{"inputs": [ticket]}])
+    with contextlib.ExitStack() as running:
+        with gate.held(0), gate.held(1):
+            server = running.enter_context(
+                Server(gate.write_model(tmp_path / "gate"), args=ENGINE, wait=False)
+            )
+            process = running.enter_context(replaying(path, "--target", server.target))
+            assert "waiting for the server" in process.stderr.readline()
+        assert process.wait(PATIENCE) == 0 and 5 in gate.journal()
+
+
 def test_a_terminal_gets_a_progress_bar(server, tmp_path):
     path = write_lines(tmp_path / "in.jsonl", [adding(timestamp=time) for time in (0, 3_600_000)])
     screen, terminal = pty.openpty()
@@ -170,5 +186,7 @@ def test_a_recording_ten_times_larger_replays_in_the_same_memory(tmp_path):
         args = ["--speed", "max", "--verify", "--output", tmp_path / f"{count}.out.mcap"]
         peaks.append(peak_bytes(path, "--model", echo.parent, *ENGINE, *args))
         sizes.append(path.stat().st_size)
+    results = exchanges(tmp_path / "3000.out.mcap")
+    assert [result.request.number for result in results] == list(range(1, 3002))
     assert sizes[1] > 9 * sizes[0] and sizes[1] > 60 << 20
     assert peaks[1] - peaks[0] < 12 << 20, peaks

@@ -88,14 +88,15 @@ def test_mcap_results_resume_after_a_kill_and_then_serve_as_a_recording(job, ser
     assert read_lines(tmp_path / "again.jsonl") == whole
 
 
-def test_requests_that_a_dead_server_never_answered_are_left_for_resume(job, models, fast, whole, tmp_path):
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGTERM])
+def test_what_a_departing_server_did_not_serve_is_left_for_resume(job, models, fast, whole, tmp_path, end):
     path = tmp_path / "results.jsonl"
     with (
         Server(models, args=ENGINE) as doomed,
         replaying(job, "--target", doomed.target, "--speed", 2, "--output", path) as process,
     ):
         wait_for_result(path, "r10")
-        doomed.process.kill()
+        doomed.process.send_signal(end)
         assert "the server has gone" in process.communicate(timeout=PATIENCE)[1] and process.returncode == 1
     replay(*fast, "--output", path, "--resume")
     assert read_lines(path) == whole

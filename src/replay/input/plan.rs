@@ -90,11 +90,13 @@ impl Plan {
         })
     }
 
-    /// Counts a text file's lines in the background, so that jobs can say how far through it they are.
+    /// Counts a text file's lines, so that jobs can say how far through it they are. A large one is not waited for.
     pub fn measure(&self) {
         if let Source::Text(_, total) = &self.source {
             let (file, total) = (self.file.clone(), total.clone());
-            _ = std::thread::Builder::new().spawn(move || count_lines(&file).map(|lines| total.set(lines)));
+            let is_small = file.metadata().is_ok_and(|found| found.len() < 1 << 20);
+            let count = move || _ = count_lines(&file).map(|lines| total.set(lines));
+            if is_small { count() } else { _ = std::thread::Builder::new().spawn(count) }
         }
     }
 

@@ -52,9 +52,13 @@ impl Lines {
 }
 
 impl Format for Lines {
-    fn write(&mut self, played: Played) -> io::Result<()> {
+    fn render(&self, played: Played) -> io::Result<Vec<u8>> {
         let line = line(&played).map_err(|error| io::Error::other(error.about(played.job.title())))?;
-        serde_json::to_writer(&mut self.0, &line)?;
+        Ok(serde_json::to_vec(&line)?)
+    }
+
+    fn write(&mut self, rendered: &[u8]) -> io::Result<()> {
+        self.0.write_all(rendered)?;
         self.0.write_all(b"\n")
     }
 

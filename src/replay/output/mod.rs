@@ -1,9 +1,9 @@
 //! `--output`: results in the order of their requests, so that whatever a crash leaves is a clean beginning.
 
 mod lines;
+mod order;
 mod recorded;
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,13 +12,12 @@ use std::thread::JoinHandle;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use self::order::Order;
 use super::play::Played;
 use crate::api::{Error, Result, invalid};
 
-/// Of results that wait for an earlier request. Past it, no more are sent.
-const EARLY_BYTES: usize = 64 << 20;
 /// Of results that wait for the disk.
-const QUEUE_BYTES: usize = 4 << 20;
+const QUEUE_BYTES: usize = 2 << 20;
 
 /// A result that the file already holds.
 pub struct Earlier {
@@ -29,7 +28,9 @@ pub struct Earlier {
 }
 
 trait Format: Send {
-    fn write(&mut self, played: Played) -> io::Result<()>;
+    /// Whatever `write` needs, as bytes that can wait on disk.
+    fn render(&self, played: Played) -> io::Result<Vec<u8>>;
+    fn write(&mut self, rendered: &[u8]) -> io::Result<()>;
     fn flush(&mut self) -> io::Result<()>;
     fn finish(self: Box<Self>, is_complete: bool) -> io::Result<()>;
 }
@@ -59,10 +60,17 @@ impl Output {
 
     pub fn start(self) -> Result<Writing> {
         let Self { path, mut format } = self;
-        let (sender, mut receiver) = mpsc::unbounded_channel::<(Played, OwnedSemaphorePermit)>();
+        let (sender, mut receiver) = mpsc::unbounded_channel::<Parcel>();
+        // Beside the output, since the temporary folder may be in memory.
+        let folder = path
+            .canonicalize()
+            .ok()
+            .filter(|path| path.is_file())
+            .and_then(|path| Some(path.parent()?.to_owned()));
+        let mut order = Order::new(folder.unwrap_or_else(std::env::temp_dir));
         let write_all = move || {
-            while let Some((played, _room)) = receiver.blocking_recv() {
-                format.write(played)?;
+            while let Some((place, played, _room)) = receiver.blocking_recv() {
+                order.put(place, format.render(played)?, |rendered| format.write(rendered))?;
                 if receiver.is_empty() {
                     format.flush()?;
                 }
@@ -73,9 +81,6 @@ impl Output {
         Ok(Writing {
             thread: thread.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?,
             room: Arc::new(Semaphore::new(QUEUE_BYTES)),
-            early: BTreeMap::new(),
-            early_bytes: 0,
-            next_place: 0,
             sender,
             path,
         })
@@ -96,34 +101,25 @@ fn unwritable(error: io::Error) -> Error {
     invalid!("cannot write to it: {error}")
 }
 
+/// A result with its place, and its share of the queue.
+type Parcel = (u64, Played, OwnedSemaphorePermit);
+
 pub struct Writing {
     path: PathBuf,
     thread: JoinHandle<io::Result<Box<dyn Format>>>,
-    sender: mpsc::UnboundedSender<(Played, OwnedSemaphorePermit)>,
+    sender: mpsc::UnboundedSender<Parcel>,
     room: Arc<Semaphore>,
-    early: BTreeMap<u64, (usize, Played)>,
-    early_bytes: usize,
-    next_place: u64,
 }
 
 impl Writing {
-    pub fn is_backed_up(&self) -> bool {
-        self.early_bytes >= EARLY_BYTES
-    }
-
     /// Places count from 0. If it fails, [`Self::finish`] says why.
-    pub async fn put(&mut self, place: u64, played: Played) -> Result<(), String> {
+    pub async fn put(&self, place: u64, played: Played) -> Result<(), String> {
         let responses = played.responses.iter().map(|(_, response)| 1024 + response.encoded_len());
         let bytes = played.job.bytes() + responses.sum::<usize>();
-        self.early_bytes += bytes;
-        self.early.insert(place, (bytes, played));
-        while let Some((bytes, played)) = self.early.remove(&self.next_place) {
-            self.early_bytes -= bytes;
-            self.next_place += 1;
-            let room = self.room.clone().acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).await;
-            self.sender.send((played, room.expect("it is never closed"))).map_err(|_| "the output failed")?;
-        }
-        Ok(())
+        let room = self.room.clone().acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).await;
+        self.sender
+            .send((place, played, room.expect("it is never closed")))
+            .map_err(|_| "the output failed".into())
     }
 
     pub fn finish(self, is_complete: bool) -> Result<(), String> {

@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use bytes::Bytes;
 use prost::Message;
 
 use super::{Earlier, Format, unwritable};
@@ -14,6 +15,26 @@ use crate::grpc::{AnyRequest, AnyResponse};
 use crate::recording::{Item, Label, Reader, Topic, Writer, is_recording, now_ns};
 use crate::replay::job::decode;
 use crate::replay::play::Played;
+
+/// A request's messages, while they wait for their turn.
+#[derive(Message)]
+struct Rendered {
+    #[prost(message, required, tag = "1")]
+    request: Timed,
+    #[prost(message, repeated, tag = "2")]
+    responses: Vec<Timed>,
+    #[prost(message, required, tag = "3")]
+    end: Timed,
+}
+
+#[derive(Message)]
+struct Timed {
+    /// Since the replay began.
+    #[prost(uint64, tag = "1")]
+    time_ns: u64,
+    #[prost(bytes = "bytes", tag = "2")]
+    data: Bytes,
+}
 
 pub struct Mcap {
     /// Until the first result, so that a replay that never began leaves nothing in the way of the next.
@@ -88,11 +109,7 @@ impl Mcap {
 }
 
 impl Format for Mcap {
-    fn write(&mut self, Played { job, outcome, responses, status, .. }: Played) -> io::Result<()> {
-        // A request that waited for its sequence was sent after later ones, but must not be filed after them.
-        let arrived_ns = self.latest_request_ns.max(self.began_ns + outcome.scheduled.as_nanos() as u64);
-        self.latest_request_ns = arrived_ns;
-        let time_ns = |time: Duration| arrived_ns + time.saturating_sub(outcome.scheduled).as_nanos() as u64;
+    fn render(&self, Played { job, outcome, responses, status, .. }: Played) -> io::Result<Vec<u8>> {
         let parameter = |name| match responses.last()? {
             (_, AnyResponse::Infer(response)) => response.integer(name),
             (_, AnyResponse::Generate(_)) => None,
@@ -112,13 +129,27 @@ impl Format for Mcap {
             seed: parameter("seed").filter(|_| job.seed.is_some()).or(job.seed),
             request: Some(job.request),
         };
-        let writer = self.writer()?;
-        writer.write(Topic::Requests, arrived_ns, &request.encode_to_vec())?;
-        for (time, response) in responses {
-            let response = RecordedResponse { number, response: Some(response) };
-            writer.write(Topic::Responses, time_ns(time), &response.encode_to_vec())?;
-        }
-        writer.write(Topic::Ends, time_ns(outcome.ended), &end.encode_to_vec())
+        let timed = |time: Duration, data| Timed { time_ns: time.as_nanos() as u64, data };
+        let responses = responses.into_iter().map(|(time, response)| {
+            timed(time, RecordedResponse { number, response: Some(response) }.encode_to_vec().into())
+        });
+        let rendered = Rendered {
+            request: timed(outcome.scheduled, request.encode_to_vec().into()),
+            responses: responses.collect(),
+            end: timed(outcome.ended, end.encode_to_vec().into()),
+        };
+        Ok(rendered.encode_to_vec())
+    }
+
+    fn write(&mut self, rendered: &[u8]) -> io::Result<()> {
+        let Rendered { request, responses, end } = Rendered::decode(rendered)?;
+        // A request that waited for its sequence was sent after later ones, but must not be filed after them.
+        self.latest_request_ns = self.latest_request_ns.max(self.began_ns + request.time_ns);
+        let (shift_ns, writer) = (self.latest_request_ns - request.time_ns, self.writer()?);
+        let mut write = |topic, Timed { time_ns, data }| writer.write(topic, shift_ns + time_ns, &data);
+        write(Topic::Requests, request)?;
+        responses.into_iter().try_for_each(|response| write(Topic::Responses, response))?;
+        write(Topic::Ends, end)
     }
 
     fn flush(&mut self) -> io::Result<()> {

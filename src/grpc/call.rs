@@ -8,11 +8,11 @@ use tokio::time::{Sleep, sleep};
 use tracing::Span;
 
 use super::decode::{self, Envelope};
-use super::encode;
 use super::proto::inference::{ModelInferRequest, ModelInferResponse};
 use super::tap::{Tap, Track};
 use super::text::TextCall;
 use super::trace::{self, Trace};
+use super::{classify, encode};
 use crate::api::{Delivery, Error, Event, Result, SequenceId, draw_seed, quoted};
 use crate::registry::Registry;
 use crate::worker::reply::Answers;
@@ -83,7 +83,8 @@ impl Call {
     }
 
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
-        let event = ready!(self.poll_worker(context));
+        let event = ready!(self.poll_worker(context))
+            .and_then(|message| classify::check(message, &self.envelope.classes));
         match &event {
             Ok(message) if message.last => trace::succeeded(&self.span),
             Ok(_) => {}

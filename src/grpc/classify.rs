@@ -2,10 +2,32 @@
 
 use std::cmp::Ordering;
 
-use crate::api::{Number, Tensor};
+use crate::api::{Error, Message, Number, Result, Tensor};
+
+/// Classes in one response. They are sorted and written on a thread that also answers probes.
+const MAX_CLASSES: usize = 100_000;
+
+/// Passes a message on unless `wanted`, the classes for each row by output, come to too many.
+pub fn check(message: Message, wanted: &[(String, usize)]) -> Result<Message> {
+    let count = |(name, top): &(String, usize)| {
+        let (_, tensor) = message.outputs.iter().find(|(output, _)| output == name)?;
+        let (rows, width) = rows_and_width(tensor);
+        Some(rows * width.min(*top))
+    };
+    match wanted.iter().filter_map(count).sum() {
+        0..=MAX_CLASSES => Ok(message),
+        total => Err(Error::TooLarge(format!(
+            "parameter `classification`: a response holds at most {MAX_CLASSES} classes, and this one would have {total}"
+        ))),
+    }
+}
+
+fn rows_and_width(tensor: &Tensor) -> (usize, usize) {
+    (tensor.shape()[0], tensor.shape()[1..].iter().product())
+}
 
 pub fn top_classes(tensor: &Tensor, top: usize) -> Tensor {
-    let (rows, width) = (tensor.shape()[0], tensor.shape()[1..].iter().product::<usize>());
+    let (rows, width) = rows_and_width(tensor);
     let top = top.min(width);
     // NaN ranks last, and ties go to the lower index.
     let order = |(a, left): &(usize, Number), (b, right): &(usize, Number)| -> Ordering {
@@ -13,12 +35,17 @@ pub fn top_classes(tensor: &Tensor, top: usize) -> Tensor {
     };
     let mut numbers = tensor.numbers();
     let classes = (0..rows).flat_map(|_| {
-        let mut row: Vec<_> = numbers.by_ref().take(width).enumerate().collect();
-        if top < width {
-            row.select_nth_unstable_by(top, order);
-            row.truncate(top);
+        // Pruned as it fills, so that a wide row is never held whole.
+        let mut row = Vec::new();
+        for candidate in numbers.by_ref().take(width).enumerate() {
+            row.push(candidate);
+            if row.len() > 2 * top + 1024 {
+                row.select_nth_unstable_by(top, order);
+                row.truncate(top);
+            }
         }
         row.sort_unstable_by(order);
+        row.truncate(top);
         row.into_iter().map(|(index, value)| match value {
             Number::Int(value) => format!("{value}:{index}"),
             Number::Float(value) => format!("{value:.6}:{index}"),

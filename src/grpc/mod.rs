@@ -5,6 +5,7 @@ mod authority;
 mod call;
 mod classify;
 pub mod client;
+mod codec;
 mod connection;
 mod credentials;
 mod decode;

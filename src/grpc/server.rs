@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, fs, io};
 
-use axum::http::header;
+use axum::http::{Request, header};
 use futures_util::stream::{BoxStream, StreamExt, TryStreamExt};
 use tokio::net::{TcpListener, UnixListener};
+use tokio::time::{Instant, timeout_at};
 use tokio_stream::wrappers::{TcpListenerStream, UnixListenerStream};
 use tonic::Status;
+use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::transport::Server;
@@ -26,11 +28,13 @@ use super::inference::Inference;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use super::proto::v1::admin_service_server::AdminServiceServer;
 use super::proto::v1::generation_service_server::GenerationServiceServer;
+use super::stream::parse_timeout;
 use super::text::Generator;
 use super::{Credentials, gate, proto, status};
 use crate::recording::Recorder;
 use crate::registry::Registry;
 
+const TIMER_TICK: Duration = Duration::from_millis(1);
 const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
 /// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -138,12 +142,20 @@ pub async fn serve(
     let (limit, credentials) = (options.max_message_bytes, options.credentials.clone());
     let connections = listener.connections(credentials.clone());
     let routes = routes(registry, options).prepare();
-    let service = tower::service_fn(move |call| {
+    let service = tower::service_fn(move |call: Request<Body>| {
+        // tonic's own timer would answer `CANCELLED`. This one is set first, and so fires first.
+        let timeout =
+            call.headers().get("grpc-timeout").and_then(|value| parse_timeout(value.to_str().ok()?));
+        let deadline =
+            timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_sub(TIMER_TICK)));
         let admitted = gate::admit(&credentials, call).map(|call| routes.clone().oneshot(call));
         async move {
-            let response = match admitted {
-                Ok(answer) => answer.await?,
-                Err(refusal) => refusal.into_http(),
+            let response = match (admitted, deadline) {
+                (Ok(answer), None) => answer.await?,
+                (Ok(answer), Some(deadline)) => timeout_at(deadline, answer)
+                    .await
+                    .unwrap_or_else(|_| Ok(status::deadline_exceeded().into_http()))?,
+                (Err(refusal), _) => refusal.into_http(),
             };
             let status = Status::from_header_map(response.headers());
             let reworded = status.and_then(|status| status::reword(&status, limit));

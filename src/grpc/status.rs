@@ -23,7 +23,7 @@ impl From<Error> for Status {
     }
 }
 
-/// Rewords the statuses that tonic makes itself, where they hide the cause or differ from other gRPC servers'.
+/// Rewords tonic's own status for a message that is too large, which does not name the flag.
 pub fn reword(status: &Status, max_message_bytes: usize) -> Option<Status> {
     match status.code() {
         Code::OutOfRange | Code::ResourceExhausted if status.message().starts_with("Error") => {
@@ -33,9 +33,7 @@ pub fn reword(status: &Status, max_message_bytes: usize) -> Option<Status> {
                 status.message()
             )))
         }
-        Code::Cancelled if status.message() == tonic::TimeoutExpired(()).to_string() => {
-            Some(deadline_exceeded())
-        }
+
         _ => None,
     }
 }

@@ -59,6 +59,8 @@ impl Version {
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
         let manifest = manifest::read(manifest_path, folder, device.kind())?;
 
+        check_inputs_fit(&manifest, device.memory().limit_bytes)?;
+
         let refusals = device.memory().refusals;
         let refuse = |file: &FileRef, problem: String| {
             let too_large =
@@ -166,4 +168,19 @@ fn upload(device: Device, value: &Tensor) -> Result<Row, Fault> {
     let mut scatter = batch.scatter();
     scatter.copy(0, &mut row);
     scatter.finish().map(|()| row)
+}
+
+/// A warm-up makes its inputs in host memory, which the allocator's limit does not cover.
+fn check_inputs_fit(manifest: &Manifest, limit_bytes: usize) -> Result<()> {
+    for signature in manifest.inputs().map(|input| &input.signature) {
+        let bytes = signature.bytes_of(&signature.shape_near(1));
+        if bytes > limit_bytes {
+            let (name, size, limit) = (&signature.name, show_size(bytes), show_size(limit_bytes));
+            let problem = format!(
+                "one row of `{name}` takes {size}, and --memory is {limit}; check its `shape`, or raise the flag"
+            );
+            return Err(manifest.error_at(signature.line, problem));
+        }
+    }
+    Ok(())
 }

@@ -11,7 +11,8 @@ from torch import nn
 from server.calls import assert_names, assert_same, fails, infer
 from server.folders import write_model
 from server.gauges import batches_run, steady, wait_for_sequences
-from server.programs import Clock
+from server.programs import Clock, Echo
+from server.refusals import refusal
 from server.wire import Wire, request
 
 
@@ -76,3 +77,9 @@ def test_streams_that_nobody_reads_give_up_their_room_to_others(server, wire):
         wait_until(large_request_runs, "room for another request")
         for stream in unread:
             assert sum(bool(answer.error) for answer in stream.finish()) == 3
+
+
+def test_input_larger_than_the_memory_is_refused_before_a_warm_up_makes_one(tmp_path):
+    huge = Echo()
+    huge.tensors = Echo.tensors.replace("[-1], max_shape = [100000]", "[10_000_000_000]")
+    assert_names(refusal(write_model(tmp_path, huge), "--memory", "64MiB"), "x", "--memory", "shape")

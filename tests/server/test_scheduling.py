@@ -138,6 +138,12 @@ def test_cancelled_request_never_runs(server, wire, gate):
     wait_for_value(lambda: server.metric("stepserve_requests_waiting", model="gate"), 0, "waiting requests")
 
 
+def test_servers_own_timer_for_a_deadline_says_deadline_exceeded(wire, gate):
+    with gate.held(ticket := gate.ticket()):
+        calls = [wire.begin(gate.request(ticket), deadline=0.2 + number / 1000) for number in range(50)]
+        assert {call.code() for call in calls} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+
+
 def test_deadline_fires_during_a_long_step_and_no_further_step_runs(wire, gate):
     ticket = gate.ticket()
     with gate.held(ticket):

@@ -160,6 +160,29 @@ def test_classification_of_integers_has_no_decimals_and_no_more_classes_than_ele
     ]
 
 
+def test_classification_of_wide_rows_equals_a_sort_and_is_bounded(client):
+    x = normal(0, 2, 60_000)
+    best = [[int(text.split(":")[1]) for text in row] for row in classes(client, "echo", x, 5)]
+    assert best == np.argsort(-x)[:, :5].tolist()
+    with fails("RESOURCE_EXHAUSTED", "classification", 120_000):
+        classes(client, "echo", x, 10**9)
+
+
+@pytest.mark.parametrize("where", ["inputs", "outputs", "parameters", "strings"])
+def test_message_of_countless_tiny_parts_is_refused_before_it_is_decoded(wire, where):
+    message = request("echo")
+    tensor = message.inputs.add()
+    for number in range(70_000):
+        if where == "parameters":
+            tensor.parameters[str(number)].bool_param = True
+        elif where == "strings":
+            tensor.contents.bytes_contents.append(b"")
+        else:
+            getattr(message, where).add()
+    with fails("RESOURCE_EXHAUSTED", 65_536):
+        wire.infer(message)
+
+
 def test_classification_survives_nan(client):
     (row,) = classes(client, "echo", f32([[1, np.nan, 3, 2] * 20]), 80)
     assert [text.split(":")[0] for text in row if "nan" not in text.lower()] == (

@@ -137,7 +137,4 @@ class Connection:
             cause = message.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
             advice = "check that a server listens there, and that its TLS settings are the same"
             message = f"cannot connect to {self._route}: {advice} ({cause})"
-        elif (code, message) == ("CANCELLED", "Timeout expired"):
-            # What tonic answers when its timer for the deadline fires before ours.
-            code = "DEADLINE_EXCEEDED"
         return RequestError(code, message)

@@ -1,5 +1,6 @@
 """Fixtures that are slow to compile, kept under target/test-models by source and PyTorch version."""
 
+import fcntl
 import functools
 import hashlib
 import inspect
@@ -16,12 +17,14 @@ CACHE = ROOT / "target/test-models"
 def _cached(name, source, build):
     recipe = (source + torch.__version__ + torch.backends.cpu.get_cpu_capability()).encode()
     path = CACHE / f"{hashlib.sha256(recipe).hexdigest()[:16]}-{name}"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        # Renamed when whole, so that an interrupted build is never taken for a finished one.
-        partial = path.with_name(f"partial-{os.getpid()}-{name}")
-        build(partial)
-        partial.rename(path)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            # Renamed when whole, so that an interrupted build is never taken for a finished one.
+            partial = path.with_name(f"partial-{name}")
+            build(partial)
+            partial.rename(path)
     return path
 
 

@@ -55,8 +55,11 @@ def measure(rounds: int, seconds: float) -> Samples:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=3, help="of each measurement (default: %(default)s)")
+    # Many short rounds, since the cost of recording is less than the drift between two long ones.
+    parser.add_argument("--rounds", type=int, default=13, help="default: %(default)s")
+    parser.add_argument(
+        "--seconds", type=float, default=1.5, help="of each measurement (default: %(default)s)"
+    )
     options = parser.parse_args()
     if options.rounds < 1 or options.seconds <= 0:
         parser.error("--rounds and --seconds must be above 0")

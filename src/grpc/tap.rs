@@ -9,6 +9,9 @@ use super::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
 use super::{AnyRequest, AnyResponse};
 use crate::recording::{Recorder, Topic};
 
+/// The most that the field `seed` takes.
+const SEED_BYTES: usize = 11;
+
 /// Where one call's requests are recorded. The default is nowhere.
 #[derive(Default)]
 pub struct Tap {
@@ -33,7 +36,9 @@ impl Tap {
             message.lend(|request| {
                 let record =
                     RecordedRequest { number, stream: self.stream, seed: None, request: Some(request) };
-                (record.encode_to_vec(), record.request)
+                let mut data = Vec::with_capacity(record.encoded_len() + SEED_BYTES);
+                record.encode(&mut data).expect("a vector has room");
+                (data, record.request)
             })
         });
         Draft(Some((recorder.clone(), number, data)))
@@ -75,9 +80,7 @@ impl Draft {
         match data {
             Some(mut data) => {
                 // Protobuf reads two messages end to end as one.
-                let seed = RecordedRequest { seed, ..Default::default() };
-                data.reserve_exact(seed.encoded_len());
-                seed.encode(&mut data).expect("a vector has room");
+                RecordedRequest { seed, ..Default::default() }.encode(&mut data).expect("a vector has room");
                 recorder.push(Topic::Requests, data);
             }
             None => recorder.leave_out(Topic::Requests),

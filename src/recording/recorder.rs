@@ -17,8 +17,8 @@ use crate::telemetry::RecordingMetrics;
 
 /// The most that a crash loses.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
-/// This much in the queue is written at once.
-const EAGER_BYTES: usize = 1 << 20;
+/// This much is written at once, while it is still in the cache and too little to take a core for long.
+const EAGER_BYTES: usize = 128 << 10;
 /// What a message takes beyond its data, in the queue and in the file.
 const OVERHEAD_BYTES: usize = 48;
 /// How long a disk that has stopped answering may hold up the server's exit.

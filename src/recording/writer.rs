@@ -27,6 +27,8 @@ impl Writer {
             // Chunks leave an index in memory. Results have no rotation to bound it, so they go without.
             .use_chunks(!label.results)
             .chunk_size(Some(CHUNK_BYTES))
+            // A chunk has a checksum of its own.
+            .calculate_data_section_crc(label.results)
             .disable_seeking(true);
         let mut mcap =
             options.create(NoSeek::new(BufWriter::with_capacity(64 << 10, file))).map_err(cause)?;

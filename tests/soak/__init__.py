@@ -1,0 +1,1 @@
+"""The soak: `python tests/soak/main.py`. docs/limits.md describes it."""

@@ -1,0 +1,131 @@
+"""Holds a server at twice its capacity, among faults, and exits with 1 if it falters. See docs/limits.md."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import random
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+# As in tests/conftest.py: gRPC's fork handlers can hang a child.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.append(str(Path(__file__).resolve().parents[2] / "benches"))
+
+from harness import Server, wait_until
+from server.gauges import steady
+
+from soak.client import Books, Client, connect
+from soak.load import Load
+from soak.mischief import Mischief
+from soak.models import draw_cases, write_models
+from soak.verdict import Figures, conclude
+from soak.watch import Watch
+
+FULL_MINUTES = 30
+CLIENTS = (8, 24, 48)
+FLAGS = [
+    # One core steps, which leaves another for the front end and the clients.
+    *("--device", "cpu", "--threads", "1"),
+    # Only the tuned back end promises the same bits in any batch.
+    *("--backend", "tuned", "--kv-tokens", "1024"),
+    *("--memory", "32MiB", "--max-queue", "2MiB", "--admin", "--record-size", "16MiB"),
+]
+COUNTED_BY_SERVER = {
+    "batches out of memory": "stepserve_out_of_memory_total",
+    "preemptions": "stepserve_preemptions_total",
+    "expired sequences": "stepserve_sequences_expired_total",
+}
+
+
+def say(text):
+    print(text, file=sys.stderr, flush=True)
+
+
+async def overload(load, watch, figures):
+    """Finds the peak, offers twice that, and looks for the peak again in case the machine has sped up."""
+    seconds = figures.minutes * 60
+    trial_seconds = max(4, seconds / 60)
+
+    async def trial(clients):
+        rate = await load.closed(clients, trial_seconds)
+        say(f"{clients} clients: {rate:.1f} cases a second")
+        return rate, clients
+
+    peak, best_clients = max([await trial(clients) for clients in CLIENTS])
+    say(f"overload for {figures.minutes:g} minutes")
+    began, cpu_seconds = time.monotonic(), time.process_time()
+    figures.offered, figures.served = await load.open(2 * peak, seconds)
+    figures.generator_cores = (time.process_time() - cpu_seconds) / (time.monotonic() - began)
+    figures.middle_resident_bytes, figures.last_resident_bytes = (
+        watch.mean_resident_bytes(began + seconds * third / 3, began + seconds * (third + 1) / 3)
+        for third in (1, 2)
+    )
+    figures.peak = max(peak, (await trial(best_clients))[0])
+
+
+async def soak(server, watch, books, figures, seed):
+    cases, rng = draw_cases(seed), random.Random(seed)
+    async with connect(server.target) as channel:
+        client = Client(channel, books)
+        for case in cases:
+            await client.run_solo(case)
+        figures.baseline_bytes = steady(server.active_bytes)
+        load, stop = Load(client, cases, rng), asyncio.Event()
+        mischief = Mischief(server.target, channel, client, load, cases, rng)
+        work = asyncio.create_task(overload(load, watch, figures))
+        work.add_done_callback(lambda _: stop.set())
+        both = asyncio.gather(work, mischief.run(stop))
+        while not (await asyncio.wait([both], timeout=1))[0]:
+            if server.process.poll() is not None:
+                raise SystemExit(f"the server crashed, with the exit code {server.process.returncode}")
+        await both
+
+
+def take_stock(server, watch, figures):
+    """Once the clients have gone, and the sequences that they left have had time to expire."""
+
+    def left_over():
+        return int(server.metric("stepserve_sequences_active") + server.metric("stepserve_requests_waiting"))
+
+    # If it never settles, the table says so.
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not left_over() and server.active_bytes() == figures.baseline_bytes, "rest", 10)
+    figures.left_over, figures.active_bytes = left_over(), server.active_bytes()
+    figures.counted_ok = int(server.metric("stepserve_requests_total", outcome="ok"))
+    figures.recording = server.metric("stepserve_recording_active") == 1
+    figures.crashed = server.process.poll() is not None or "panicked" in server.log_text
+    figures.probes, figures.failed_probes = watch.probes, watch.failed_probes
+    figures.slowest_probe_seconds = watch.slowest_probe_seconds
+    figures.counts["recording files"] = watch.full_recordings
+    for what, metric in COUNTED_BY_SERVER.items():
+        figures.counts[what] = int(server.metric(metric))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=FULL_MINUTES, help="of overload (default: 30)")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.minutes < 0.1:
+        parser.error(f"--minutes: expected at least 0.1, got {options.minutes:g}")
+    warnings.filterwarnings("ignore", r".*torch\.jit\.\w+.* (is|are) deprecated")
+    books = Books()
+    figures = Figures(options.minutes, books.counts)
+    with tempfile.TemporaryDirectory(prefix="stepserve-soak-") as folder:
+        models, recordings = Path(folder, "models"), Path(folder, "recordings")
+        recordings.mkdir()
+        write_models(models)
+        with Server(models, args=[*FLAGS, "--record", recordings / "traffic.mcap"]) as server:
+            with Watch(server, recordings) as watch:
+                asyncio.run(soak(server, watch, books, figures, options.seed))
+            take_stock(server, watch, figures)
+    return conclude(figures, full_run=options.minutes >= FULL_MINUTES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""The soak's models, and a seeded pool of requests for them."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from server.folders import write_model
+from server.programs import Clock, Counter, Fragile
+from server.wire import request
+from text import calls, folders
+from torch import nn
+
+WIDTH = 128
+CASES_OF_EACH_KIND = 32
+
+
+class Stir(nn.Module):
+    """Heavy, and exact at any batch size: every value is a whole number below 2**24."""
+
+    tensors = """
+        input = [
+            { name = "key", dtype = "float32", shape = [128] },
+            { name = "grid", dtype = "float32", shape = [256, 128], feed = "stirred", init = "zeros" },
+        ]
+        output = [
+            { name = "stirred", dtype = "float32", shape = [256, 128], send = false },
+            { name = "digest", dtype = "float32", shape = [128] },
+        ]
+    """
+
+    def __init__(self, seed):
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        self.register_buffer("weight", torch.randint(16, (WIDTH, WIDTH), generator=generator).float())
+        self.register_buffer("bias", torch.randint(251, (256, WIDTH), generator=generator).float())
+
+    def forward(self, key, grid):
+        mixed = (grid + key[:, None]) @ self.weight + self.bias
+        stirred = mixed - (mixed / 251).floor() * 251
+        return stirred, stirred.sum(1)
+
+
+def write_models(folder):
+    write_model(folder / "rollouts", Stir(1), max_batch=32)
+    write_model(folder / "sequences", Stir(2), max_batch=32)
+    write_model(folder / "clock", Clock(), stall_timeout="1s")
+    write_model(folder / "counter", Counter(), max_batch=4, idle_timeout="2s")
+    write_model(folder / "fragile", Fragile(), max_batch=4)
+    llama = folders.random_model("llama", hidden_size=128, intermediate_size=384, num_hidden_layers=4)
+    llama.save_pretrained(folder / "llama")
+    folders.write_tokenizer(folder / "llama")
+
+
+@dataclass
+class Case:
+    """What one client wants. `kind` names the method of `Client` that asks for it."""
+
+    kind: str
+    requests: list
+    # Both are filled in by a run on the idle server: each request's responses, and the seconds they took.
+    solo: list | None = None
+    cost: float = 0
+
+
+def draw_cases(seed):
+    rng = random.Random(seed)
+
+    def stir(model, rows, steps, **parameters):
+        key = np.array(rng.choices(range(251), k=rows * WIDTH), np.float32).reshape(rows, WIDTH)
+        return request(model, {"key": key}, steps=steps, **parameters)
+
+    def rollout(**parameters):
+        return stir("rollouts", rng.randint(1, 4), rng.randint(12, 36), **parameters)
+
+    def text(stream):
+        # A few shared beginnings, so that the prefix cache has hits.
+        prompt = calls.some_ids(32, rng.randrange(4)) + calls.some_ids(rng.randint(32, 256), rng.random())
+        sampling = {"max_tokens": rng.randint(16, 48), "seed": rng.randrange(2**32), "ignore_eos": True}
+        message = request("llama", outputs=["token_ids"])
+
+        for tensor in calls.inputs(prompt, sampling, stream=stream, return_cumulative_logprob=True):
+            message.inputs.append(tensor._get_tensor())
+            message.raw_input_contents.append(tensor._get_content())
+        return message
+
+    def sequence():
+        return [
+            stir(
+                "sequences", 1, 8, expect_position=8 * turn, sequence_start=turn == 0, sequence_end=turn == 3
+            )
+            for turn in range(4)
+        ]
+
+    kinds = [
+        lambda: Case("unary", [rollout()]),
+        lambda: Case("unary", [text(False)]),
+        lambda: Case("stream", [rollout(chunk=6), text(True)]),
+        lambda: Case("sequence", sequence()),
+    ]
+    return [make() for make in kinds for _ in range(CASES_OF_EACH_KIND)]

@@ -46,7 +46,7 @@ class Load:
         rate = asyncio.create_task(self._served_rate(seconds))
         began = due = time.monotonic()
         running, sent = [], 0
-        while not rate.done():
+        while due < began + SETTLING_SECONDS + seconds:
             due += self._rng.expovariate(per_second)
             await asyncio.sleep(due - time.monotonic())
             async with self._arrivals:

@@ -28,6 +28,8 @@ from soak.watch import Watch
 
 FULL_MINUTES = 30
 CLIENTS = (8, 24, 48)
+# Above 2, so that it is still twice the peak if the second look finds a slightly higher one.
+OVERLOAD = 2.3
 FLAGS = [
     # One core steps, which leaves another for the front end and the clients.
     *("--device", "cpu", "--threads", "1"),
@@ -47,7 +49,7 @@ def say(text):
 
 
 async def overload(load, watch, figures):
-    """Finds the peak, offers twice that, and looks for the peak again in case the machine has sped up."""
+    """Finds the peak, overloads the server, and looks for the peak again in case the machine has sped up."""
     seconds = figures.minutes * 60
     trial_seconds = max(4, seconds / 60)
 
@@ -59,7 +61,7 @@ async def overload(load, watch, figures):
     peak, best_clients = max([await trial(clients) for clients in CLIENTS])
     say(f"overload for {figures.minutes:g} minutes")
     began, cpu_seconds = time.monotonic(), time.process_time()
-    figures.offered, figures.served = await load.open(2 * peak, seconds)
+    figures.offered, figures.served = await load.open(OVERLOAD * peak, seconds)
     figures.generator_cores = (time.process_time() - cpu_seconds) / (time.monotonic() - began)
     figures.middle_resident_bytes, figures.last_resident_bytes = (
         watch.mean_resident_bytes(began + seconds * third / 3, began + seconds * (third + 1) / 3)

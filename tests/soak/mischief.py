@@ -222,9 +222,8 @@ class Mischief:
         try:
             await self._client.stub.RepositoryModelLoad(message, timeout=PATIENCE)
         except grpc.aio.AioRpcError as error:
-            if "memory" not in error.details():
+            if "--memory" not in error.details():
                 raise
-            print("RELOAD", error.code(), error.details())
             self._books.note("reloads without room")
         else:
             self._books.note("reloads")

@@ -83,7 +83,7 @@ def rows(f):
             f"{answered:,} to {most_ok:,}",
             answered <= f.counted_ok <= most_ok,
         ),
-        of_peak("Cases offered a second, against the peak", f.offered, 1.9),
+        of_peak("Cases offered a second, against the peak", f.offered, 2),
         of_peak("Cases served a second, against the peak", f.served, 0.9),
         none(f"Failed probes, of {f.probes:,}", f.failed_probes),
         ("Slowest probe", f"{f.slowest_probe_seconds * 1e3:.0f} ms", "≤ 1 s", f.slowest_probe_seconds <= 1),

@@ -91,11 +91,8 @@ def compiled(host: Host) -> Path:
     model, example = Forecaster().eval().to(host.device), Forecaster.start(MAX_BATCH, host.device)
     with torch.no_grad():
         program = torch.export.export(model, example, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 2)
-        torch._inductor.aoti_compile_and_package(
-            program,
-            package_path=str(folder / "model.pt2"),
-            inductor_configs={"aot_inductor.check_lowerbound": False, "cpp.dynamic_threads": True},
-        )
+        # With PyTorch's defaults, as users' own packages are: it refuses one row, so the server must pad.
+        torch._inductor.aoti_compile_and_package(program, package_path=str(folder / "model.pt2"))
     return folder
 
 

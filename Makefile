@@ -67,9 +67,13 @@ test-gpu: build $(if $(PYTHON),,$(VENV)/.torch)
 	bundle=$$(python3 packaging/bundle.py $(BINARY) target/dist) && $(or $(PYTHON),$(PY)) "$$bundle" && \
 	  echo "Copy $$bundle to the CUDA host, and run it there with python."
 
+# The oldest PyTorch goes ahead of the venv's own for the tests that depend most on the release.
+OLDEST := $(firstword $(RELEASES))
 test-install: libtorch $(VENV)/.tests
 	$(PY) -m pytest tests/packages/slow_install.py
-	$(MAKE) test-gpu TORCH=$(firstword $(RELEASES)) PYTHON= LIBTORCH=
+	$(MAKE) test-gpu TORCH=$(OLDEST) PYTHON= LIBTORCH=
+	PYTHONPATH=$$(realpath target/torch-$(OLDEST)/libtorch/..) $(PY) -m pytest tests/python/test_export*.py \
+	  tests/server/test_program_formats.py tests/server/test_broken_programs.py
 	$(MAKE) build
 
 # .cargo/config.toml points cargo at this link. Cargo cannot see that a link has changed, hence the clean.

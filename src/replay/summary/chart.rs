@@ -47,10 +47,10 @@ impl Axis {
         Self::stepped(most, unit, 5, |most, step| (most / step).ceil() * step)
     }
 
-    /// Logarithmic when the shorter times would otherwise vanish.
-    pub fn for_times(least: f64, most: f64) -> Self {
+    /// Logarithmic when `typical` times would otherwise be squeezed against zero.
+    pub fn for_times(least: f64, typical: f64, most: f64) -> Self {
         let least = least.max(1e-6);
-        if most < 50.0 * least {
+        if most < 20.0 * typical.max(least) {
             return Self::linear(most, Unit::Seconds);
         }
         let (low, high) = (least.log10().floor() as i32, most.log10().ceil() as i32);
@@ -121,9 +121,14 @@ impl Chart {
         Self { width, x, y, marks: String::new() }
     }
 
-    /// Dots, which are the measurements, joined by a line.
+    /// Dots, which are the measurements, joined by a line except across a lull, where nothing was measured.
     pub fn dots(&mut self, class: &str, points: &[(f64, f64)]) {
-        self.line(class, points);
+        let mut gaps: Vec<_> = points.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
+        gaps.sort_by(f64::total_cmp);
+        let lull = gaps.get(gaps.len() / 4).map_or(0.0, |usual| 3.5 * usual);
+        for stretch in points.chunk_by(|left, right| right.0 - left.0 < lull) {
+            self.line(class, stretch);
+        }
         for &(x, y) in points {
             let (x, y) = self.pixel(x, y);
             self.marks += &format!(r#"<circle class="{class}" cx="{x:.1}" cy="{y:.1}" r="2.4"/>"#);

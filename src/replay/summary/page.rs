@@ -8,7 +8,8 @@ const STYLE: &str = include_str!("page.css");
 
 impl Summary {
     pub fn html(&self) -> String {
-        let (source, target) = (escaped(&self.run.source), escaped(&self.run.target));
+        let file_name = self.run.source.rsplit('/').next().unwrap_or_default();
+        let (source, target) = (escaped(file_name), escaped(&self.run.target));
         let pace = match self.run.speed {
             Some(1.0) => "scheduled at the recorded pace".into(),
             Some(speed) => format!("scheduled at {speed}× the recorded pace"),

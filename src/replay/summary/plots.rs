@@ -38,7 +38,8 @@ impl Summary {
 
     fn latency_axis(&self) -> Option<Axis> {
         let latency = &self.tally.latency;
-        (latency.count() > 0).then(|| Axis::for_times(latency.quantile(0.0), latency.quantile(1.0)))
+        let [least, typical, most] = [0.0, 0.25, 1.0].map(|quantile| latency.quantile(quantile));
+        (latency.count() > 0).then(|| Axis::for_times(least, typical, most))
     }
 
     fn latency(&self, spans: &[Span]) -> Option<String> {
@@ -152,7 +153,8 @@ impl Summary {
             .map(Into::into)
             .unzip();
         let mut chart = self.over_time(HALF, Axis::linear(most as f64, Unit::Bytes));
-        chart.dots("second", &reserved);
+        // Broad, or it would hide behind the active bytes, which often equal it.
+        chart.dots("second broad", &reserved);
         chart.dots("first", &active);
         for (time, sample) in samples {
             let [active, reserved] =

@@ -35,7 +35,7 @@ FLAGS = [
     *("--device", "cpu", "--threads", "1"),
     # Only the tuned back end promises the same bits in any batch.
     *("--backend", "tuned", "--kv-tokens", "1024"),
-    *("--memory", "32MiB", "--max-queue", "2MiB", "--admin", "--record-size", "16MiB"),
+    *("--memory", "32MiB", "--max-queue", "2MiB", "--admin", "--record-size", "4MiB"),
 ]
 COUNTED_BY_SERVER = {
     "batches out of memory": "stepserve_out_of_memory_total",

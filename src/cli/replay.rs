@@ -176,6 +176,11 @@ impl Replay {
             speed: self.speed.0.filter(|_| paced),
             verified: self.verify,
             elapsed,
+            stopped: match &ending {
+                Ending::Complete => None,
+                Ending::BadInput(error) => Some(error.to_string()),
+                Ending::Stopped(cause) => Some(cause.clone()),
+            },
             notices: differences.into_iter().chain(kept).collect(),
         });
         let figures = summary.json();

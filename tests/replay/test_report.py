@@ -105,3 +105,12 @@ def test_a_run_in_which_everything_fails_shows_no_latency(server, tmp_path):
     plots = Page(tmp_path / "page.html").plots()
     assert "Offered and served load" in plots
     assert "Latency over time" not in plots
+
+
+def test_a_run_that_stopped_early_is_not_shown_as_a_success(server, tmp_path):
+    jobs = write_lines(tmp_path / "jobs", [line("counter", "add", [1, 2]), {"nonsense": 1}])
+    summary = replay(jobs, "--target", server.target, "--report", tmp_path / "page.html", code=2)
+    texts = Page(tmp_path / "page.html").texts
+    assert "Stopped early" in texts
+    assert "line 2" in summary["stopped"]
+    assert any(summary["stopped"] in text for text in texts)

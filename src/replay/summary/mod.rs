@@ -60,6 +60,8 @@ pub struct Run {
     pub speed: Option<f64>,
     pub verified: bool,
     pub elapsed: Duration,
+    /// Why it ended before the file did.
+    pub stopped: Option<String>,
     /// Whatever else a reader of the summary must know, a sentence each.
     pub notices: Vec<String>,
 }

@@ -15,8 +15,9 @@ impl Summary {
             Some(speed) => format!("scheduled at {speed}× the recorded pace"),
             None => "as fast as the concurrency allowed".into(),
         };
-        let notices =
-            self.run.notices.iter().map(|notice| format!("<p class=\"notice\">{}</p>\n", escaped(notice)));
+        let stopped = self.run.stopped.as_ref().map(|cause| format!("The replay stopped early: {cause}"));
+        let notices = (stopped.iter().chain(&self.run.notices))
+            .map(|notice| format!("<p class=\"notice\">{}</p>\n", escaped(notice)));
         format!(
             r#"<!doctype html>
 <html lang="en">
@@ -56,6 +57,7 @@ impl Summary {
             .map(|(requests, how)| format!("{} {how}", count(*requests)));
         let (class, verdict) = match (self.passed(), self.run.verified) {
             (false, _) => ("bad", faults.collect::<Vec<_>>().join(", ")),
+            _ if self.run.stopped.is_some() => ("bad", "Stopped early".into()),
             _ if self.tally.requests == 0 => ("muted", "No requests".into()),
             (true, true) => ("good", "Matches the recording".into()),
             (true, false) => ("good", "No request failed".into()),

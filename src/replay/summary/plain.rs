@@ -68,6 +68,7 @@ impl Summary {
             "requests_per_second": self.requests_per_second(),
             "steps_per_second": self.per_second(tally.steps),
             "output_tokens_per_second": self.per_second(tally.output_tokens),
+            "stopped": run.stopped,
             "kept_pace": self.kept_pace,
             "errors": errors.collect::<Value>(),
             "notices": run.notices,

@@ -72,7 +72,11 @@ impl Examiner<'_> {
     }
 
     fn randomness(&self, has_state: bool) -> Finding {
-        let run = |torch| self.trace(has_state, &[0], TRACED_STEPS, Seeds { torch, request: 0 });
+        // In training mode, batch norm turns a lone row into a constant, in which dropout may not show.
+        let takes_pair = self.lab.version.manifest.max_batch > 1
+            && self.lab.trace(&[0, 1], TRACED_STEPS, Seeds::default()).is_ok();
+        let rows: &[usize] = if takes_pair { &[0, 1] } else { &[0] };
+        let run = |torch| self.trace(has_state, rows, TRACED_STEPS, Seeds { torch, request: 0 });
         let first = run(0)?;
         // Several, since a program that draws one of a few choices often draws the same.
         for seed in 1..=3 {

@@ -13,6 +13,8 @@ use super::journal::{Job, Journal, Note};
 pub const JOB_VARIABLE: &str = "STEPSERVE_CHECK_JOB";
 
 const POLL: Duration = Duration::from_millis(5);
+/// Linking libtorch from a cold disk is slow, and no fault of the model's.
+const START_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Outcome {
     pub notes: Vec<Note>,
@@ -62,7 +64,7 @@ pub fn run(job: &Job, patience: Duration) -> io::Result<Outcome> {
 /// `None` when it had to be killed.
 fn wait(child: &mut Child, journal: &Path, patience: Duration) -> io::Result<Option<ExitStatus>> {
     let (mut length, mut grew) = (0, Instant::now());
-    while grew.elapsed() < patience {
+    while grew.elapsed() < if length == 0 { patience.max(START_PATIENCE) } else { patience } {
         thread::sleep(POLL);
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));

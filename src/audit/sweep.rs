@@ -1,6 +1,7 @@
 //! Times ever larger batches, until memory, the program or patience runs out.
 
-use std::time::Duration;
+use std::fs;
+use std::time::{Duration, Instant};
 
 use super::journal::Note;
 use super::lab::{Lab, Stop};
@@ -11,6 +12,7 @@ const LARGEST_ROWS: usize = 1024;
 /// Beyond `max_batch`, nothing slower is tried: every stream in the batch would wait that long for each step.
 const SLOWEST_STEP: Duration = Duration::from_millis(250);
 const BUDGET: Duration = Duration::from_millis(100);
+const BUSY_SHARE: f64 = 0.1;
 
 pub fn run(lab: Lab<'_>) {
     let manifest = &lab.version.manifest;
@@ -21,18 +23,34 @@ pub fn run(lab: Lab<'_>) {
             format!("all figures are for {shapes}; to size for longer inputs, give them with --inputs");
         lab.journal.note(Note::Checked(Check::new("shapes", Status::Note, message)));
     }
+    let (began, waited) = (Instant::now(), time_without_a_core());
     let ended = sizes(manifest).into_iter().find_map(|rows| {
         lab.journal.doing(format!("stepping a batch of {rows}"), rows <= manifest.max_batch);
         match measure(lab, rows) {
             Ok(step) if step > SLOWEST_STEP && rows >= manifest.max_batch => {
-                Some(format!("larger batches would take over {SLOWEST_STEP:?} a step"))
+                Some(format!("larger ones would take over {} ms a step", SLOWEST_STEP.as_millis()))
             }
             Ok(_) => None,
             Err(stop @ Stop::OutOfMemory { .. }) => Some(format!("a batch of {rows} runs {stop}")),
             Err(stop) => Some(format!("a batch of {rows} fails: {stop}")),
         }
     });
-    lab.journal.note(Note::SweepEnded(ended.unwrap_or_else(|| "no larger batch was tried".into())));
+    lab.journal.note(Note::SweepEnded(ended.unwrap_or_else(|| "no larger one was tried".into())));
+    let share = time_without_a_core().saturating_sub(waited).div_duration_f64(began.elapsed());
+    if share > BUSY_SHARE {
+        let message = format!(
+            "the machine is busy: steps waited for a core {:.0}% of the time, so trust neither the times nor \
+             the suggested `max_batch`",
+            share * 100.0
+        );
+        lab.journal.note(Note::Checked(Check::new("timing", Status::Note, message)));
+    }
+}
+
+/// Of this thread so far. Zero where the kernel does not say.
+fn time_without_a_core() -> Duration {
+    let figures = fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    Duration::from_nanos(figures.split_whitespace().nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
 }
 
 fn sizes(manifest: &Manifest) -> Vec<usize> {

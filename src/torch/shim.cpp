@@ -129,10 +129,12 @@ thread_local Training seen_training;
 // Goes by the arguments' names, so it covers every variant of dropout, recurrent layers and attention.
 std::unique_ptr<at::ObserverContext> note_training(const at::RecordFunction& call) {
   const auto schema = call.operator_schema();
-  if (!schema) return nullptr;
+  if (!schema || schema->arguments().size() > call.inputs().size()) return nullptr;
+  // TorchScript passes its whole stack, with the operator's arguments on top.
+  const auto inputs = call.inputs().slice(call.inputs().size() - schema->arguments().size());
   const auto argument = [&](std::string_view name) {
     const auto index = schema->argumentIndexWithName(name);
-    return index && static_cast<size_t>(*index) < call.inputs().size() ? call.inputs()[*index] : c10::IValue();
+    return index ? inputs[*index] : c10::IValue();
   };
   const auto is_set = [&](std::string_view name) {
     const auto value = argument(name);

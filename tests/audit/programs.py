@@ -20,11 +20,12 @@ class Sound(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.mix = nn.Linear(WIDTH, WIDTH)
-        # Layers that would be defects in training mode.
-        self.norm, self.dropout = nn.BatchNorm1d(WIDTH), nn.Dropout()
+        self.norm = nn.BatchNorm1d(WIDTH)
 
     def forward(self, x, h):
-        return self.dropout(self.norm(self.mix(x + h))).tanh()
+        y = self.norm(self.mix(x + h))
+        # Inside a sum, so that dropout's arguments are not all that is on TorchScript's stack.
+        return (h.neg() + torch.dropout(y, 0.5, self.training)).tanh()
 
 
 class Descent(Sound):

@@ -114,11 +114,11 @@ def test_crash_and_hang_are_reported_and_the_other_modes_still_run(tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     model = write_model(tmp_path / "doomed", programs.Doomed())
-    done = run("check", model, "--json", "--timeout", "4s", *QUICK, env={"TMPDIR": scratch})
+    done = run("check", model, "--json", "--timeout", "2s", *QUICK, env={"TMPDIR": scratch})
     report = json.loads(done.stdout)
 
     assert "SIGSEGV" in report["modes"]["inference"]["error"]
-    assert "hung for 4s (--timeout) while running its first step" in report["modes"]["no_grad"]["error"]
+    assert "hung for 2s (--timeout) while running its first step" in report["modes"]["no_grad"]["error"]
     assert (report["mode"], report["batch_safe"]) == ("grad", True)
     # Left to `auto`, a server would crash too.
     assert (done.returncode, flagged(report)) == (1, {"mode": "error"})

@@ -4,10 +4,13 @@ import itertools
 import weakref
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node, node_creation_hook, saved_tensors_hooks
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import saved_tensors_hooks
 
 from .program import Program
 from .samples import program_inputs, sample
@@ -25,26 +28,35 @@ class FunctionUse:
 
 
 def custom_functions(program: Program, device: torch.device) -> dict[str, FunctionUse]:
-    """Those that autograd records when every floating-point input needs a gradient, by name."""
-    uses: dict[str, FunctionUse] = {}
-    weights = _weights(program)
+    """Those that a step calls when every floating-point input needs a gradient, by name."""
+    saved: dict[Any, Iterable[object]] = {}
+    save_for_backward = BackwardCFunction.save_for_backward
 
-    def note(node: Node) -> None:
-        if (function := getattr(node, "_forward_cls", None)) is not None:
-            use = uses.setdefault(f"{function.__module__}.{function.__qualname__}", FunctionUse())
-            use.calls += 1
-            use.saved_bytes += _bytes(getattr(node, "saved_tensors", ()), weights)
-            use.attribute_bytes += _bytes(vars(node).values(), weights)
+    def begin(context: Any) -> None:
+        saved[context] = ()
 
-    with torch.enable_grad(), node_creation_hook(note):
+    def save(context: Any, *tensors: Tensor) -> None:
+        saved[context] = tensors
+        save_for_backward(context, *tensors)
+
+    # Every call makes a `ctx` of this class, however its `apply` was reached.
+    with torch.enable_grad(), patch.multiple(BackwardCFunction, __init__=begin, save_for_backward=save):
         program.flat(*_inputs(program, device, [spec.name for spec in program.inputs]))
+
+    uses: dict[str, FunctionUse] = {}
+    for context, tensors in saved.items():
+        function = context._forward_cls
+        use = uses.setdefault(f"{function.__module__}.{function.__qualname__}", FunctionUse())
+        use.calls += 1
+        use.saved_bytes += _bytes(tensors, _weights(program))
+        use.attribute_bytes += _bytes(vars(context).values(), _weights(program))
     return uses
 
 
 def naive_growth(program: Program, device: torch.device) -> int:
     """The bytes that one step leaves in the graph of its fed-back outputs, if nothing detaches them."""
     saved: list[weakref.ref[Tensor]] = []
-    nodes: list[weakref.ref[Node]] = []
+    contexts: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def pack(tensor: Tensor) -> Tensor:
         # Only the graph holds the alias, so it lives exactly as long as the graph's need for it.
@@ -52,18 +64,18 @@ def naive_growth(program: Program, device: torch.device) -> int:
         saved.append(weakref.ref(alias))
         return alias
 
-    def note(node: Node) -> None:
-        if hasattr(node, "_forward_cls"):
-            nodes.append(weakref.ref(node))
-
     feeds = {spec.name: spec.feed for spec in program.inputs if spec.feed}
-    with torch.enable_grad(), saved_tensors_hooks(pack, lambda tensor: tensor), node_creation_hook(note):
+    with (
+        torch.enable_grad(),
+        saved_tensors_hooks(pack, lambda tensor: tensor),
+        patch.object(BackwardCFunction, "__init__", lambda context: contexts.add(context)),
+    ):
         inputs = _inputs(program, device, feeds)
         names = [spec.name for spec in program.outputs]
         fed = [x for name, x in zip(names, program.flat(*inputs), strict=True) if name in feeds.values()]
     # A loop passes the same tensor at every step for an input that is not fed back.
     held = [x for spec, x in zip(program.inputs, inputs, strict=True) if spec.name not in feeds]
-    attributes = [value for node in nodes if (live := node()) is not None for value in vars(live).values()]
+    attributes = [value for context in contexts for value in vars(context).values()]
     growth = _bytes([*(alias() for alias in saved), *attributes], [*_weights(program), *held])
     return growth if any(x.requires_grad for x in fed) else 0
 

@@ -8,14 +8,16 @@ const STYLE: &str = include_str!("page.css");
 
 impl Summary {
     pub fn html(&self) -> String {
-        let (source, target) = (escaped(&self.run.source), escaped(&self.run.target));
+        let file_name = self.run.source.rsplit('/').next().unwrap_or_default();
+        let (source, target) = (escaped(file_name), escaped(&self.run.target));
         let pace = match self.run.speed {
             Some(1.0) => "scheduled at the recorded pace".into(),
             Some(speed) => format!("scheduled at {speed}× the recorded pace"),
             None => "as fast as the concurrency allowed".into(),
         };
-        let notices =
-            self.run.notices.iter().map(|notice| format!("<p class=\"notice\">{}</p>\n", escaped(notice)));
+        let stopped = self.run.stopped.as_ref().map(|cause| format!("The replay stopped early: {cause}"));
+        let notices = (stopped.iter().chain(&self.run.notices))
+            .map(|notice| format!("<p class=\"notice\">{}</p>\n", escaped(notice)));
         format!(
             r#"<!doctype html>
 <html lang="en">
@@ -55,6 +57,7 @@ impl Summary {
             .map(|(requests, how)| format!("{} {how}", count(*requests)));
         let (class, verdict) = match (self.passed(), self.run.verified) {
             (false, _) => ("bad", faults.collect::<Vec<_>>().join(", ")),
+            _ if self.run.stopped.is_some() => ("bad", "Stopped early".into()),
             _ if self.tally.requests == 0 => ("muted", "No requests".into()),
             (true, true) => ("good", "Matches the recording".into()),
             (true, false) => ("good", "No request failed".into()),

@@ -56,7 +56,7 @@ def measure(rounds: int, seconds: float) -> Samples:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     # Many short rounds, since the cost of recording is less than the drift between two long ones.
-    parser.add_argument("--rounds", type=int, default=13, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=11, help="default: %(default)s")
     parser.add_argument(
         "--seconds", type=float, default=1.5, help="of each measurement (default: %(default)s)"
     )

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from harness import PATIENCE, Server, environment
+from mcap.writer import CompressionType, IndexType, Writer
 from server.calls import f32
 from server.folders import write_model
 from server.gate import Gate
@@ -17,7 +18,7 @@ from server.wire import Wire, request
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from replay.runs import exchanges, line, read_lines, refusal, replay, replaying, write_lines
-from replay.traffic import ENDLESS, ENGINE
+from replay.traffic import ENGINE
 
 
 def adding(**keys):
@@ -170,23 +171,47 @@ def peak_bytes(*args):
     return peak
 
 
+def write_long_recording(path, template, count):
+    """Copies of `template`'s second exchange, all within its first, a rollout that takes `count` steps."""
+    rollout, short = exchanges(template)
+    rollout.request.infer.parameters["steps"].int64_param = count
+    rollout.request.infer.parameters["every"].int64_param = count
+    rollout.responses[0].infer.raw_output_contents[0] = f32([count, 2 * count]).tobytes()
+    with path.open("wb") as file:
+        writer = Writer(file, compression=CompressionType.NONE, index_types=IndexType.NONE)
+        writer.start()
+        writer.add_metadata("stepserve", {"format_version": "1"})
+        requests, responses, ends = (
+            writer.register_channel(topic, "protobuf", 0) for topic in ("/requests", "/responses", "/ends")
+        )
+
+        def add(channel, message, number):
+            message.number = number
+            writer.add_message(channel, 0, message.SerializeToString(), 0)
+
+        add(requests, rollout.request, 1)
+        for number in range(2, count + 2):
+            add(requests, short.request, number)
+            add(responses, short.responses[0], number)
+            add(ends, short.end, number)
+        add(responses, rollout.responses[0], 1)
+        add(ends, rollout.end, 1)
+        writer.finish()
+    return path
+
+
 def test_a_recording_ten_times_larger_replays_in_the_same_memory(tmp_path):
-    """One rollout spans each recording, so no request can be read without looking to the end of the file."""
-    echo = write_model(tmp_path / "models/echo", Echo(), max_batch=32)
+    """The first request cannot be read without looking to the end of the file, and the others overtake it."""
+    write_model(tmp_path / "models/echo", Echo(), max_batch=32)
     write_model(tmp_path / "models/counter", Counter())
-    wide = line("echo", "x", [1] * 256)
-    peaks, sizes = [], []
+    in_process, template = ["--model", tmp_path / "models", *ENGINE], tmp_path / "template.mcap"
+    lines = [adding(parameters={"steps": 1}), line("echo", "x", [1] * 256)]
+    replay(write_lines(tmp_path / "in.jsonl", lines), *in_process, "--output", template)
+    peaks = []
     for count in (3000, 30_000):
-        path = tmp_path / f"{count}.mcap"
-        with Server(echo.parent, args=[*ENGINE, "--record", path]) as source, Wire(source) as wire:
-            long = wire.stream(request("counter", {"add": f32([[1, 1]])}, steps=ENDLESS, every=1000))
-            long.read()
-            replay(write_lines(tmp_path / "in.jsonl", [wide] * count), "--target", source.target)
-            long.cancel()
-        args = ["--speed", "max", "--verify", "--output", tmp_path / f"{count}.out.mcap"]
-        peaks.append(peak_bytes(path, "--model", echo.parent, *ENGINE, *args))
-        sizes.append(path.stat().st_size)
-    results = exchanges(tmp_path / "3000.out.mcap")
-    assert [result.request.number for result in results] == list(range(1, 3002))
-    assert sizes[1] > 9 * sizes[0] and sizes[1] > 60 << 20
+        path = write_long_recording(tmp_path / f"{count}.mcap", template, count)
+        output = tmp_path / f"{count}.out.mcap"
+        peaks.append(peak_bytes(path, *in_process, "--speed", "max", "--verify", "--output", output))
+    assert path.stat().st_size > 60 << 20 and output.stat().st_size > 60 << 20
     assert peaks[1] - peaks[0] < 12 << 20, peaks
+    assert [result.request.number for result in exchanges(tmp_path / "3000.out.mcap")] == list(range(1, 3002))

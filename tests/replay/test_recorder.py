@@ -98,10 +98,10 @@ def test_a_recording_cut_at_any_byte_replays_what_precedes_the_cut(models, serve
     data = path.read_bytes()
     first, last = data.index(b"sequence_start"), data.rindex(b"sequence_start")
     counts = []
-    for cut in np.linspace(first, last, 8, dtype=int):
+    for cut in np.linspace(first, last, 5, dtype=int):
         path.write_bytes(data[:cut])
         counts.append(replay(path, "--target", server.target, "--speed", "max", "--verify")["requests"])
-    assert counts[0] == 0 and counts[-1] == 199 and counts == sorted(counts) and len(set(counts)) > 3
+    assert counts[0] == 0 and counts[-1] == 199 and counts == sorted(counts) and len(set(counts)) == 5
 
 
 def test_a_disk_that_fills_stops_the_recording_loudly_and_not_the_serving(echo, tmp_path):

@@ -2,7 +2,8 @@
 # make build         target/release/stepserve
 # make test          every test
 # make lint          rustfmt, clippy, ruff and mypy
-# make bench         measure against the peers, and rewrite the tables in docs/performance.md
+# make bench         measure against the peers, and rewrite their tables in docs/
+# make soak          30 minutes of overload and faults, which rewrites the table in docs/limits.md
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
 # make test-gpu      one file in target/dist that tests the server on a CUDA host, run here first
 # make test-install  cargo install, pip install and the oldest PyTorch, which are too slow for `make test`
@@ -35,7 +36,7 @@ PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
-.PHONY: run build test lint bench dist test-gpu test-install libtorch
+.PHONY: run build test lint bench soak dist test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
 run: build $(VENV)/.examples
@@ -46,19 +47,21 @@ build: libtorch
 
 # One profile throughout, so that tch's C++ is compiled once.
 test: build $(VENV)/.tests
-	cargo test --release --locked
-	$(PY) -m pytest
+	$(CARGO) test $(CARGO_FLAGS)
+	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: libtorch $(VENV)/.tests
 	cargo fmt --check
-	cargo clippy --release --locked --all-targets -- -D warnings
+	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	$(PY) benches/steps.py
-	$(PY) benches/text.py
+	@status=0; for bench in steps text replay memory; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+
+soak: build $(VENV)/.tests
+	$(PY) tests/soak/main.py
 
 dist: build
 	python3 packaging/dist.py $(BINARY) target/dist --device $(DEVICE) --manifest $(MANIFEST)

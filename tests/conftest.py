@@ -7,6 +7,9 @@ import pytest
 # Servers are started while gRPC's threads run, and its fork handlers can hang the child.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+# Tests run side by side, and OpenMP's threads would spin on the cores that their partners need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 pytest.register_assert_rewrite("harness")
 
 

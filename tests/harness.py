@@ -36,7 +36,8 @@ def wait_until(condition, what, timeout=PATIENCE):
 
 def environment(extra=None):
     """Next to nothing, so that the binary cannot lean on the caller's library or Python paths."""
-    kept = {name: os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "TMPDIR") if name in os.environ}
+    names = ("CUDA_VISIBLE_DEVICES", "OMP_WAIT_POLICY", "TMPDIR")
+    kept = {name: os.environ[name] for name in names if name in os.environ}
     return {"PATH": os.defpath, **kept, **{name: str(value) for name, value in (extra or {}).items()}}
 
 

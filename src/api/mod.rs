@@ -13,5 +13,5 @@ pub use dtype::{DType, Number};
 pub(crate) use error::invalid;
 pub use error::{Error, Result, quoted, unknown_name};
 pub use model::{Advertise, ModelInfo, TensorInfo};
-pub use request::{Delivery, Event, Message, Request, SequenceId, StepOptions, draw_seed};
+pub use request::{Delivery, Event, Message, Request, SequenceId, Standing, StepOptions, draw_seed};
 pub use tensor::{Shape, Tensor, element_count};

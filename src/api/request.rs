@@ -74,6 +74,17 @@ pub struct Message {
     pub position: Option<u64>,
     pub seed: u64,
     pub last: bool,
+    /// In the last message of a client-driven sequence's request.
+    pub standing: Option<Standing>,
+}
+
+/// What a recording needs to know of a sequence, and the wire does not say.
+#[derive(Debug, Clone, Copy)]
+pub struct Standing {
+    /// Its position before the request.
+    pub origin: u64,
+    /// How long it now lives without another request. Zero if it has ended.
+    pub lifetime: Duration,
 }
 
 /// A request gets any number of messages and ends exactly once: with a `last` message, or an error.

@@ -17,6 +17,12 @@ const BATCH_ROWS: usize = DISTINCT_ROWS / 2;
 
 type Finding = Result<(Status, String), Stop>;
 
+enum Mixing {
+    None,
+    Found(String),
+    Unclear,
+}
+
 pub struct Examiner<'a> {
     pub lab: Lab<'a>,
     pub subject: &'a Subject,
@@ -145,7 +151,15 @@ impl Examiner<'_> {
             Err(stop @ (Stop::Raised { .. } | Stop::Mismatch(_))) => {
                 Some(format!("it cannot take a batch of {rows}: {stop}"))
             }
-            copies => copies.and_then(|_| self.mixing(rows, is_random, run))?,
+            copies => match copies.and_then(|_| self.mixing(rows, is_random, run))? {
+                Mixing::None => None,
+                Mixing::Found(problem) => Some(problem),
+                Mixing::Unclear => {
+                    let message =
+                        "its own random draws shift with its neighbours, which would hide any mixing of rows";
+                    return Ok((Status::Untested, message.into()));
+                }
+            },
         };
         self.lab.journal.note(Note::BatchSafe(problem.is_none()));
         Ok(match problem {
@@ -167,7 +181,7 @@ impl Examiner<'_> {
         rows: usize,
         is_random: bool,
         run: impl Fn(&[usize], u64, u64) -> Result<Trace, Stop>,
-    ) -> Result<Option<String>, Stop> {
+    ) -> Result<Mixing, Stop> {
         let batch: Vec<_> = (0..rows).collect();
         let together = run(&batch, TRACED_STEPS, 0)?;
         for place in [0, rows - 1] {
@@ -175,14 +189,26 @@ impl Examiner<'_> {
                 batch.iter().map(|&row| if row == place { row } else { row + rows }).collect();
             let (expected, moved) = (together.row(place), run(&others, TRACED_STEPS, 0)?.row(place));
             if let Some(difference) = moved.difference(&expected, Rounding::SameKernels) {
-                return Ok(Some(format!("it mixes rows: when only a row's neighbours change, {difference}")));
+                // A sampler such as `poisson` takes more draws for some values, which shifts all later ones.
+                let first_draws = |rows| run(rows, 1, 0).map(|trace| trace.row(0));
+                if is_random
+                    && (place > 0
+                        || first_draws(&others)?
+                            .difference(&first_draws(&batch)?, Rounding::SameKernels)
+                            .is_none())
+                {
+                    return Ok(Mixing::Unclear);
+                }
+                return Ok(Mixing::Found(format!(
+                    "it mixes rows: when only a row's neighbours change, {difference}"
+                )));
             }
             // A program's own draws fall on other rows in a batch of another size.
             if !is_random
                 && let Some(difference) =
                     run(&[place], 1, place as u64)?.difference(&expected, Rounding::OtherKernels)
             {
-                return Ok(Some(format!("it mixes rows: when a row runs alone, {difference}")));
+                return Ok(Mixing::Found(format!("it mixes rows: when a row runs alone, {difference}")));
             }
         }
         match together.all_nan() {
@@ -190,7 +216,7 @@ impl Examiner<'_> {
             None if !self.lab.samples.rows_differ() => {
                 Err(Fault::new("only identical rows would run").into())
             }
-            None => Ok(None),
+            None => Ok(Mixing::None),
         }
     }
 }

@@ -26,7 +26,8 @@ pub enum Task {
     /// The first mode that works is the reference, and leaves its results for the others to compare with.
     Measure { is_reference: bool },
     /// With the index of the samples that worked in this mode.
-    Examine { samples: usize },
+    /// With `as_auto`, it warms up as a server would when the manifest names no mode.
+    Examine { samples: usize, as_auto: bool },
 }
 
 #[derive(Serialize, Deserialize)]

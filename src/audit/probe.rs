@@ -47,7 +47,9 @@ impl Probe {
             let candidates = Samples::candidates(&version.manifest, read)?;
             match self.job.task {
                 Task::Measure { is_reference } => self.measure(version, &candidates, load, is_reference),
-                Task::Examine { samples } => self.examine(subject, version, &candidates[samples]),
+                Task::Examine { samples, as_auto } => {
+                    self.examine(subject, version, &candidates[samples], as_auto)
+                }
             }
         });
         if let Err(error) = done {
@@ -132,13 +134,26 @@ impl Probe {
         Ok((Figures { agrees: Some(difference.is_none()), ..figures }, difference))
     }
 
-    fn examine(&self, subject: &Subject, mut version: Version, samples: &Samples) -> Result<()> {
-        let journal = &self.journal;
+    fn examine(
+        &self,
+        subject: &Subject,
+        mut version: Version,
+        samples: &Samples,
+        as_auto: bool,
+    ) -> Result<()> {
+        let (journal, mode) = (&self.journal, self.job.mode);
         journal.doing("warming up", true);
-        if let Err(error) = version.warm_in(self.job.mode) {
+        if let Err(error) = version.warm_in((!as_auto).then_some(mode)) {
             let message = format!("the server would refuse it: {error}");
             journal.note(Note::Checked(Check::new("warm_up", Status::Error, message)));
             return Ok(());
+        }
+        let chosen = std::mem::replace(&mut version.mode, mode);
+        if (chosen as usize) < mode as usize {
+            let message = format!(
+                "`auto` would serve it under {chosen}, which passes the warm-up and fails later; write `mode = \"{mode}\"`"
+            );
+            journal.note(Note::Checked(Check::new("warm_up", Status::Error, message)));
         }
         let lab = Lab { version: &version, samples, journal };
         Examiner { lab, subject }.run();

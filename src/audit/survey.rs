@@ -170,7 +170,9 @@ impl Survey<'_> {
     }
 
     fn examine(&mut self, mode: Mode, samples: usize) -> Result<()> {
-        let Outcome { notes, death } = self.probe(mode, Task::Examine { samples })?;
+        let as_auto = self.report.facts.configured_mode.is_none()
+            && !self.runs[..mode as usize].iter().any(|run| run.died);
+        let Outcome { notes, death } = self.probe(mode, Task::Examine { samples, as_auto })?;
         let mut sweep_end = None;
         for note in notes {
             match note {

@@ -183,7 +183,8 @@ impl Replay {
             },
             notices: differences.into_iter().chain(kept).collect(),
         });
-        let figures = summary.json();
+        let mut figures = summary.json();
+        figures["earlier_faults"] = earlier_faults.into();
         print(if self.json { format!("{figures}\n") } else { summary.text() }.as_bytes())?;
         if let Some(report) = &self.report {
             let written = fs::write(report, summary.html());

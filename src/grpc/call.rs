@@ -103,6 +103,7 @@ impl Call {
     pub fn respond(&mut self, event: Event) -> Result<ModelInferResponse> {
         let message = event.inspect_err(|error| self.track.end(|| error.clone().into()))?;
         let (position, last) = (message.position, message.last);
+        self.track.stand(message.standing);
         let mut response = encode::response(&self.envelope, message);
         self.track.respond(&mut response, position, last);
         Ok(response)

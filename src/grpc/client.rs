@@ -132,10 +132,7 @@ fn message(to: &Destination, request: Request) -> ModelInferRequest {
         ("return_state", options.return_state),
     ];
     let flags = flags.into_iter().filter(|&(_, set)| set).map(|(name, _)| (name, Choice::BoolParam(true)));
-    let sequence = to.sequence.clone().map(|id| match id {
-        SequenceId::Number(number) => ("sequence_id", Choice::Int64Param(number as i64)),
-        SequenceId::Text(text) => ("sequence_id", Choice::StringParam(text)),
-    });
+    let sequence = to.sequence.clone().map(|id| ("sequence_id", id.into()));
     let mut message = ModelInferRequest {
         model_name: to.model.clone(),
         model_version: to.version.clone(),
@@ -153,6 +150,15 @@ fn message(to: &Destination, request: Request) -> ModelInferRequest {
     };
     message.set_tensors(inputs);
     message
+}
+
+impl From<SequenceId> for Choice {
+    fn from(id: SequenceId) -> Self {
+        match id {
+            SequenceId::Number(number) => Self::Int64Param(number as i64),
+            SequenceId::Text(text) => Self::StringParam(text),
+        }
+    }
 }
 
 fn reply(response: ModelInferResponse) -> Result<Reply, Status> {

@@ -35,6 +35,8 @@ use crate::recording::Recorder;
 use crate::registry::Registry;
 
 const TIMER_TICK: Duration = Duration::from_millis(1);
+/// Anyone may ask for health, and a watch keeps the name that it was sent.
+const MAX_HEALTH_REQUEST_BYTES: usize = 1024;
 const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
 /// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -192,7 +194,7 @@ fn routes(registry: Arc<Registry>, options: Options) -> Routes {
     Routes::new(inference)
         .add_service(generation)
         .add_service(AdminServiceServer::new(Admin::new(registry, &options)))
-        .add_service(HealthServer::new(health))
+        .add_service(HealthServer::new(health).max_decoding_message_size(MAX_HEALTH_REQUEST_BYTES))
         .add_service(reflection().build_v1().expect("the descriptors were compiled with the server"))
         .add_service(reflection().build_v1alpha().expect("the descriptors were compiled with the server"))
 }

@@ -7,6 +7,7 @@ use tonic::Status;
 
 use super::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
 use super::{AnyRequest, AnyResponse};
+use crate::api::Standing;
 use crate::recording::{Recorder, Topic};
 
 /// Where one call's requests are recorded. The default is nowhere.
@@ -113,6 +114,13 @@ impl Track {
         }
         if last {
             self.end(|| Status::ok(""));
+        }
+    }
+
+    pub fn stand(&mut self, standing: Option<Standing>) {
+        if let Some((Open { end, .. }, Standing { origin, lifetime })) = self.0.as_mut().zip(standing) {
+            end.start_position = Some(origin);
+            end.lifetime_microseconds = Some(lifetime.as_micros().try_into().unwrap_or(u64::MAX));
         }
     }
 

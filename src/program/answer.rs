@@ -1,11 +1,13 @@
 //! Collects a rollout's returned steps, and turns them into messages.
 
+use std::time::Duration;
+
 use super::noise;
 use super::plan::{Plan, Wanted, check_message};
 use super::rollout::Rollout;
 use super::spec::STEPS_RUN;
 use super::version::Version;
-use crate::api::{DType, Error, Message, Number, Result, Shape, Tensor, invalid};
+use crate::api::{DType, Error, Message, Number, Result, Shape, Standing, Tensor, invalid};
 use crate::torch::{Fault, HostRows, Rows};
 use crate::worker::reply::Replier;
 
@@ -195,6 +197,14 @@ impl Rollout {
             position,
             seed: self.seed,
             last,
+            standing: (last && self.plan.in_sequence).then(|| Standing {
+                origin: self.origin,
+                lifetime: if self.ends_sequence(true) {
+                    Duration::ZERO
+                } else {
+                    version.manifest.idle_timeout
+                },
+            }),
         })
     }
 

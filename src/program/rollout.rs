@@ -134,6 +134,10 @@ impl Rollout {
         self.stage != Stage::Step || self.step + 1 < self.plan.steps || self.plan.keeps_state()
     }
 
+    pub fn ends_sequence(&self, succeeded: bool) -> bool {
+        self.rows[0].done || succeeded && self.plan.options.sequence_end
+    }
+
     /// The room that it needs. A value that does not exist yet counts at its smallest.
     pub fn demand(&self, version: &Version) -> Demand {
         let step = &version.manifest.step;

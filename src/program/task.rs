@@ -162,7 +162,7 @@ impl Task {
             return (previous, position);
         };
         let position = rollout.position(0);
-        let ended = rollout.rows[0].done || succeeded && rollout.plan.options.sequence_end;
+        let ended = rollout.ends_sequence(succeeded);
         let seat_bytes = rollout.demand(self.version()).state_bytes.max(rollout.rows[0].state.footprint());
         let state = mem::take(&mut rollout.rows[0].state);
         (

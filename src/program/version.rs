@@ -99,10 +99,10 @@ impl Version {
         })
     }
 
-    /// The second half of `load`, as if the manifest named this mode.
-    pub fn warm_in(&mut self, mode: Mode) -> Result<()> {
+    /// The second half of `load`, as if the manifest named this mode, or `auto`.
+    pub fn warm_in(&mut self, mode: Option<Mode>) -> Result<()> {
         let line = self.manifest.mode.map_or(self.manifest.step.program.line, |(_, line)| line);
-        self.manifest.mode = Some((mode, line));
+        self.manifest.mode = mode.map(|mode| (mode, line));
         warmup::warm(self)
     }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::path::PathBuf;
 
 use super::names::Names;
+use super::part::Part;
 use super::{Label, Settings, Writer};
 
 /// Each flush adds to an index that stays in memory until its file ends.
@@ -38,7 +39,15 @@ impl Files {
         } else {
             // After the highest number, so that names stay in order when old files have been removed.
             let names = files.names.insert(Names::around(path, 0));
-            let number = names.numbers().last().map_or(0, |last| last.saturating_add(1));
+            // A number that somebody gave a file, such as a date, does not count.
+            let is_ours = |number: &u64| {
+                Part::open(&names.path(*number))
+                    .and_then(|part| part.label())
+                    .is_ok_and(|label| label.name_number == *number)
+            };
+            let last =
+                names.numbers().into_iter().filter(|&number| names.path(number).is_file()).rfind(is_ours);
+            let number = last.map_or(0, |last| last.saturating_add(1));
             files.create(number)
         };
         (files, first)
@@ -62,6 +71,7 @@ impl Files {
         if is_full && self.bytes > 0 && self.rotates() {
             // The next file comes first. If it cannot be made, this one is left cut short, which is the truth.
             let file = self.create(self.label.name_number + 1)?;
+            self.writer.as_mut().map_or(Ok(()), Writer::mark_continued)?;
             self.end()?;
             self.label.part += 1;
             self.begin(file)?;

@@ -17,6 +17,9 @@ pub use writer::Writer;
 /// The name of the metadata record that stands where messages are missing.
 const DROPPED: &str = "stepserve.dropped";
 
+/// The name of the metadata record that ends a file when another follows it.
+const CONTINUED: &str = "stepserve.continued";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
     Requests,

@@ -1,9 +1,11 @@
 //! The files of a recording: `traffic.mcap`, `traffic.1.mcap`, `traffic.2.mcap` and so on.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+
+const OWNER_ONLY: u32 = 0o600;
 
 pub struct Names {
     folder: PathBuf,
@@ -42,13 +44,35 @@ impl Names {
         numbers
     }
 
-    /// Makes the first file from `number` on that does not exist. Only its owner may read users' data.
+    /// Takes the first file from `number` on that is free. Only its owner may read users' data.
     pub fn create(&self, mut number: u64) -> io::Result<(File, u64)> {
         loop {
-            match OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.path(number)) {
-                Err(error) if error.kind() == ErrorKind::AlreadyExists && number < u64::MAX => number += 1,
-                created => return Ok((created?, number)),
+            let path = self.path(number);
+            let claimed = match OpenOptions::new().write(true).create_new(true).mode(OWNER_ONLY).open(&path) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists && number < u64::MAX => {
+                    claim_empty(&path)
+                }
+                created => {
+                    Some(created?).filter(|file| !matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+                }
+            };
+            match claimed {
+                Some(file) => return Ok((file, number)),
+                None => number += 1,
             }
         }
     }
+}
+
+/// An empty file, as `mktemp` leaves one, is no recording. The lock keeps two servers from both taking it.
+fn claim_empty(path: &Path) -> Option<File> {
+    let is_empty = |found: fs::Metadata| found.is_file() && found.len() == 0;
+    let file =
+        fs::metadata(path).is_ok_and(is_empty).then(|| OpenOptions::new().write(true).open(path))?.ok()?;
+    file.try_lock().ok()?;
+    file.metadata()
+        .is_ok_and(is_empty)
+        .then(|| file.set_permissions(Permissions::from_mode(OWNER_ONLY)))?
+        .ok()?;
+    Some(file)
 }

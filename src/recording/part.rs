@@ -16,11 +16,12 @@ use mcap::records::{Record, op};
 use mcap::{MAGIC, parse_record};
 use smallvec::SmallVec;
 
-use super::{DROPPED, Dropped, Label, Topic};
+use super::{CONTINUED, DROPPED, Dropped, Label, Topic};
 use crate::api::{Error, Result, invalid};
 
 /// An opcode and a length.
 const PREFIX_BYTES: usize = 9;
+const RESERVED_OPCODES: std::ops::Range<u8> = op::DATA_END + 1..0x80;
 /// The header of a chunk that names no compression. Its checksum is at 24, and the name's length at 28.
 const PLAIN_CHUNK_HEADER_BYTES: usize = 40;
 
@@ -80,6 +81,10 @@ pub struct Part {
     items: VecDeque<Item>,
     /// Its messages ended as they should, and not at a cut.
     pub is_whole: bool,
+    /// Its writer went on in another file.
+    pub is_continued: bool,
+    /// It has its closing bytes, so whatever looks like a cut is damage.
+    was_closed: bool,
 }
 
 /// A record at the top level. Its body is shorter than `stated_bytes` where the file is cut.
@@ -94,7 +99,11 @@ impl Part {
     pub fn open(path: &Path) -> Result<Self> {
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (file_bytes, file) = opened.map_err(|error| invalid!("cannot read it: {error}"))?;
+        let ending = file_bytes.checked_sub(MAGIC.len() as u64).filter(|&offset| offset > 0);
         Ok(Self {
+            was_closed: ending
+                .is_some_and(|offset| read_at(&file, offset, MAGIC.len()).is_ok_and(|end| end == MAGIC)),
+            is_continued: false,
             file: Arc::new(file),
             file_bytes,
             offset: MAGIC.len() as u64,
@@ -138,6 +147,17 @@ impl Part {
     }
 
     fn next_span(&mut self) -> Result<Option<Span>> {
+        let (start, was_whole) = (self.offset, self.is_whole);
+        let span = self.step()?;
+        let is_sound =
+            |span: &Span| span.bytes == span.stated_bytes && !RESERVED_OPCODES.contains(&span.opcode);
+        if self.was_closed && !was_whole && !span.as_ref().is_some_and(is_sound) {
+            return Err(invalid!("it is damaged after byte {start}: no record begins there"));
+        }
+        Ok(span)
+    }
+
+    fn step(&mut self) -> Result<Option<Span>> {
         let offset = self.offset + PREFIX_BYTES as u64;
         if self.is_whole || offset > self.file_bytes {
             return Ok(None);
@@ -211,6 +231,7 @@ impl Part {
                     self.items.push_back(Item::Message { topic, time_ns: header.log_time, data, stored });
                 }
             }
+            Record::Metadata(record) if record.name == CONTINUED => self.is_continued = true,
             Record::Metadata(record) if record.name == DROPPED => {
                 let count = |key| record.metadata.get(key).and_then(|count| count.parse().ok()).unwrap_or(0);
                 let dropped = Dropped { requests: count("requests"), responses: count("responses") };

@@ -78,6 +78,7 @@ impl Reader {
                 self.path().display()
             )
         });
-        cut.into_iter().chain(self.beyond.clone())
+        let goes_on = (self.part.is_whole && self.part.is_continued).then(|| format!("{} was continued in another file, which is missing, renamed or unreadable; the replay ends with it", self.path().display()));
+        cut.into_iter().chain(goes_on).chain(self.beyond.clone())
     }
 }

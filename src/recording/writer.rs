@@ -8,7 +8,7 @@ use mcap::records::{MessageHeader, Metadata};
 use mcap::write::NoSeek;
 use mcap::{McapError, WriteOptions};
 
-use super::{DROPPED, Dropped, Label, Topic};
+use super::{CONTINUED, DROPPED, Dropped, Label, Topic};
 
 const SCHEMAS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recording.bin"));
 const CHUNK_BYTES: u64 = 512 << 10;
@@ -51,6 +51,12 @@ impl Writer {
         let counts = [("requests", requests), ("responses", responses)];
         let metadata = counts.map(|(key, count)| (key.to_owned(), count.to_string())).into();
         self.mcap.write_metadata(&Metadata { name: DROPPED.into(), metadata }).map_err(cause)
+    }
+
+    pub(super) fn mark_continued(&mut self) -> io::Result<()> {
+        self.mcap
+            .write_metadata(&Metadata { name: CONTINUED.into(), metadata: BTreeMap::new() })
+            .map_err(cause)
     }
 
     /// What is written so far will outlive the process.

@@ -15,7 +15,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use super::input::{Feed, Supply};
-use super::job::Job;
+use super::job::{Job, Role};
 use super::output::Writing;
 use super::play::{Played, Stage};
 use super::progress::Progress;
@@ -214,7 +214,7 @@ impl<'a> Engine<'a> {
         }
         let job = self.upcoming.pop_front().expect("it was just looked at");
         let ticket = Ticket { place: self.places, bytes: job.bytes(), scheduled };
-        self.places += u64::from(!job.is_repeat);
+        self.places += u64::from(job.is_counted());
         match job.lane.map(|lane| self.lanes.entry(lane)) {
             Some(Entry::Occupied(mut lane)) => {
                 self.waiting_bytes += ticket.bytes;
@@ -247,7 +247,7 @@ impl<'a> Engine<'a> {
                 None => _ = self.lanes.remove(&lane),
             }
         }
-        if !played.job.is_repeat {
+        if played.job.is_counted() {
             self.stage.tally.borrow_mut().add(&played.outcome);
             self.progress
                 .add(played.job.share, played.outcome.mismatched || played.outcome.failure.is_some());
@@ -260,10 +260,13 @@ impl<'a> Engine<'a> {
         }
         match &self.output {
             _ if played.is_lost => Err(format!("the server has gone: {}", played.status.message())),
-            _ if played.job.is_repeat && played.status.code() == Code::Unavailable => {
+            _ if let Role::Repeat { must_succeed } = played.job.role
+                && (played.status.code() == Code::Unavailable
+                    || must_succeed && played.outcome.failure.is_some()) =>
+            {
                 Err(format!("cannot run {} again: {}", played.job.title(), played.status.message()))
             }
-            Some(output) if !played.job.is_repeat => output.put(ticket.place, played).await,
+            Some(output) if played.job.is_counted() => output.put(ticket.place, played).await,
             _ => Ok(()),
         }
     }

@@ -7,6 +7,7 @@ use prost::Message;
 use crate::api::{Delivery, Result, SequenceId, invalid, quoted};
 use crate::grpc::client::Code;
 use crate::grpc::proto::inference::ModelInferRequest;
+use crate::grpc::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::grpc::proto::v1::RecordedResponse;
 use crate::grpc::{AnyRequest, AnyResponse};
 use crate::recording::Stored;
@@ -32,11 +33,23 @@ pub struct Job {
     pub closes: bool,
     /// It was sent to an id that was not live, and so must reach no sequence now.
     pub strays: bool,
-    /// Its result is already written. It runs again only to rebuild its sequence's state.
-    pub is_repeat: bool,
+    pub role: Role,
     /// Outputs that were asked for only to count tokens.
     pub added_outputs: Vec<&'static str>,
     pub recorded: Option<Recorded>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    /// One of the file's requests, with a result to come.
+    Counted,
+    /// Its result is already written. It runs again only to rebuild its sequence's state.
+    Repeat {
+        /// No request of that sequence failed the first time.
+        must_succeed: bool,
+    },
+    /// Not in the file: it ends a sequence where the recorded server let it expire.
+    Expiry,
 }
 
 pub struct Recorded {
@@ -75,12 +88,24 @@ impl Job {
             lane: None,
             closes: false,
             strays: false,
-            is_repeat: false,
+            role: Role::Counted,
             added_outputs: Vec::new(),
             recorded: None,
         };
         job.closes = job.infer().is_some_and(|request| request.flag("sequence_end"));
         job
+    }
+
+    pub fn expiry((model_name, id): SequenceKey, at: Duration) -> Self {
+        let mut request = ModelInferRequest { model_name, ..Default::default() };
+        request.set("sequence_id", id.into());
+        request.set("sequence_end", Choice::BoolParam(true));
+        request.set("steps", Choice::Int64Param(0));
+        Self { role: Role::Expiry, ..Self::new(0, Some(at), AnyRequest::Infer(request), Delivery::Unary) }
+    }
+
+    pub fn is_counted(&self) -> bool {
+        self.role == Role::Counted
     }
 
     pub fn infer(&self) -> Option<&ModelInferRequest> {

@@ -91,7 +91,7 @@ impl Stage<'_> {
             };
             let now = self.began.elapsed();
             outcome.first.get_or_insert(now);
-            if let Some(previous) = previous.replace(now).filter(|_| !job.is_repeat) {
+            if let Some(previous) = previous.replace(now).filter(|_| job.is_counted()) {
                 self.tally.borrow_mut().gap(now - previous);
             }
             count.add(job, &response);
@@ -107,7 +107,7 @@ impl Stage<'_> {
                     Err(error) => Some(error.to_string()),
                 };
             }
-            responses.extend((self.keeps_responses && !job.is_repeat).then_some((now, response)));
+            responses.extend((self.keeps_responses && job.is_counted()).then_some((now, response)));
             *received += 1;
             if stop_at == Some(*received) {
                 return cancelled();

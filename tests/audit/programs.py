@@ -44,6 +44,23 @@ class Descent(Sound):
         return h - 0.01 * slope
 
 
+class SeldomDescends(Sound):
+    """Needs `grad`, but only at its fifth step, which a warm-up does not reach."""
+
+    def forward(self, x, h):
+        if bool((h == 4).any()):
+            h.requires_grad_(True)
+            torch.autograd.grad([h.square().sum()], [h])
+        return h + 1
+
+
+class Poisson(Sound):
+    """Rows are apart, but each takes as many random draws as its values need."""
+
+    def forward(self, x, h):
+        return torch.poisson(x.abs() * 4 + h * 0.1 + 1)
+
+
 class Moody(Sound):
     def forward(self, x, h):
         return x + h + (1 if torch.is_grad_enabled() else 0)

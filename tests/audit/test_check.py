@@ -91,6 +91,17 @@ def test_auto_mode_is_the_one_that_the_server_takes(tmp_path):
         assert server.wait_for_log("loaded")["mode"] == report["mode"] == "no_grad"
 
 
+def test_auto_mode_that_passes_the_warm_up_and_fails_later_is_an_error(tmp_path):
+    report = check(write_model(tmp_path, programs.SeldomDescends()), exit_code=1)
+    assert (working(report), flagged(report)) == (["grad"], {"warm_up": "error"})
+    assert 'mode = "grad"' in message(report, "warm_up")
+
+
+def test_sampler_whose_draws_depend_on_its_values_is_not_accused_of_mixing(tmp_path):
+    report = check(write_model(tmp_path, programs.Poisson(), max_batch=8))
+    assert (flagged(report), report["batch_safe"]) == ({"random": "warning", "rows": "untested"}, None)
+
+
 def test_configured_mode_that_fails_is_an_error_with_the_fix(tmp_path):
     report = check(write_model(tmp_path, programs.Descent(enables_grad=False), mode="no_grad"), exit_code=1)
 

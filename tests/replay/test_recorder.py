@@ -8,11 +8,12 @@ import threading
 import numpy as np
 import pytest
 from harness import Server, run, wait_until
+from mcap.reader import make_reader
 from server.folders import write_model
 from server.programs import Echo
 from server.wire import Wire, request
 
-from replay.runs import CANCELLED, INVALID_ARGUMENT, OK, exchanges, metadata, replay
+from replay.runs import CANCELLED, INVALID_ARGUMENT, OK, exchanges, metadata, refusal, replay
 from replay.traffic import ENDLESS, ENGINE, push
 
 
@@ -76,6 +77,36 @@ def test_a_rotated_recording_replays_whole_and_a_second_run_overwrites_none_of_i
     short = replay(path, *verify)
     assert 0 < short["requests"] < 600 and "is missing" in short["stderr"]
     assert "began outside the file" in replay(parts[4], *verify)["stderr"]
+
+
+def test_a_first_file_that_was_renamed_says_that_its_recording_went_on(models, server, tmp_path):
+    with (
+        recording(models / "drift", tmp_path / "a.mcap", "--record-size", "20kB") as source,
+        Wire(source) as wire,
+    ):
+        drive(wire, 100)
+    renamed = (tmp_path / "a.mcap").rename(tmp_path / "yesterday.mcap")
+    summary = replay(renamed, "--target", server.target, "--speed", "max", "--verify")
+    assert summary["requests"] < 100 and "was continued in another file" in summary["stderr"]
+
+
+def test_the_name_given_is_used_though_it_is_empty_or_has_a_dated_neighbour(models, tmp_path):
+    path = tmp_path / "traffic.mcap"
+    for steps in (2, 3):
+        path.touch()
+        with recording(models / "drift", path) as source, Wire(source) as wire:
+            drive(wire, steps)
+        assert len(exchanges(path)) == steps and path.stat().st_mode & 0o077 == 0
+        path.rename(tmp_path / f"traffic.2026010{steps}.mcap")
+
+
+@pytest.mark.parametrize(("offset", "value"), [(0, 0), (0, 0x46), (6, 1)], ids=["zero", "opcode", "length"])
+def test_damage_inside_a_closed_file_is_not_taken_for_a_cut(mixed, server, tmp_path, offset, value):
+    data = bytearray(mixed.read_bytes())
+    with mixed.open("rb") as file:
+        data[make_reader(file).get_summary().chunk_indexes[-1].chunk_start_offset + offset] = value
+    (tmp_path / "damaged.mcap").write_bytes(data)
+    assert "damaged" in refusal(tmp_path / "damaged.mcap", "--target", server.target, "--speed", "max")
 
 
 def test_after_the_server_is_killed_the_recording_replays_up_to_the_cut(models, server, tmp_path):

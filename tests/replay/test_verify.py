@@ -12,7 +12,8 @@ from mcap.reader import make_reader
 from mcap.writer import Writer
 from server.calls import f32
 from server.folders import write_model
-from server.programs import Counter, Echo, Fragile
+from server.gauges import wait_for_sequences
+from server.programs import Countdown, Counter, Echo, Fragile
 from server.wire import Wire, request
 
 from replay.runs import exchanges, line, read_lines, refusal, replay, write_lines
@@ -157,3 +158,39 @@ def test_a_file_that_cannot_be_verified_is_refused_with_the_cause(models, tmp_pa
     assert "no `stepserve` metadata" in verify(sample.replace(b"\x09\0\0\0stepserve", b"\x09\0\0\0elsewhere"))
     assert "checksum" in verify(sample.replace(b"sequence_start", b"sequence_stark"))
     assert "holds no responses" in verify(b'{"prompt": "a"}\n')
+
+
+def test_sequences_that_expired_make_room_at_any_speed_and_are_not_run_again_on_resume(tmp_path):
+    model = write_model(tmp_path / "m", Counter(), max_sequences=2, idle_timeout="100ms")
+    with Server(model, args=[*ENGINE, "--record", tmp_path / "r.mcap"]) as server, Wire(server) as wire:
+        for id in range(1, 6):
+            wire.infer(request("m", {"add": f32([[id, 0]])}, sequence_id=id, sequence_start=True))
+            wait_for_sequences(server, "m", 0)
+    write_model(model, Counter(), max_sequences=2)
+    with Server(model, args=ENGINE) as server:
+        flags = [tmp_path / "r.mcap", "--target", server.target, "--speed", "max", "--concurrency", 1]
+        flags += ["--verify", "--output", tmp_path / "out.jsonl", "--resume"]
+        assert replay(*flags, "--limit", 4)["requests"] == 4
+        # The last sequence of that run is still open, so the next has room for one at a time.
+        rows_before = server.metric("stepserve_rows_total")
+        assert replay(*flags)["requests"] == 1
+        assert server.metric("stepserve_rows_total") - rows_before == 2
+    assert [result["request"] for result in read_lines(tmp_path / "out.jsonl")] == [1, 2, 3, 4, 5]
+
+
+def test_a_cancelled_rollout_is_measured_rightly_when_done_cuts_the_next_request_short(tmp_path):
+    model = write_model(tmp_path / "m", Countdown())
+    with Server(model, args=[*ENGINE, "--record", tmp_path / "r.mcap"]) as server, Wire(server) as wire:
+        wire.infer(request("m", {"left": f32([[1e7]])}, sequence_id=1, sequence_start=True))
+        stream = wire.stream(request("m", sequence_id=1, steps=5_000_000, every=100))
+        stream.read()
+        stream.cancel()
+        assert wire.infer(request("m", {"left": f32([[1]])}, sequence_id=1, steps=10))["steps_run"] == 1
+    summary = replay(
+        tmp_path / "r.mcap", "--model", model, "--speed", "max", "--verify", "--output", tmp_path / "o"
+    )
+    assert (summary["requests"], summary["stderr"]) == (3, "")
+    last = exchanges(tmp_path / "r.mcap")[-1].end
+    assert (
+        read_lines(tmp_path / "o")[-1]["parameters"]["position"] == last.position == last.start_position + 1
+    )

@@ -1,4 +1,4 @@
-"""Answers stay within `--max-message` and `--max-queue`, even when their size shows late or nobody reads them."""
+"""Answers stay within `--max-message` and `--max-queue`, even if their size shows late or none is read."""
 
 import contextlib
 

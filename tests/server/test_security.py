@@ -124,6 +124,11 @@ def test_unix_socket_needs_no_encryption_but_still_the_certificate(model, ours, 
             assert works(address) != mutual
 
 
+def test_health_takes_only_small_requests_from_strangers(model):
+    with Server(model) as server, connect(server.target) as channel, fails("RESOURCE_EXHAUSTED"):
+        next(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service="x" * 2000)))
+
+
 def test_silent_connections_hold_up_no_handshake(model, ours):
     with Server(model, args=ours.tls_flags) as server, contextlib.ExitStack() as stack:
         host, port = server.target.split(":")

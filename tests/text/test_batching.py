@@ -28,8 +28,11 @@ def together(server, gate, model, requests):
     """One answer for each `(prompt, sampling)`. All are queued, in order, before the first step."""
     with Wire(server) as wire, Stream(server.client()) as stream:
         with gate.worker_busy(wire):
-            ids = [stream.send(model, prompt, sampling) for prompt, sampling in requests]
-            wait_until(lambda: gauge(server, "requests_waiting", model) == len(ids), "them to queue")
+            # One at a time, since prompts are prepared on several threads.
+            ids = []
+            for prompt, sampling in requests:
+                ids.append(stream.send(model, prompt, sampling))
+                wait_until(lambda: gauge(server, "requests_waiting", model) == len(ids), "it to queue")
         answers = stream.collect()
     return [answers[id][0] for id in ids]
 
@@ -90,7 +93,8 @@ def test_a_prompt_larger_than_the_cache_is_refused_at_once_and_the_next_runs(fol
 
 @pytest.mark.parametrize("backend", ["tuned", "portable"])
 def test_nan_fails_its_own_request_and_leaves_no_trace_in_the_pages_that_it_frees(folder, backend):
-    with cramped(folder, "--backend", backend) as server:
+    # One thread, since libtorch's last bits depend on how many share a step.
+    with cramped(folder, "--backend", backend, "--threads", 1) as server:
         client, sampling = server.client(), {**GREEDY, "logprobs": 20}
         before = complete(client, "random", some_ids(21, 0), sampling)
         with refused("INTERNAL", "NaN"):

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::exchanges::{Exchange, Exchanges};
+use super::expiries::Expiries;
 use crate::api::{Delivery, Result};
 use crate::grpc::AnyRequest;
 use crate::grpc::client::Code;
@@ -35,6 +36,7 @@ pub struct History {
     exchanges: Exchanges,
     first_ns: Option<u64>,
     sequences: HashMap<SequenceKey, Sequence>,
+    expiries: Expiries,
     /// Requests left out because they changed nothing in their sequence, and now might.
     idle: u64,
     /// Requests left out because their sequence began outside the file.
@@ -45,17 +47,33 @@ pub struct History {
 impl History {
     pub fn new(reader: Reader, verify: bool) -> Self {
         let exchanges = Exchanges::new(reader, verify);
-        Self { exchanges, first_ns: None, sequences: HashMap::new(), idle: 0, orphans: 0, unknown: 0 }
+        Self {
+            exchanges,
+            first_ns: None,
+            sequences: HashMap::new(),
+            expiries: Expiries::default(),
+            idle: 0,
+            orphans: 0,
+            unknown: 0,
+        }
     }
 
     pub fn next(&mut self) -> Result<Option<Job>> {
-        while let Some(mut exchange) = self.exchanges.take()? {
+        loop {
+            if let Some((key, time_ns)) = self.expiries.next(&mut self.exchanges)? {
+                if self.sequences.remove(&key).is_some() {
+                    return Ok(Some(Job::expiry(key, self.since_first(time_ns))));
+                }
+                continue;
+            }
+            let Some(mut exchange) = self.exchanges.take()? else { return Ok(None) };
+            self.expiries.note(&exchange);
             if exchange.follows_gap {
                 self.sequences.values_mut().for_each(|sequence| *sequence = Sequence::default());
             }
-            let first_ns = *self.first_ns.get_or_insert(exchange.time_ns);
+            let at = self.since_first(exchange.time_ns);
             let mut recorded = recorded(&mut exchange);
-            let (fate, strays) = (exchange.fate(), exchange.sequence.is_some() && exchange.missed_sequence());
+            let strays = exchange.sequence.is_some() && exchange.missed_sequence();
             if let Some(key) = &exchange.sequence {
                 if strays {
                     self.sequences.remove(key);
@@ -63,19 +81,23 @@ impl History {
                     continue;
                 }
             }
-            let at = Duration::from_nanos(exchange.time_ns.saturating_sub(first_ns));
+
             let delivery = if exchange.stream > 0 { Delivery::Stream } else { Delivery::Unary };
+            let closes = exchange.ended_sequence();
             let job = Job::new(exchange.number, Some(at), exchange.request, delivery);
             return Ok(Some(Job {
                 share: exchange.share,
                 seed: exchange.seed,
-                closes: job.closes && fate == Fate::Succeeded,
+                closes,
                 strays,
                 recorded: Some(recorded),
                 ..job
             }));
         }
-        Ok(None)
+    }
+
+    fn since_first(&mut self, time_ns: u64) -> Duration {
+        Duration::from_nanos(time_ns.saturating_sub(*self.first_ns.get_or_insert(time_ns)))
     }
 
     /// Moves the request's sequence on. False if the request is to be left out.
@@ -107,7 +129,7 @@ impl History {
                 (recorded.committed_steps, recorded.cancel_after) = (Some(steps), None);
                 sequence.position = sequence.position.map(|position| position + steps);
             }
-            (Fate::Succeeded, _) if exchange.flag("sequence_end") => {
+            _ if exchange.ended_sequence() => {
                 self.sequences.remove(key);
                 return Ok(true);
             }
@@ -141,7 +163,9 @@ impl History {
                     asked = asked.saturating_add(next.steps());
                 }
                 Fate::Succeeded => {
-                    let reached = next.end.as_ref().and_then(|end| end.position?.checked_sub(next.steps()));
+                    let reached = next.end.as_ref().and_then(|end| {
+                        end.start_position.or_else(|| end.position?.checked_sub(next.steps()))
+                    });
                     let steps = reached.and_then(|reached| reached.checked_sub(from));
                     return Ok(steps
                         .filter(|&steps| steps <= asked)
@@ -200,6 +224,11 @@ impl Exchange {
             Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => Fate::Interrupted,
             code => Fate::Failed(code),
         }
+    }
+
+    fn ended_sequence(&self) -> bool {
+        let is_over = self.end.as_ref().is_some_and(|end| end.lifetime_microseconds == Some(0));
+        self.fate() == Fate::Succeeded && (is_over || self.flag("sequence_end"))
     }
 
     fn missed_sequence(&self) -> bool {

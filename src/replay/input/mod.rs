@@ -1,6 +1,7 @@
 //! From a file to jobs that are ready to send, on a thread of its own.
 
 mod exchanges;
+mod expiries;
 mod history;
 mod plan;
 mod resume;

@@ -106,7 +106,7 @@ impl Plan {
                 self.read_all = true;
                 break;
             };
-            self.read += 1;
+            self.read += u64::from(job.is_counted());
             job.share = job.share.max(self.read as f64 / self.limit as f64);
             if self.place(&mut job) % self.shard.count == self.shard.index {
                 return Ok(Some(job));

@@ -1,10 +1,10 @@
 //! Where `--resume` goes on from. Results are written in order, so they are the plan's first jobs.
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
 use super::{Plan, Selection};
 use crate::api::{Result, invalid};
-use crate::replay::job::Job;
+use crate::replay::job::{Job, Role};
 use crate::replay::output::Earlier;
 
 pub struct Resumption {
@@ -14,14 +14,15 @@ pub struct Resumption {
     pub results: u64,
     pub faults: u64,
     /// Sequences that go on past the results. Their state is gone, so they must run again from the start.
-    unfinished: FxHashSet<u64>,
+    /// Each with whether it has had a fault.
+    unfinished: FxHashMap<u64, bool>,
 }
 
 impl Resumption {
     pub fn new(selection: &Selection) -> Self {
         // A run may resume with a lower --limit than has been reached, and then has nothing to do.
         let selection = Selection { verify: false, limit: None, ..selection.clone() };
-        Self { selection, plan: None, results: 0, faults: 0, unfinished: FxHashSet::default() }
+        Self { selection, plan: None, results: 0, faults: 0, unfinished: FxHashMap::default() }
     }
 
     /// Takes the output's next result, which must be that of the next job.
@@ -33,7 +34,11 @@ impl Resumption {
             }
             None => self.plan.insert(Plan::open(&self.selection)?),
         };
-        let job = plan.next()?;
+        let mut job = plan.next()?;
+        while let Some(expiry) = job.take_if(|job| !job.is_counted()) {
+            expiry.lane.and_then(|lane| self.unfinished.remove(&lane));
+            job = plan.next()?;
+        }
         let Some(job) = job.as_ref().filter(|job| job.number == earlier.number && job.id() == earlier.id)
         else {
             return Err(invalid!(
@@ -46,7 +51,8 @@ impl Resumption {
         self.faults += u64::from(earlier.is_fault);
         match job.lane {
             Some(lane) if job.closes => _ = self.unfinished.remove(&lane),
-            lane => self.unfinished.extend(lane),
+            Some(lane) => *self.unfinished.entry(lane).or_default() |= earlier.is_fault,
+            None => {}
         }
         Ok(())
     }
@@ -55,8 +61,11 @@ impl Resumption {
     pub fn sift(&mut self, job: Job) -> Option<Job> {
         self.plan = None;
         let Some(left) = self.results.checked_sub(1) else { return Some(job) };
+        if !job.is_counted() {
+            return None;
+        }
         self.results = left;
-        let runs_again = job.lane.is_some_and(|lane| self.unfinished.contains(&lane));
-        runs_again.then_some(Job { is_repeat: true, at: None, ..job })
+        let had_fault = *self.unfinished.get(&job.lane?)?;
+        Some(Job { role: Role::Repeat { must_succeed: !had_fault }, at: None, ..job })
     }
 }

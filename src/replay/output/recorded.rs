@@ -120,8 +120,9 @@ impl Format for Mcap {
             code: status.code().into(),
             message: status.message().to_owned(),
             position: parameter("position"),
-            responses_dropped: false,
+
             replay_fault: outcome.mismatched || outcome.failure.is_some(),
+            ..Default::default()
         };
         let request = RecordedRequest {
             number,

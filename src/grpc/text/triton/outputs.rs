@@ -92,6 +92,7 @@ impl Gathered {
             version: generation.model.number,
             step: (generation.generated_tokens - self.tokens.len()) as u64,
             position: None,
+            standing: None,
             seed: generation.seed,
             last: self.finish.is_some(),
             outputs,

@@ -135,7 +135,7 @@ def size(count: float) -> str:
 
 def draw(naive: Sequence[int], served: Sequence[int]) -> str:
     """Mid-tones on no background, so that it reads on light and dark pages whatever the browser prefers."""
-    width, height, left, right, top, bottom = 720, 250, 52, 560, 40, 220
+    width, height, left, right, top, bottom = 740, 250, 52, 560, 40, 220
     gibibytes = math.ceil(max(naive) / 2**30)
     grey, parts = "#7d8590", []
 

@@ -29,24 +29,30 @@ class Sound(nn.Module):
 
 
 class Descent(Sound):
-    """Needs `grad`, or only `no_grad` if it switches autograd on for itself."""
+    """Needs `grad`, or only `no_grad` if it switches autograd on for itself.
 
-    def __init__(self, enables_grad):
+    With a mean for its loss, a row's result depends on how many others there are, but not on their values.
+    """
+
+    def __init__(self, enables_grad, averages=False):
         super().__init__()
-        self.enables_grad = enables_grad
+        self.enables_grad, self.averages = enables_grad, averages
 
     def forward(self, x, h):
         if self.enables_grad:
             torch.set_grad_enabled(True)
         h.requires_grad_(True)
-        (slope,) = torch.autograd.grad([self.mix(x + h).square().sum()], [h])
+        losses = self.mix(x + h).square().sum(1)
+        (slope,) = torch.autograd.grad([losses.mean() if self.averages else losses.sum()], [h])
         assert slope is not None
         return h - 0.01 * slope
 
 
 class Moody(Sound):
+    """Draws its own noise, and gives another result with autograd on."""
+
     def forward(self, x, h):
-        return x + h + (1 if torch.is_grad_enabled() else 0)
+        return x + h + torch.randn_like(x) + (1 if torch.is_grad_enabled() else 0)
 
 
 class Doomed(Sound):
@@ -78,13 +84,6 @@ class MixesState(Sound):
         return x + h + 0.01 * h.mean(0)
 
 
-class CountsRows(Sound):
-    """No other row's value matters, only how many there are."""
-
-    def forward(self, x, h):
-        return h + x / x.size(0)
-
-
 class Remembers(Sound):
     """Keeps a count on itself, hoards a row at each step, and writes into its state."""
 
@@ -99,11 +98,6 @@ class Remembers(Sound):
         self.calls += 1
         self.kept.append(x[0].clone())
         return h.mul_(0.5) + x * self.calls
-
-
-class Draws(Sound):
-    def forward(self, x, h):
-        return x + h + torch.randn_like(x)
 
 
 class Hungry(nn.Module):

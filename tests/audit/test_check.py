@@ -91,22 +91,26 @@ def test_auto_mode_is_the_one_that_the_server_takes(tmp_path):
         assert server.wait_for_log("loaded")["mode"] == report["mode"] == "no_grad"
 
 
-def test_configured_mode_that_fails_is_an_error_with_the_fix(tmp_path):
-    report = check(write_model(tmp_path, programs.Descent(enables_grad=False), mode="no_grad"), exit_code=1)
+def test_configured_mode_that_fails_is_an_error_and_mixing_without_batches_is_not(tmp_path):
+    module = programs.Descent(enables_grad=False, averages=True)
+    report = check(write_model(tmp_path, module, mode="no_grad", max_batch=1), exit_code=1)
 
     assert (working(report), report["mode"], flagged(report)) == (["grad"], "grad", {"mode": "error"})
     assert 'write `mode = "grad"`' in message(report, "mode")
-    assert (report["batch_safe"], report["modes"]["grad"]["growth_bytes"]) == (True, 0)
+    assert (report["batch_safe"], report["modes"]["grad"]["growth_bytes"]) == (False, 0)
+    assert "when a row runs alone" in message(report, "rows")
 
 
-def test_modes_that_disagree_are_named_in_the_table(tmp_path):
-    done = run("check", write_model(tmp_path / "moody", programs.Moody()), *QUICK)
+def test_disagreement_and_own_noise_are_warnings_and_not_taken_for_state_or_mixing(tmp_path):
+    done = run("check", write_model(tmp_path / "moody", programs.Moody(), max_batch=4), *QUICK)
 
     assert (done.returncode, done.stderr) == (0, "")
     rows = {line.split()[0]: line.split() for line in reversed(done.stdout.splitlines()) if line}
     assert [rows[mode][-1] for mode in ("inference", "no_grad", "grad")] == ["reference", "same", "differ"]
     assert "grad gives other results than inference: at step 1, `h_next` has" in " ".join(done.stdout.split())
-    assert done.stdout.endswith("it would be served under inference, but see the warnings: agreement.\n")
+    assert done.stdout.endswith(
+        "it would be served under inference, but see the warnings: agreement, random.\n"
+    )
     assert max(map(len, done.stdout.splitlines())) <= 100
 
 
@@ -167,19 +171,12 @@ def test_model_that_no_made_up_value_suits_fails_until_it_is_given_samples(tmp_p
     assert "`example`" in message(report, "warm_up")
 
 
-@pytest.mark.parametrize(
-    ("program", "max_batch", "exit_code", "words"),
-    [
-        (programs.MixesState, 2, 1, "when only a row's neighbours change, at step 2"),
-        (programs.CountsRows, 1, 0, "when a row runs alone"),
-    ],
-)
-def test_mixing_rows_is_an_error_only_where_rows_would_meet(tmp_path, program, max_batch, exit_code, words):
-    report = check(write_model(tmp_path, program(), max_batch=max_batch), exit_code=exit_code)
+def test_rows_that_mix_only_through_their_state_are_an_error(tmp_path):
+    report = check(write_model(tmp_path, programs.MixesState(), max_batch=2), exit_code=1)
 
     assert (report["batch_safe"], report["suggested_max_batch"]) == (False, 1)
-    assert flagged(report) == ({"rows": "error"} if exit_code else {})
-    assert words in message(report, "rows")
+    assert flagged(report) == {"rows": "error"}
+    assert "when only a row's neighbours change, at step 2" in message(report, "rows")
 
 
 def test_hidden_state_a_leak_and_written_inputs_are_not_taken_for_mixing(tmp_path):
@@ -189,11 +186,6 @@ def test_hidden_state_a_leak_and_written_inputs_are_not_taken_for_mixing(tmp_pat
     assert (flagged(report), report["batch_safe"]) == ({"state": "warning", "growth": "warning"}, True)
     assert [mode["growth_bytes"] for mode in report["modes"].values()] == [ROW_BYTES] * 3
     assert "it writes into `h`. " in message(report, "inputs")
-
-
-def test_own_random_numbers_are_not_taken_for_state_or_mixing(tmp_path):
-    report = check(write_model(tmp_path, programs.Draws(), max_batch=4))
-    assert (flagged(report), report["batch_safe"]) == ({"random": "warning"}, True)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -178,14 +178,9 @@ def draw(naive: Sequence[int], served: Sequence[int]) -> str:
     )
 
 
-def publish(section: str, text: str) -> None:
+def show(section: str, text: str) -> None:
     print(text, flush=True)
-    begin, end = f"<!-- {section}:begin -->", f"<!-- {section}:end -->"
-    before, _, rest = PAGE.read_text().partition(begin)
-    _, found, after = rest.partition(end)
-    if not found:
-        raise BenchError(f"{PAGE} lacks the markers {begin} and {end}")
-    PAGE.write_text(f"{before}{begin}\n{text}\n{end}{after}")
+    report.publish(section, text, PAGE)
 
 
 def main() -> None:
@@ -202,12 +197,12 @@ def main() -> None:
         naive = pool.apply(naive_loop)
     served = served_loop()
     FIGURE.write_text(draw(naive, served))
-    publish(
+    show(
         "loops",
         f"From step 1 to step {STEPS + 1:,}, the naive loop's process went from {size(naive[0])} to "
         f"{size(naive[-1])}, and the server from {size(served[0])} to {size(served[-1])}.",
     )
-    publish("controls", controls())
+    show("controls", controls())
 
 
 if __name__ == "__main__":

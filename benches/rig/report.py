@@ -124,15 +124,15 @@ def hardware() -> str:
     return f"{cpu_name()}, {CORES} cores, {memory_gib:.0f} GiB, {platform.system()}"
 
 
-def publish(section: str, text: str) -> None:
-    """Replaces what stands between the section's markers in the performance page."""
+def publish(section: str, text: str, page: Path = PAGE) -> None:
+    """Replaces what stands between the section's markers in a page of the manual."""
     begin, end = f"<!-- {section}:begin -->", f"<!-- {section}:end -->"
-    before, _, rest = (PAGE.read_text() if PAGE.is_file() else "").partition(begin)
+    before, _, rest = (page.read_text() if page.is_file() else "").partition(begin)
     _, found, after = rest.partition(end)
     if not found:
-        raise BenchError(f"{PAGE} lacks the markers {begin} and {end}")
-    PAGE.write_text(f"{before}{begin}\n{text}\n{end}{after}")
-    print(f"wrote {os.path.relpath(PAGE)}", file=sys.stderr)
+        raise BenchError(f"{page} lacks the markers {begin} and {end}")
+    page.write_text(f"{before}{begin}\n{text}\n{end}{after}")
+    print(f"wrote {os.path.relpath(page)}", file=sys.stderr)
 
 
 def conclude(section: str, rows: Sequence[Row], notes: Iterable[str], *, full_run: bool) -> int:

@@ -1,11 +1,10 @@
 //! The one version of one model that is audited.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::api::{Result, invalid, quoted};
-use crate::program::{MANIFEST_FILE, Site, Version};
-use crate::registry::Roots;
+use crate::program::{Site, Version};
+use crate::registry::{Roots, versions};
 
 pub struct Subject {
     pub(super) name: String,
@@ -35,35 +34,27 @@ impl Subject {
         if path.to_string_lossy().starts_with("hf:") {
             return Err(language_model(name));
         }
-        let root = source.folder()?;
-        let mut versions = numbered_folders(&root);
-        if versions.is_empty() {
-            versions.push((1, root.clone()));
-        }
-        let numbers: Vec<_> = versions.iter().map(|&(number, _)| number).collect();
+        let versions = versions(&source.folder()?)?;
+        let mut numbers: Vec<_> = versions.iter().map(|version| version.number).collect();
+        numbers.sort_unstable();
         let number = wanted.unwrap_or(numbers[numbers.len() - 1]);
-        let Some((_, folder)) = versions.into_iter().find(|&(other, _)| other == number) else {
+        let Some(found) = versions.into_iter().find(|version| version.number == number) else {
             return Err(invalid!("model {} has no version {number}: it has {numbers:?}", quoted(name)));
         };
-        let own = folder.join(MANIFEST_FILE);
-        let manifest = if own.is_file() { own } else { root.join(MANIFEST_FILE) };
-        if !manifest.is_file() && folder.join("config.json").is_file() {
+        if found.is_language_model() {
             return Err(language_model(name));
         }
-        let other_versions = numbers.into_iter().filter(|&other| other != number).collect();
-        Ok(Self { name: name.clone(), number, other_versions, manifest, folder })
+        numbers.retain(|&other| other != number);
+        Ok(Self {
+            name: name.clone(),
+            number,
+            other_versions: numbers,
+            manifest: found.manifest,
+            folder: found.folder,
+        })
     }
 
     pub(super) fn open(&self, site: Site) -> Result<Version> {
         Version::open(self.number, &self.manifest, &self.folder, site)
     }
-}
-
-/// Ascending.
-fn numbered_folders(root: &Path) -> Vec<(u64, PathBuf)> {
-    let entries = fs::read_dir(root).into_iter().flatten().flatten().filter(|entry| entry.path().is_dir());
-    let mut folders: Vec<_> =
-        entries.filter_map(|entry| Some((entry.file_name().to_str()?.parse().ok()?, entry.path()))).collect();
-    folders.sort();
-    folders
 }

@@ -59,7 +59,7 @@ impl Check {
             Some(Ok(probe)) => {
                 let host = Host::detect();
                 let threads = self.threads.map_or(host.cpus, usize::from);
-                let device = torch::prepare(self.device, threads, self.memory, host.memory_bytes / 100 * 60);
+                let device = torch::prepare(self.device, threads, self.memory, host.tensor_share());
                 probe.run(&subject, device.map_err(Error::Invalid), &|taken| {
                     input::read_all(&self.inputs, taken)
                 });

@@ -58,7 +58,7 @@ struct TextFlags {
     /// Tokens in a step. Fewer keep streams smoother while prompts are read [default: 256, or 2048 on a GPU]
     #[arg(long, env = "STEPSERVE_STEP_TOKENS", value_name = "N", value_parser = step_tokens())]
     step_tokens: Option<usize>,
-    /// End a request whose client has read nothing for this long
+    /// End a request whose client has stayed behind for this long
     #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
     stall_timeout: Duration,
 }
@@ -71,10 +71,9 @@ impl EngineFlags {
     /// Finds the models, but loads none.
     pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
         let threads = self.threads.map_or(host.cpus, usize::from);
-        // The remaining quarter is for libtorch's code, compiled weights and the transport.
-        let (tensor_share, queue_share) = (host.memory_bytes / 100 * 60, host.memory_bytes / 100 * 15);
+
         let device =
-            torch::prepare(self.device, threads, self.memory, tensor_share).map_err(Failure::Input)?;
+            torch::prepare(self.device, threads, self.memory, host.tensor_share()).map_err(Failure::Input)?;
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
 
@@ -94,7 +93,7 @@ impl EngineFlags {
             stall_timeout,
             max_message_bytes: self.max_message,
         };
-        let intake = Intake::new(self.max_queue.unwrap_or(queue_share));
+        let intake = Intake::new(self.max_queue.unwrap_or(host.queue_share()));
         Ok((Arc::new(Registry::new(roots, site, text, worker, intake)?), worker_exit))
     }
 }

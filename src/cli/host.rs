@@ -15,6 +15,17 @@ impl Host {
         Self::read(Path::new("/"), std::thread::available_parallelism().map_or(1, usize::from))
     }
 
+    /// The default of `--memory`. With the queue's, it leaves a quarter for libtorch's code, compiled weights
+    /// and the transport.
+    pub fn tensor_share(&self) -> usize {
+        self.memory_bytes / 100 * 60
+    }
+
+    /// The default of `--max-queue`.
+    pub fn queue_share(&self) -> usize {
+        self.memory_bytes / 100 * 15
+    }
+
     fn read(root: &Path, cores: usize) -> Self {
         let numbers = |path: PathBuf| -> Vec<usize> {
             fs::read_to_string(path)

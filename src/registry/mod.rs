@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use discover::Roots;
+pub use discover::{Roots, versions};
 use discover::{Source, VersionFolder};
 pub use language::Language;
 pub use model::{Incoming, Model, Version};

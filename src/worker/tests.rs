@@ -1,7 +1,7 @@
 //! The worker's promises to callers, with an executor that misbehaves on demand.
 
-use std::future::poll_fn;
 use std::sync::mpsc;
+use std::task::{Poll, Waker};
 
 use super::reply::{Answers, Replier};
 use super::*;
@@ -40,8 +40,8 @@ impl Executor for Doomed {
     fn abort(&mut self, _: &str, _: &mut Context) {}
 }
 
-#[tokio::test]
-async fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
+#[test]
+fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
     for (panics, cause) in [(false, "poisoned"), (true, "panicked")] {
         let ((stepping, in_step), (fail, failing), (exited, exit)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
@@ -61,7 +61,8 @@ async fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() 
         assert!(exit.recv().unwrap().unwrap_err().to_string().contains(cause));
         assert!(!worker.is_running());
         for mut answers in Vec::<Answers>::from([running, in_inbox]) {
-            assert!(matches!(poll_fn(|context| answers.poll_next(context)).await, Err(Error::Internal(_))));
+            let event = answers.poll_next(&mut std::task::Context::from_waker(Waker::noop()));
+            assert!(matches!(event, Poll::Ready(Err(Error::Internal(_)))));
         }
         assert!(matches!(submit(), Err(Error::Unavailable(_))));
         assert_eq!((intake.held_bytes(), metrics.requests_waiting.get()), (0, 0));

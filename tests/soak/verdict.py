@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from harness import ROOT
-from rig.report import hardware, table
+from rig.report import hardware, publish, table
 
 PAGE = ROOT / "docs/limits.md"
-BEGIN, END = "<!-- soak:begin -->", "<!-- soak:end -->"
 MIB = 1 << 20
 
 # A soak in which one of these never happened has not shown what it claims to.
@@ -113,8 +112,5 @@ def conclude(figures, *, full_run):
     )
     print(text, flush=True)
     if full_run:
-        before, _, rest = PAGE.read_text().partition(BEGIN)
-        _, found, after = rest.partition(END)
-        assert found, f"{PAGE} lacks the markers {BEGIN} and {END}"
-        PAGE.write_text(f"{before}{BEGIN}\n{text}\n{END}{after}")
+        publish("soak", text, PAGE)
     return int(not all(row[3] for row in judged))

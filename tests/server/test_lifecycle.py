@@ -4,6 +4,7 @@ import contextlib
 import socket
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -133,6 +134,22 @@ def test_unix_socket_and_tcp_port_serve_the_same_sequences(models, folder, optio
 )
 def test_bad_flag_exits_with_two(models, folder, flags, word):
     assert word in refusal(folder, *flags).lower()
+
+
+def test_stale_socket_file_is_replaced_and_a_live_one_or_a_plain_file_is_not(models, folder):
+    with tempfile.TemporaryDirectory() as sockets:
+        path = Path(sockets, "s")
+        listen = ["--listen", f"unix:{path}"]
+        path.write_text("precious")
+        assert_names(refusal(folder / "counter", *listen), "--listen")
+        assert path.read_text() == "precious"
+        path.unlink()
+        with socket.socket(socket.AF_UNIX) as crashed:
+            crashed.bind(str(path))
+        with Server(folder / "counter", args=listen):
+            assert_names(refusal(folder / "counter", *listen), "--listen")
+            assert run("health", "--target", f"unix:{path}").returncode == 0
+        assert not path.exists()
 
 
 def test_address_in_use_is_named(server, folder):

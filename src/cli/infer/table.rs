@@ -42,6 +42,16 @@ impl Line {
     fn is_blank(&self) -> bool {
         self.cells.iter().all(String::is_empty)
     }
+
+    /// Such as `Sales, 2024`, whose comma puts a year over a column of numbers.
+    fn is_title_above(&self, header: &Self) -> bool {
+        let is_year = |cell: &str| cell.parse::<u16>().is_ok_and(|year| (1900..2200).contains(&year));
+        let is_word = |cell: &String| !is_missing(cell) && !looks_numeric(cell);
+        header.number > self.number + 1
+            && header.cells.iter().all(is_word)
+            && self.cells.first().is_some_and(is_word)
+            && self.cells.iter().all(|cell| is_year(cell) || !looks_numeric(cell))
+    }
 }
 
 fn is_missing(cell: &str) -> bool {
@@ -63,6 +73,11 @@ fn looks_numeric(cell: &str) -> bool {
 pub fn read(text: &str, chosen: Option<&str>) -> Result<Table> {
     let (separator, mut lines) = split(text)?;
     lines.truncate(lines.iter().rposition(|line| !line.is_blank()).map_or(0, |last| last + 1));
+    if let [title, header, ..] = &lines[..]
+        && title.is_title_above(header)
+    {
+        lines.remove(0);
+    }
     let width = lines.iter().map(|line| line.cells.len()).max().unwrap_or(0);
     let holds_numbers = |column: usize| {
         let numeric = lines.iter().filter(|line| looks_numeric(line.cell(column))).count();
@@ -166,19 +181,22 @@ fn split(text: &str) -> Result<(u8, Vec<Line>)> {
         && last.split_whitespace().all(|word| Number::parse(word).is_some());
     let separator = separator.unwrap_or(if spaced { ' ' } else { ',' }) as u8;
 
+    let comment = Some(b'#').filter(|_| !text.contains("\n#N/A"));
+    // The reader's position lies before the empty lines and comments that it skips.
+    let number_at = |position: &csv::Position| {
+        let rest = text.as_bytes()[position.byte() as usize..].split(|&byte| byte == b'\n');
+        position.line()
+            + rest.take_while(|line| line.first().is_none_or(|&first| Some(first) == comment)).count() as u64
+    };
     let mut reader = csv::ReaderBuilder::new();
-    reader
-        .has_headers(false)
-        .flexible(true)
-        .delimiter(separator)
-        .comment(Some(b'#').filter(|_| !text.contains("\n#N/A")));
+    reader.has_headers(false).flexible(true).delimiter(separator).comment(comment);
     let lines = reader.from_reader(text.as_bytes()).into_records().map(|record| {
         let record = record.map_err(|error| invalid!("{error}"))?;
         let cells = record
             .iter()
             .filter(|cell| separator != b' ' || !cell.is_empty())
             .map(|cell| cell.trim().trim_matches('"').to_owned());
-        Ok(Line { number: record.position().map_or(0, csv::Position::line), cells: cells.collect() })
+        Ok(Line { number: record.position().map_or(0, number_at), cells: cells.collect() })
     });
     Ok((separator, lines.collect::<Result<_>>()?))
 }
@@ -206,6 +224,11 @@ mod tests {
         ] {
             assert_eq!(show(text, None), "1.5 NaN -3", "{text}");
         }
+    }
+
+    #[test]
+    fn skipped_lines_count_in_a_lines_number() {
+        assert!(show("1\n2\n\n# note\noops\n3\n", None).starts_with("line 5:"));
     }
 
     #[test]

@@ -22,7 +22,8 @@ const LAYERS: &[&[&str]] = &[
 
 /// A word, and the only modules that may use it.
 const CONFINED: &[(&str, &[&str])] = &[
-    ("unsafe", &["torch", "kernels"]),
+    ("unsafe ", &["torch", "kernels"]),
+    ("unsafe_code", &["torch", "kernels"]),
     ("torch_sys::", &["torch"]),
     ("tch::", &["torch", "program", "llm", "audit"]),
     ("std::arch::", &["kernels"]),

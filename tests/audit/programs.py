@@ -54,7 +54,9 @@ class SeldomDescends(Sound):
     def forward(self, x, h):
         if bool((h == 4).any()):
             h.requires_grad_(True)
-            torch.autograd.grad([h.square().sum()], [h])
+            (slope,) = torch.autograd.grad([h.square().sum()], [h])
+            assert slope is not None
+            return slope
         return h + 1
 
 

@@ -75,10 +75,11 @@ def random_model(model_type, **options):
     return model
 
 
-def write_random(folder):
-    """It never chooses `POISON`, whose keys and values are NaN."""
+def write_random(folder, poisoned=False):
+    """If `poisoned`, the keys and values of `POISON` are NaN. Greedy decoding never chooses that token."""
     model = random_model("llama")
-    model.model.embed_tokens.weight[POISON] = torch.nan
+    if poisoned:
+        model.model.embed_tokens.weight[POISON] = torch.nan
     model.lm_head.weight[POISON] = 0
     model.save_pretrained(folder)
     write_tokenizer(folder)

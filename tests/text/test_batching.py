@@ -8,7 +8,7 @@ from harness import Server, wait_until
 from server.wire import Wire, request
 
 from text.calls import GREEDY, STEP_TOKENS, Stream, Typed, complete, counting, refused, some_ids, triton
-from text.folders import POISON, RARE
+from text.folders import POISON, RARE, write_random
 
 ENDLESS = {"max_tokens": 60000}
 # Responses of a few kilobytes soon fill a connection.
@@ -92,9 +92,11 @@ def test_a_prompt_larger_than_the_cache_is_refused_at_once_and_the_next_runs(fol
 
 
 @pytest.mark.parametrize("backend", ["tuned", "portable"])
-def test_nan_fails_its_own_request_and_leaves_no_trace_in_the_pages_that_it_frees(folder, backend):
+def test_nan_fails_its_own_request_and_leaves_no_trace_in_the_pages_that_it_frees(folder, tmp_path, backend):
+    write_random(tmp_path / "random", poisoned=True)
+    (tmp_path / "gate").symlink_to(folder / "gate")
     # One thread, since libtorch's last bits depend on how many share a step.
-    with cramped(folder, "--backend", backend, "--threads", 1) as server:
+    with cramped(tmp_path, "--backend", backend, "--threads", 1) as server:
         client, sampling = server.client(), {**GREEDY, "logprobs": 20}
         before = complete(client, "random", some_ids(21, 0), sampling)
         with refused("INTERNAL", "NaN"):

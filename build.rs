@@ -53,6 +53,8 @@ fn compile_shim(libraries: &Path) {
         .cpp(true)
         .std("c++20")
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
+        // As in libtorch's own build. Its headers add members and checks without it, which read garbage.
+        .define("NDEBUG", None)
         // As system headers, libtorch's warnings stay out of ours.
         .flag(format!("-isystem{}", root.join("include").display()))
         .file("src/torch/shim.cpp")

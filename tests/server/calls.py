@@ -77,6 +77,10 @@ def pipeline(client, requests, **stream_options):
     try:
         for model, given in requests:
             client.async_stream_infer(model, **given)
+    except InferenceServerException as error:
+        # A send on a stream that has already ended says only that. The cause goes to the callback.
+        if "no longer in valid state" not in error.message():
+            raise
     finally:
         client.stop_stream()
     items = [received.get() for _ in range(received.qsize())]

@@ -116,6 +116,43 @@ def test_dict_that_goes_in_and_out_is_paired_by_key_not_by_order(export):
     assert [inputs[name]["feed"] for name in ("state.a", "state.b")] == ["state_next.a", "state_next.b"]
 
 
+def swapped(state):
+    return {"extra": state["a"], "b": state["b"] + 1, "a": state["a"] * 2}
+
+
+@pytest.mark.parametrize(
+    ("step", "options", "feeds"),
+    [
+        (swapped, {"feed": {"state": "state"}}, ["a_next", "b_next"]),
+        (swapped, {"feed": {"state.b": "state.b"}}, [None, "b_next"]),
+        (lambda state: {"state": dict(state)}, {"feed": {"state": "state"}}, ["state.a", "state.b"]),
+        (
+            lambda state: (dict(state), state["a"] + 1),
+            {"feed": {"state": "output.0"}},
+            ["output.0.a", "output.0.b"],
+        ),
+    ],
+)
+def test_only_argument_lends_its_keys_and_still_answers_to_its_name(export, step, options, feeds):
+    keys = {"state": Input(init=1), "state.b": Input()}
+    inputs = export(step, {"a": X, "b": X}, inputs=keys, **options)["input"]
+
+    assert [inputs[name].get("feed") for name in "ab"] == feeds
+    assert ["init" in tensor for tensor in inputs.values()] == [True, False]
+
+
+def test_position_may_index_a_schedule_within_its_range_and_the_example_may_be_its_last(export):
+    schedule, last = torch.rand(5), torch.tensor([4])
+
+    def step(x, now):
+        return x * schedule[now, None]
+
+    manifest = export(step, (X, last), inputs={"now": Input(fill="step", range=(0, 4))})
+    assert manifest["input"]["now"]["range"] == [0, 4]
+    with pytest.raises(ExportError, match=r"input `now`: the position is used as an index.*range="):
+        export(step, (X, last), inputs={"now": Input(fill="step")})
+
+
 def test_batch_axis_of_an_output_is_found_and_options_of_a_member_win(export):
     state = (torch.zeros(2, 1, 2), torch.zeros(2, 1, 2))
     manifest = export(

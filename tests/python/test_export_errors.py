@@ -119,6 +119,11 @@ def test_unfit_module_or_example_is_refused(export, function, example, message):
         export(function, example)
 
 
+def test_number_that_is_given_options_is_told_to_be_a_tensor(export):
+    with refused("input `index`: expected a tensor with a batch axis, such as torch.tensor([0])"):
+        export(step, (X, 0), inputs={"index": Input(fill="step")})
+
+
 def test_branch_on_a_value_draws_a_warning_and_one_on_a_size_does_not(export):
     def branches(x):
         x = x + 1 if x.shape[1] == 4 else x

@@ -166,6 +166,7 @@ def _save(
         checker = Checker(placed, device, tolerance)
         if audit is not None:
             checker.check_module()
+            checker.check_positions()
             audit.examine_module(name, placed, device, checker)
         format.save(placed, device, folder / name)
         if audit is not None:

@@ -1,7 +1,7 @@
 """Matches example inputs to `forward`, and converts between its arguments and named tensors."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
 
@@ -36,6 +36,22 @@ class Arguments:
         if not found:
             raise ExportError("example_inputs holds no tensor")
         return found
+
+    def resolve(self, name: str) -> str:
+        """An argument that lends its keys still answers to its name: `state.h` is `h`, and `state` all."""
+        root, _, rest = name.partition(".")
+        lends = self._names.get(root) == "" and not tree.under(root, dict(self.leaves()))
+        return rest if lends else name
+
+    def require_tensors(self, names: Iterable[str]) -> None:
+        """A step index is often written as a plain number, which would be saved as a constant."""
+        leaves = dict(self.leaves())
+        for name in names:
+            if isinstance(leaf := leaves.get(self.resolve(name)), int | float):
+                raise ExportError(
+                    f"input `{name}`: expected a tensor with a batch axis, such as torch.tensor([{leaf}]), "
+                    f"got the constant {leaf}"
+                )
 
     def call(self, module: nn.Module, values: Mapping[str, Any]) -> Any:
         """Calls `module` with `values` in place of the parts of the example that they name."""

@@ -17,6 +17,7 @@ MODES = ("inference", "no_grad", "grad")
 """In the order that the server tries them."""
 
 _CHAINED_STEPS = 3
+_LATE_POSITION = 1_000_000
 _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, torch.float64: 1e-6}
 
 
@@ -55,6 +56,26 @@ class Checker:
                         "The server batches unrelated sequences, so keep rows apart or pass max_batch=1"
                     )
 
+    def check_positions(self) -> None:
+        """A request chooses its position, and a compiled lookup that is out of bounds ends the process."""
+        if self._device.type != "cpu":
+            return  # On a GPU it would end this one.
+        batch = sample(self._program.inputs, self._program.batch_sizes[0])
+        for spec in self._program.inputs:
+            if spec.options.fill != "step" or spec.options.range is not None:
+                continue
+            limits = torch.finfo(spec.dtype) if spec.dtype.is_floating_point else torch.iinfo(spec.dtype)
+            late = torch.full_like(batch[spec.name], min(_LATE_POSITION, limits.max))
+            try:
+                self._run(self._program.flat, batch | {spec.name: late})
+            except IndexError as error:
+                raise ExportError(
+                    f"input `{spec.name}`: the position is used as an index, and a long rollout would pass "
+                    'its end; bound it with Input(fill="step", range=(0, LAST))'
+                ) from error
+            except Exception:  # The server survives any other error, which fails only its request.
+                continue
+
     def try_modes(self, runner: Runner) -> dict[str, Setback]:
         """The modes in which `runner` fails, or differs from the module as it is exported."""
         eager, setbacks = self._program.flat, {}
@@ -78,6 +99,10 @@ class Checker:
         return "grad" if self._program.differentiates else "no_grad"
 
     def check_saved(self, saved: Runner) -> None:
+        advice = (
+            "Python branches, loops and numbers that depend on a tensor or its size are saved as constants: "
+            "use tensor operations such as torch.where."
+        )
         for case, first, steps in self._cases():
             batch: Batch | None = first
             for step in range(steps):
@@ -87,10 +112,6 @@ class Checker:
                 with explained(f"forward failed on {where}"):
                     expected = self._run(self._program.flat, batch)
                 self._require_declared_shapes(expected, where)
-                advice = (
-                    "Python branches, loops and numbers that depend on a tensor or its size are saved as "
-                )
-                advice += "constants: use tensor operations such as torch.where."
                 with explained(f"the saved program failed on {where}", advice):
                     actual = self._run(saved, batch)
                 if difference := self._difference(actual, expected):

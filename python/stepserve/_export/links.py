@@ -31,11 +31,16 @@ def _require_unique_names(step: Program, start: Program | None) -> None:
 def _link_feeds(step: Program, feed: Mapping[str, str]) -> None:
     inputs = {spec.name: spec for spec in step.inputs}
     outputs = {spec.name: spec for spec in step.outputs}
+    arguments, results = step.flat.arguments, step.flat.results
     for target, source in feed.items():
         where = f"feed={{{target!r}: {source!r}}}"
-        targets = tree.select(target, inputs, where, "input")
-        sources = tree.select(step.flat.results.resolve(source), outputs, where, "output")
-        for name, output in _pairs(where, targets, sources):
+        targets = tree.select(arguments.resolve(target), inputs, where, "input")
+        namesakes = [(name, results.resolve(name)) for name in targets]
+        if source == target and all(output in outputs for _, output in namesakes):
+            pairs = namesakes
+        else:
+            pairs = _pairs(where, targets, tree.select(results.resolve(source), outputs, where, "output"))
+        for name, output in pairs:
             _check_feed(inputs[name], outputs[output])
             inputs[name].feed = output
     for spec in step.inputs:

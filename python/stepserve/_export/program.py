@@ -46,6 +46,9 @@ def describe(
     is_start: bool = False,
 ) -> Program:
     arguments = Arguments(module, example_inputs)
+    arguments.require_tensors([*inputs, *feed])
+    inputs = {arguments.resolve(name): options for name, options in inputs.items()}
+    feed = {arguments.resolve(name): source for name, source in feed.items()}
     device = device_of(module)
     copies = {name: tensor.detach().to(device, copy=True) for name, tensor in arguments.tensors().items()}
     with explained("forward failed on example_inputs"), torch.enable_grad(), _GradWatcher() as watcher:

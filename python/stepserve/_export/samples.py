@@ -56,6 +56,8 @@ def _with_rows(spec: InputSpec, rows: int, generator: torch.Generator) -> Tensor
     value = spec.example[torch.arange(rows) % len(spec.example)]
     copies = value[len(spec.example) :]
     if spec.options.fill == "step":
+        # From 0, as in the server: the example may stand at the last step of a schedule.
+        value.zero_()
         copies[::2] += 1
     elif value.is_floating_point():
         noise = 0.1 * torch.rand(copies.shape, generator=generator)

@@ -68,8 +68,8 @@ def refill(node: Any, held: dict[Any, Any]) -> Any:
 
 
 def under(prefix: str, names: Collection[str]) -> list[str]:
-    """The names that `prefix` covers: itself, or everything in the container it names."""
-    return [name for name in names if name == prefix or name.startswith(f"{prefix}.")]
+    """The names that `prefix` covers: itself, or all in the container that it names. "" is the root."""
+    return [name for name in names if prefix in ("", name) or name.startswith(f"{prefix}.")]
 
 
 def select(prefix: str, names: Collection[str], where: str, kind: str) -> list[str]:

@@ -10,7 +10,22 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 # Tests run side by side, and OpenMP's threads would spin on the cores that their partners need.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-pytest.register_assert_rewrite("harness")
+# Here, since the folders import each other's helpers.
+pytest.register_assert_rewrite("harness", "clients", "deploy", "packages", "replay", "server", "text")
+
+from server.wire import Wire  # noqa: E402
+
+
+@pytest.fixture
+def client(server):
+    with server.client() as client:
+        yield client
+
+
+@pytest.fixture
+def wire(server):
+    with Wire(server) as wire:
+        yield wire
 
 
 @pytest.hookimpl(wrapper=True)

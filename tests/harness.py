@@ -34,6 +34,14 @@ def wait_until(condition, what, timeout=PATIENCE):
     return value
 
 
+def doubling(seconds):
+    """Ever longer limits, for a test whose set-up must beat one. A slow machine only costs it more tries."""
+    while seconds < PATIENCE:
+        yield seconds
+        seconds *= 2
+    raise AssertionError(f"even {seconds / 2:g} s was not enough")
+
+
 def environment(extra=None):
     """Next to nothing, so that the binary cannot lean on the caller's library or Python paths."""
     names = ("CUDA_VISIBLE_DEVICES", "OMP_WAIT_POLICY", "TMPDIR")
@@ -111,7 +119,7 @@ class Server:
             return
         self.process.send_signal(signal.SIGINT)
         try:
-            self.process.wait(10)
+            self.process.wait(PATIENCE)
         except subprocess.TimeoutExpired:
             self.process.kill()
             self.process.wait()
@@ -130,8 +138,13 @@ class Server:
 
     def client(self):
         """A new tritonclient, closed when the server stops."""
-        self._clients.append(triton.InferenceServerClient(self.target))
-        return self._clients[-1]
+        client = triton.InferenceServerClient(self.target)
+        self._clients.append(client)
+        return client
+
+    def assert_sound(self):
+        assert self.process.poll() is None, f"the server died:\n{self.log_tail()}"
+        assert "panicked" not in self.log_text
 
     @property
     def log_text(self):

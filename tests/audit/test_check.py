@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from harness import BINARY, Server, environment, run, wait_until
+from harness import BINARY, Server, doubling, environment, run, wait_until
 from server.artifacts import package
 from server.compilable import Gru
 from server.folders import save_script, write_manifest, write_model
@@ -129,11 +129,17 @@ def test_crash_and_hang_are_reported_and_the_other_modes_still_run(tmp_path):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
     model = write_model(tmp_path / "doomed", programs.Doomed())
-    done = run("check", model, "--json", "--timeout", "2s", *QUICK, env={"TMPDIR": scratch})
+    for seconds in doubling(2):
+        done = run("check", model, "--json", "--timeout", f"{seconds}s", *QUICK, env={"TMPDIR": scratch})
+        # A busy machine can make any phase outlast the limit.
+        if done.stdout.count("(--timeout)") == done.stdout.count("(--timeout) while running its first step"):
+            break
     report = json.loads(done.stdout)
 
     assert "SIGSEGV" in report["modes"]["inference"]["error"]
-    assert "hung for 2s (--timeout) while running its first step" in report["modes"]["no_grad"]["error"]
+    assert (
+        f"hung for {seconds}s (--timeout) while running its first step" in report["modes"]["no_grad"]["error"]
+    )
     assert (report["mode"], report["batch_safe"]) == ("grad", True)
     # Left to `auto`, a server would crash too.
     assert (done.returncode, flagged(report)) == (1, {"mode": "error"})

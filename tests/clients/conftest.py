@@ -6,16 +6,12 @@ import pytest
 import torch
 import transformers
 from harness import Server
+from server.folders import write_model
+from server.programs import DTYPES, Clock, Countdown, Counter, Fragile, Reverse, Walk
+from text.folders import write_random
 
 import stepserve
-
-pytest.register_assert_rewrite("clients.calls", "clients.programs")
-
-from server.folders import write_model  # noqa: E402
-from server.programs import DTYPES, Clock, Countdown, Counter, Fragile, Reverse, Walk  # noqa: E402
-from text.folders import write_random  # noqa: E402
-
-from clients.programs import EXAMPLES  # noqa: E402
+from clients.programs import EXAMPLES
 
 
 @pytest.fixture(scope="package")
@@ -35,7 +31,7 @@ def server(folder):
     # The portable back end computes in float32, as transformers does.
     with Server(folder, args=["--device", "cpu", "--backend", "portable", "--memory", "1GiB"]) as server:
         yield server
-        assert server.process.poll() is None, f"the server died:\n{server.log_tail()}"
+        server.assert_sound()
 
 
 @pytest.fixture

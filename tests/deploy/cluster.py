@@ -5,7 +5,6 @@ import json
 import secrets
 import ssl
 import subprocess
-import urllib.error
 import urllib.request
 
 import trustme
@@ -54,7 +53,7 @@ class Cluster(contextlib.ExitStack):
         )
 
         def ready():
-            with contextlib.suppress(urllib.error.URLError):
+            with contextlib.suppress(OSError):
                 return self._read("readyz")
 
         api.wait_until(ready, "the API server")

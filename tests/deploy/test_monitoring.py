@@ -6,7 +6,6 @@ import json
 import math
 import re
 import subprocess
-import urllib.error
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -60,7 +59,7 @@ class Prometheus(Daemon):
 
     def wait_for(self, expression):
         def look():
-            with contextlib.suppress(urllib.error.URLError):
+            with contextlib.suppress(OSError):
                 return self.query(expression)
 
         return self.wait_until(look, expression)

@@ -14,10 +14,11 @@ from rig import perf_analyzer
 REQUESTS = 120
 STREAMING = ["--async", "--streaming"]
 
+# No batch fills, so each waits. Or the load could be over before perf_analyzer has begun to count it.
 MANIFEST = """
 program = "model.pt"
-max_batch = 8
-max_wait = "3ms"
+max_batch = 64
+max_wait = "20ms"
 advertise = "{advertise}"
 
 [[input]]

@@ -3,9 +3,7 @@
 import pytest
 from harness import Server
 
-pytest.register_assert_rewrite("replay.runs", "replay.traffic")
-
-from replay import traffic  # noqa: E402
+from replay import traffic
 
 
 @pytest.fixture(scope="package")
@@ -17,8 +15,7 @@ def models(tmp_path_factory):
 def server(models):
     with Server(models, args=traffic.ENGINE) as server:
         yield server
-        assert server.process.poll() is None, f"the server died:\n{server.log_tail()}"
-        assert "panicked" not in server.log_text
+        server.assert_sound()
 
 
 @pytest.fixture(scope="package")

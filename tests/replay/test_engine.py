@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from harness import PATIENCE, Server, environment
+from harness import PATIENCE, Server, doubling, environment
 from mcap.writer import CompressionType, IndexType, Writer
 from server.calls import f32
 from server.folders import write_model
@@ -36,20 +36,26 @@ def test_max_speed_ignores_the_times(server, tmp_path):
     assert replay(path, "--target", server.target, "--speed", "max")["kept_pace"] is None
 
 
-def test_a_pace_that_cannot_be_kept_is_reported_and_the_wait_counts_as_latency(server, tmp_path):
-    slow = adding(timestamp=0, parameters={"steps": 10_000, "every": 10_000})
-    path = write_lines(tmp_path / "in.jsonl", [slow] * 8)
-    summary = replay(path, "--target", server.target, "--concurrency", 1)
-    assert summary["kept_pace"] is False and summary["steps"] == 80_000
-    assert summary["latency_seconds"]["max"] > 0.8 * summary["seconds"]
+def test_a_pace_that_cannot_be_kept_is_reported_and_the_wait_counts_as_latency(tmp_path):
+    slow = write_model(tmp_path / "counter", Counter(), max_batch=2, max_wait="100ms")
+    path = write_lines(tmp_path / "in.jsonl", [adding(timestamp=0)] * 6)
+    summary = replay(path, "--model", slow, *ENGINE, "--concurrency", 1)
+    assert summary["kept_pace"] is False and summary["steps"] == 6
+    assert summary["latency_seconds"]["max"] >= 0.59
 
 
 @pytest.mark.parametrize("concurrency", [1, 3])
-def test_concurrency_bounds_the_requests_in_flight(server, tmp_path, concurrency):
-    rollout = adding(parameters={"steps": 1000}, outputs=[{"name": "batch"}])
-    path = write_lines(tmp_path / "in.jsonl", [rollout] * 9)
-    replay(path, "--target", server.target, "--concurrency", concurrency, "--output", tmp_path / "out")
-    assert max(max(result["outputs"][0]["data"]) for result in read_lines(tmp_path / "out")) == concurrency
+def test_concurrency_bounds_the_requests_in_flight(tmp_path, concurrency):
+    path = write_lines(tmp_path / "in.jsonl", [adding(outputs=[{"name": "batch"}])] * 6)
+    # A batch gathers all that are in flight, if it waits long enough for them.
+    for seconds in doubling(0.1):
+        model = write_model(tmp_path / "counter", Counter(), max_batch=6, max_wait=f"{seconds * 1000:.0f}ms")
+        output = tmp_path / f"{seconds}.jsonl"
+        replay(path, "--model", model, *ENGINE, "--concurrency", concurrency, "--output", output)
+        largest = max(result["outputs"][0]["data"][0] for result in read_lines(output))
+        if largest >= concurrency:
+            break
+    assert largest == concurrency
 
 
 def test_a_replayed_sequence_leaves_a_live_one_of_the_same_id_alone(server, tmp_path):

@@ -1,6 +1,7 @@
 """What `serve --record` writes, and what becomes of it when things go wrong."""
 
 import os
+import re
 import resource
 import shutil
 import threading
@@ -10,6 +11,7 @@ import pytest
 from harness import Server, run, wait_until
 from mcap.reader import make_reader
 from server.folders import write_model
+from server.gauges import steady
 from server.programs import Echo
 from server.wire import Wire, request
 
@@ -127,12 +129,10 @@ def test_a_recording_cut_at_any_byte_replays_what_precedes_the_cut(models, serve
     with recording(models / "drift", path) as source, Wire(source) as wire:
         drive(wire, 200)
     data = path.read_bytes()
-    first, last = data.index(b"sequence_start"), data.rindex(b"sequence_start")
-    counts = []
-    for cut in np.linspace(first, last, 5, dtype=int):
-        path.write_bytes(data[:cut])
-        counts.append(replay(path, "--target", server.target, "--speed", "max", "--verify")["requests"])
-    assert counts[0] == 0 and counts[-1] == 199 and counts == sorted(counts) and len(set(counts)) == 5
+    within_requests = [match.start() for match in re.finditer(b"sequence_start", data)]
+    for whole in (0, 1, 67, 134, 199):
+        path.write_bytes(data[: within_requests[whole]])
+        assert replay(path, "--target", server.target, "--speed", "max", "--verify")["requests"] == whole
 
 
 def test_a_disk_that_fills_stops_the_recording_loudly_and_not_the_serving(echo, tmp_path):
@@ -146,7 +146,7 @@ def test_a_disk_that_fills_stops_the_recording_loudly_and_not_the_serving(echo, 
         record = server.wait_for_log("recording has stopped; serving goes on")
         assert record["level"] == "ERROR" and record["file"] == str(path) and "too large" in record["error"]
         wait_until(lambda: server.metric("stepserve_recording_active") == 0, "the gauge to fall")
-        dropped = server.metric("stepserve_recording_dropped_total")
+        dropped = steady(lambda: server.metric("stepserve_recording_dropped_total"))
         assert wire.infer(message)["y"].sum() == 10_000
         assert server.metric("stepserve_recording_dropped_total") == dropped + 2
         summary = replay(path, "--target", server.target, "--speed", "max", "--verify")

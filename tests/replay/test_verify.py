@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import ROOT, Server
+from harness import ROOT, Server, wait_until
 from mcap.reader import make_reader
 from mcap.writer import Writer
 from server.calls import f32
@@ -32,7 +32,8 @@ def test_mixed_traffic_verifies_against_the_same_models(mixed, models, server, s
     assert "warning" not in summary["stderr"], "nothing was left out or left unjudged"
 
     texts = [found for found in recorded if found.request.infer.model_name in ("random", "")]
-    cancelled = sum(len(found.responses) for found in texts if found.end.code)
+    # A fast machine may reach a text's 1,000th token before it hears of the cancellation.
+    cancelled = sum(len(found.responses) for found in texts if found.end.code or len(found.responses) == 1000)
     assert summary["output_tokens"] == 4 * 12 + cancelled
     assert summary["input_tokens"] == len("wholein piecesbarecancelledtypedtyped") + 6
 
@@ -131,6 +132,10 @@ def test_tensors_of_64_mib_are_recorded_and_verified(tmp_path):
     with Server(model, args=[*ENGINE, "--record", path]) as source, Wire(source) as wire:
         wire.infer(message)
         wire.stream(message).finish()
+        # A server that stops waits only briefly for its disk.
+        wait_until(
+            lambda: source.metric("stepserve_recording_bytes_total") > 4 << 26, "all four to be written"
+        )
     with Server(model, args=ENGINE) as server:
         summary = replay(path, "--target", server.target, "--speed", "max", "--verify")
         assert (summary["requests"], summary["stderr"]) == (2, "")

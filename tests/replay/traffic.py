@@ -4,9 +4,10 @@ import grpc
 import numpy as np
 import pytest
 import torch
-from harness import wait_until
+from harness import doubling, wait_until
 from server.calls import f32, i64, normal
 from server.folders import write_model
+from server.gauges import batches_run, steps_before_it_ends, wait_for_sequences
 from server.programs import Counter, Fragile
 from server.wire import Wire, request
 from text import calls, folders
@@ -91,8 +92,13 @@ def send_cancels(server, wire):
     stream = wire.stream(request("drift", push(7), id="cancelled", steps=ENDLESS, every=50))
     stream.read()
     stream.cancel()
-    with pytest.raises(grpc.RpcError):
-        wire.begin(request("drift", push(8), id="late", steps=ENDLESS, every=ENDLESS), deadline=0.1).result()
+    wait_for_sequences(server, "drift", 0)
+    batches = batches_run(server, "drift")
+    for deadline in doubling(0.1):
+        late = wire.begin(request("drift", push(8), id="late", steps=ENDLESS, every=ENDLESS), deadline)
+        if steps_before_it_ends(server, "drift", late, since=batches):
+            break
+    assert late.code() == grpc.StatusCode.DEADLINE_EXCEEDED
 
     # The sequence goes on from wherever the server had got to, which is past what it had sent.
     steps = 200_000

@@ -51,6 +51,11 @@ class Gate:
     def wait_for(self, ticket):
         wait_until(lambda: ticket in self.journal(), f"the step with ticket {ticket} to begin")
 
+    def begins(self, ticket, call):
+        """False if the call ends before its step begins."""
+        wait_until(lambda: ticket in self.journal() or call.done(), f"the call with ticket {ticket} to begin")
+        return ticket in self.journal()
+
     @contextlib.contextmanager
     def held(self, ticket):
         (self.folder / str(ticket)).touch()

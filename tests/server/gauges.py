@@ -33,6 +33,12 @@ def rows_run(server, model):
     return server.metric("stepserve_batch_size_sum", model=model)
 
 
+def steps_before_it_ends(server, model, call, since):
+    """Whether the model's count of batches passes `since` before the call is over."""
+    wait_until(lambda: batches_run(server, model) > since or call.done(), "the call to step or end")
+    return batches_run(server, model) > since
+
+
 def wait_for_sequences(server, model, count):
     wait_for_value(lambda: server.metric("stepserve_sequences_active", model=model), count, "live sequences")
 

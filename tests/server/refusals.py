@@ -5,9 +5,9 @@ import re
 from harness import run
 
 
-def refusal(*args):
+def refusal(*args, env=None):
     """What `serve` says as it exits with the code for bad input."""
-    result = run("serve", *args, "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0")
+    result = run("serve", *args, "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", env=env)
     assert result.returncode == 2, result.stderr
     assert "panicked" not in result.stderr
     return result.stderr

@@ -10,7 +10,7 @@ from torch import nn
 
 from server.calls import assert_names, assert_same, fails, infer
 from server.folders import write_model
-from server.gauges import batches_run, steady, wait_for_sequences
+from server.gauges import wait_for_sequences
 from server.programs import Clock, Echo
 from server.refusals import refusal
 from server.wire import Wire, request
@@ -69,11 +69,15 @@ def test_streams_that_nobody_reads_give_up_their_room_to_others(server, wire):
         with contextlib.suppress(grpc.RpcError):
             return wire.infer(request("clock", steps=100))
 
+    def stalled_stream(deaf):
+        before = server.metric("stepserve_requests_total", model="clock")
+        stream = deaf.stream(*[request("clock", steps=1000)] * 3)
+        wait_until(lambda: server.metric("stepserve_requests_total", model="clock") > before, "a stall")
+        wait_for_sequences(server, "clock", 0)
+        return stream
+
     with contextlib.ExitStack() as stack:
-        deaf = [stack.enter_context(Wire(server)) for _ in range(3)]
-        unread = [each.stream(*[request("clock", steps=1000)] * 3) for each in deaf]
-        wait_until(lambda: batches_run(server, "clock") > 0, "the streams to begin")
-        steady(lambda: batches_run(server, "clock"), pause=0.3)
+        unread = [stalled_stream(stack.enter_context(Wire(server))) for _ in range(3)]
         wait_until(large_request_runs, "room for another request")
         for stream in unread:
             endings = [answer for answer in stream.finish() if answer.final]

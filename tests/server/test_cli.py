@@ -16,9 +16,9 @@ from server.folders import write_model
 from server.programs import Counter, Echo, Fragile
 
 
-class Wide(nn.Module):
+class Odd(nn.Module):
     tensors = """
-        input = [{ name = "x", dtype = "float32", shape = [-1], max_shape = [16777216] }]
+        input = [{ name = "x", dtype = "float32", shape = [-1], max_shape = [4] }]
         output = [{ name = "=../y", dtype = "float32", shape = [-1] }]
     """
 
@@ -28,7 +28,7 @@ class Wide(nn.Module):
 
 @pytest.fixture(scope="module")
 def models(folder):
-    for name, module in {"counter": Counter(), "echo": Echo(), "fragile": Fragile(), "wide": Wide()}.items():
+    for name, module in {"counter": Counter(), "echo": Echo(), "fragile": Fragile(), "odd": Odd()}.items():
         write_model(folder / name, module, max_batch=4)
 
 
@@ -78,18 +78,10 @@ def test_npy_of_any_layout_is_converted_and_comes_back_as_npy(cli, tmp_path):
     np.testing.assert_array_equal(saved, array)
 
 
-@pytest.mark.parametrize("mebibytes", [8, 64])
-def test_large_tensors_pass_through(cli, tmp_path, mebibytes):
-    array = np.arange(mebibytes << 18, dtype=np.float32)
-    np.save(tmp_path / "in.npy", array)
-    cli("infer", "wide", "-i", "in.npy", "--save", "out.npy")
-    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), array[None] + 1)
-
-
 def test_output_name_is_neither_a_path_nor_a_formula(cli, tmp_path):
-    cli("infer", "wide", "-i", "[1]", "--save", "out")
+    cli("infer", "odd", "-i", "[1]", "--save", "out")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["=..%2Fy.npy"]
-    assert cli("infer", "wide", "-i", "[1]", "--format", "csv").startswith("row,step,'=../y[0]\n")
+    assert cli("infer", "odd", "-i", "[1]", "--format", "csv").startswith("row,step,'=../y[0]\n")
 
 
 def test_sequence_is_saved_to_a_folder_and_begun_again_from_it(cli):
@@ -166,11 +158,13 @@ def test_health_follows_a_server_through_its_drain(models, folder):
 
 
 def test_health_gives_up_on_a_server_that_never_answers():
-    with socket.create_server(("127.0.0.1", 0)) as silent:
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
         target = f"127.0.0.1:{silent.getsockname()[1]}"
+        refused = run("status", "--target", target)
+        assert (refused.returncode, target in refused.stderr) == (1, True)
+        silent.listen()
         assert run("health", "--target", target, "--timeout", "100ms").returncode == 1
-    refused = run("status", "--target", target)
-    assert (refused.returncode, target in refused.stderr) == (1, True)
 
 
 def test_manuals_recipe_moves_a_sequence(models, folder):

@@ -8,6 +8,7 @@ from torch import nn
 
 from server.calls import Answer, Sequence, assert_same, f32, fails, i64, infer, streamed
 from server.folders import write_model
+from server.gauges import batches_run
 from server.oracle import normal_noise, uniform_noise
 from server.programs import DTYPES, Walk
 from server.wire import request
@@ -45,8 +46,21 @@ class Reveal(nn.Module):
 def models(folder, gate):
     for dtype in FLOATS:
         write_model(folder / dtype, Reveal(dtype), max_batch=2)
+    scheduled = Reveal("float32")
+    scheduled.tensors = scheduled.tensors.replace("shape = [2], fill", "shape = [2], range = [0, 2], fill")
+    write_model(folder / "scheduled", scheduled)
     write_model(folder / "walk", Walk(), max_batch=8)
     gate.write_model(folder / "gate")
+
+
+def test_position_past_its_range_fails_before_the_program_runs(server, client):
+    assert_same(infer(client, "scheduled", steps=3)["seconds"], f32([[0, 1, 2]]))
+    batches = batches_run(server, "scheduled")
+    with fails("INVALID_ARGUMENT", "now", 2, 3):
+        infer(client, "scheduled", steps=4)
+    with fails("INVALID_ARGUMENT", "now", 2, 50):
+        Sequence(client, "scheduled", 1)(position=50)
+    assert batches_run(server, "scheduled") - batches <= 3
 
 
 def test_step_fill_is_the_number_of_committed_steps(client):

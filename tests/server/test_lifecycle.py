@@ -1,6 +1,7 @@
 """From launch to exit: flags, readiness, health, tracing and the drain."""
 
 import contextlib
+import os
 import socket
 import tempfile
 import time
@@ -14,9 +15,9 @@ from harness import PATIENCE, Server, run, wait_until
 
 from server.calls import Answer, Sequence, assert_names, assert_same, f32, fails, i64, infer
 from server.folders import write_model
-from server.gate import Gated
+from server.gate import Gated, enqueue
 from server.gauges import batches_run, steady, wait_for_sequences
-from server.programs import Clock, Counter, Reverse
+from server.programs import Clock, Counter, Reverse, Walk
 from server.refusals import refusal
 from server.wire import Wire, request
 
@@ -62,6 +63,16 @@ def test_log_states_the_compute_threads(server):
     assert {record["threads"] for record in server.log if "threads" in record} == {3}
 
 
+def test_threads_default_to_the_cpus_that_the_process_may_use(models, folder):
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(allowed)])
+    try:
+        with Server(folder / "counter") as server:
+            assert server.wait_for_log("starting")["threads"] == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def test_integer_input_without_a_range_draws_a_warning(server):
     warnings = [str(record) for record in server.log if record["level"] == "WARN" and "range" in str(record)]
     assert len(warnings) == 1
@@ -101,6 +112,17 @@ def test_ready_means_warmed_with_the_manifests_example(gate, tmp_path):
         wait_until(lambda: check(wire, "") == Health.SERVING, "readiness")
         assert gate.journal().count(ticket) >= 2
         assert_same(wire.infer(gate.request(0))["passed"], i64([0]))
+
+
+def test_torchscript_compiles_nothing_after_ready_at_any_batch_size(tmp_path):
+    """Left to itself it optimises on a later call. Its executors' own log shows when they work."""
+    executors = ":".join(f">>{kind}_graph_executor_impl" for kind in ("profiling", "simple"))
+    model = write_model(tmp_path / "walk", Walk(), max_batch=8)
+    with Server(model, env={"PYTORCH_JIT_LOG_LEVEL": executors}) as server:
+        compiled = server.log_text.count("graph_executor_impl")
+        for rows in range(1, 9):
+            infer(server.client(), "walk", {"drift": np.zeros((rows, 4), np.float32)}, steps=25)
+        assert server.log_text.count("graph_executor_impl") == compiled > 0
 
 
 def test_flags_can_come_from_the_environment(models, folder):
@@ -196,11 +218,14 @@ def test_drain_timeout_fails_what_is_left_despite_silent_and_unread_connections(
         endless = {"steps": 10_000_000, "every": 10_000_000}
         running = wire.begin(request("counter", ONE, sequence_id="busy", sequence_start=True, **endless))
         wait_for_sequences(server, "counter", 2)
-        behind = wire.begin(request("counter", sequence_id="busy"))
+        behind = enqueue(server, wire, request("counter", sequence_id="busy"))
+        readiness = watch(wire, "")
+        assert next(readiness).status == Health.SERVING
 
         with socket.create_connection((host, int(port))):
             began = time.monotonic()
             server.terminate()
+            assert next(readiness).status == Health.NOT_SERVING
             with fails("ABORTED", "busy"):
                 running.result()
             # The server must be gone by the timeout, so it may use the end of it to say why.

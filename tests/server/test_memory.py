@@ -1,5 +1,7 @@
 """Memory stays flat however long a sequence runs, and within `--memory` however much is asked."""
 
+import ctypes
+import gc
 import weakref
 
 import numpy as np
@@ -163,9 +165,13 @@ def test_same_check_sees_the_eager_loop_grow_unless_it_detaches(detach):
     def saved_bytes():
         return sum(tensor.nbytes for tensor in saved.values())
 
-    verdict = grows(
-        advance, saved_bytes, lambda: psutil.Process().memory_info().rss, 2000 if detach else 8000
-    )
+    def resident_bytes():
+        # Or the graph would fit in what earlier tests have freed.
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        return psutil.Process().memory_info().rss
+
+    verdict = grows(advance, saved_bytes, resident_bytes, 2000 if detach else 8000)
     assert verdict == (not detach, not detach)
 
 

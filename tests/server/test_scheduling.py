@@ -1,12 +1,13 @@
 """Who steps next: joining batches, fairness, priority, `max_wait`, timeouts and a full queue."""
 
+import contextlib
 import time
 
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from harness import PATIENCE, wait_until
+from harness import PATIENCE, doubling, wait_until
 
 from server.calls import Answer, Sequence, assert_same, f32, fails, i64, infer
 from server.folders import write_model
@@ -119,12 +120,26 @@ def test_timed_out_request_leaves_its_sequence_as_it_was(client, wire, gate):
     assert_same(sequence(expect_position=1, sequence_end=True)["sum"], f32([[2, 2]]))
 
 
+@contextlib.contextmanager
+def overdue_in_a_step(wire, gate, begin):
+    """`begin(ticket, seconds)` makes a call, which the block finds in its first step and past its time."""
+    for seconds in doubling(0.2):
+        with gate.held(ticket := gate.ticket()):
+            call = begin(ticket, seconds)
+            if gate.begins(ticket, call):
+                # This one's time began later, so the server's own clock is past both.
+                with fails("UNAVAILABLE", "timeout"):
+                    wire.infer(gate.request(0, timeout=int(seconds * 1e6)))
+                yield ticket, call
+                return
+
+
 def test_timeout_does_not_stop_work_that_has_begun(wire, gate):
-    ticket = gate.ticket()
-    with gate.held(ticket):
-        call = wire.begin(gate.request(ticket, steps=3, timeout=700_000))
-        gate.wait_for(ticket)
-        time.sleep(0.9)
+    def begin(ticket, seconds):
+        return wire.begin(gate.request(ticket, steps=3, timeout=int(seconds * 1e6)))
+
+    with overdue_in_a_step(wire, gate, begin) as (ticket, call):
+        assert not call.done()
     assert_same(Answer(call.result())["passed"], i64([[ticket] * 3]))
 
 
@@ -132,10 +147,11 @@ def test_cancelled_request_never_runs(server, wire, gate):
     ticket = gate.ticket()
     with gate.worker_busy(wire):
         enqueue(server, wire, gate.request(ticket)).cancel()
-        time.sleep(0.5)  # Nothing says when the server has seen a cancellation.
+        wait_for_value(
+            lambda: server.metric("stepserve_requests_waiting", model="gate"), 0, "waiting requests"
+        )
     wire.infer(gate.request(gate.ticket()))
     assert ticket not in gate.journal()
-    wait_for_value(lambda: server.metric("stepserve_requests_waiting", model="gate"), 0, "waiting requests")
 
 
 def test_servers_own_timer_for_a_deadline_says_deadline_exceeded(wire, gate):
@@ -145,12 +161,11 @@ def test_servers_own_timer_for_a_deadline_says_deadline_exceeded(wire, gate):
 
 
 def test_deadline_fires_during_a_long_step_and_no_further_step_runs(wire, gate):
-    ticket = gate.ticket()
-    with gate.held(ticket):
-        call = wire.begin(gate.request(ticket, steps=50), deadline=1)
-        gate.wait_for(ticket)
+    def begin(ticket, seconds):
+        return wire.begin(gate.request(ticket, steps=50), deadline=seconds)
+
+    with overdue_in_a_step(wire, gate, begin) as (ticket, call):
         assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-        time.sleep(0.5)
     wire.infer(gate.request(gate.ticket()))
     assert gate.journal().count(ticket) == 1
 

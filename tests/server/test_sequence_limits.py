@@ -8,6 +8,7 @@ from harness import Server, wait_until
 
 from server.calls import Answer, Sequence, assert_names, assert_same, f32, fails, infer
 from server.folders import write_model
+from server.gate import enqueue
 from server.gauges import batches_run, steady, wait_for_baseline, wait_for_sequences
 from server.programs import Counter
 from server.wire import Wire, request
@@ -49,11 +50,11 @@ def test_end_after_expiry_is_an_error_with_the_requests_id_and_the_stream_closes
     assert_names(failure.error, "too-late", 31)
 
 
-def test_sequence_with_a_request_queued_does_not_expire(wire, gate):
+def test_sequence_with_a_request_queued_does_not_expire(server, wire, gate):
     wire.infer(start("forgetful", 1))
     with gate.worker_busy(wire):
-        queued = wire.begin(request("forgetful", sequence_id=1, sequence_end=True))
-        time.sleep(IDLE_SECONDS + 0.3)
+        queued = enqueue(server, wire, request("forgetful", sequence_id=1, sequence_end=True))
+        time.sleep(IDLE_SECONDS)
     assert_same(Answer(queued.result())["sum"], f32([[2, 2]]))
 
 

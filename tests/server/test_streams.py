@@ -5,13 +5,20 @@ import asyncio
 import grpc
 import pytest
 import tritonclient.grpc.aio as triton_aio
-from harness import PATIENCE, wait_until
+from harness import PATIENCE, doubling, wait_until
 
 from server.calls import Sequence, arguments, assert_names, assert_same, f32, fails, i64, infer, pipeline
 from server.folders import write_model
-from server.gauges import MIB, batches_run, steady, wait_for_baseline, wait_for_sequences
+from server.gauges import (
+    MIB,
+    batches_run,
+    steady,
+    steps_before_it_ends,
+    wait_for_baseline,
+    wait_for_sequences,
+)
 from server.programs import Clock, Counter, Fragile
-from server.wire import STATUS_ERRORS, Wire, request
+from server.wire import STATUS_ERRORS, request
 
 ONE = {"add": f32([[1, 1]])}
 ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
@@ -119,17 +126,17 @@ def test_triton_grpc_error_false_keeps_errors_in_messages(wire):
 
 
 @pytest.mark.parametrize("how", ["cancel", "disconnect", "deadline"])
-def test_lost_stream_stops_rollouts_that_have_nothing_to_send_yet(server, how):
+def test_lost_stream_stops_rollouts_that_have_nothing_to_send_yet(server, wire, how):
     batches = batches_run(server, "counter")
-    with Wire(server) as wire:
-        rollouts = [request("counter", ONE, **ENDLESS)] * 3
-        stream = wire.stream(*rollouts, deadline=1 if how == "deadline" else 600)
-        wait_until(lambda: batches_run(server, "counter") > batches, "the rollouts to begin")
-        if how == "cancel":
-            stream.cancel()
-        elif how == "disconnect":
-            wire.channel.close()
-        wait_for_sequences(server, "counter", 0)
+    for deadline in doubling(0.25) if how == "deadline" else [600]:
+        stream = wire.stream(*[request("counter", ONE, **ENDLESS)] * 3, deadline=deadline)
+        if steps_before_it_ends(server, "counter", stream.call, since=batches):
+            break
+    if how == "cancel":
+        stream.cancel()
+    elif how == "disconnect":
+        wire.channel.close()
+    wait_for_sequences(server, "counter", 0)
     assert steady(lambda: batches_run(server, "counter")) - batches < ENDLESS["steps"]
 
 

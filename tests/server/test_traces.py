@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from harness import Server, run
+from harness import Server
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from server.calls import assert_names, f32, fails, infer
 from server.folders import write_model
 from server.programs import Counter
+from server.refusals import refusal
 
 ONE = {"add": f32([[1, 1]])}
 TRACE, PARENT = "ab" * 16, "cd" * 8
@@ -136,8 +137,5 @@ def test_collector_that_never_answers_holds_up_neither_requests_nor_the_exit(mod
 
 
 def test_unknown_protocol_stops_start_up(model):
-    result = run(
-        "serve", model, env={"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "pigeon"}
-    )
-    assert result.returncode == 2
-    assert_names(result.stderr, "pigeon", "grpc")
+    env = {"OTEL_TRACES_EXPORTER": "otlp", "OTEL_EXPORTER_OTLP_PROTOCOL": "pigeon"}
+    assert_names(refusal(model, env=env), "pigeon", "grpc")

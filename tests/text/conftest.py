@@ -2,16 +2,12 @@
 
 import pytest
 from harness import Server
+from server.folders import write_model
+from server.gate import Gate
+from server.programs import Counter
 
-pytest.register_assert_rewrite("text.calls")
-
-from server.folders import write_model  # noqa: E402
-from server.gate import Gate  # noqa: E402
-from server.programs import Counter  # noqa: E402
-from server.wire import Wire  # noqa: E402
-
-from text import folders  # noqa: E402
-from text.calls import STEP_TOKENS, Typed  # noqa: E402
+from text import folders
+from text.calls import STEP_TOKENS, Typed
 
 
 @pytest.fixture(scope="package")
@@ -34,20 +30,7 @@ def server(folder):
     args = ["--device", "cpu", "--step-tokens", STEP_TOKENS, "--memory", "2GiB"]
     with Server(folder, args=args) as server:
         yield server
-        assert server.process.poll() is None, f"the server died:\n{server.log_tail()}"
-        assert "panicked" not in server.log_text
-
-
-@pytest.fixture
-def client(server):
-    with server.client() as client:
-        yield client
-
-
-@pytest.fixture
-def wire(server):
-    with Wire(server) as wire:
-        yield wire
+        server.assert_sound()
 
 
 @pytest.fixture

@@ -1,14 +1,16 @@
 """Requests that share a model, its cache and the worker. A gate holds the worker while they line up."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from harness import Server, wait_until
+from server.gauges import steady
 from server.wire import Wire, request
 
 from text.calls import GREEDY, STEP_TOKENS, Stream, Typed, complete, counting, refused, some_ids, triton
-from text.folders import POISON, RARE, write_random
+from text.folders import POISON, RARE, VOCAB_SIZE, write_random
 
 ENDLESS = {"max_tokens": 60000}
 # Responses of a few kilobytes soon fill a connection.
@@ -28,12 +30,14 @@ def together(server, gate, model, requests):
     """One answer for each `(prompt, sampling)`. All are queued, in order, before the first step."""
     with Wire(server) as wire, Stream(server.client()) as stream:
         with gate.worker_busy(wire):
-            # One at a time, since prompts are prepared on several threads.
-            ids = []
-            for prompt, sampling in requests:
-                ids.append(stream.send(model, prompt, sampling))
-                wait_until(lambda: gauge(server, "requests_waiting", model) == len(ids), "it to queue")
-        answers = stream.collect()
+            # A prompt that is echoed would be prepared on another thread, and could be overtaken.
+            ids = [stream.send(model, *each, exclude_input_in_output=True) for each in requests]
+            wait_until(lambda: gauge(server, "requests_waiting", model) == len(ids), "all to arrive")
+            # The gauge rises just before a request is queued, and this is answered only after.
+            stream.send("nobody", "a")
+            with pytest.raises(triton.InferenceServerException, match="nobody"):
+                stream.receive()
+        answers = stream.collect(len(ids))
     return [answers[id][0] for id in ids]
 
 
@@ -106,6 +110,22 @@ def test_nan_fails_its_own_request_and_leaves_no_trace_in_the_pages_that_it_free
         assert after["logprobs"] == before["logprobs"]
 
 
+def test_thousand_failures_and_cancels_leave_memory_and_the_gauges_as_they_were(server, client, typed):
+    baseline = steady(server.active_bytes)
+    bad = [{"prompt": ""}, {"token_ids": {"ids": [VOCAB_SIZE]}}, {"prompt": "a" * 2000}, {"chat": {}}]
+    for turn in range(200):
+        for fields in bad:
+            with refused("INVALID_ARGUMENT"):
+                typed.generate(model="random", **fields)
+        abandoned = typed.begin(model="scripted", prompt=f"{turn:40}#")
+        next(abandoned)
+        abandoned.cancel()
+    for model in ("random", "scripted"):
+        wait_until_idle(server, model)
+    assert server.active_bytes() == baseline
+    assert complete(client, "scripted", ">").text == "xabcde"
+
+
 def test_an_urgent_request_overtakes_one_that_holds_the_whole_cache(folder):
     args = ["--device", "cpu", "--kv-tokens", 60016]
     with Server(folder / "scripted", args=args) as server, Stream(server.client()) as stream:
@@ -163,13 +183,18 @@ def test_a_reader_that_never_catches_up_is_aborted(folder):
 
 
 def test_draining_refuses_new_text_and_aborts_what_outlasts_it(folder):
-    with Server(folder / "scripted", args=["--drain-timeout", "2s"]) as server, Typed(server) as typed:
-        call = typed.begin(prompt="#", sampling=ENDLESS)
-        next(call)
+    with (
+        Server(folder / "scripted", args=["--drain-timeout", "2s"]) as server,
+        Typed(server) as typed,
+        ThreadPoolExecutor() as pool,
+    ):
+        # Unary, since a stream's status would wait behind its unread tokens, and the exit does not.
+        call = pool.submit(complete, server.client(), "scripted", "#", ENDLESS)
+        wait_until(lambda: gauge(server, "generated_tokens_total", "scripted"), "the text to begin")
         server.terminate()
         server.wait_for_log("draining")
         with refused("UNAVAILABLE", "draining"):
             typed.generate(prompt=">")
         with refused("ABORTED", "shutting down"):
-            list(call)
+            call.result()
         assert server.wait_for_exit() == 0

@@ -30,7 +30,7 @@ def test_weights_and_cache_count_as_active_memory_until_the_model_is_unloaded(fo
         assert server.active_bytes() == loaded
         client.unload_model("random")
         wait_until(lambda: server.active_bytes() == 0, "the model's memory to be freed")
-        assert server.metric("stepserve_kv_capacity_tokens") == 0
+        wait_until(lambda: server.metric("stepserve_kv_capacity_tokens") == 0, "its cache to go")
 
 
 def test_default_caches_share_a_small_budget_and_leave_room(folder, tmp_path):

@@ -24,28 +24,29 @@ fn read_object(path: &Path) -> Result<Object> {
     serde_json::from_str(&text).map_err(|error| invalid!("{}: {error}", path.display()))
 }
 
-/// `tokenizer_config.json`, with the older `special_tokens_map.json` filling its gaps.
+/// `tokenizer_config.json`. In transformers, one too old to list its added tokens gives way to
+/// `special_tokens_map.json`.
 pub fn tokenizer_config(folder: &Path) -> Result<Object> {
-    let mut config = read_object(&folder.join("special_tokens_map.json"))?;
-    let newer = read_object(&folder.join("tokenizer_config.json"))?;
-    config.extend(newer.into_iter().filter(|(_, value)| !value.is_null()));
+    let mut config = read_object(&folder.join("tokenizer_config.json"))?;
+    if !config.contains_key("added_tokens_decoder") {
+        config.extend(read_object(&folder.join("special_tokens_map.json"))?);
+    }
+    config.retain(|_, value| !value.is_null());
     Ok(config)
 }
 
+pub fn model_config(folder: &Path) -> Result<Object> {
+    read_object(&folder.join("config.json"))
+}
+
 /// Some folders, GPT-2's among them, leave these names to transformers' code. `config.json` has their ids.
-pub fn name_missing_tokens(
-    config: &mut Object,
-    folder: &Path,
-    name_of: impl Fn(u32) -> Option<String>,
-) -> Result<()> {
-    let model = read_object(&folder.join("config.json"))?;
+pub fn name_missing_tokens(config: &mut Object, model: &Object, name_of: impl Fn(u32) -> Option<String>) {
     for key in ["bos_token", "eos_token"] {
         let id = model.get(&format!("{key}_id")).and_then(|id| u32::try_from(id.as_u64()?).ok());
         if let Some(name) = id.and_then(&name_of) {
             config.entry(key).or_insert(name.into());
         }
     }
-    Ok(())
 }
 
 /// Pairs such as `("bos_token", "<s>")`.

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
-use tokenizers::AddedToken;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper};
 
 use super::chat::{ChatMessage, ChatTemplate};
 use super::config::{self, Object};
@@ -31,8 +32,9 @@ impl Tokenizer {
             )
         })?;
         let mut config = config::tokenizer_config(folder)?;
-        let inner = build(&json, &config).map_err(|error| invalid!("{}: {error}", path.display()))?;
-        config::name_missing_tokens(&mut config, folder, |id| inner.id_to_token(id))?;
+        let model = config::model_config(folder)?;
+        let inner = build(&json, &config, &model).map_err(|error| invalid!("{}: {error}", path.display()))?;
+        config::name_missing_tokens(&mut config, &model, |id| inner.id_to_token(id));
         let spelling = Spelling::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
         let longest_name_bytes = inner.get_vocab(true).keys().map(String::len).max().unwrap_or(0);
         // In a name, a byte outside ASCII takes two bytes; as text it may take U+FFFD's three. A token can
@@ -90,25 +92,44 @@ impl Tokenizer {
     }
 }
 
-fn build(json: &str, config: &Object) -> tokenizers::Result<tokenizers::Tokenizer> {
+fn build(json: &str, config: &Object, model: &Object) -> tokenizers::Result<tokenizers::Tokenizer> {
     let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
     // Both are left over from training, and would silently cut or pad a prompt. Padding is also the only
     // part of encoding one text that starts the library's thread pool.
     tokenizer.with_truncation(None)?.with_padding(None);
 
-    // As in transformers, the config may add tokens that `tokenizer.json` doesn't list.
+    if let Some(scheme) = llama_spaces(&tokenizer, config, model) {
+        tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
+        tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
+    }
+
+    // As in transformers, the config may add to the tokens of `tokenizer.json`, and change their options.
     let listed = config.get("added_tokens_decoder").map(BTreeMap::<u32, AddedToken>::deserialize);
-    let listed = listed.and_then(Result::ok).unwrap_or_default().into_values();
+    tokenizer.add_tokens(listed.and_then(Result::ok).unwrap_or_default().into_values())?;
     let named = config::named_tokens(config).map(|(_, content)| content).chain(config::extra_tokens(config));
-    let named = named.map(|content| AddedToken::from(content, true));
-    for token in listed.chain(named) {
-        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(&token.content) {
-            tokenizer.add_tokens([token])?;
+    for content in named {
+        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(content) {
+            tokenizer.add_tokens([AddedToken::from(content, true)])?;
         }
     }
     tokenizer
         .set_encode_special_tokens(config.get("split_special_tokens").is_some_and(|split| split == true));
     Ok(tokenizer)
+}
+
+/// Where a SentencePiece Llama gets a leading space. Older files put one after every special token, but
+/// transformers goes by the config and not by the file.
+fn llama_spaces(tokenizer: &tokenizers::Tokenizer, config: &Object, model: &Object) -> Option<PrependScheme> {
+    let class = config.get("tokenizer_class")?.as_str()?;
+    let applies = class.starts_with("LlamaTokenizer")
+        && model.get("model_type")? == "llama"
+        && matches!(tokenizer.get_model(), ModelWrapper::BPE(bpe) if bpe.byte_fallback);
+    let flag = |key| config.get(key).and_then(serde_json::Value::as_bool);
+    applies.then(|| match (flag("add_prefix_space"), flag("legacy")) {
+        (Some(false), _) => PrependScheme::Never,
+        (_, Some(true)) => PrependScheme::Always,
+        _ => PrependScheme::First,
+    })
 }
 
 #[cfg(test)]

@@ -38,6 +38,24 @@ pub fn gelu_tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     x / (simd.splat(1.0) + exp(simd, exponent))
 }
 
+/// GELU by the error function, as `max(x, 0) - |x| * erfc(|x| / √2) / 2`.
+#[inline(always)]
+pub fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    // Formula 7.1.26 of Abramowitz and Stegun gives erfc to within 1.5e-7.
+    const SLOPE: f32 = 0.327_591_1 / SQRT_2;
+    const SERIES: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
+
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    let size = x.max(zero - x);
+    let t = one / size.mul_add(simd.splat(SLOPE), one);
+    let mut series = zero;
+    for &coefficient in &SERIES {
+        series = (series + simd.splat(coefficient)) * t;
+    }
+    let less_half = size * simd.splat(-0.5);
+    (less_half * series).mul_add(exp(simd, less_half * size), zero.max(x))
+}
+
 /// The largest value that isn't NaN, or minus infinity.
 #[inline(always)]
 pub fn max<S: Simd>(simd: S, values: &[f32]) -> f32 {

@@ -1,8 +1,8 @@
-//! The small operations between products, which treat each row alone: norms and rotary positions.
+//! The small operations between products, which treat each row alone: norms, rotary positions and GELU.
 
-use super::Cpu;
 use super::rows::{Rows, RowsMut};
 use super::simd::{LANES, Simd, Vector, dispatch};
+use super::{Cpu, math};
 
 /// Fewer values than this aren't worth handing to another thread.
 const TASK_VALUES: usize = 8192;
@@ -86,6 +86,18 @@ impl Cpu {
         });
     }
 
+    /// GELU by the error function, in place. Few models use it, so it is kept out of the product's code.
+    pub fn gelu(&mut self, rows: RowsMut) {
+        let isa = self.isa;
+        self.for_each_row(rows, |_, row| {
+            dispatch!(isa, |simd| {
+                for lanes in row.chunks_mut(LANES) {
+                    math::gelu(simd, simd.load_padded(lanes, 0.0)).store(lanes);
+                }
+            });
+        });
+    }
+
     fn for_each_row(&mut self, rows: RowsMut, work: impl Fn(usize, &mut [f32]) + Sync) {
         let task_rows = TASK_VALUES.div_ceil(rows.width);
         self.pool.run(rows.count.div_ceil(task_rows), |task| {
@@ -128,6 +140,19 @@ mod tests {
                 assert_eq!(heads, out);
             }
         }
+    }
+
+    #[test]
+    fn gelu_matches_its_definition_with_the_same_bits_everywhere() {
+        let input: Vec<_> = (-500..=500).map(|fiftieths| fiftieths as f32 / 50.0).collect();
+        let exact = |x: f64| x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)) / 2.0;
+        let results = cpus().map(|mut cpu| {
+            let mut values = input.clone();
+            cpu.gelu(RowsMut::new(&mut values, 77));
+            values
+        });
+        assert_close(&results[0], &input.iter().map(|&x| exact(x.into()) as f32).collect::<Vec<_>>(), 1e-6);
+        assert!(results.iter().all(|result| *result == results[0]));
     }
 
     #[test]

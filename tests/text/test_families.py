@@ -23,18 +23,23 @@ LLAMA_3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+TUNED_YARN = {**YARN, "beta_fast": 16, "beta_slow": 2, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5}
 PARTLY_SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 CASES = {
     "gpt2": ("gpt2", torch.float32, {}),
     "gpt2-f16": ("gpt2", torch.float16, {}),
+    "gpt2-erf": ("gpt2", torch.float32, {"activation_function": "gelu"}),
     "llama-2": ("llama", torch.float16, {"num_key_value_heads": 4}),
     "llama-3": ("llama", torch.bfloat16, {"rope_parameters": LLAMA_3_ROPE, "tie_word_embeddings": True}),
     "llama-biased": ("llama", torch.float32, {"attention_bias": True, "mlp_bias": True}),
     "llama-tied-in-name": ("llama", torch.float32, {}),
+    "llama-yarn": ("llama", torch.float32, {"rope_parameters": TUNED_YARN}),
     "mistral-sliding": ("mistral", torch.bfloat16, {"sliding_window": 19}),
     "qwen2": ("qwen2", torch.bfloat16, {}),
     "qwen2-sliding": ("qwen2", torch.float32, PARTLY_SLIDING),
     "qwen3-sharded": ("qwen3", torch.bfloat16, {"head_dim": 24}),
+    "qwen3-yarn": ("qwen3", torch.bfloat16, {"head_dim": 24, "rope_parameters": YARN}),
 }
 
 

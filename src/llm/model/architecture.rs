@@ -2,6 +2,7 @@
 
 use super::ModelError;
 use super::config::Config;
+use super::rope::Rope;
 
 #[derive(Clone, Debug)]
 pub struct Architecture {
@@ -15,8 +16,8 @@ pub struct Architecture {
     pub head_dim: usize,
     pub norm_epsilon: f32,
     pub activation: Activation,
-    /// With rotary positions: the radians per token by which each pair of a head's elements turns.
-    pub rope_frequencies: Option<Vec<f32>>,
+    /// Absent where positions are learned.
+    pub rope: Option<Rope>,
     /// For each layer, how many tokens a token sees, itself included, if not all before it.
     pub windows: Vec<Option<usize>>,
 }
@@ -43,6 +44,7 @@ impl Architecture {
 #[derive(Clone, Copy, Debug)]
 pub enum Activation {
     Silu,
+    Gelu,
     GeluTanh,
 }
 
@@ -51,9 +53,10 @@ impl Activation {
         match config.get::<String>(key)?.as_deref() {
             None => Ok(default),
             Some("silu" | "swish") => Ok(Self::Silu),
+            Some("gelu") => Ok(Self::Gelu),
             Some("gelu_new" | "gelu_fast" | "gelu_pytorch_tanh") => Ok(Self::GeluTanh),
             Some(other) => {
-                Err(config.unsupported(key, other, "silu, gelu_new, gelu_fast or gelu_pytorch_tanh"))
+                Err(config.unsupported(key, other, "silu, gelu, gelu_new, gelu_fast or gelu_pytorch_tanh"))
             }
         }
     }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use super::ModelError;
 
 /// Above any real model's sizes, and small enough that a product of two cannot overflow.
-const MAX_SIZE: usize = 1 << 28;
+pub const MAX_SIZE: usize = 1 << 28;
 const MAX_LAYERS: usize = 1 << 12;
 
 /// A JSON object in which `null` means the same as an absent key, except to [`Config::is_null`].

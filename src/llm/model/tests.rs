@@ -110,7 +110,7 @@ fn portable_agrees_with_tuned_and_with_itself_in_batches_among_nan() {
 fn both_spellings_of_rope_mean_the_same() {
     let frequencies = |options| {
         let model = Model::open(folder(&config("llama", options), Dtype::F16, 1).path()).unwrap();
-        model.architecture.rope_frequencies
+        model.architecture.rope.unwrap().frequencies
     };
     let mut parameters = llama3_rope();
     parameters["rope_theta"] = 500.into();
@@ -120,13 +120,25 @@ fn both_spellings_of_rope_mean_the_same() {
 }
 
 #[test]
+fn yarn_lengthens_the_context_by_its_factor() {
+    let options = json!({"rope_scaling": {"type": "yarn", "factor": 4.0}});
+    let model = Model::open(folder(&config("qwen2", options), Dtype::F16, 1).path()).unwrap();
+    assert_eq!(model.context_tokens(), 4 * CONTEXT_TOKENS);
+}
+
+#[test]
 fn unsupported_options_are_refused_by_name() {
     for (model_type, options, expected) in [
         ("mamba", json!({}), "`model_type`: mamba is not supported"),
         ("llama", json!({"architectures": ["LlamaForTokenClassification"]}), "LlamaForTokenClassification"),
         ("llama", json!({"quantization_config": {"bits": 4}}), "`quantization_config`"),
         ("llama", json!({"rope_scaling": {"type": "dynamic"}}), "`rope_scaling.type`: dynamic"),
-        ("qwen3", json!({"rope_parameters": {"rope_type": "yarn"}}), "`rope_parameters.rope_type`: yarn"),
+        ("qwen3", json!({"rope_parameters": {"rope_type": "yarn"}}), "`rope_parameters.factor`: missing"),
+        (
+            "qwen3",
+            json!({"rope_scaling": {"type": "yarn", "factor": 1e30}}),
+            "`rope_scaling.factor`: expected",
+        ),
         ("llama", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`: 0.5"),
         ("llama", json!({"hidden_act": "relu"}), "`hidden_act`: relu"),
         ("llama", json!({"num_key_value_heads": 3}), "`num_key_value_heads`"),

@@ -2,6 +2,7 @@
 
 use super::architecture::{Activation, Architecture};
 use super::checkpoint::{Checkpoint, TensorSpec};
+use super::rope::Rope;
 use super::weights::{LinearSpec, NormSpec, Weights};
 use super::{Backend, Capacity, Footprint, Model, ModelError, Segment, StepLimits, step};
 use crate::kernels::{
@@ -100,10 +101,11 @@ impl Tuned {
             if let Some(positions) = &weights.positions {
                 positions.matrix.add_row_to(position, residual);
             }
-            if let Some(frequencies) = &architecture.rope_frequencies {
+            if let Some(Rope { frequencies, magnitude, .. }) = &architecture.rope {
                 let (cosines, sines) = scratch.turns.row(row).split_at_mut(frequencies.len());
                 for ((frequency, cos), sin) in frequencies.iter().zip(cosines).zip(sines) {
-                    (*sin, *cos) = (position as f32 * frequency).sin_cos();
+                    let (unit_sin, unit_cos) = (position as f32 * frequency).sin_cos();
+                    (*sin, *cos) = (unit_sin * magnitude, unit_cos * magnitude);
                 }
             }
         }
@@ -121,7 +123,7 @@ impl Tuned {
             cpu.normalize_heads(RowsMut::new(qkv, width), 0..keys.start, query_norm);
             cpu.normalize_heads(RowsMut::new(qkv, width), keys, key_norm);
         }
-        if architecture.rope_frequencies.is_some() {
+        if architecture.rope.is_some() {
             let turns = Rows::new(scratch.turns.rows(rows), architecture.head_dim);
             cpu.rotate(RowsMut::new(qkv, width), architecture.heads + architecture.kv_heads, turns);
         }
@@ -154,12 +156,15 @@ impl Tuned {
         let layer = &weights.layers[index];
         let (residual, normed, inner) =
             (scratch.residual.rows(rows), scratch.normed.rows(rows), scratch.mlp.rows(rows));
-        let activation = match architecture.activation {
-            Activation::Silu => Finish::Silu,
-            Activation::GeluTanh => Finish::GeluTanh,
-        };
         cpu.normalize(residual, &layer.mlp_norm, normed);
-        layer.mlp_in.apply(cpu, normed, activation, inner);
+        match architecture.activation {
+            Activation::Silu => layer.mlp_in.apply(cpu, normed, Finish::Silu, inner),
+            Activation::GeluTanh => layer.mlp_in.apply(cpu, normed, Finish::GeluTanh, inner),
+            Activation::Gelu => {
+                layer.mlp_in.apply(cpu, normed, Finish::Store, inner);
+                cpu.gelu(RowsMut::new(inner, architecture.mlp_width));
+            }
+        }
         if let Some(gated) = &layer.mlp_gated {
             gated.apply(cpu, normed, Finish::Multiply, inner);
         }

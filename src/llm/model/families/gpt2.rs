@@ -23,7 +23,7 @@ pub fn describe(config: &Config) -> Described {
         head_dim: hidden / heads,
         norm_epsilon: config.number("layer_norm_epsilon", Some(1e-5))?,
         activation: Activation::read(config, "activation_function", Activation::GeluTanh)?,
-        rope_frequencies: None,
+        rope: None,
         windows: vec![None; config.layers("n_layer")?],
     };
 

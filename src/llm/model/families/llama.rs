@@ -1,10 +1,11 @@
 //! Llama 2 and 3 and SmolLM: rotary positions, RMSNorm and a gated MLP. Its relatives are variants of it.
 
 use super::Described;
+use crate::llm::model::ModelError;
 use crate::llm::model::architecture::{Activation, Architecture};
 use crate::llm::model::config::Config;
+use crate::llm::model::rope::Rope;
 use crate::llm::model::weights::{Layer, Layout, LinearSpec, NormSpec};
-use crate::llm::model::{ModelError, rope};
 
 /// How a relative differs from the plainest Llama.
 #[derive(Default)]
@@ -58,9 +59,10 @@ impl Variant {
         let head_dim = config.size("head_dim", self.head_dim.or(Some(hidden / heads)))?;
         let mut windows = self.windows.clone();
         windows.resize(config.layers("num_hidden_layers")?, None);
+        let rope = Rope::read(config, head_dim)?;
         Ok(Architecture {
             vocab_size: config.size("vocab_size", None)?,
-            context_tokens: config.size("max_position_embeddings", None)?,
+            context_tokens: config.size("max_position_embeddings", None)?.max(rope.stretched_tokens),
             hidden_width: hidden,
             mlp_width: config.size("intermediate_size", None)?,
             heads,
@@ -68,7 +70,7 @@ impl Variant {
             head_dim,
             norm_epsilon: config.number("rms_norm_eps", Some(1e-6))?,
             activation: Activation::read(config, "hidden_act", Activation::Silu)?,
-            rope_frequencies: Some(rope::frequencies(config, head_dim)?),
+            rope: Some(rope),
             windows,
         })
     }

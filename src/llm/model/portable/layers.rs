@@ -5,6 +5,7 @@ use tch::{Device, Kind, TchError, Tensor};
 use crate::kernels::Dtype;
 use crate::llm::model::ModelError;
 use crate::llm::model::checkpoint::{Checkpoint, TensorSpec};
+use crate::llm::model::rope::Rope;
 use crate::llm::model::weights::{LinearSpec, NormSpec};
 
 pub fn kind_of(dtype: Dtype) -> Kind {
@@ -39,6 +40,11 @@ impl Loader<'_> {
             width: spec.weight.elements() as i64,
             epsilon: epsilon.into(),
         })
+    }
+
+    pub fn rotary(&self, rope: &Rope) -> Result<Rotary, TchError> {
+        let frequencies = Tensor::f_from_slice(&rope.frequencies)?.f_to_device(self.device)?;
+        Ok(Rotary { frequencies, magnitude: rope.magnitude.into() })
     }
 
     fn joined(&self, specs: &[TensorSpec], axis: i64) -> Result<Tensor, ModelError> {
@@ -93,6 +99,21 @@ impl Norm {
     }
 }
 
+pub struct Rotary {
+    frequencies: Tensor,
+    magnitude: f64,
+}
+
+impl Rotary {
+    pub fn turns(&self, positions: &Tensor, kind: Kind) -> Result<Turns, TchError> {
+        let angles = positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1])?.f_mul(&self.frequencies)?;
+        let angles = Tensor::f_cat(&[angles.f_neg()?, angles], 2)?;
+        let scaled = |unit: Tensor| unit.f_mul_scalar(self.magnitude)?.f_to_kind(kind);
+        let (cosines, sines) = (scaled(angles.f_cos()?)?, scaled(angles.f_sin()?)?);
+        Ok(Turns { cosines, sines, half: self.frequencies.size1()? })
+    }
+}
+
 /// A step's rotary positions, each `[tokens, 1, head_dim]`.
 pub struct Turns {
     cosines: Tensor,
@@ -102,13 +123,6 @@ pub struct Turns {
 }
 
 impl Turns {
-    pub fn new(positions: &Tensor, frequencies: &Tensor, kind: Kind) -> Result<Self, TchError> {
-        let angles = positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1])?.f_mul(frequencies)?;
-        let angles = Tensor::f_cat(&[angles.f_neg()?, angles], 2)?;
-        let (cosines, sines) = (angles.f_cos()?.f_to_kind(kind)?, angles.f_sin()?.f_to_kind(kind)?);
-        Ok(Self { cosines, sines, half: frequencies.size1()? })
-    }
-
     pub fn apply(&self, heads: &Tensor) -> Result<Tensor, TchError> {
         heads.f_mul(&self.cosines)?.f_addcmul(&heads.f_roll([self.half], [2])?, &self.sines)
     }

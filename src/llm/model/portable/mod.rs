@@ -11,7 +11,7 @@ use super::architecture::{Activation, Architecture};
 use super::checkpoint::TensorSpec;
 use super::weights::{Layer, Weights};
 use super::{Backend, Capacity, Footprint, Model, ModelError, PAGE_TOKENS, Segment, StepLimits, step};
-use layers::{Linear, Loader, Norm, Turns};
+use layers::{Linear, Loader, Norm, Rotary, Turns};
 use plan::{Group, Plan};
 
 pub struct Portable {
@@ -20,7 +20,7 @@ pub struct Portable {
     device: Device,
     kind: Kind,
     weights: Weights<Linear, Norm>,
-    rope_frequencies: Option<Tensor>,
+    rotary: Option<Rotary>,
     /// For each layer, `[slots, 2 * kv_heads, head_dim]`: a token's keys and then its values.
     cache: Vec<Tensor>,
     logits: Vec<f32>,
@@ -69,23 +69,13 @@ impl Portable {
         let loader = Loader { checkpoint, device, kind };
         let weights = layout
             .try_map(|spec| loader.linear(spec), |spec| loader.norm(spec, architecture.norm_epsilon))?;
-        let upload = |frequencies| Tensor::f_from_slice(frequencies)?.f_to_device(device);
-        let rope_frequencies = architecture.rope_frequencies.as_deref().map(upload).transpose()?;
+        let rotary = architecture.rope.as_ref().map(|rope| loader.rotary(rope)).transpose()?;
         let shape = [capacity.pages * PAGE_TOKENS, 2 * architecture.kv_heads, architecture.head_dim]
             .map(|n| n as i64);
         let cache =
             layout.layers.iter().map(|_| Tensor::f_empty(shape, (kind, device))).collect::<Result<_, _>>()?;
         let architecture = architecture.clone();
-        Ok(Self {
-            architecture,
-            capacity,
-            device,
-            kind,
-            weights,
-            rope_frequencies,
-            cache,
-            logits: Vec::new(),
-        })
+        Ok(Self { architecture, capacity, device, kind, weights, rotary, cache, logits: Vec::new() })
     }
 
     #[cfg(test)]
@@ -94,13 +84,12 @@ impl Portable {
     }
 
     fn run(&self, plan: &Plan) -> Result<Tensor, TchError> {
-        let Self { weights, rope_frequencies, .. } = self;
+        let Self { weights, rotary, .. } = self;
         let mut residual = weights.embedding.look_up(&plan.tokens)?;
         if let Some(positions) = &weights.positions {
             residual = residual.f_add(&positions.look_up(&plan.positions)?)?;
         }
-        let turns =
-            rope_frequencies.as_ref().map(|f| Turns::new(&plan.positions, f, self.kind)).transpose()?;
+        let turns = rotary.as_ref().map(|rotary| rotary.turns(&plan.positions, self.kind)).transpose()?;
         for (index, layer) in weights.layers.iter().enumerate() {
             let queries = self.project_and_remember(index, &residual, turns.as_ref(), plan)?;
             let attended = plan.groups.iter().map(|group| self.attend(index, &queries, group));
@@ -159,6 +148,7 @@ impl Portable {
         let normed = layer.mlp_norm.apply(residual)?;
         let mut inner = match self.architecture.activation {
             Activation::Silu => layer.mlp_in.apply(&normed)?.f_silu()?,
+            Activation::Gelu => layer.mlp_in.apply(&normed)?.f_gelu("none")?,
             Activation::GeluTanh => layer.mlp_in.apply(&normed)?.f_gelu("tanh")?,
         };
         if let Some(gated) = &layer.mlp_gated {

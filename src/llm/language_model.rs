@@ -54,7 +54,8 @@ impl LanguageModel {
         let before = device.memory();
         let no_room = || {
             let limit = show_size(before.limit_bytes);
-            invalid!("{}: it does not fit the {limit} of --memory; raise it", folder.display())
+            Error::Unavailable(format!("it does not fit the {limit} of --memory; raise it"))
+                .about(folder.display())
         };
         let refuse = |error: ModelError| match error {
             ModelError::File { .. } => invalid!("{error}"),
@@ -67,7 +68,7 @@ impl LanguageModel {
         let (engine, step) = (settings.engine(device)?, settings.step_limits(device));
         let footprint = source.footprint(engine, step).map_err(refuse)?;
         let free_bytes = before.limit_bytes.saturating_sub(before.active_bytes);
-        let vacancy = Vacancy { free_bytes, sharers, lazy: device.is_cpu() };
+        let vacancy = Vacancy { free_bytes, limit_bytes: before.limit_bytes, sharers, lazy: device.is_cpu() };
         let limits = settings.token_limits(step, source.context_tokens(), footprint, vacancy);
         let limits = limits.map_err(|error| error.about(folder.display()))?;
 
@@ -79,6 +80,10 @@ impl LanguageModel {
         };
         let charge = Charge::new(unseen_bytes).ok_or_else(no_room)?;
         let mut backend = source.load(engine, Capacity { pages: limits.pages, step }).map_err(refuse)?;
+        if let Engine::Portable(_) = engine {
+            // The weights passed through blocks of libtorch's that no step will ask for.
+            device.trim();
+        }
         warm(&mut *backend, &limits, source.context_tokens()).map_err(refuse)?;
 
         let model = Arc::new(Self {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::model::{Engine, Footprint, PAGE_TOKENS, StepLimits};
 use crate::api::units::show_size;
-use crate::api::{Result, invalid};
+use crate::api::{Error, Result, invalid};
 use crate::schedule::TokenLimits;
 use crate::torch::Device;
 
@@ -53,6 +53,7 @@ pub struct TextSettings {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Vacancy {
     pub free_bytes: usize,
+    pub limit_bytes: usize,
     /// How many of the server's models have yet to take theirs or take it as they run, this one included.
     pub sharers: usize,
     /// As on a CPU: a page costs nothing until it is first used.
@@ -82,10 +83,10 @@ impl TextSettings {
         step: StepLimits,
         context_tokens: usize,
         Footprint { weight_bytes, scratch_bytes, page_bytes }: Footprint,
-        Vacancy { free_bytes, sharers, lazy }: Vacancy,
+        Vacancy { free_bytes, limit_bytes, sharers, lazy }: Vacancy,
     ) -> Result<TokenLimits> {
-        let room_pages = free_bytes.saturating_sub(weight_bytes + scratch_bytes) / page_bytes;
-        let context_pages = context_tokens.div_ceil(PAGE_TOKENS);
+        let pages_in = |bytes: usize| bytes.saturating_sub(weight_bytes + scratch_bytes) / page_bytes;
+        let (room_pages, context_pages) = (pages_in(free_bytes), context_tokens.div_ceil(PAGE_TOKENS));
         let pages = match self.kv_tokens {
             Some(tokens) => tokens.get().div_ceil(PAGE_TOKENS),
             None => {
@@ -94,7 +95,7 @@ impl TextSettings {
             }
         };
         if pages > room_pages {
-            return Err(invalid!(
+            let message = format!(
                 "it needs {} for weights, {} for a step and {} for a KV cache of {} tokens, \
                  and --memory has {} free; raise --memory, or lower --kv-tokens or --step-tokens",
                 show_size(weight_bytes),
@@ -102,7 +103,9 @@ impl TextSettings {
                 show_size(pages.saturating_mul(page_bytes)),
                 pages.saturating_mul(PAGE_TOKENS),
                 show_size(free_bytes),
-            ));
+            );
+            let fits_alone = pages <= pages_in(limit_bytes);
+            return Err(if fits_alone { Error::Unavailable(message) } else { Error::TooLarge(message) });
         }
         Ok(TokenLimits {
             step_tokens: step.tokens,
@@ -118,7 +121,7 @@ impl TextSettings {
 mod tests {
     use super::*;
 
-    /// For a model of 1,000 bytes with a context of 10 pages, each of one byte.
+    /// For a model of 1,000 bytes with a context of 10 pages, each of one byte. Others hold 100 bytes.
     fn pages(kv_tokens: usize, free_bytes: usize, sharers: usize) -> Result<usize> {
         let settings = TextSettings {
             backend: BackendChoice::Auto,
@@ -128,8 +131,10 @@ mod tests {
             max_message_bytes: 0,
         };
         let footprint = Footprint { weight_bytes: 900, scratch_bytes: 100, page_bytes: 1 };
-        let (step, vacancy) =
-            (settings.step_limits(Device::PLAIN_CPU), Vacancy { free_bytes, sharers, lazy: true });
+        let (step, vacancy) = (
+            settings.step_limits(Device::PLAIN_CPU),
+            Vacancy { free_bytes, limit_bytes: free_bytes + 100, sharers, lazy: true },
+        );
         settings.token_limits(step, 10 * PAGE_TOKENS, footprint, vacancy).map(|limits| limits.pages)
     }
 
@@ -147,5 +152,11 @@ mod tests {
         for refused in [pages(200 * PAGE_TOKENS + 1, 1200, 1), pages(usize::MAX, 1200, 1), pages(0, 999, 1)] {
             assert!(refused.unwrap_err().to_string().contains("raise --memory"));
         }
+    }
+
+    #[test]
+    fn a_refusal_is_final_only_if_the_model_would_not_fit_alone() {
+        assert!(matches!(pages(300 * PAGE_TOKENS, 1200, 1), Err(Error::Unavailable(_))));
+        assert!(matches!(pages(301 * PAGE_TOKENS, 1200, 1), Err(Error::TooLarge(_))));
     }
 }

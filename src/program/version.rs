@@ -63,9 +63,9 @@ impl Version {
 
         let refusals = device.memory().refusals;
         let refuse = |file: &FileRef, problem: String| {
-            let too_large =
-                format!("does not fit the {} of --memory; raise it", show_size(device.memory().limit_bytes));
-            let problem = if device.memory().refusals > refusals { too_large } else { problem };
+            if device.memory().refusals > refusals {
+                return no_room(&manifest, file, "does not fit", device);
+            }
             manifest.error_at(file.line, format!("{} {problem}", file.path.display()))
         };
         for library in &manifest.operators {
@@ -162,6 +162,13 @@ impl Version {
     }
 }
 
+/// Whether `file` would fit later depends on who holds the memory, which the registry knows.
+pub(super) fn no_room(manifest: &Manifest, file: &FileRef, problem: &str, device: Device) -> Error {
+    let (path, limit) = (file.path.display(), show_size(device.memory().limit_bytes));
+    let message = format!("{path} {problem} the {limit} of --memory; raise it");
+    Error::Unavailable(manifest.error_at(file.line, message).to_string())
+}
+
 fn upload(device: Device, value: &Tensor) -> Result<Row, Fault> {
     let batch = Rows::gather(device, value.dtype(), value.shape(), &[Source::Host(value.data())])?;
     let mut row = Row::empty(device, value.dtype(), value.shape())?;
@@ -179,7 +186,7 @@ fn check_inputs_fit(manifest: &Manifest, limit_bytes: usize) -> Result<()> {
             let problem = format!(
                 "one row of `{name}` takes {size}, and --memory is {limit}; check its `shape`, or raise the flag"
             );
-            return Err(manifest.error_at(signature.line, problem));
+            return Err(Error::TooLarge(manifest.error_at(signature.line, problem).to_string()));
         }
     }
     Ok(())

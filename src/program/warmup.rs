@@ -3,8 +3,7 @@
 use super::spec::{Dim, Input, Manifest};
 use super::step::Failure;
 use super::trial::{Course, Named, Returned, Setback, Trial};
-use super::version::Version;
-use crate::api::units::show_size;
+use super::version::{Version, no_room};
 use crate::api::{Error, Number, Result, Shape, Tensor};
 use crate::torch::{Format, Mode};
 
@@ -130,11 +129,7 @@ fn explain(version: &Version, Setback { stage, failure }: &Setback, circumstance
             manifest.error_at(*line, format!("{problem}; {fix}"))
         }
         Failure::OutOfMemory { .. } => {
-            let limit = show_size(version.site.device.memory().limit_bytes);
-            manifest.error_at(
-                program.line,
-                format!("{file} cannot step one row within the {limit} of --memory; raise it"),
-            )
+            no_room(manifest, program, "cannot step one row within", version.site.device)
         }
     }
 }

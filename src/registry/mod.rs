@@ -149,7 +149,9 @@ impl Registry {
         if serving.is_none() {
             self.replace(name, Entry::Loading);
         }
-        let versions = self.load_versions(name, source, serving.as_deref()).inspect_err(|error| {
+        let versions = self.load_versions(name, source, serving.as_deref());
+        self.metrics.loaded(name, versions.as_ref().err());
+        let versions = versions.inspect_err(|error| {
             if serving.is_none() {
                 self.replace(name, Entry::Unavailable(error.to_string()));
             }
@@ -171,7 +173,7 @@ impl Registry {
             let mut port = serving.and_then(|model| model.versions.values().find_map(Version::program_port));
             let mut sharers = found.len() + self.others_needing_room(name);
             let versions = found.into_iter().map(|found| {
-                let version = self.load_version(name, &found, &mut port, sharers)?;
+                let version = self.beside_traffic(|| self.load_version(name, &found, &mut port, sharers))?;
                 sharers -= usize::from(version.language().is_some());
                 Ok((found.number, version))
             });
@@ -213,6 +215,19 @@ impl Registry {
             Arc::new(self.worker.install(ProgramExecutor::new(name.to_owned(), self.metrics.of_model(name))))
         };
         Ok(Version::Program(version, port.get_or_insert_with(install).clone()))
+    }
+
+    /// A lack of room can pass only if requests or sequences took some of it. Otherwise models hold it all.
+    fn beside_traffic(&self, load: impl FnOnce() -> Result<Version>) -> Result<Version> {
+        let steps = || self.models().map(|model| model.metrics.steps.get()).sum::<u64>();
+        let (held_work, steps_before) = (self.worker.holds_work(), steps());
+        load().map_err(|error| match error {
+            Error::Unavailable(_) if held_work || self.worker.holds_work() || steps() != steps_before => {
+                error.about("there may be room once live sequences have ended")
+            }
+            Error::Unavailable(message) => Error::TooLarge(message),
+            other => other,
+        })
     }
 
     /// A language model takes all its memory as it loads. Every other model still has some to take.

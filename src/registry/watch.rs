@@ -12,6 +12,8 @@ use crate::api::{Error, Result};
 
 /// A model, a version, and folders of its own. The bound also ends a loop of links.
 const DEPTH: usize = 4;
+/// A load that found no room is tried again this many looks later. Each try takes memory from running steps.
+const RETRY_LOOKS: u64 = 30;
 
 /// Each file's path, identity, size and time of last change.
 type Stamp = Vec<(PathBuf, [u64; 3], [i64; 2])>;
@@ -22,13 +24,16 @@ pub struct Watcher {
     settled: BTreeMap<String, Stamp>,
     last_seen: BTreeMap<String, Stamp>,
     last_error: Option<Error>,
+    looks: u64,
+    /// The models that found no room, and the look at which each is tried again.
+    retries: BTreeMap<String, u64>,
 }
 
 impl Watcher {
     /// To be called before the models first load, so that no change is missed.
     pub fn new(registry: &Registry) -> Result<Self> {
         let settled = stamps(&registry.roots.models()?);
-        Ok(Self { last_seen: settled.clone(), settled, last_error: None })
+        Ok(Self { last_seen: settled.clone(), settled, ..Self::default() })
     }
 
     /// Blocks while it loads what has changed. It acts on a folder once two looks agree, so a copy in
@@ -45,11 +50,13 @@ impl Watcher {
             }
         };
         self.last_error = None;
+        self.looks += 1;
         let seen = stamps(&sources);
         let names: BTreeSet<_> = seen.keys().chain(self.settled.keys()).cloned().collect();
         for name in names {
             let stamp = seen.get(&name);
-            if stamp == self.settled.get(&name) || stamp != self.last_seen.get(&name) {
+            let due = self.retries.get(&name).is_some_and(|&look| look <= self.looks);
+            if (stamp == self.settled.get(&name) && !due) || stamp != self.last_seen.get(&name) {
                 continue;
             }
             let outcome = match stamp {
@@ -61,6 +68,10 @@ impl Watcher {
                     self.settled.remove(&name);
                     registry.unload(&name)
                 }
+            };
+            match outcome {
+                Err(Error::Unavailable(_)) => self.retries.insert(name.clone(), self.looks + RETRY_LOOKS),
+                _ => self.retries.remove(&name),
             };
             match outcome {
                 Ok(()) => tracing::info!(model = name, "followed a change"),

@@ -97,6 +97,7 @@ pub struct Metrics {
     sequences_expired: Family<Labels, Counter>,
     out_of_memory: Family<Labels, Counter>,
     requests: Family<Labels, Counter>,
+    loads: Family<Labels, Counter>,
     batch_size: Histograms,
     step_seconds: Histograms,
     queue_seconds: Histograms,
@@ -142,6 +143,7 @@ impl Metrics {
             ),
             out_of_memory: add(to, "out_of_memory", "Batches that ran out of memory", Family::default()),
             requests: add(to, "requests", "Requests ended, by outcome", Family::default()),
+            loads: add(to, "loads", "Loads and reloads of a model, by outcome", Family::default()),
             batch_size: add(to, "batch_size", "Rows in a step", sizes()),
             step_seconds: add(
                 to,
@@ -191,6 +193,12 @@ impl Metrics {
             labels: labels.clone(),
         };
         self.models.lock().entry(name.to_owned()).or_insert_with(|| Arc::new(new())).clone()
+    }
+
+    /// Counts a load, which failed if there is an `error`.
+    pub fn loaded(&self, name: &str, error: Option<&Error>) {
+        let labels = with_outcome(&vec![("model", name.to_owned())], error.map_or("ok", Error::label));
+        self.loads.get_or_create(&labels).inc();
     }
 
     pub fn of_language_model(&self, name: &str) -> TextMetrics {

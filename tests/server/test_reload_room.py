@@ -1,0 +1,83 @@
+"""A load that lacks memory says whether waiting can help, and is counted."""
+
+import pytest
+import torch
+from harness import Server
+from torch import nn
+
+from server.calls import Sequence, assert_same, fails, infer, normal
+from server.folders import write_model
+from server.programs import Echo
+
+ARGS = ["--device", "cpu", "--memory", "32MiB", "--admin"]
+
+
+class Hoard(nn.Module):
+    tensors = """
+        input = [{ name = "kept", dtype = "float32", shape = [500000], feed = "next", init = "zeros" }]
+        output = [
+            { name = "next", dtype = "float32", shape = [500000], send = false },
+            { name = "first", dtype = "float32", shape = [] },
+        ]
+    """
+
+    def forward(self, kept):
+        return kept + 1, kept[:, 0]
+
+
+def write_heavy(folder, mebibytes):
+    module = Echo()
+    module.register_buffer("weights", torch.zeros((mebibytes << 20) - 64, dtype=torch.uint8))
+    write_model(folder, module)
+
+
+@pytest.fixture
+def root(tmp_path):
+    write_heavy(tmp_path / "heavy", 12)
+    write_model(tmp_path / "hoard", Hoard())
+    return tmp_path
+
+
+def hold_memory(client):
+    """Five sequences of 2 MiB, which leave no room for a second copy of the heavy model."""
+    sequences = [Sequence(client, "hoard", id) for id in range(1, 6)]
+    for sequence in sequences:
+        sequence()
+    return sequences
+
+
+def loads(server):
+    samples = server.samples("stepserve_loads_total")
+    return {labels["outcome"]: count for labels, count in samples if labels["model"] == "heavy"}
+
+
+def test_reload_is_unavailable_only_until_sequences_free_their_memory(root):
+    with Server(root, args=ARGS) as server:
+        client, x = server.client(), normal(1, 1, 3)
+        sequences = hold_memory(client)
+        with fails("UNAVAILABLE", "sequences", "--memory"):
+            client.load_model("heavy")
+        assert_same(infer(client, "heavy", {"x": x})["y"], x)
+        for sequence in sequences:
+            sequence.end()
+        client.load_model("heavy")
+        assert loads(server) == {"ok": 2, "unavailable": 1}
+
+
+def test_reload_that_does_not_fit_an_idle_server_is_refused_for_good(root):
+    with Server(root, args=ARGS) as server:
+        write_heavy(root / "heavy", 24)
+        with fails("RESOURCE_EXHAUSTED", "--memory"):
+            server.client().load_model("heavy")
+        assert loads(server) == {"ok": 1, "resource_exhausted": 1}
+
+
+def test_watcher_tries_again_after_finding_no_room(root):
+    with Server(root, args=[*ARGS, "--watch", "--watch-interval", "10ms"]) as server:
+        sequences = hold_memory(server.client())
+        (root / "heavy/model.toml").touch()
+        server.wait_for_log("a changed model did not load")
+        for sequence in sequences:
+            sequence.end()
+        server.wait_for_log("followed a change")
+        assert loads(server)["ok"] == 2

@@ -7,6 +7,7 @@ use std::{env, fs};
 use prost::Message;
 
 const RECORDING: &str = "stepserve/v1/recording.proto";
+const SHIM: [&str; 3] = ["src/torch/shim.cpp", "src/torch/environment.cpp", "src/torch/memcheck.cpp"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()?;
@@ -45,7 +46,9 @@ fn compile_protos() -> Result<(), Box<dyn Error>> {
 }
 
 fn compile_shim(libraries: &Path) {
-    println!("cargo:rerun-if-changed=src/torch/shim.cpp");
+    for source in SHIM {
+        println!("cargo:rerun-if-changed={source}");
+    }
     println!("cargo:rerun-if-env-changed=LIBTORCH_INCLUDE");
     let root = env::var_os("LIBTORCH_INCLUDE").map_or_else(|| libraries.join(".."), PathBuf::from);
     let abi = env::var("LIBTORCH_CXX11_ABI").unwrap_or_else(|_| "1".into());
@@ -57,7 +60,7 @@ fn compile_shim(libraries: &Path) {
         .define("NDEBUG", None)
         // As system headers, libtorch's warnings stay out of ours.
         .flag(format!("-isystem{}", root.join("include").display()))
-        .file("src/torch/shim.cpp")
+        .files(SHIM)
         .compile("stepserve_shim");
 }
 

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use super::element::Element;
+use crate::torch::memcheck;
 
 pub const CACHE_LINE_BYTES: usize = 64;
 
@@ -32,7 +33,7 @@ pub struct Arena {
 }
 
 impl Arena {
-    /// Each buffer will use its size rounded up to a cache line.
+    /// `bytes` is the sum of each buffer's [`Self::footprint`].
     pub fn new(bytes: usize) -> io::Result<Self> {
         let bytes = bytes.max(1);
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
@@ -48,20 +49,23 @@ impl Arena {
         unsafe {
             libc::madvise(start, bytes, libc::MADV_HUGEPAGE);
         }
+        memcheck::forbid(start.cast(), bytes);
         Ok(Self { mapping: Arc::new(Mapping { start, bytes }), used_bytes: 0 })
     }
 
-    /// What a buffer of `bytes` uses of an arena.
+    /// What a buffer of `bytes` uses of an arena: whole cache lines, and under valgrind one more to catch overruns.
     pub fn footprint(bytes: usize) -> usize {
-        bytes.next_multiple_of(CACHE_LINE_BYTES)
+        let lines = bytes.div_ceil(CACHE_LINE_BYTES) + usize::from(memcheck::is_running());
+        lines.saturating_mul(CACHE_LINE_BYTES)
     }
 
     pub fn take<E: Element>(&mut self, len: usize) -> Buffer<E> {
         let free_bytes = self.mapping.bytes.saturating_sub(self.used_bytes);
         assert!(len <= free_bytes / size_of::<E>(), "an arena is sized for all its buffers");
-        let start = self.mapping.start.wrapping_byte_add(self.used_bytes).cast();
-        self.used_bytes += Self::footprint(len * size_of::<E>());
-        Buffer { start, len, _mapping: Arc::clone(&self.mapping) }
+        let (start, bytes) = (self.mapping.start.wrapping_byte_add(self.used_bytes), len * size_of::<E>());
+        memcheck::allow(start.cast(), bytes);
+        self.used_bytes += Self::footprint(bytes);
+        Buffer { start: start.cast(), len, _mapping: Arc::clone(&self.mapping) }
     }
 }
 
@@ -75,7 +79,7 @@ pub struct Buffer<E> {
 impl<E: Element> Buffer<E> {
     /// A buffer with a mapping to itself.
     pub fn zeroed(len: usize) -> io::Result<Self> {
-        Ok(Arena::new(len.saturating_mul(size_of::<E>()))?.take(len))
+        Ok(Arena::new(Arena::footprint(len.saturating_mul(size_of::<E>())))?.take(len))
     }
 }
 
@@ -97,5 +101,19 @@ impl<E> DerefMut for Buffer<E> {
     fn deref_mut(&mut self) -> &mut [E] {
         // SAFETY: as in `deref`, and no other buffer overlaps this one.
         unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "tests/memcheck.py runs it, to show that valgrind sees these buffers"]
+    fn stray_accesses_to_an_arena() {
+        let mut arena = Arena::new(2 * Arena::footprint(CACHE_LINE_BYTES)).unwrap();
+        let [first, _second] = [(); 2].map(|()| arena.take::<f32>(CACHE_LINE_BYTES / size_of::<f32>()));
+        // SAFETY: what follows the first buffer is in the same zeroed mapping, and is not borrowed.
+        std::hint::black_box(unsafe { first.start.add(first.len).read_volatile() });
     }
 }

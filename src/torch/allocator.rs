@@ -6,11 +6,12 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
 use parking_lot::Mutex;
 
-use super::Memory;
+use super::{Memory, memcheck};
 
 /// libtorch's alignment, and so the size of the header in which a block notes the bytes asked for.
 const ALIGNMENT: usize = 64;
@@ -173,21 +174,30 @@ impl Drop for Charge {
 /// Null when the budget, or the system, has no room.
 pub extern "C" fn acquire(bytes: usize) -> *mut c_void {
     let Some(block) = POOL.lock().take(bytes) else { return ptr::null_mut() };
-    let start = std::mem::ManuallyDrop::new(block).start;
-    // SAFETY: the block is aligned, and has `ALIGNMENT` bytes in front of the `bytes` asked for.
-    unsafe {
-        start.cast::<usize>().write(bytes);
-        start.add(ALIGNMENT).as_ptr().cast()
-    }
+    let block = ManuallyDrop::new(block);
+    let header = block.start.as_ptr();
+    memcheck::allow(header, size_of::<usize>());
+    // SAFETY: the block is aligned, and longer than its header.
+    unsafe { header.cast::<usize>().write(bytes) };
+    let data = header.wrapping_add(ALIGNMENT);
+    memcheck::forbid(header, block.bytes);
+    memcheck::allow_unwritten(data, bytes);
+    data.cast()
 }
 
 /// # Safety
 /// `data` is null, or came from [`acquire`] and has not been released.
 pub unsafe extern "C" fn release(data: *mut c_void) {
     let Some(data) = NonNull::new(data.cast::<u8>()) else { return };
-    // SAFETY: `acquire` wrote the header just in front of `data`.
-    let (start, bytes) = unsafe { (data.sub(ALIGNMENT), data.sub(ALIGNMENT).cast::<usize>().read()) };
-    POOL.lock().give_back(Block { start, bytes: block_bytes(bytes) }, bytes);
+    // SAFETY: `acquire` wrote the header just in front of `data`, in the same block.
+    let (start, bytes) = unsafe {
+        let start = data.sub(ALIGNMENT);
+        memcheck::allow(start.as_ptr(), size_of::<usize>());
+        (start, start.cast::<usize>().read())
+    };
+    let block = Block { start, bytes: block_bytes(bytes) };
+    memcheck::forbid(start.as_ptr(), block.bytes);
+    POOL.lock().give_back(block, bytes);
 }
 
 #[cfg(test)]
@@ -243,5 +253,20 @@ mod tests {
         }
         pool.shrink_to(0);
         assert_eq!(pool.memory.reserved_bytes, 0);
+    }
+
+    #[test]
+    #[ignore = "tests/memcheck.py runs it, to show that valgrind sees these blocks"]
+    fn stray_accesses_to_a_tensor() {
+        for bytes in [1001, MAPPED_FROM_BYTES + 1] {
+            let data = acquire(bytes).cast::<u8>();
+            // SAFETY: both bytes lie in a block that is rounded up, and that the pool still holds.
+            unsafe {
+                data.write_bytes(0, bytes);
+                data.add(bytes).write_volatile(0);
+                release(data.cast());
+                std::hint::black_box(data.read_volatile());
+            }
+        }
     }
 }

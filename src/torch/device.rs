@@ -1,5 +1,6 @@
 //! The device that runs the steps: choosing it, setting libtorch up for it, and reading its memory.
 
+use std::ffi::CString;
 use std::io::Write;
 use std::str::FromStr;
 use std::{env, fmt};
@@ -55,15 +56,13 @@ pub struct Device {
 
 /// Sets libtorch up, once, for the chosen device. Without `memory_bytes`, a CPU's budget is `host_share_bytes`.
 ///
-/// It writes environment variables, so it must come before the process starts a second thread.
+/// It replaces libtorch's allocator, so it must come before any other use of libtorch.
 pub fn prepare(
     choice: DeviceChoice,
     threads: usize,
     memory_bytes: Option<usize>,
     host_share_bytes: usize,
 ) -> Result<Device, String> {
-    // Otherwise a package given the wrong shape or type reads out of bounds.
-    set_variable("AOTI_RUNTIME_CHECK_INPUTS", "1");
     // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread.
     unsafe { shim::stepserve_configure(allocator::acquire, allocator::release) };
 
@@ -87,11 +86,7 @@ fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result
     let total_bytes = cuda::total_bytes(index)?;
     let limit_bytes =
         memory_bytes.unwrap_or((total_bytes as f64 * DEFAULT_GPU_SHARE) as usize).min(total_bytes);
-    // The one way to cap the CUDA allocator that needs no CUDA headers. The user's other settings stay.
-    let names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
-    let settings = names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
-    let cap = format!("per_process_memory_fraction:{:.9}", limit_bytes as f64 / total_bytes as f64);
-    set_variable(names[0], &settings.map_or(cap.clone(), |settings| format!("{settings},{cap}")));
+    cap_gpu_allocator(limit_bytes as f64 / total_bytes as f64);
     cuda::load_libraries()?;
 
     let device = Device { gpu: Some(index), threads, limit_bytes };
@@ -101,9 +96,14 @@ fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result
     Ok(device)
 }
 
-fn set_variable(name: &str, value: &str) {
-    // SAFETY: `prepare` runs before any thread of ours, so nothing reads the environment meanwhile.
-    unsafe { env::set_var(name, value) };
+/// The one way to cap the CUDA allocator that needs no CUDA headers. The user's other settings stay.
+fn cap_gpu_allocator(share: f64) {
+    let names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+    let given = names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
+    let given = given.map_or_else(String::new, |settings| settings + ",");
+    let settings = CString::new(format!("{given}per_process_memory_fraction:{share:.9}"));
+    // SAFETY: `into_raw` gives the string up for good.
+    unsafe { shim::stepserve_set_cuda_allocator(settings.expect("no variable holds a NUL").into_raw()) };
 }
 
 /// Ends the process without running libtorch's static destructors, which a step in progress may still need.
@@ -136,6 +136,11 @@ impl Device {
         tch::set_num_threads(self.threads as i32);
         // libtorch applies its count on a thread's first use, which must not undo a later `use_threads`.
         _ = tch::get_num_threads();
+        self.select()
+    }
+
+    /// Without this, the calling thread's first CUDA call would take memory for a context on GPU 0.
+    pub(super) fn select(self) -> Result<(), Fault> {
         self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_select(gpu.into()).check())
     }
 
@@ -192,5 +197,17 @@ impl fmt::Display for Device {
             None => f.write_str("cpu"),
             Some(index) => write!(f, "cuda:{index}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gpu_cap_is_found_where_libtorch_looks_for_it() {
+        cap_gpu_allocator(0.25);
+        let settings = env::var("PYTORCH_CUDA_ALLOC_CONF").unwrap();
+        assert!(settings.ends_with("per_process_memory_fraction:0.250000000"), "{settings}");
     }
 }

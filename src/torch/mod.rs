@@ -8,6 +8,7 @@ mod device;
 mod fault;
 mod file;
 mod heap;
+pub mod memcheck;
 mod program;
 mod rows;
 mod shim;

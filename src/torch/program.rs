@@ -68,7 +68,7 @@ impl Program {
             tracing::debug!(text = fault.full_text(), "libtorch refused a program");
             format!(
                 "does not load: {fault}; if it was made with another PyTorch, export it again with \
-                     PyTorch {}, and if it calls custom operators, list their library in `ops`",
+                 PyTorch {}, and if it calls custom operators, list their library in `ops`",
                 shim::torch_version()
             )
         })?;
@@ -116,6 +116,8 @@ impl Program {
 
 impl Drop for Program {
     fn drop(&mut self) {
+        // Any thread may be the last to hold a program. It is freed even if the GPU has failed.
+        _ = self.device.select();
         // SAFETY: the handle came from `stepserve_load`, and this is its last use.
         unsafe { shim::stepserve_unload(self.handle.get_mut().0) };
         // No step will ask for blocks the size of these weights again.

@@ -1,6 +1,7 @@
 // What tch lacks: inference mode, AOTInductor packages, and a say in memory allocation.
 // No exception leaves this file. A function that can fail returns null, or a message to free().
 
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/record_function.h>
@@ -103,6 +104,15 @@ void flatten(const c10::IValue& value, std::vector<at::Tensor>& tensors) {
   }
 }
 
+// Rust reads an output's bytes, so they must be there, and be its values.
+at::Tensor readable(const at::Tensor& output) {
+  TORCH_CHECK(output.defined() && output.layout() == c10::kStrided && !output.is_nested() && !output.is_meta(),
+              "expected the program to return dense tensors");
+  // Autograd gives some derivatives that are zero everywhere no memory at all.
+  if (output._is_zerotensor()) return output.clone(c10::MemoryFormat::Contiguous);
+  return output.is_neg() ? output.resolve_neg().contiguous() : output.contiguous();
+}
+
 struct Program {
   std::unique_ptr<torch::inductor::AOTIModelPackageLoader> package;
   std::optional<torch::jit::Method> forward;
@@ -158,6 +168,8 @@ void stepserve_configure(void* (*acquire)(size_t), c10::DeleterFnPtr release) {
   if (PACKAGES_PRINT_ERRORS) std::cerr.rdbuf(new Listener);
   // With profiling on, TorchScript recompiles on the second call at each new shape, long after warm-up.
   torch::jit::getProfilingMode() = false;
+  // cuDNN's attention, the first choice on recent GPUs, does the same, and each step of text has a new shape.
+  at::globalContext().setSDPUseCuDNN(false);
 }
 
 // at::set_num_threads would also rebuild a thread pool and empty oneDNN's cache, which is too slow
@@ -194,9 +206,8 @@ char* stepserve_run(void* program, Mode mode, bool keeps_graph, const at::Tensor
     c10::InferenceMode inference(mode == Mode::Inference);
     c10::AutoGradMode grad(mode == Mode::Grad);
     for (auto& output : static_cast<Program*>(program)->run(copies(inputs, count))) {
-      TORCH_CHECK(output.defined() && output.layout() == c10::kStrided, "expected the program to return dense tensors");
-      auto plain = output.requires_grad() && !keeps_graph ? output.detach() : std::move(output);
-      collect(collector, new at::Tensor(plain.is_neg() ? plain.resolve_neg().contiguous() : plain.contiguous()));
+      if (output.defined() && output.requires_grad() && !keeps_graph) output = output.detach();
+      collect(collector, new at::Tensor(readable(output)));
     }
   });
 }

@@ -1,4 +1,4 @@
-//! The declarations of shim.cpp.
+//! The declarations of shim.cpp and environment.cpp.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -32,6 +32,8 @@ unsafe extern "C" {
         acquire: extern "C" fn(usize) -> *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
     );
+    /// `settings` must never be freed.
+    pub fn stepserve_set_cuda_allocator(settings: *const c_char);
     pub fn stepserve_load(
         path: *const c_char,
         is_package: bool,

@@ -39,6 +39,9 @@ pub struct EngineFlags {
     /// Budget for accepted requests and their unread answers [default: 15% of the cgroup's limit]
     #[arg(long, env = "STEPSERVE_MAX_QUEUE", value_name = "SIZE", value_parser = parse_size)]
     max_queue: Option<usize>,
+    /// How long a client may stall: in reading text, or in moving one message whose room others need
+    #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
+    pub stall_timeout: Duration,
     /// Give cached memory back to the system whenever the worker is idle
     #[arg(long, env = "STEPSERVE_LOW_MEMORY", value_parser = BoolishValueParser::new())]
     low_memory: bool,
@@ -58,9 +61,6 @@ struct TextFlags {
     /// Tokens in a step. Fewer keep streams smoother while prompts are read [default: 256, or 2048 on a GPU]
     #[arg(long, env = "STEPSERVE_STEP_TOKENS", value_name = "N", value_parser = step_tokens())]
     step_tokens: Option<usize>,
-    /// End a request whose client has stayed behind for this long
-    #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
-    stall_timeout: Duration,
 }
 
 fn step_tokens() -> RangedU64ValueParser<usize> {
@@ -71,7 +71,6 @@ impl EngineFlags {
     /// Finds the models, but loads none.
     pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
         let threads = self.threads.map_or(host.cpus, usize::from);
-
         let device =
             torch::prepare(self.device, threads, self.memory, host.tensor_share()).map_err(Failure::Input)?;
         let memory = show_size(device.memory().limit_bytes);
@@ -85,12 +84,12 @@ impl EngineFlags {
         let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
             .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
         let site = Site { device, max_message_bytes: self.max_message };
-        let TextFlags { backend, kv_tokens, step_tokens, stall_timeout } = self.text;
+        let TextFlags { backend, kv_tokens, step_tokens } = self.text;
         let text = TextSettings {
             backend,
             kv_tokens,
             step_tokens,
-            stall_timeout,
+            stall_timeout: self.stall_timeout,
             max_message_bytes: self.max_message,
         };
         let intake = Intake::new(self.max_queue.unwrap_or(host.queue_share()));

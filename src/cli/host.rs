@@ -1,13 +1,19 @@
-//! How much of the machine this process may use: the least of the hardware and its cgroups' limits.
+//! How much of the machine this process may use: the least of the hardware and its limits.
 
 use std::fs;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+
+const DEFAULT_CONNECTIONS: usize = 4096;
+/// Open files for all but the connections of `--max-connections`: probes, metrics, models and recordings.
+const OTHER_FILES: usize = 256;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Host {
     /// A fractional quota is rounded down: one thread more than it pays for gets them all throttled.
     pub cpus: usize,
     pub memory_bytes: usize,
+    open_files: usize,
 }
 
 impl Host {
@@ -26,6 +32,18 @@ impl Host {
         self.memory_bytes / 100 * 15
     }
 
+    /// `--max-connections`. Were the open files to run out first, probes and loads would fail.
+    pub fn connections(&self, wanted: Option<NonZeroUsize>) -> Result<usize, String> {
+        let (files, half) = (self.open_files, self.open_files / 2);
+        let most = files.saturating_sub(OTHER_FILES).max(half);
+        match wanted.map_or(DEFAULT_CONNECTIONS.min(half), usize::from) {
+            wanted if wanted > most => Err(format!(
+                "--max-connections: a limit of {files} open files allows {most}, not {wanted}; raise `ulimit -n`"
+            )),
+            wanted => Ok(wanted),
+        }
+    }
+
     fn read(root: &Path, cores: usize) -> Self {
         let numbers = |path: PathBuf| -> Vec<usize> {
             fs::read_to_string(path)
@@ -36,7 +54,8 @@ impl Host {
         };
         let installed =
             numbers(root.join("proc/meminfo")).first().map_or(usize::MAX, |kibibytes| kibibytes << 10);
-        let mut host = Self { cpus: cores, memory_bytes: installed };
+        let mut host =
+            Self { cpus: cores, memory_bytes: installed, open_files: open_files(root).unwrap_or(usize::MAX) };
         for group in cgroups(root) {
             // "No limit" is `max` in version 2 and -1 in version 1, and neither parses.
             let version_1 =
@@ -46,7 +65,8 @@ impl Host {
                     host.cpus = host.cpus.min(quota / period).max(1);
                 }
             }
-            let limits = ["memory.max", "memory.limit_in_bytes"]
+            // Past `memory.high` the process is not killed, but is throttled almost to a stop.
+            let limits = ["memory.max", "memory.high", "memory.limit_in_bytes"]
                 .into_iter()
                 .flat_map(|file| numbers(group.join(file)));
             host.memory_bytes = limits.fold(host.memory_bytes, usize::min);
@@ -55,10 +75,18 @@ impl Host {
     }
 }
 
+/// The soft limit.
+fn open_files(root: &Path) -> Option<usize> {
+    let limits = fs::read_to_string(root.join("proc/self/limits")).ok()?;
+    limits.split_once("Max open files")?.1.split_whitespace().next()?.parse().ok()
+}
+
 /// The folders of this process's cgroups and of their ancestors, whose limits bind it too.
 fn cgroups(root: &Path) -> Vec<PathBuf> {
     let memberships = fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
     let groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    // Controllers that share a mount may be listed in another order than its name's, but each has a link to it.
+    let groups = groups.flat_map(|(all, path)| all.split(',').chain([all]).map(move |name| (name, path)));
     let folders = groups.flat_map(|(controllers, path)| {
         let mount = root.join("sys/fs/cgroup").join(controllers);
         Path::new(path.trim_start_matches('/')).ancestors().map(move |group| mount.join(group))
@@ -89,7 +117,7 @@ mod tests {
             ("sys/fs/cgroup/pod/cpu.max", "max 100000\n"),
             ("sys/fs/cgroup/pod/memory.max", "1048576\n"),
         ]);
-        assert_eq!(host, Host { cpus: 2, memory_bytes: 1 << 20 });
+        assert_eq!((host.cpus, host.memory_bytes), (2, 1 << 20));
     }
 
     #[test]
@@ -100,11 +128,36 @@ mod tests {
             ("sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us", "100000\n"),
             ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712\n"),
         ]);
-        assert_eq!(host, Host { cpus: 1, memory_bytes: 8 << 30 });
+        assert_eq!((host.cpus, host.memory_bytes), (1, 8 << 30));
+    }
+
+    #[test]
+    fn version_1_controllers_are_found_by_their_own_names() {
+        let host = host_with(&[
+            ("proc/self/cgroup", "4:cpuacct,cpu:/\n"),
+            ("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "300000\n"),
+            ("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n"),
+        ]);
+        assert_eq!(host.cpus, 3);
+    }
+
+    #[test]
+    fn a_throttling_limit_on_memory_counts() {
+        let host = host_with(&[("proc/self/cgroup", "0::/\n"), ("sys/fs/cgroup/memory.high", "4096\n")]);
+        assert_eq!(host.memory_bytes, 4096);
+    }
+
+    #[test]
+    fn connections_stay_under_the_soft_limit_on_open_files() {
+        let host =
+            host_with(&[("proc/self/limits", "Max processes 9 9\nMax open files   1024   524288   files\n")]);
+        assert_eq!(host.connections(None), Ok(512));
+        assert_eq!(host.connections(NonZeroUsize::new(768)), Ok(768));
+        assert!(host.connections(NonZeroUsize::new(769)).unwrap_err().contains("ulimit"));
     }
 
     #[test]
     fn without_cgroups_the_hardware_is_the_limit() {
-        assert_eq!(host_with(&[]), Host { cpus: 16, memory_bytes: 8 << 30 });
+        assert_eq!(host_with(&[]), Host { cpus: 16, memory_bytes: 8 << 30, open_files: usize::MAX });
     }
 }

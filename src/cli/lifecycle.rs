@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
 use super::engine::WorkerExit;
-use crate::grpc::{self, Address, Listener, Options};
+use crate::grpc::{self, Address, Listener, Options, Transport};
 use crate::registry::{Phase, Registry, Watcher};
 
 /// The end of a drain that is kept for failing what is left, so that clients hear why.
@@ -24,8 +24,10 @@ const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
 pub struct Lifecycle {
     pub registry: Arc<Registry>,
     pub options: Options,
+    pub transport: Transport,
     pub listen: Vec<Address>,
     pub metrics: Address,
+    pub socket_mode: u32,
     pub drain_timeout: Duration,
     /// How often to look at the model folders, if at all.
     pub watch: Option<Duration>,
@@ -38,15 +40,13 @@ impl Lifecycle {
         // Before the models load, so that liveness probes pass during a long warm-up.
         for address in &self.listen {
             let mut closing = closing.clone();
-            let listener = bind(address, "--listen", "listening").await?;
-            servers.spawn(grpc::serve(listener, self.registry.clone(), self.options.clone(), async move {
-                _ = closing.changed().await
-            }));
+            let listener = self.bind(address, "--listen", "listening").await?;
+            let (transport, registry) = (self.transport.clone(), self.registry.clone());
+            let shutdown = async move { _ = closing.changed().await };
+            servers.spawn(grpc::serve(listener, transport, registry, self.options.clone(), shutdown));
         }
-        tokio::spawn(grpc::serve_metrics(
-            bind(&self.metrics, "--metrics", "serving metrics").await?,
-            self.registry.clone(),
-        ));
+        let listener = self.bind(&self.metrics, "--metrics", "serving metrics").await?;
+        tokio::spawn(grpc::serve_metrics(listener, self.registry.clone()));
 
         if !self.options.credentials.is_open() {
             let credentials = self.options.credentials.clone();
@@ -69,6 +69,15 @@ impl Lifecycle {
             }
         }
         outcome.map(|_| tracing::info!("stopped"))
+    }
+
+    async fn bind(&self, address: &Address, flag: &str, announcement: &str) -> Result<Listener, Failure> {
+        let refused = |error| {
+            Failure::Input(format!("cannot listen on {address}: {error}; choose another address with {flag}"))
+        };
+        let (listener, bound) = Listener::bind(address, self.socket_mode).await.map_err(refused)?;
+        tracing::info!(address = %bound, "{announcement}");
+        Ok(listener)
     }
 
     /// Returns when it is time to stop, with how long the stop may take.
@@ -136,11 +145,69 @@ async fn repeat(pause: Duration, mut job: impl FnMut() + Send + 'static) {
     }
 }
 
-async fn bind(address: &Address, flag: &str, announcement: &str) -> Result<Listener, Failure> {
-    let refused = |error| {
-        Failure::Input(format!("cannot listen on {address}: {error}; choose another address with {flag}"))
-    };
-    let (listener, bound) = Listener::bind(address).await.map_err(refused)?;
-    tracing::info!(address = %bound, "{announcement}");
-    Ok(listener)
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+    use crate::grpc::client::Client;
+    use crate::grpc::{Access, Seats, Transit};
+    use crate::llm::{BackendChoice, TextSettings};
+    use crate::program::Site;
+    use crate::registry::Roots;
+    use crate::torch::Device;
+    use crate::worker::{Fatal, Intake, Settings, Worker};
+
+    #[tokio::test]
+    async fn a_worker_that_dies_turns_health_off_and_fails_the_server() {
+        let (folder, device) = (tempfile::tempdir().unwrap(), Device::PLAIN_CPU);
+        let (max_message_bytes, long) = (1 << 20, Duration::from_secs(600));
+        let (stopped, has_stopped) = oneshot::channel();
+        let settings = Settings { low_memory: false, crowded: false };
+        let worker = Worker::spawn(device, settings, move |_| _ = stopped.send(())).unwrap();
+        let text = TextSettings {
+            backend: BackendChoice::Auto,
+            step_tokens: None,
+            kv_tokens: None,
+            stall_timeout: long,
+            max_message_bytes,
+        };
+        let roots = Roots::new(vec![folder.path().into()], None).may_be_empty(true);
+        let (site, intake) = (Site { device, max_message_bytes }, Intake::new(max_message_bytes));
+        let registry = Arc::new(Registry::new(roots, site, text, worker.clone(), intake.clone()).unwrap());
+        let sockets = tempfile::tempdir().unwrap();
+        let address = Address::Unix(sockets.path().join("grpc"));
+        let lifecycle = Lifecycle {
+            registry: registry.clone(),
+            options: Options {
+                max_message_bytes,
+                admin: false,
+                stuck_after: long,
+                credentials: Arc::default(),
+                recorder: None,
+            },
+            transport: Transport { seats: Seats::new(1), transit: Transit::new(&intake, 0, long) },
+            listen: vec![address.clone()],
+            metrics: Address::Unix(sockets.path().join("metrics")),
+            socket_mode: 0o600,
+            drain_timeout: long,
+            watch: None,
+        };
+        let (exited, worker_exit) = oneshot::channel();
+        let probe = async {
+            while registry.phase() != Phase::Ready {
+                sleep(Duration::from_millis(1)).await;
+            }
+            let client = Client::connect(&address, &Access::default()).await.unwrap();
+            let health =
+                async || [client.is_healthy(true).await.unwrap(), client.is_healthy(false).await.unwrap()];
+            assert_eq!(health().await, [true, true]);
+            worker.stop("poisoned");
+            has_stopped.await.unwrap();
+            assert_eq!(health().await, [false, false]);
+            exited.send(Err(Fatal("poisoned".into()))).unwrap();
+        };
+        let (outcome, ()) = tokio::join!(lifecycle.run(worker_exit), probe);
+        assert!(matches!(outcome, Err(Failure::Job(cause)) if cause.contains("poisoned")));
+    }
 }

@@ -1,5 +1,6 @@
 //! `stepserve serve`: its flags, and putting the server together.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use super::lifecycle::Lifecycle;
 use super::target::SECURITY;
 use super::{Failure, block_on_threads};
 use crate::api::units::{parse_duration, parse_size};
-use crate::grpc::{Address, CredentialFiles, Credentials, Options};
+use crate::grpc::{Address, CredentialFiles, Credentials, Options, Seats, Transit, Transport};
 use crate::recording::{Recorder, Settings};
 use crate::registry::{Registry, Roots};
 use crate::telemetry::logging;
@@ -44,6 +45,12 @@ pub struct Serve {
     /// Where to serve Prometheus metrics, at /metrics
     #[arg(long, env = "STEPSERVE_METRICS", value_name = "ADDR", default_value = "127.0.0.1:8002")]
     metrics: Address,
+    /// Who may connect to a unix: address, as chmod's octal digits
+    #[arg(long, env = "STEPSERVE_SOCKET_MODE", value_name = "MODE", default_value = "660", value_parser = parse_mode)]
+    socket_mode: u32,
+    /// Connections that may be open for more than health [default: 4096, or half of `ulimit -n` if that is less]
+    #[arg(long, env = "STEPSERVE_MAX_CONNECTIONS", value_name = "N")]
+    max_connections: Option<NonZeroUsize>,
     /// The name of a single model [default: its folder's]
     #[arg(long, env = "STEPSERVE_NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
@@ -115,6 +122,11 @@ fn log_levels() -> impl TypedValueParser<Value = LevelFilter> {
         .try_map(|level| level.parse::<LevelFilter>())
 }
 
+fn parse_mode(text: &str) -> Result<u32, &'static str> {
+    let mode = u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777);
+    mode.ok_or("expected three octal digits, such as 660")
+}
+
 impl Serve {
     pub fn run(self) -> Result<(), Failure> {
         let _traces = logging::start(matches!(self.log_format, LogFormat::Json), self.log_level)?;
@@ -125,12 +137,15 @@ impl Serve {
             tokens: token_file,
         })?;
         let host = Host::detect();
+        let max_connections = host.connections(self.max_connections).map_err(Failure::Input)?;
         let roots = Roots::new(self.models, self.name).may_be_empty(self.watch);
         let (registry, worker_exit) = self.engine.start(roots, &host)?;
         let serve = async {
             let recorder = self.recording.start(&registry, self.engine.max_message)?;
+            let transit = Transit::new(&registry.intake, self.engine.max_message, self.engine.stall_timeout);
             let lifecycle = Lifecycle {
                 registry,
+                transport: Transport { seats: Seats::new(max_connections), transit },
                 options: Options {
                     max_message_bytes: self.engine.max_message,
                     admin: self.admin,
@@ -140,6 +155,7 @@ impl Serve {
                 },
                 listen: self.listen,
                 metrics: self.metrics,
+                socket_mode: self.socket_mode,
                 drain_timeout: self.drain_timeout,
                 watch: self.watch.then_some(self.watch_interval),
             };

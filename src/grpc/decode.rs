@@ -16,7 +16,10 @@ use crate::registry::Incoming;
 
 /// libtorch's own limit is 64.
 const MAX_RANK: usize = 32;
+/// For a request's `id`, a `sequence_id` and a model's name, which are kept until the answer and echoed in it.
 const MAX_ID_BYTES: usize = 1024;
+/// The names of a request's tensors and parameters, and the parameters' text.
+const MAX_TEXT_BYTES: usize = 1 << 20;
 
 type Parameters = BTreeMap<String, InferParameter>;
 
@@ -29,14 +32,15 @@ pub struct Envelope {
 }
 
 pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, Incoming) {
+    let bounded = check_text(&message);
     let ModelInferRequest { model_name, model_version, id, parameters, inputs, outputs, raw_input_contents } =
         message;
-    let mut envelope = Envelope { model: model_name, id, classes: Vec::new() };
+    let mut envelope = Envelope { model: cut_short(model_name), id: cut_short(id), classes: Vec::new() };
     let sequence = parameters
         .get("sequence_id")
         .map_or(Ok(None), sequence_id)
         .map_err(|error| error.about("parameter `sequence_id`"));
-    let request = sequence.as_ref().map_err(Error::clone).and_then(|_| {
+    let request = bounded.and(sequence.as_ref().map_err(Error::clone)).and_then(|_| {
         let options = StepOptions::default();
         let mut request = Request {
             delivery,
@@ -60,6 +64,30 @@ pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, Inc
         Ok(request)
     });
     (envelope, Incoming { version: model_version, sequence: sequence.unwrap_or_default(), request })
+}
+
+fn check_text(message: &ModelInferRequest) -> Result<()> {
+    if message.id.len() > MAX_ID_BYTES {
+        return Err(invalid!("`id`: expected at most {MAX_ID_BYTES} bytes, got {}", message.id.len()));
+    }
+    let parameter_bytes = |(name, value): (&String, &InferParameter)| match &value.parameter_choice {
+        Some(Choice::StringParam(text)) => name.len() + text.len(),
+        _ => name.len(),
+    };
+    let inputs = message.inputs.iter().map(|input| (input.name.len(), &input.parameters));
+    let outputs = message.outputs.iter().map(|output| (output.name.len(), &output.parameters));
+    let bytes: usize = (inputs.chain(outputs).chain([(0, &message.parameters)]))
+        .map(|(name_bytes, parameters)| name_bytes + parameters.iter().map(parameter_bytes).sum::<usize>())
+        .sum();
+    if bytes > MAX_TEXT_BYTES {
+        return Err(invalid!("expected at most {MAX_TEXT_BYTES} bytes of names and parameters, got {bytes}"));
+    }
+    Ok(())
+}
+
+/// A request whose id or model's name is too long fails, and its error echoes only the beginning.
+fn cut_short(text: String) -> String {
+    if text.len() > MAX_ID_BYTES { text[..text.floor_char_boundary(MAX_ID_BYTES)].to_owned() } else { text }
 }
 
 fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<()> {

@@ -1,4 +1,5 @@
-//! Lets a call through only with the credentials that the server demands. Health needs none.
+//! Lets a call through only with the credentials that the server demands, and a seat for its connection.
+//! Health needs neither.
 
 use axum::http::{Request, header};
 use tonic::Status;
@@ -6,6 +7,7 @@ use tonic::body::Body;
 
 use super::Credentials;
 use super::connection::Peer;
+use super::seats::Caller;
 
 const HEALTH: &str = "/grpc.health.v1.Health/";
 const PROTOCOL_HEALTH: [&str; 2] =
@@ -14,20 +16,25 @@ const PROTOCOL_HEALTH: [&str; 2] =
 const EMPTY_MESSAGE: &[u8] = &[0; 5];
 
 /// It decides on the headers, so a refused call's messages are never read.
-pub fn admit(credentials: &Credentials, call: Request<Body>) -> Result<Request<Body>, Status> {
-    let Some(refusal) = refusal(credentials, &call) else { return Ok(call) };
+pub fn admit(
+    credentials: &Credentials,
+    caller: &Caller,
+    call: Request<Body>,
+) -> Result<Request<Body>, Status> {
     match call.uri().path() {
         path if path.starts_with(HEALTH) => Ok(call),
         // Their requests are empty, but their service would read a stranger's up to `--max-message`.
         path if PROTOCOL_HEALTH.contains(&path) => {
             Ok(call.map(|_| Body::new(axum::body::Body::from(EMPTY_MESSAGE))))
         }
-        _ => Err(Status::unauthenticated(refusal)),
+        _ => match refusal(credentials, caller.peer, &call) {
+            Some(refusal) => Err(Status::unauthenticated(refusal)),
+            None => Ok(caller.ticket.take_seat().map(|()| call)?),
+        },
     }
 }
 
-fn refusal(credentials: &Credentials, call: &Request<Body>) -> Option<&'static str> {
-    let peer = call.extensions().get::<Peer>().copied().unwrap_or_default();
+fn refusal(credentials: &Credentials, peer: Peer, call: &Request<Body>) -> Option<&'static str> {
     let authorization = call.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
     let token = authorization
         .and_then(|value| value.split_once(' '))

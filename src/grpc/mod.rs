@@ -8,6 +8,7 @@ pub mod client;
 mod codec;
 mod connection;
 mod credentials;
+mod deadline;
 mod decode;
 mod describe;
 mod dial;
@@ -15,21 +16,27 @@ mod encode;
 mod gate;
 mod health;
 mod inference;
+mod listener;
 mod messages;
 mod responder;
+mod seats;
 mod server;
 mod status;
 mod stream;
 mod tap;
 mod text;
 mod trace;
+mod transit;
 
 pub use credentials::{CredentialFiles, Credentials};
 pub use dial::{Access, ClientTls};
+pub use listener::{Address, Listener};
 pub use proto::v1::recorded_request::Request as AnyRequest;
 pub use proto::v1::recorded_response::Response as AnyResponse;
 pub use responder::Responder;
-pub use server::{Address, Listener, Options, serve, serve_metrics};
+pub use seats::Seats;
+pub use server::{Options, Transport, serve, serve_metrics};
+pub use transit::Transit;
 
 #[allow(clippy::all, dead_code)]
 pub mod proto {

@@ -23,19 +23,21 @@ impl From<Error> for Status {
     }
 }
 
-/// Rewords tonic's own status for a message that is too large, which does not name the flag.
-pub fn reword(status: &Status, max_message_bytes: usize) -> Option<Status> {
-    match status.code() {
-        Code::OutOfRange | Code::ResourceExhausted if status.message().starts_with("Error") => {
-            let limit = show_size(max_message_bytes);
-            Some(Status::resource_exhausted(format!(
-                "the message is larger than the {limit} of --max-message ({})",
-                status.message()
-            )))
-        }
+/// Gives tonic's own status for a message that is too large the code that gRPC prescribes.
+pub fn recode(status: &Status) -> Option<Status> {
+    let is_about_size = matches!(status.code(), Code::OutOfRange | Code::ResourceExhausted);
+    (is_about_size && status.message().starts_with("Error"))
+        .then(|| Status::resource_exhausted(status.message()))
+}
 
-        _ => None,
-    }
+/// The same, for a call that `--max-message` bounds, whose flag tonic does not name.
+pub fn reword(status: &Status, max_message_bytes: usize) -> Option<Status> {
+    recode(status).map(|status| {
+        let (limit, cause) = (show_size(max_message_bytes), status.message());
+        Status::resource_exhausted(format!(
+            "the message is larger than the {limit} of --max-message ({cause})"
+        ))
+    })
 }
 
 pub fn deadline_exceeded() -> Status {

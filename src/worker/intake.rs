@@ -13,7 +13,11 @@ use crate::api::{Error, Result};
 /// A request's own bookkeeping, so that tiny requests are bounded too.
 const REQUEST_OVERHEAD_BYTES: usize = 4096;
 
-/// A finished answer that its client has yet to take.
+/// A new request must find this share of the queue free, however small it is. Otherwise a queue that is kept
+/// full would take small requests as fast as room appeared, and never a large one.
+const HEADROOM_DIVISOR: usize = 4;
+
+/// Something that holds room only because its client is slow.
 pub(super) trait Unread: Send + Sync {
     fn discard(&self);
 }
@@ -43,9 +47,16 @@ impl Intake {
     }
 
     pub fn admit(self: &Arc<Self>, bytes: usize) -> Result<Permit> {
-        let permit = Permit { intake: self.clone(), bytes: AtomicUsize::new(0), expiry: OnceLock::new() };
-        permit.grow_to(bytes.saturating_add(REQUEST_OVERHEAD_BYTES)).map_err(Error::Unavailable)?;
+        let (permit, bytes) = (self.empty_permit(), bytes.saturating_add(REQUEST_OVERHEAD_BYTES));
+        permit.grow(bytes, self.limit_bytes / HEADROOM_DIVISOR).map_err(Error::Unavailable)?;
         Ok(permit)
+    }
+
+    /// For memory that is in use already, whatever the limit says.
+    pub fn count(self: &Arc<Self>, bytes: usize) -> Permit {
+        let permit = self.empty_permit();
+        permit.count_at_least(bytes);
+        permit
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -54,6 +65,10 @@ impl Intake {
 
     pub fn limit_bytes(&self) -> usize {
         self.limit_bytes
+    }
+
+    fn empty_permit(self: &Arc<Self>) -> Permit {
+        Permit { intake: self.clone(), bytes: AtomicUsize::new(0), expiry: OnceLock::new() }
     }
 
     /// False when no unread answer has expired.
@@ -75,21 +90,36 @@ impl Permit {
         self.bytes.load(Ordering::Relaxed)
     }
 
-    /// A request that is alone may have any size, since `--max-message` has bounded it already.
+    /// Holds its bytes until the result is dropped. From `when` on, a request that needs them calls `revoke`,
+    /// which must free them.
+    pub fn revocable(self, when: Instant, revoke: impl Fn() + Send + Sync + 'static) -> Arc<dyn Send + Sync> {
+        let revocable = Arc::new(Revocable { permit: self, revoke });
+        revocable.permit.expire(when, Arc::<Revocable<_>>::downgrade(&revocable));
+        revocable
+    }
+
     pub(super) fn grow_to(&self, bytes: usize) -> Result<(), String> {
+        self.grow(bytes, 0)
+    }
+
+    /// A request that is alone may have any size, since `--max-message` has bounded it already.
+    fn grow(&self, bytes: usize, least_free_bytes: usize) -> Result<(), String> {
         let (own, Intake { held_bytes, limit_bytes, .. }) = (self.bytes(), &*self.intake);
         if bytes <= own {
             return Ok(());
         }
-        let add =
-            |held: usize| held.checked_add(bytes - own).filter(|total| held == own || total <= limit_bytes);
+        let needed = (bytes - own).max(least_free_bytes);
+        let add = |held: usize| {
+            held.checked_add(bytes - own)
+                .filter(|_| held == own || needed <= limit_bytes.saturating_sub(held))
+        };
         while let Err(held) = held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, add) {
             if !self.intake.discard_one() {
                 return Err(format!(
-                    "the queue is full: it holds {} of its {} (--max-queue), and this request needs {}",
+                    "the queue is full: it holds {} of its {} (--max-queue), and this request needs {} free",
                     show_size(held),
                     show_size(*limit_bytes),
-                    show_size(bytes)
+                    show_size(needed)
                 ));
             }
         }
@@ -114,11 +144,43 @@ impl Permit {
     }
 }
 
+struct Revocable<F> {
+    permit: Permit,
+    revoke: F,
+}
+
+impl<F: Fn() + Send + Sync> Unread for Revocable<F> {
+    fn discard(&self) {
+        (self.revoke)();
+        self.permit.release();
+    }
+}
+
 impl Drop for Permit {
     fn drop(&mut self) {
         if let Some(expiry) = self.expiry.get() {
             self.intake.unread.lock().remove(expiry);
         }
         self.release();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn a_queue_that_is_kept_full_takes_a_large_request_as_soon_as_a_small_one() {
+        let intake = Intake::new(1 << 20);
+        let mut accepted = VecDeque::new();
+        for _ in 0..1000 {
+            accepted.extend(std::iter::from_fn(|| intake.admit(0).ok()));
+            accepted.pop_front();
+            let large = intake.admit(200 << 10).unwrap();
+            assert!(intake.admit(0).is_err() && intake.held_bytes() <= intake.limit_bytes());
+            drop(large);
+        }
     }
 }

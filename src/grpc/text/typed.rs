@@ -16,7 +16,7 @@ use crate::grpc::proto::v1::generation_service_server::GenerationService;
 use crate::grpc::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 use crate::grpc::tap::{Tap, Track};
 use crate::grpc::trace::{self, Trace};
-use crate::grpc::{status, stream};
+use crate::grpc::{deadline, status};
 use crate::llm::{Finish, LanguageModel, Logprob, Piece, Prompt, SamplingParams, TextRequest};
 use crate::recording::Recorder;
 use crate::registry::Registry;
@@ -36,10 +36,7 @@ impl GenerationService for Generator {
         call: Request<GenerateRequest>,
     ) -> Result<Response<Self::GenerateStream>, Status> {
         let (headers, _, mut message) = call.into_parts();
-        // tonic applies `grpc-timeout` only until the response's headers.
-        let timeout =
-            headers.get("grpc-timeout").and_then(|value| stream::parse_timeout(value.to_str().ok()?));
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        let deadline = deadline::of(headers.as_ref());
         let span = Trace::of(&headers).span(&message.model, "");
         let draft = Tap::single(&self.recorder).copy(&mut message);
         let seed = *message.sampling.get_or_insert_default().seed.get_or_insert_with(draw_seed);

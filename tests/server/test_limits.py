@@ -1,0 +1,286 @@
+"""Past each limit on connections, streams and messages comes a clear refusal, in bounded memory."""
+
+import contextlib
+import json
+import stat
+import tempfile
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+import pytest
+from harness import PATIENCE, Server, run, wait_until
+from torch import nn
+
+from server import http2
+from server.calls import assert_names, f32, fails
+from server.folders import write_model
+from server.gate import enqueue
+from server.gauges import MIB, wait_for_sequences, wait_for_value
+from server.http2 import Peer
+from server.programs import Clock, Counter
+from server.refusals import refusal
+from server.wire import Wire, request
+
+ONE = {"add": f32([[1, 1]])}
+CRAMPED = ["--device", "cpu", "--max-message", "8MiB", "--max-queue", "4MiB"]
+STANDING_ROOM = 64
+
+
+class Length(nn.Module):
+    tensors = """
+        input = [{ name = "x", dtype = "uint8", shape = [-1], max_shape = [100000000], range = [0, 255] }]
+        output = [{ name = "y", dtype = "int64", shape = [] }]
+    """
+
+    def forward(self, x):
+        return x[:, 0].long() + x.size(1)
+
+
+def sized(size, **parameters):
+    return request("length", {"x": np.zeros((1, size), np.uint8)}, **parameters)
+
+
+@pytest.fixture(scope="module")
+def models(folder):
+    write_model(folder / "counter", Counter(), max_sequences=1)
+    write_model(folder / "clock", Clock())
+    write_model(folder / "length", Length())
+
+
+@pytest.fixture(scope="module")
+def cramped(models, folder):
+    """Nothing counts as stalled here within a test's time."""
+    with Server(folder, args=[*CRAMPED, "--stall-timeout", "1h"]) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def impatient(models, folder):
+    with Server(folder, args=[*CRAMPED, "--stall-timeout", "1ms"]) as server:
+        yield server
+
+
+@pytest.fixture
+def two_seats(models, folder):
+    with Server(folder / "counter", args=["--device", "cpu", "--max-connections", 2]) as server:
+        yield server
+
+
+def failure(wire, message):
+    call = wire.begin(message)
+    return None if call.code() == grpc.StatusCode.OK else call
+
+
+def queued_bytes(server):
+    return json.loads(run("status", "--target", server.target, "--json").stdout)["queue_bytes"]
+
+
+def wait_for_empty_queue(server):
+    wait_for_value(lambda: queued_bytes(server), 0, "queued bytes")
+
+
+@contextlib.contextmanager
+def grows_less_than(server, size):
+    before = server.resident_bytes()
+    yield
+    assert server.resident_bytes() - before < size
+
+
+def test_connection_past_the_limit_gets_health_alone_until_another_closes(two_seats):
+    with Wire(two_seats) as first, Wire(two_seats) as late:
+        with Wire(two_seats) as second:
+            for wire in (first, second):
+                wire.infer(request("counter", ONE))
+            with fails("UNAVAILABLE", "--max-connections", 2):
+                late.infer(request("counter", ONE))
+            assert run("health", "--target", two_seats.target).returncode == 0
+        wait_until(lambda: not failure(late, request("counter", ONE)), "the seat to come free")
+
+
+def test_silent_connections_are_closed_to_make_room_and_keep_nobody_out(two_seats):
+    process = psutil.Process(two_seats.pid)
+    with Wire(two_seats) as early, contextlib.ExitStack() as stack:
+        endless = early.stream(request("counter", ONE, id="before"))
+        assert endless.read().id == "before"
+        files = process.num_fds()
+        for target in (two_seats.target, two_seats.metrics_target):
+            for _ in range(3 * STANDING_ROOM):
+                stack.enter_context(http2.connect(target))
+        with Wire(two_seats) as late:
+            late.infer(request("counter", ONE))
+        assert "stepserve_requests_total" in two_seats.metrics_text()
+        wait_until(lambda: process.num_fds() <= files + 2 * STANDING_ROOM + 1, "the oldest to be closed")
+        endless.send(request("counter", ONE, id="after"))
+        assert endless.read().id == "after"
+
+
+def test_more_connections_than_open_files_are_refused_at_start_up(models, folder):
+    assert_names(refusal(folder / "counter", "--max-connections", 2**40), "--max-connections", "ulimit")
+
+
+def test_stream_past_the_limit_is_refused_and_its_connection_lives(server):
+    streams = range(1, 2 * 4097, 2)
+    with grows_less_than(server, 256 * MIB), Peer(server) as peer:
+        peer.send(*(http2.call(stream, "ModelInfer") for stream in streams))
+        assert peer.first(http2.RESET) == (streams[-1], http2.REFUSED_STREAM.to_bytes(4, "big"))
+        assert peer.is_open()
+
+
+def test_cancelling_a_burst_of_new_calls_does_not_cost_the_connection(server):
+    cancel = http2.CANCEL.to_bytes(4, "big")
+    with Peer(server) as peer:
+        streams = range(1, 1000, 2)
+        peer.send(*(http2.call(n, "ModelInfer") + http2.frame(http2.RESET, n, cancel) for n in streams))
+        assert peer.is_open()
+
+
+@contextlib.contextmanager
+def stalled_sender(server):
+    """On a stream, which waits for room rather than be refused."""
+    with Peer(server) as peer:
+        peer.send(http2.call(1, "ModelStreamInfer"), http2.announce(1, 7 * MIB))
+        yield peer
+
+
+def refusal_on_arrival(wire):
+    """Tries until the stalled sender has taken its room."""
+
+    def attempt():
+        call = failure(wire, sized(2 * MIB))
+        return call if call and "on their way in" in call.details() else None
+
+    return wait_until(attempt, "a refusal")
+
+
+def test_half_sent_message_holds_room_against_large_messages_and_not_small_ones(cramped):
+    with Wire(cramped) as wire:
+        with stalled_sender(cramped):
+            with fails("UNAVAILABLE", "--max-queue", "--max-message"):
+                refusal_on_arrival(wire).result()
+            wait_for_empty_queue(cramped)
+            assert wire.infer(sized(60_000))["y"] == 60_000
+            patient = wire.stream(sized(1, id="small"), sized(2 * MIB, id="large"))
+            assert patient.read().id == "small"
+        assert [(answer.id, answer["y"]) for answer in patient.finish()] == [("large", 2 * MIB)]
+
+
+def test_only_eight_streams_of_a_connection_wait_for_room(cramped):
+    with Wire(cramped) as wire:
+        with stalled_sender(cramped):
+            refusal_on_arrival(wire)
+            wait_for_empty_queue(cramped)
+            streams = [wire.stream(sized(100_000)) for _ in range(9)]
+            (refused,) = wait_until(lambda: [each for each in streams if each.call.done()], "a refusal")
+            assert refused.call.code() == grpc.StatusCode.UNAVAILABLE
+        for stream in set(streams) - {refused}:
+            assert [answer["y"] for answer in stream.finish()] == [100_000]
+
+
+def test_sender_that_has_stalled_loses_its_connection_once_its_room_is_needed(impatient):
+    with Wire(impatient) as wire, stalled_sender(impatient) as peer:
+
+        def is_evicted():
+            # Its own connection may go too, since it is no quicker than this server's patience.
+            failure(wire, sized(2 * MIB))
+            with contextlib.suppress(ConnectionError):
+                return not peer.is_open()
+            return True
+
+        wait_until(is_evicted, "the stalled connection to be closed")
+        impatient.wait_for_log("closed a connection that had stalled in a message")
+        wait_until(lambda: not failure(wire, sized(2 * MIB)), "a large request to run")
+
+
+@contextlib.contextmanager
+def unread_answer(server):
+    """200 frames of 32 KiB, which is more than the whole queue."""
+    wait_for_empty_queue(server)
+    with Peer(server) as peer:
+        peer.send(http2.call(1, "ModelInfer"), http2.message(1, request("clock", steps=200)))
+        assert peer.first(http2.DATA)
+        yield peer
+
+
+def test_unary_answer_counts_against_the_queue_until_it_has_been_sent(cramped):
+    with Wire(cramped) as wire:
+        with unread_answer(cramped):
+            assert queued_bytes(cramped) >= 200 * 32768
+            with fails("UNAVAILABLE", "--max-queue"):
+                wire.infer(request("counter", ONE))
+        wait_for_empty_queue(cramped)
+        wire.infer(request("counter", ONE))
+
+
+def test_reader_that_has_stalled_loses_its_connection_once_its_room_is_needed(impatient):
+    with Wire(impatient) as wire, unread_answer(impatient) as peer:
+        wait_until(lambda: not failure(wire, request("counter", ONE)), "a request to run")
+        assert peer.first(http2.PING) is None
+
+
+@pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
+def test_message_far_past_the_limit_is_never_held_whole(cramped, compression):
+    refused = fails("RESOURCE_EXHAUSTED", "--max-message")
+    with Wire(cramped) as wire, grows_less_than(cramped, 48 * MIB), refused:
+        wire.stub.ModelInfer(sized(96 * MIB), PATIENCE, compression=compression)
+
+
+def test_rows_past_the_limit_are_refused(server, wire):
+    rows = (1 << 20) + 1
+    with grows_less_than(server, 32 * MIB), fails("INVALID_ARGUMENT", rows, rows - 1):
+        wire.infer(request("length", {"x": np.zeros((rows, 1), np.uint8)}))
+
+
+def test_integers_past_the_limit_are_refused_before_they_are_decoded(server, wire):
+    # Input 5 of the request, whose shape is field 3: 2^25 sizes of a byte each, and of eight once decoded.
+    shape = b"\x1a\x80\x80\x80\x10" + bytes(1 << 25)
+    infer = wire.channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+    with grows_less_than(server, 128 * MIB), fails("RESOURCE_EXHAUSTED", 1 << 24, "integers"):
+        infer(b"\x2a\x85\x80\x80\x10" + shape)
+
+
+def test_id_past_the_limit_is_refused_and_echoed_only_in_part(wire):
+    fits, too_long = wire.stream(*(request("counter", ONE, id="é" * n) for n in (512, 100_000))).finish()
+    assert (fits.id, fits.error) == ("é" * 512, "")
+    assert too_long.id == "é" * 512
+    assert_names(too_long.error, "id", 1024, 200_000)
+
+
+def test_name_of_an_unknown_model_is_echoed_only_in_part(wire):
+    (answer,) = wire.stream(request("m" * MIB, ONE)).finish()
+    assert "unknown model" in answer.error and answer.response.model_name == "m" * 1024
+
+
+def test_parameter_text_past_the_limit_is_refused(wire):
+    wire.infer(request("counter", ONE, note="x" * (MIB - len("note") - len("add"))))
+    with fails("INVALID_ARGUMENT", "parameters", MIB):
+        wire.infer(request("counter", ONE, note="x" * MIB))
+
+
+def test_waiting_requests_do_not_keep_the_text_of_their_parameters(server, wire):
+    endless = wire.begin(request("counter", ONE, steps=10_000_000, every=10_000_000))
+    wait_for_sequences(server, "counter", 1)
+    padded = request("counter", ONE, steps=2, note="x" * 1_000_000)
+    with grows_less_than(server, 40 * MIB):
+        calls = [enqueue(server, wire, padded) for _ in range(100)]
+        assert not any(call.done() for call in calls)
+    endless.cancel()
+    assert all(call.code() == grpc.StatusCode.OK for call in calls)
+
+
+def test_message_past_the_limit_is_not_recorded(models, folder, tmp_path):
+    path, noise = tmp_path / "run.mcap", np.random.default_rng(0).integers(0, 256, (1, 9 * MIB), np.uint8)
+    with Server(folder / "length", args=[*CRAMPED, "--record", path]) as server, Wire(server) as wire:
+        wire.infer(request("length", {"x": noise[:, : 7 * MIB]}))
+        with fails("RESOURCE_EXHAUSTED", "--max-message"):
+            wire.infer(request("length", {"x": noise}))
+    assert 7 * MIB < path.stat().st_size < 8 * MIB
+
+
+@pytest.mark.parametrize(("flags", "mode"), [([], 0o660), (["--socket-mode", "666"], 0o666)])
+def test_socket_has_its_mode_whatever_the_umask(models, folder, flags, mode):
+    with tempfile.TemporaryDirectory() as sockets:
+        path = Path(sockets, "s")
+        with Server(folder / "counter", args=["--listen", f"unix:{path}", *flags], wait=False):
+            assert stat.S_IMODE(path.stat().st_mode) == mode

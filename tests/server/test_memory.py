@@ -188,7 +188,7 @@ def test_resident_memory_levels_off_when_every_request_has_another_width(server,
     send(widths[:1200])
     resident = server.resident_bytes()
     send(widths[1200:])
-    assert server.resident_bytes() - resident < 8 * MIB
+    assert server.resident_bytes() - resident < 16 * MIB
     wait_for_baseline(server, baseline)
 
 

@@ -71,6 +71,7 @@ def test_cancelled_then_expired_sequence_releases_its_slot_once(server, wire):
 
 
 def test_abandoned_sequences_are_refused_or_expire_and_the_server_goes_idle(server, client, wire, gate):
+    expired = server.metric("stepserve_sequences_expired_total", model="forgetful")
     calls = gate.together(server, wire, [start("forgetful", id) for id in range(1, 9)])
     assert [call.code() for call in calls] == [grpc.StatusCode.OK] * 2 + [grpc.StatusCode.UNAVAILABLE] * 6
     wait_for_sequences(server, "forgetful", 0)
@@ -78,6 +79,7 @@ def test_abandoned_sequences_are_refused_or_expire_and_the_server_goes_idle(serv
     cpu_seconds = server.cpu_seconds()
     time.sleep(1)
     assert server.cpu_seconds() - cpu_seconds < 0.1
+    assert server.metric("stepserve_sequences_expired_total", model="forgetful") == expired + 2
 
     with fails("INVALID_ARGUMENT", 1):
         infer(client, "forgetful", ONE, sequence_id=1)

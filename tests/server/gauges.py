@@ -1,8 +1,9 @@
 """Readings of the server's metrics. Memory is released just after an answer is sent, so these wait."""
 
+import json
 import time
 
-from harness import wait_until
+from harness import run, wait_until
 
 MIB = 1 << 20
 
@@ -41,6 +42,14 @@ def steps_before_it_ends(server, model, call, since):
 
 def wait_for_sequences(server, model, count):
     wait_for_value(lambda: server.metric("stepserve_sequences_active", model=model), count, "live sequences")
+
+
+def queued_bytes(server):
+    return json.loads(run("status", "--target", server.target, "--json").stdout)["queue_bytes"]
+
+
+def wait_for_empty_queue(server):
+    wait_for_value(lambda: queued_bytes(server), 0, "queued bytes")
 
 
 def wait_for_baseline(server, active_bytes):

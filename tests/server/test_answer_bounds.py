@@ -10,7 +10,7 @@ from torch import nn
 
 from server.calls import assert_names, assert_same, fails, infer
 from server.folders import write_model
-from server.gauges import wait_for_sequences
+from server.gauges import wait_for_empty_queue, wait_for_sequences
 from server.programs import Clock, Echo
 from server.refusals import refusal
 from server.wire import Wire, request
@@ -40,6 +40,12 @@ def server_args():
     return ["--max-message", "8MiB", "--max-queue", "4MiB"]
 
 
+@pytest.fixture(autouse=True)
+def alone(server):
+    """A request gives its room up just after its answer has gone, and only a lone one may be this large."""
+    wait_for_empty_queue(server)
+
+
 def wide(rows, width):
     return dict.fromkeys(["x", "held"], np.zeros((rows, width), np.float32))
 
@@ -56,6 +62,7 @@ def test_state_that_does_not_fit_the_last_message_still_leaves_the_client_its_st
 def test_answer_with_a_free_dimension_counts_against_the_queue_once_its_size_shows(server, client, wire):
     large = {"inputs": wide(1, 1000), "steps": 1500}
     assert infer(client, "free", **large)["y"].shape == (1, 1500, 1000)
+    wait_for_empty_queue(server)
     other = wire.begin(request("free", wide(1, 1), steps=10_000_000, every=10_000_000))
     wait_for_sequences(server, "free", 1)
     with fails("ABORTED", "--max-queue"):

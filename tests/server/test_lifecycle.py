@@ -115,7 +115,7 @@ def test_ready_means_warmed_with_the_manifests_example(gate, tmp_path):
 
 
 def test_torchscript_compiles_nothing_after_ready_at_any_batch_size(tmp_path):
-    """Left to itself it optimises on a later call. Its executors' own log shows when they work."""
+    """Left to itself it profiles one call and optimises on a later one. Its executors' log shows both."""
     executors = ":".join(f">>{kind}_graph_executor_impl" for kind in ("profiling", "simple"))
     model = write_model(tmp_path / "walk", Walk(), max_batch=8)
     with Server(model, env={"PYTORCH_JIT_LOG_LEVEL": executors}) as server:
@@ -123,6 +123,7 @@ def test_torchscript_compiles_nothing_after_ready_at_any_batch_size(tmp_path):
         for rows in range(1, 9):
             infer(server.client(), "walk", {"drift": np.zeros((rows, 4), np.float32)}, steps=25)
         assert server.log_text.count("graph_executor_impl") == compiled > 0
+        assert "prim::profile" not in server.log_text
 
 
 def test_flags_can_come_from_the_environment(models, folder):

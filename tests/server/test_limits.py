@@ -1,7 +1,6 @@
 """Past each limit on connections, streams and messages comes a clear refusal, in bounded memory."""
 
 import contextlib
-import json
 import stat
 import tempfile
 from pathlib import Path
@@ -17,7 +16,7 @@ from server import http2
 from server.calls import assert_names, f32, fails
 from server.folders import write_model
 from server.gate import enqueue
-from server.gauges import MIB, wait_for_sequences, wait_for_value
+from server.gauges import MIB, queued_bytes, wait_for_empty_queue, wait_for_sequences
 from server.http2 import Peer
 from server.programs import Clock, Counter
 from server.refusals import refusal
@@ -71,14 +70,6 @@ def two_seats(models, folder):
 def failure(wire, message):
     call = wire.begin(message)
     return None if call.code() == grpc.StatusCode.OK else call
-
-
-def queued_bytes(server):
-    return json.loads(run("status", "--target", server.target, "--json").stdout)["queue_bytes"]
-
-
-def wait_for_empty_queue(server):
-    wait_for_value(lambda: queued_bytes(server), 0, "queued bytes")
 
 
 @contextlib.contextmanager

@@ -57,6 +57,7 @@ fn compile_shim(libraries: &Path) {
         .std("c++20")
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
         // As in libtorch's own build. Its headers add members and checks without it, which read garbage.
+        // torch-sys goes without, and may: it uses none of the classes whose layout that changes.
         .define("NDEBUG", None)
         // As system headers, libtorch's warnings stay out of ours.
         .flag(format!("-isystem{}", root.join("include").display()))

@@ -63,7 +63,8 @@ pub fn prepare(
     memory_bytes: Option<usize>,
     host_share_bytes: usize,
 ) -> Result<Device, String> {
-    // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread.
+    // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread. No
+    // thread has used libtorch yet, so none is reading the allocator that this replaces.
     unsafe { shim::stepserve_configure(allocator::acquire, allocator::release) };
 
     let gpu = match choice {

@@ -12,7 +12,7 @@
 namespace {
 
 // How many times an OpenMP thread looks for its partners before it sleeps. With libgomp's 300,000, one that
-// shares a core with them spends its whole time slice waiting. docs/serving.md has the measurements.
+// shares a core with them spends its whole time slice waiting. docs/kernels.md has the measurements.
 constexpr const char* SPIN_COUNT = "1000";
 
 std::atomic<const char*> cuda_allocator_settings;

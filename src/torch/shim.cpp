@@ -14,6 +14,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <iostream>
 
@@ -43,6 +44,13 @@ const char* cause_of(const char* message) {
   return at != printed.npos && strstr(message, "API call failed") ? &printed[at + strlen("Error: ")] : message;
 }
 
+// Null would mean success. Rust too ends the process when so little cannot be had.
+char* failure(const char* message) {
+  char* copy = strdup(cause_of(message));
+  if (!copy) std::abort();
+  return copy;
+}
+
 template <typename Body>
 char* guarded(Body body) noexcept {
   if (PACKAGES_PRINT_ERRORS) printed.clear();
@@ -50,11 +58,11 @@ char* guarded(Body body) noexcept {
     body();
     return nullptr;
   } catch (const c10::Error& error) {
-    return strdup(cause_of(error.what_without_backtrace()));
+    return failure(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    return strdup(cause_of(error.what()));
+    return failure(error.what());
   } catch (...) {
-    return strdup("unknown C++ exception");
+    return failure("unknown C++ exception");
   }
 }
 

@@ -2,14 +2,24 @@
 
 use npyz::{Endianness, NpyHeader, Order, TypeChar, WriterBuilder};
 
-use super::{DType, Result, Shape, Tensor, invalid};
+use super::{DType, Result, Shape, Tensor, invalid, quoted};
+
+const MAGIC: &[u8] = b"\x93NUMPY";
+/// Room for NumPy's 64 dimensions, and its padding.
+const MAX_HEADER_BYTES: usize = 1024;
 
 /// Reads a numeric array of either byte order and either memory order.
 pub fn read(file: &[u8]) -> Result<Tensor> {
+    let text = header_text(file)?;
+    let shown = || quoted(String::from_utf8_lossy(text).trim());
+    let unsupported = || invalid!("expected an array of numbers or bools, got {}", shown());
+    // A plain array has a dict and a tuple. npyz's time doubles with each further level of brackets.
+    if text.iter().filter(|byte| b"([{".contains(byte)).count() > 2 {
+        return Err(unsupported());
+    }
     let mut data = file;
-    let header = NpyHeader::from_reader(&mut data).map_err(|error| invalid!("not a .npy file: {error}"))?;
-    let unsupported =
-        || invalid!("expected an array of numbers or bools, got dtype {}", header.dtype().descr());
+    let header =
+        NpyHeader::from_reader(&mut data).map_err(|_| invalid!("its .npy header is damaged: {}", shown()))?;
     let npyz::DType::Plain(element) = header.dtype() else { return Err(unsupported()) };
     let dtype = DType::all()
         .find(|&dtype| {
@@ -27,6 +37,21 @@ pub fn read(file: &[u8]) -> Result<Tensor> {
         Order::C => Ok(tensor),
         Order::Fortran => from_column_major(&tensor),
     }
+}
+
+/// Found ahead of npyz, which would allocate whatever length the file states.
+fn header_text(file: &[u8]) -> Result<&[u8]> {
+    let (bytes, rest) = match file.strip_prefix(MAGIC) {
+        Some(&[1, 0, a, b, ref rest @ ..]) => (u16::from_le_bytes([a, b]).into(), rest),
+        Some(&[2 | 3, 0, a, b, c, d, ref rest @ ..]) => (u32::from_le_bytes([a, b, c, d]) as usize, rest),
+        _ => return Err(invalid!("not a .npy file of version 1, 2 or 3")),
+    };
+    if bytes > MAX_HEADER_BYTES {
+        return Err(invalid!(
+            "expected the .npy header of an array of numbers or bools, got one of {bytes} bytes"
+        ));
+    }
+    rest.get(..bytes).ok_or_else(|| invalid!("it is cut short inside its .npy header"))
 }
 
 /// NumPy has no bfloat16, so that is written as float32, which holds it exactly.
@@ -118,6 +143,14 @@ mod tests {
         let header = "{'descr': '>i2', 'fortran_order': True, 'shape': (2, 3), }\n";
         let tensor = read(&file(header, &[0, 1, 0, 4, 0, 2, 0, 5, 0, 3, 0, 6])).unwrap();
         assert_eq!(tensor.numbers().collect::<Vec<_>>(), [1, 2, 3, 4, 5, 6].map(Number::Int));
+    }
+
+    #[test]
+    fn a_header_is_refused_at_once_whatever_its_stated_length_or_depth() {
+        let refusal = |file: &[u8]| read(file).unwrap_err().to_string();
+        assert!(refusal(b"\x93NUMPY\x02\0\xff\xff\xff\xff").contains("4294967295 bytes"));
+        assert!(refusal(&file(&format!("{{'shape': {}", "(".repeat(100)), &[])).contains("numbers or bools"));
+        assert_eq!(refusal(&file("{'shape'\n", &[])), "its .npy header is damaged: `{'shape'`");
     }
 
     #[test]

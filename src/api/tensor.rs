@@ -7,9 +7,10 @@ use super::{DType, Number, Result, invalid};
 
 pub type Shape = SmallVec<[usize; 6]>;
 
-/// `None` when the product overflows.
+/// `None` when the sizes overflow an `i64`, even beside a zero: a row's size and the strides leave that out.
 pub fn element_count(shape: &[usize]) -> Option<usize> {
-    shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
+    shape.iter().try_fold(1i64, |product, &size| product.checked_mul(size.max(1).try_into().ok()?))?;
+    Some(shape.iter().product())
 }
 
 /// Row-major, little-endian and unpadded. Cloning shares the data.
@@ -147,6 +148,7 @@ mod tests {
         assert!(new(smallvec![2, 3], 24).is_ok());
         assert!(new(smallvec![2, 3], 23).unwrap_err().to_string().contains("expected 24 bytes"));
         assert!(new(smallvec![1 << 32, 1 << 32], 0).unwrap_err().to_string().contains("too many"));
+        assert!(new(smallvec![0, 1 << 32, 1 << 32], 0).unwrap_err().to_string().contains("too many"));
         assert!(new(smallvec![1 << 62], 0).unwrap_err().to_string().contains("too many"));
     }
 

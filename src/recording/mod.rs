@@ -5,7 +5,10 @@ mod label;
 mod names;
 mod part;
 mod reader;
+mod record;
 mod recorder;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 pub use label::Label;

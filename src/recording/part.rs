@@ -1,9 +1,8 @@
 //! One file, read in order.
 //!
-//! The library parses each record, but the walk from one to the next is ours. Replay needs three things
-//! that its readers lack: a second cursor, a message's place in the file, and what precedes a cut in a chunk.
+//! Replay needs three things that the library's readers lack: a second cursor, a message's place in the file,
+//! and what precedes a cut in a chunk.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -11,19 +10,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use mcap::read::ChunkReader;
-use mcap::records::{Record, op};
-use mcap::{MAGIC, parse_record};
+use mcap::MAGIC;
+use mcap::records::op;
 use smallvec::SmallVec;
 
+use super::record::{Chunk, PREFIX_BYTES, Record, malformed, prefix};
 use super::{CONTINUED, DROPPED, Dropped, Label, Topic};
-use crate::api::{Error, Result, invalid};
+use crate::api::{Result, invalid};
 
-/// An opcode and a length.
-const PREFIX_BYTES: usize = 9;
+/// Other readers skip these. Here one is likelier to be damage than a new kind of record.
 const RESERVED_OPCODES: std::ops::Range<u8> = op::DATA_END + 1..0x80;
-/// The header of a chunk that names no compression. Its checksum is at 24, and the name's length at 28.
-const PLAIN_CHUNK_HEADER_BYTES: usize = 40;
 
 #[derive(Clone)]
 pub enum Item {
@@ -62,12 +58,6 @@ fn read_at(file: &File, offset: u64, bytes: usize) -> Result<Bytes> {
     let mut data = vec![0; bytes];
     file.read_exact_at(&mut data, offset).map_err(|error| invalid!("cannot read the recording: {error}"))?;
     Ok(data.into())
-}
-
-/// A record's opcode and the length of its body.
-fn prefix(data: &[u8]) -> Option<(u8, usize)> {
-    let [opcode, length @ ..] = *data.first_chunk::<PREFIX_BYTES>()?;
-    Some((opcode, u64::from_le_bytes(length) as usize))
 }
 
 /// A clone reads on from the same place, by itself.
@@ -122,7 +112,7 @@ impl Part {
         let mut cursor = self.clone();
         while let Some(span) = cursor.next_span()? {
             if span.opcode == op::METADATA
-                && let Ok(Record::Metadata(record)) = parse_record(span.opcode, &self.body(&span)?)
+                && let Ok(Record::Metadata(record)) = Record::parse(span.opcode, self.body(&span)?)
                 && let Some(label) = Label::from_record(&record)?
             {
                 return Ok(label);
@@ -137,7 +127,7 @@ impl Part {
             let read = match span.opcode {
                 op::CHUNK => self.read_chunk(&span),
                 op::MESSAGE | op::CHANNEL | op::METADATA if span.bytes == span.stated_bytes => {
-                    self.body(&span).and_then(|body| self.read_record(span.opcode, &body, span.offset))
+                    self.body(&span).and_then(|body| self.read_record(span.opcode, body, Some(span.offset)))
                 }
                 _ => Ok(()),
             };
@@ -177,58 +167,39 @@ impl Part {
 
     fn read_chunk(&mut self, span: &Span) -> Result<()> {
         let (body, is_cut) = (self.body(span)?, span.bytes < span.stated_bytes);
-        if body.len() < PLAIN_CHUNK_HEADER_BYTES || body[28..32] != [0; 4] {
-            return if is_cut { Ok(()) } else { self.read_compressed(&body) };
-        }
-        let mut at = PLAIN_CHUNK_HEADER_BYTES;
-        let mut checksum = flate2::Crc::new();
-        checksum.update(&body[at..]);
-        if !is_cut && body[24..28] != [0; 4] && body[24..28] != checksum.sum().to_le_bytes() {
-            return Err(invalid!("a chunk's checksum is wrong"));
-        }
-        while let Some((opcode, bytes)) = prefix(&body[at..])
-            && bytes <= body.len() - at - PREFIX_BYTES
+        let chunk = if is_cut { Chunk::salvage(body) } else { Some(Chunk::parse(body)?) };
+        let Some(Chunk { records, offset }) = chunk else { return Ok(()) };
+        let mut at = 0;
+        while let Some((opcode, bytes)) = prefix(&records[at..])
+            && bytes <= records.len() - at - PREFIX_BYTES
         {
             at += PREFIX_BYTES;
-            self.read_record(opcode, &body.slice(at..at + bytes), span.offset + at as u64)?;
+            let offset = offset.map(|offset| span.offset + (offset + at) as u64);
+            self.read_record(opcode, records.slice(at..at + bytes), offset)?;
             at += bytes;
         }
-        Ok(())
+        if is_cut || at == records.len() { Ok(()) } else { Err(malformed()) }
     }
 
-    fn read_compressed(&mut self, body: &[u8]) -> Result<()> {
-        if let Record::Chunk { header, data } = parse_record(op::CHUNK, body).map_err(malformed)? {
-            for record in ChunkReader::new(header, &data).map_err(malformed)? {
-                self.accept(record.map_err(malformed)?, |data| {
-                    let held = Arc::<[u8]>::from(data);
-                    (Bytes::from_owner(held.clone()), Stored::Held(held))
-                });
+    /// `offset` is the body's in the file, unless it was compressed. Other topics and records are for other readers.
+    fn read_record(&mut self, opcode: u8, body: Bytes, offset: Option<u64>) -> Result<()> {
+        let end = offset.map(|offset| offset + body.len() as u64);
+        match Record::parse(opcode, body)? {
+            Record::Channel { id, topic } => {
+                let topic = Topic::ALL.into_iter().find(|known| known.name() == topic);
+                self.channels.retain(|(known, _)| *known != id);
+                self.channels.extend(topic.map(|topic| (id, topic)));
             }
-        }
-        Ok(())
-    }
-
-    fn read_record(&mut self, opcode: u8, body: &Bytes, offset: u64) -> Result<()> {
-        let file = self.file.clone();
-        self.accept(parse_record(opcode, body).map_err(malformed)?, |data| {
-            let offset = offset + (body.len() - data.len()) as u64;
-            (body.slice_ref(&data), Stored::InFile { file, offset, bytes: data.len() as u32 })
-        });
-        Ok(())
-    }
-
-    /// Other topics and records are for other readers.
-    fn accept(&mut self, record: Record, keep: impl FnOnce(Cow<[u8]>) -> (Bytes, Stored)) {
-        match record {
-            Record::Channel(channel) => {
-                let topic = Topic::ALL.into_iter().find(|topic| topic.name() == channel.topic);
-                self.channels.retain(|(id, _)| *id != channel.id);
-                self.channels.extend(topic.map(|topic| (channel.id, topic)));
-            }
-            Record::Message { header, data } => {
-                if let Some(&(_, topic)) = self.channels.iter().find(|(id, _)| *id == header.channel_id) {
-                    let (data, stored) = keep(data);
-                    self.items.push_back(Item::Message { topic, time_ns: header.log_time, data, stored });
+            Record::Message { channel, time_ns, data } => {
+                if let Some(&(_, topic)) = self.channels.iter().find(|(id, _)| *id == channel) {
+                    let stored = match end.zip(u32::try_from(data.len()).ok()) {
+                        Some((end, bytes)) => {
+                            Stored::InFile { file: self.file.clone(), offset: end - u64::from(bytes), bytes }
+                        }
+                        // A copy, since a slice would keep its whole chunk.
+                        None => Stored::Held(data[..].into()),
+                    };
+                    self.items.push_back(Item::Message { topic, time_ns, data, stored });
                 }
             }
             Record::Metadata(record) if record.name == CONTINUED => self.is_continued = true,
@@ -237,11 +208,8 @@ impl Part {
                 let dropped = Dropped { requests: count("requests"), responses: count("responses") };
                 self.items.push_back(Item::Dropped(dropped));
             }
-            _ => {}
+            Record::Metadata(_) | Record::Other => {}
         }
+        Ok(())
     }
-}
-
-fn malformed(error: mcap::McapError) -> Error {
-    invalid!("{error}")
 }

@@ -34,7 +34,7 @@ impl Reader {
             if next.recording != label.recording {
                 let note = format!("{} holds another run of the server; replay it by itself", path.display());
                 beyond.get_or_insert(note);
-            } else if next.part == label.part + files.len() as u64 {
+            } else if next.part.checked_sub(label.part) == Some(files.len() as u64) {
                 files.push((path, part.file_bytes()));
             } else if next.part > label.part {
                 beyond = Some(format!(
@@ -78,7 +78,12 @@ impl Reader {
                 self.path().display()
             )
         });
-        let goes_on = (self.part.is_whole && self.part.is_continued).then(|| format!("{} was continued in another file, which is missing, renamed or unreadable; the replay ends with it", self.path().display()));
+        let goes_on = (self.part.is_whole && self.part.is_continued).then(|| {
+            format!(
+                "{} was continued in another file, which is missing, renamed or unreadable; the replay ends with it",
+                self.path().display()
+            )
+        });
         cut.into_iter().chain(goes_on).chain(self.beyond.clone())
     }
 }

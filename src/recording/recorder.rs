@@ -1,5 +1,6 @@
 //! `serve --record`: a queue bounded in bytes, and the thread that empties it into rotating files.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
@@ -37,7 +38,7 @@ enum Entry {
 
 #[derive(Default)]
 struct Queue {
-    entries: Vec<Entry>,
+    entries: VecDeque<Entry>,
     closing: bool,
     closed: bool,
 }
@@ -108,7 +109,7 @@ impl Recorder {
         if !queue.closed {
             let bytes = data.len() + OVERHEAD_BYTES;
             let time_ns = self.began.1 + self.began.0.elapsed().as_nanos() as u64;
-            queue.entries.push(Entry::Message { topic, time_ns, data });
+            queue.entries.push_back(Entry::Message { topic, time_ns, data });
             if self.queued_bytes.fetch_add(bytes, Relaxed) + bytes >= EAGER_BYTES {
                 self.changed.notify_all();
             }
@@ -119,13 +120,13 @@ impl Recorder {
         self.metrics.dropped.inc();
         let (requests, responses) = if topic == Topic::Requests { (1, 0) } else { (0, 1) };
         let queue = &mut *self.queue.lock();
-        match queue.entries.last_mut() {
+        match queue.entries.back_mut() {
             Some(Entry::Gap(gap)) => {
                 gap.requests += requests;
                 gap.responses += responses;
             }
             _ if queue.closed => {}
-            _ => queue.entries.push(Entry::Gap(Dropped { requests, responses })),
+            _ => queue.entries.push_back(Entry::Gap(Dropped { requests, responses })),
         }
     }
 
@@ -147,32 +148,34 @@ impl Recorder {
     }
 
     fn run(&self, mut files: Files, first: io::Result<File>) {
-        if let Err(error) = first.and_then(|file| files.begin(file)).and_then(|()| self.write_all(&mut files))
-        {
+        let mut taken = VecDeque::new();
+        let begun = first.and_then(|file| files.begin(file));
+        if let Err(error) = begun.and_then(|()| self.write_all(&mut files, &mut taken)) {
             let file = files.path.display();
             tracing::error!(%file, %error, "recording has stopped; serving goes on");
             files.abandon();
         }
         self.stopped.store(true, Relaxed);
-        self.metrics.active.set(0);
         let mut queue = self.queue.lock();
-        let unwritten = queue.entries.drain(..);
+        let unwritten = taken.into_iter().chain(queue.entries.drain(..));
         let lost =
             unwritten.filter(|entry| matches!(entry, Entry::Message { topic, .. } if *topic != Topic::Ends));
         self.metrics.dropped.inc_by(lost.count() as u64);
+        // Last, so that whoever sees it stopped also sees what was lost.
+        self.metrics.active.set(0);
         queue.closed = true;
         self.changed.notify_all();
     }
 
-    fn write_all(&self, files: &mut Files) -> io::Result<()> {
-        let mut entries = Vec::new();
+    /// After a failure, `taken` holds the entries that were not written.
+    fn write_all(&self, files: &mut Files, taken: &mut VecDeque<Entry>) -> io::Result<()> {
         loop {
-            let closing = self.take(&mut entries);
-            let (mut dropped, flush) = (0, !entries.is_empty());
-            for entry in entries.drain(..) {
-                match entry {
-                    Entry::Message { topic, time_ns, data } => {
-                        files.with_room(data.len() + OVERHEAD_BYTES)?.write(topic, time_ns, &data)?;
+            let closing = self.take(taken);
+            let (mut dropped, flush) = (0, !taken.is_empty());
+            while let Some(entry) = taken.front() {
+                match *entry {
+                    Entry::Message { topic, time_ns, ref data } => {
+                        files.with_room(data.len() + OVERHEAD_BYTES)?.write(topic, time_ns, data)?;
                         self.metrics.bytes.inc_by(data.len() as u64);
                     }
                     Entry::Gap(gap) => {
@@ -180,6 +183,7 @@ impl Recorder {
                         dropped += gap.requests + gap.responses;
                     }
                 }
+                taken.pop_front();
             }
             if dropped > 0 {
                 tracing::warn!(dropped, "the recording's disk is too slow, so messages were left out");
@@ -194,7 +198,7 @@ impl Recorder {
     }
 
     /// Waits until it is time to write, and says whether it is the last time.
-    fn take(&self, entries: &mut Vec<Entry>) -> bool {
+    fn take(&self, entries: &mut VecDeque<Entry>) -> bool {
         let mut queue = self.queue.lock();
         let can_wait = |queue: &mut Queue| !queue.closing && self.queued_bytes.load(Relaxed) < EAGER_BYTES;
         self.changed.wait_while_for(&mut queue, can_wait, FLUSH_INTERVAL);

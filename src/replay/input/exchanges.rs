@@ -103,8 +103,8 @@ impl Exchanges {
             }
             Some(Item::Dropped(Dropped { requests, responses })) => {
                 self.after_gap |= requests > 0;
-                self.dropped.requests += requests;
-                self.dropped.responses += responses;
+                self.dropped.requests = self.dropped.requests.saturating_add(requests);
+                self.dropped.responses = self.dropped.responses.saturating_add(responses);
             }
             Some(item) => self.absorb(item)?,
             None => {

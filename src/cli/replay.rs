@@ -176,6 +176,7 @@ impl Replay {
             speed: self.speed.0.filter(|_| paced),
             verified: self.verify,
             elapsed,
+            earlier_faults,
             stopped: match &ending {
                 Ending::Complete => None,
                 Ending::BadInput(error) => Some(error.to_string()),
@@ -183,9 +184,7 @@ impl Replay {
             },
             notices: differences.into_iter().chain(kept).collect(),
         });
-        let mut figures = summary.json();
-        figures["earlier_faults"] = earlier_faults.into();
-        print(if self.json { format!("{figures}\n") } else { summary.text() }.as_bytes())?;
+        print(if self.json { format!("{}\n", summary.json()) } else { summary.text() }.as_bytes())?;
         if let Some(report) = &self.report {
             let written = fs::write(report, summary.html());
             written.map_err(|error| Failure::Job(format!("cannot write {}: {error}", report.display())))?;
@@ -194,14 +193,9 @@ impl Replay {
         match ending {
             Ending::BadInput(error) => Err(Failure::Input(format!("{error}{advice}"))),
             Ending::Stopped(cause) => Err(Failure::Job(format!("{cause}{advice}"))),
-            Ending::Complete if !summary.passed() => Err(Failure::Job(format!(
-                "of {} requests, {} failed and {} mismatched{first_difference}",
-                figures["requests"], figures["failed"], figures["mismatched"]
-            ))),
-            Ending::Complete if earlier_faults > 0 => Err(Failure::Job(format!(
-                "{earlier_faults} of the results from before --resume failed or mismatched"
-            ))),
-            Ending::Complete => Ok(()),
+            Ending::Complete => {
+                summary.faults().map_or(Ok(()), |faults| Err(Failure::Job(faults + &first_difference)))
+            }
         }
     }
 }

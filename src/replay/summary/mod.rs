@@ -60,6 +60,8 @@ pub struct Run {
     pub speed: Option<f64>,
     pub verified: bool,
     pub elapsed: Duration,
+    /// Failures and mismatches among the results from before `--resume`.
+    pub earlier_faults: u64,
     /// Why it ended before the file did.
     pub stopped: Option<String>,
     /// Whatever else a reader of the summary must know, a sentence each.
@@ -192,8 +194,22 @@ pub struct Summary {
 
 impl Summary {
     /// No request failed or differed from its recording.
-    pub fn passed(&self) -> bool {
+    fn passed(&self) -> bool {
         self.tally.failed == 0 && self.tally.mismatched == 0
+    }
+
+    /// Why the replay as a whole has failed, counting the results from before `--resume`.
+    pub fn faults(&self) -> Option<String> {
+        let Tally { requests, failed, mismatched, .. } = self.tally;
+        match (self.passed(), self.run.earlier_faults) {
+            (false, _) => {
+                Some(format!("of {requests} requests, {failed} failed and {mismatched} mismatched"))
+            }
+            (true, 0) => None,
+            (true, earlier) => {
+                Some(format!("{earlier} of the results from before --resume failed or mismatched"))
+            }
+        }
     }
 
     fn per_second(&self, count: u64) -> f64 {

@@ -61,6 +61,7 @@ impl Summary {
             "requests": tally.requests,
             "failed": tally.failed,
             "mismatched": tally.mismatched,
+            "earlier_faults": run.earlier_faults,
             "steps": tally.steps,
             "input_tokens": tally.input_tokens,
             "output_tokens": tally.output_tokens,

@@ -97,7 +97,7 @@ impl Answer {
                 "output `{name}` changed its shape from {earlier:?} to {shape:?}, so one response cannot hold it; stream it without `chunk`"
             ));
         }
-        check_message(bytes.saturating_add(other_bytes), version)?;
+        check_message(bytes.saturating_add(other_bytes), version.site.max_message_bytes)?;
         *column =
             Column { output: column.output, shape: Some(shape.into()), cell_bytes, data: vec![0; bytes] };
         Ok(())
@@ -167,7 +167,10 @@ impl Rollout {
             } else {
                 0
             };
-            check_message(state_bytes + count_bytes + self.answer.filled_bytes(), version)?;
+            check_message(
+                state_bytes + count_bytes + self.answer.filled_bytes(),
+                version.site.max_message_bytes,
+            )?;
         }
         let (mut states, mut outputs) = (states.into_iter(), Vec::with_capacity(self.plan.wanted.len()));
         for &wanted in &self.plan.wanted {

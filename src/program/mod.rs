@@ -6,9 +6,9 @@
 
 mod answer;
 mod executor;
-mod manifest;
+pub(crate) mod manifest;
 mod noise;
-mod plan;
+pub(crate) mod plan;
 mod rollout;
 mod spec;
 mod step;

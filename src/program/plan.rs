@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 
 use super::spec::{Init, Input, Manifest, STEPS_RUN};
-use super::version::{Stage, Version};
+use super::version::Stage;
 use crate::api::units::show_size;
 use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
@@ -62,19 +62,25 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(version: &Version, request: &Request, in_sequence: bool) -> Result<Self> {
-        let mut plan = Self::check(version, request, in_sequence, version.site.max_message_bytes)?;
-        plan.check_answer_size(version)?;
+    /// `limit_bytes` is `--max-message`.
+    pub fn new(
+        manifest: &Manifest,
+        limit_bytes: usize,
+        request: &Request,
+        in_sequence: bool,
+    ) -> Result<Self> {
+        let mut plan = Self::check(manifest, request, in_sequence, limit_bytes)?;
+        plan.check_answer_size(manifest, limit_bytes)?;
         Ok(plan)
     }
 
     /// The limits on clients do not apply to a trial.
-    pub fn for_trial(version: &Version, request: &Request, rows: usize, steps: u64) -> Result<Self> {
-        Ok(Self { rows, steps, ..Self::check(version, request, false, usize::MAX)? })
+    pub fn for_trial(manifest: &Manifest, request: &Request, rows: usize, steps: u64) -> Result<Self> {
+        Ok(Self { rows, steps, ..Self::check(manifest, request, false, usize::MAX)? })
     }
 
-    fn check(version: &Version, request: &Request, in_sequence: bool, limit_bytes: usize) -> Result<Self> {
-        let (manifest, options) = (&version.manifest, &request.options);
+    fn check(manifest: &Manifest, request: &Request, in_sequence: bool, limit_bytes: usize) -> Result<Self> {
+        let options = &request.options;
         let steps = options.steps.unwrap_or(1);
         if steps > manifest.max_steps {
             return Err(invalid!(
@@ -204,8 +210,8 @@ impl Plan {
     }
 
     /// Free dimensions count as 1 here, and in full once the program has shown their size.
-    fn check_answer_size(&mut self, version: &Version) -> Result<()> {
-        let step = &version.manifest.step;
+    fn check_answer_size(&mut self, manifest: &Manifest, limit_bytes: usize) -> Result<()> {
+        let step = &manifest.step;
         let (mut step_bytes, mut closing_bytes) = (0usize, 0usize);
         for wanted in &self.wanted {
             let (total, signature) = match *wanted {
@@ -218,7 +224,7 @@ impl Plan {
         }
         let message_bytes =
             step_bytes.saturating_mul(self.steps_per_message as usize).saturating_add(closing_bytes);
-        check_message(message_bytes, version)?;
+        check_message(message_bytes, limit_bytes)?;
 
         let messages =
             self.steps.div_ceil(self.every).div_ceil(self.steps_per_message.max(1)).max(1) as usize;
@@ -229,16 +235,15 @@ impl Plan {
 }
 
 /// Refuses a response whose tensors come to `bytes`, if that leaves no room for its names and parameters.
-pub fn check_message(bytes: usize, version: &Version) -> Result<()> {
-    let limit = version.site.max_message_bytes;
-    if bytes.saturating_add(MESSAGE_OVERHEAD_BYTES.min(limit / 2)) <= limit {
+pub fn check_message(bytes: usize, limit_bytes: usize) -> Result<()> {
+    if bytes.saturating_add(MESSAGE_OVERHEAD_BYTES.min(limit_bytes / 2)) <= limit_bytes {
         return Ok(());
     }
     Err(Error::TooLarge(format!(
         "a response of {} would not fit the {} of --max-message; stream the steps with ModelStreamInfer, \
          in smaller chunks, or return fewer with `every`",
         show_size(bytes),
-        show_size(limit)
+        show_size(limit_bytes)
     )))
 }
 

@@ -32,10 +32,9 @@ impl Submission {
         request: Result<Request>,
     ) -> Result<Self> {
         let arrived = Instant::now();
-        let plan = request
-            .as_ref()
-            .map_err(Error::clone)
-            .and_then(|request| Plan::new(&version, request, sequence.is_some()));
+        let plan = request.as_ref().map_err(Error::clone).and_then(|request| {
+            Plan::new(&version.manifest, version.site.max_message_bytes, request, sequence.is_some())
+        });
         match plan {
             Err(error) if sequence.is_none() => Err(error),
             plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan) }),
@@ -144,7 +143,7 @@ impl Task {
             Some(live) if Arc::ptr_eq(&live.version, version) => plan,
             Some(live) => {
                 *version = live.version.clone();
-                Plan::new(version, request, true)
+                Plan::new(&version.manifest, version.site.max_message_bytes, request, true)
             }
         }
     }

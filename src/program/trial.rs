@@ -63,7 +63,7 @@ impl<'a> Trial<'a> {
             timeout: None,
             options: StepOptions::default(),
         };
-        let mut plan = Plan::for_trial(version, &request, course.rows, course.steps)?;
+        let mut plan = Plan::for_trial(&version.manifest, &request, course.rows, course.steps)?;
         plan.wanted.retain(|_| course.returned != Returned::Nothing);
         let rollout = Box::new(Rollout::new(plan, 0, course.seed));
         rollout.work(version)?;

@@ -19,7 +19,7 @@ pub struct Site {
 
 /// Which of a model's functions a batch runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Stage {
+pub(crate) enum Stage {
     Start,
     Step,
     /// Neither: a request with `steps = 0` only commits its inputs.
@@ -57,9 +57,9 @@ impl Version {
         static LOADS: AtomicU64 = AtomicU64::new(0);
         let device = site.device;
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
-        let manifest = manifest::read(manifest_path, folder, device.kind())?;
-
-        check_inputs_fit(&manifest, device.memory().limit_bytes)?;
+        let (device_kind, limit_bytes) = (device.kind(), device.memory().limit_bytes);
+        let manifest =
+            manifest::read(manifest::Place { path: manifest_path, folder, device_kind, limit_bytes })?;
 
         let refusals = device.memory().refusals;
         let refuse = |file: &FileRef, problem: String| {
@@ -175,19 +175,4 @@ fn upload(device: Device, value: &Tensor) -> Result<Row, Fault> {
     let mut scatter = batch.scatter();
     scatter.copy(0, &mut row);
     scatter.finish().map(|()| row)
-}
-
-/// A warm-up makes its inputs in host memory, which the allocator's limit does not cover.
-fn check_inputs_fit(manifest: &Manifest, limit_bytes: usize) -> Result<()> {
-    for signature in manifest.inputs().map(|input| &input.signature) {
-        let bytes = signature.bytes_of(&signature.shape_near(1));
-        if bytes > limit_bytes {
-            let (name, size, limit) = (&signature.name, show_size(bytes), show_size(limit_bytes));
-            let problem = format!(
-                "one row of `{name}` takes {size}, and --memory is {limit}; check its `shape`, or raise the flag"
-            );
-            return Err(Error::TooLarge(manifest.error_at(signature.line, problem).to_string()));
-        }
-    }
-    Ok(())
 }

@@ -24,21 +24,32 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_MAX_STEPS: u64 = 10_000_000;
 const LARGEST_BATCH: u32 = 1 << 20;
 
-/// Files are looked for in `folder`, which is one version's, and then beside the manifest.
-pub fn read(path: &Path, folder: &Path, device_kind: &str) -> Result<Manifest> {
-    let bytes =
-        std::fs::read(path).map_err(|error| invalid!("{}: cannot be read: {error}", path.display()))?;
-    let text = String::from_utf8(bytes).map_err(|error| {
-        let line = error.as_bytes()[..error.utf8_error().valid_up_to()].split(|&byte| byte == b'\n').count();
-        invalid!("{}:{line}: is not UTF-8 text; save it as UTF-8", path.display())
+/// Where a manifest lies, and what it is read for.
+#[derive(Clone, Copy)]
+pub struct Place<'a> {
+    pub path: &'a Path,
+    /// One version's. Files are looked for there, and then beside the manifest.
+    pub folder: &'a Path,
+    pub device_kind: &'a str,
+    /// `--memory`.
+    pub limit_bytes: usize,
+}
+
+pub fn read(place: Place) -> Result<Manifest> {
+    let unreadable = |error| invalid!("{}: cannot be read: {error}", place.path.display());
+    parse(&std::fs::read(place.path).map_err(unreadable)?, place)
+}
+
+pub fn parse(bytes: &[u8], place: Place) -> Result<Manifest> {
+    let text = str::from_utf8(bytes).map_err(|error| {
+        let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        invalid!("{}:{line}: is not UTF-8 text; save it as UTF-8", place.path.display())
     })?;
-    Reader { path, folder, device_kind, text: text.trim_start_matches('\u{feff}') }.manifest()
+    Reader { place, text: text.trim_start_matches('\u{feff}') }.manifest()
 }
 
 struct Reader<'a> {
-    path: &'a Path,
-    folder: &'a Path,
-    device_kind: &'a str,
+    place: Place<'a>,
     text: &'a str,
 }
 
@@ -62,7 +73,7 @@ impl Reader<'_> {
         }
         let batch_sizes = self.sizes("batch_sizes", &root.batch_sizes)?;
         Ok(Manifest {
-            path: self.path.to_owned(),
+            path: self.place.path.to_owned(),
             done: self.done(&root.output, &step)?,
             mode: root.mode.as_ref().map_or(Ok(None), |mode| self.mode(mode))?,
             advertise: root.advertise,
@@ -160,7 +171,7 @@ impl Reader<'_> {
                 if let Some(key) = by_device.keys().find(|key| !["cpu", "cuda"].contains(&key.as_str())) {
                     return Err(self.error(program, unknown_name("device", key, ["cpu", "cuda"])));
                 }
-                let kind = self.device_kind;
+                let kind = self.place.device_kind;
                 by_device.get(kind).ok_or_else(|| {
                     self.error(program, format!("there is no program for {kind}; add `{kind} = \"FILE\"`, or choose another --device"))
                 })?
@@ -178,14 +189,14 @@ impl Reader<'_> {
 
     fn file<T>(&self, key: &Spanned<T>, name: &str) -> Result<FileRef> {
         let candidates: [PathBuf; 2] =
-            [self.folder.join(name), self.path.parent().unwrap_or(self.folder).join(name)];
+            [self.place.folder.join(name), self.place.path.parent().unwrap_or(self.place.folder).join(name)];
         let path = candidates.into_iter().find(|path| path.is_file()).ok_or_else(|| {
             self.error(
                 key,
                 format!(
                     "there is no file {} in {}; put it there, or correct the name",
                     quoted(name),
-                    self.folder.display()
+                    self.place.folder.display()
                 ),
             )
         })?;
@@ -285,6 +296,6 @@ impl Reader<'_> {
     }
 
     fn error_in(&self, span: &Range<usize>, message: impl Display) -> Error {
-        invalid!("{}:{}: {message}", self.path.display(), self.line(span))
+        invalid!("{}:{}: {message}", self.place.path.display(), self.line(span))
     }
 }

@@ -6,7 +6,8 @@ use toml::{Spanned, Value};
 
 use super::Reader;
 use super::syntax::{InputTable, OutputTable, Side, SignatureKeys};
-use crate::api::{DType, Number, Result, Tensor, invalid, npy, quoted, unknown_name};
+use crate::api::units::show_size;
+use crate::api::{DType, Error, Number, Result, Tensor, invalid, npy, quoted, unknown_name};
 use crate::program::spec::{Dim, Feed, Fill, Function, Init, Input, Output, Padding, Signature};
 use crate::torch;
 
@@ -50,11 +51,26 @@ impl Reader<'_> {
             example: None,
         };
         input.padding = self.padding(table, &input, sizes)?;
+        self.check_fits(&table.shape, &input, &input.signature.shape_near(1))?;
         input.fill = table.fill.as_ref().map(|fill| self.fill(fill, table, &input)).transpose()?;
         input.feed = self.feed(table, &input, outputs)?;
         input.init = table.init.as_ref().map(|init| self.init(init, &input, start)).transpose()?;
         input.example = table.example.as_ref().map(|name| self.row_file(name, &input)).transpose()?;
         Ok(input)
+    }
+
+    /// `init`, `example` and the warm-up make rows in host memory, which the allocator's limit does not cover.
+    fn check_fits<T>(&self, key: &Spanned<T>, input: &Input, shape: &[usize]) -> Result<()> {
+        let bytes = input.signature.bytes_of(input.padded_shape(shape).as_deref().unwrap_or(shape));
+        if bytes <= self.place.limit_bytes {
+            return Ok(());
+        }
+        let (name, size, limit) =
+            (&input.signature.name, show_size(bytes), show_size(self.place.limit_bytes));
+        let problem = format!(
+            "one row of `{name}` takes {size}, and --memory is {limit}; check its `shape`, or raise the flag"
+        );
+        Err(Error::TooLarge(self.error(key, problem).to_string()))
     }
 
     /// Without `max_shape`, a free dimension is bounded by `default_max`, and refused if there is none.
@@ -262,18 +278,14 @@ impl Reader<'_> {
         let convert = |row: Tensor| {
             if row.dtype().is_float() && dtype.is_float() { row.converted(dtype) } else { Ok(row) }
         };
+        let refuse = |error| {
+            let fix = "save one row of the input, with no batch axis";
+            self.error(name, format!("{}: {error}; {fix}", quoted(name.get_ref())))
+        };
         let bytes = fs::read(self.file(name, name.get_ref())?.path).map_err(|error| invalid!("{error}"));
-        bytes.and_then(|bytes| input.accept(&convert(npy::read(&bytes)?)?, &[], usize::MAX)).map_err(
-            |error| {
-                self.error(
-                    name,
-                    format!(
-                        "{}: {error}; save one row of the input, with no batch axis",
-                        quoted(name.get_ref())
-                    ),
-                )
-            },
-        )
+        let row = bytes.and_then(|bytes| convert(npy::read(&bytes)?)).map_err(refuse)?;
+        self.check_fits(name, input, row.shape())?;
+        input.accept(&row, &[], usize::MAX).map_err(refuse)
     }
 
     /// Finds the output that gives `input` its value, and checks that it can.

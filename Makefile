@@ -4,6 +4,8 @@
 # make lint          rustfmt, clippy, ruff and mypy
 # make bench         measure against the peers, and rewrite their tables in docs/
 # make soak          30 minutes of overload and faults, which rewrites the table in docs/limits.md
+# make fuzz          ten minutes of libFuzzer on each parser; choose with TARGETS=npy and FUZZ_SECONDS=60
+# make memcheck      the native code's tests and a server under valgrind
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
 # make test-gpu      one file in target/dist that tests the server on a CUDA host, run here first
 # make test-install  cargo install, pip install and the oldest PyTorch, which are too slow for `make test`
@@ -36,7 +38,7 @@ PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
-.PHONY: run build test lint bench soak dist test-gpu test-install libtorch
+.PHONY: run build test lint bench soak fuzz memcheck dist test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
 run: build $(VENV)/.examples
@@ -58,10 +60,27 @@ lint: libtorch $(VENV)/.tests
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	@status=0; for bench in steps text replay memory; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+	@status=0; for bench in steps text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
 soak: build $(VENV)/.tests
 	$(PY) tests/soak/main.py
+
+# Stable Rust has no sanitizers, and the parsers are safe Rust. Our lock file keeps the versions that are tested.
+TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))
+FUZZ_SECONDS := 600
+fuzz: libtorch
+	cargo fuzz --version || cargo install --locked cargo-fuzz
+	cp Cargo.lock fuzz/
+	for target in $(TARGETS); do \
+	  mkdir -p target/fuzz/corpus/$$target && \
+	  LD_LIBRARY_PATH='$(CURDIR)/$(LINK)/lib' cargo fuzz run --dev --sanitizer none --target-dir target/fuzz \
+	    $$target target/fuzz/corpus/$$target -- -dict=fuzz/dictionaries/$$target.dict -max_len=4096 -timeout=10 \
+	    -rss_limit_mb=2048 -max_total_time=$(FUZZ_SECONDS) -print_final_stats=1 || exit 1; \
+	done
+
+# Cargo hands the tests' executable to the script.
+memcheck: build $(VENV)/.tests
+	$(CARGO) test $(CARGO_FLAGS) --lib --config "target.'cfg(all())'.runner = ['$(abspath $(PY))', 'tests/memcheck.py']"
 
 dist: build
 	python3 packaging/dist.py $(BINARY) target/dist --device $(DEVICE) --manifest $(MANIFEST)
@@ -90,7 +109,7 @@ unexport LIBTORCH
 # Starting from our lock file keeps every other crate at the version that is tested.
 target/torch-%/Cargo.toml: Cargo.toml Cargo.lock Makefile
 	mkdir -p $(@D)
-	ln -sf $(addprefix ../../,README.md benches build.rs proto src tests) $(@D)
+	ln -sf $(addprefix ../../,README.md benches build.rs fuzz proto src tests) $(@D)
 	sed -E 's/^(tch|torch-sys) = .*/\1 = "=$(TCH)"/' Cargo.toml > $@
 	cp Cargo.lock $(@D)
 	cargo update --quiet --workspace --manifest-path $@

@@ -3,9 +3,14 @@
 //! The library is the command line and nothing more: the public contract is the flags, the wire and
 //! the model folder. ARCHITECTURE.md maps the modules.
 
+// Without `main`, a fuzzer's build compiles only what its target reaches.
+#![cfg_attr(fuzzing, allow(unused))]
+
 mod api;
 mod audit;
 mod cli;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod grpc;
 mod kernels;
 mod llm;
@@ -19,4 +24,5 @@ mod text;
 mod torch;
 mod worker;
 
+#[cfg(not(fuzzing))]
 pub use cli::main;

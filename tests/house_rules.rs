@@ -18,6 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["grpc"],
     &["replay", "audit"],
     &["cli"],
+    &["fuzzing"],
 ];
 
 /// A word, and the only modules that may use it.
@@ -33,8 +34,8 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("crossbeam_channel::", &["worker"]),
     ("prometheus_client::", &["telemetry"]),
     ("opentelemetry::", &["telemetry"]),
-    ("tonic::", &["grpc"]),
-    ("mcap::", &["recording"]),
+    ("tonic::", &["grpc", "fuzzing"]),
+    ("mcap::", &["recording", "fuzzing"]),
     ("tokio::", &["telemetry", "grpc", "replay", "cli"]),
     ("clap::", &["cli"]),
 ];

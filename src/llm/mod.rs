@@ -6,9 +6,9 @@
 
 mod executor;
 mod language_model;
-mod model;
+pub(crate) mod model;
 mod request;
-mod sampling;
+pub(crate) mod sampling;
 mod sizing;
 mod task;
 #[cfg(test)]

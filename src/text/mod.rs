@@ -6,8 +6,8 @@ mod decode;
 mod spelling;
 mod stop;
 mod stream;
-#[cfg(test)]
-mod testing;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod testing;
 mod tojson;
 mod tokenizer;
 

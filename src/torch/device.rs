@@ -116,7 +116,7 @@ pub fn exit(code: u8) -> ! {
 
 impl Device {
     /// A CPU with libtorch as it comes, for tests that need no accounting.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub const PLAIN_CPU: Self = Self { gpu: None, threads: 1, limit_bytes: usize::MAX };
 
     pub fn is_cpu(self) -> bool {

@@ -90,7 +90,7 @@ fn failed(status: Status, track: &mut Track, span: &Span) -> Status {
     status
 }
 
-fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRequest> {
+pub(crate) fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRequest> {
     let turn = |v1::ChatMessage { role, content }| ChatMessage { role, content };
     let prompt = match message.input {
         Some(Input::Prompt(text)) => Prompt::Text(text),

@@ -11,7 +11,7 @@ mod families;
 mod portable;
 mod rope;
 mod step;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub mod testing;
 #[cfg(test)]
 mod tests;

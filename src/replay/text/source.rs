@@ -7,7 +7,7 @@ use crate::api::units::show_size;
 use crate::api::{Result, invalid};
 
 /// Room for a tensor of 64 MiB written out in digits.
-const MAX_LINE_BYTES: usize = if cfg!(test) { 1 << 20 } else { 512 << 20 };
+const MAX_LINE_BYTES: usize = if cfg!(any(test, fuzzing)) { 1 << 20 } else { 512 << 20 };
 
 pub struct Source {
     /// `None` after the end, or after a failure that leaves no next line to find.

@@ -11,7 +11,7 @@ use crate::api::{Result, invalid};
 
 /// The tokens that one of Mooncake's `hash_ids` stands for.
 pub const BLOCK_TOKENS: u64 = 512;
-const MAX_TOKENS: u64 = 1 << 24;
+const MAX_TOKENS: u64 = if cfg!(any(test, fuzzing)) { 1 << 12 } else { 1 << 24 };
 /// Within any vocabulary, and past the usual ids of padding, start and end.
 const IDS: Range<u64> = 3..32;
 

@@ -1,7 +1,7 @@
 //! The text convention of Triton's vLLM backend: a prompt and its options as tensors, with no row axis.
 
-mod inputs;
-mod outputs;
+pub(crate) mod inputs;
+pub(crate) mod outputs;
 
 use std::task::{Context, Poll};
 use std::time::Duration;

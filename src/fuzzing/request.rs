@@ -1,0 +1,207 @@
+//! A request, from its bytes on the wire to what a worker would be given. The first byte chooses the call.
+
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use futures_util::FutureExt;
+use prost::Message;
+use serde_json::json;
+use tonic::codec::{Codec, Streaming};
+
+use super::{Target, assert_one_line, assert_whole, edgy, manifest, pick, sampling, zeros_and_ones};
+use crate::api::{DType, Delivery, Result, Tensor, invalid};
+use crate::grpc::codec::Bounded;
+use crate::grpc::decode;
+use crate::grpc::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::grpc::proto::inference::model_infer_request::InferRequestedOutputTensor;
+use crate::grpc::proto::inference::{InferTensorContents, ModelInferRequest};
+use crate::grpc::proto::v1::generate_request::Input;
+use crate::grpc::proto::v1::{GenerateRequest, Sampling, TokenIds};
+use crate::grpc::text::triton::inputs;
+use crate::grpc::text::typed;
+use crate::kernels::Dtype;
+use crate::llm::model::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
+use crate::llm::{BackendChoice, LanguageModel, Prompt, TextRequest, TextSettings};
+use crate::program::Manifest;
+use crate::program::plan::Plan;
+use crate::telemetry::Metrics;
+use crate::text::testing::byte_level_json;
+use crate::torch::Device;
+
+pub const REQUEST: Target = Target { check, sample };
+
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
+
+static STEP_MODEL: LazyLock<Manifest> = LazyLock::new(|| manifest::read(manifest::ROLLOUT).unwrap());
+
+static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
+    let folder = folder(&config("gpt2", json!({})), Dtype::F32, 1);
+    std::fs::write(folder.path().join("tokenizer.json"), byte_level_json().to_string()).unwrap();
+    let settings = TextSettings {
+        backend: BackendChoice::Auto,
+        step_tokens: Some(2),
+        kv_tokens: CONTEXT_TOKENS.try_into().ok(),
+        stall_timeout: Duration::from_secs(1),
+        max_message_bytes: MAX_MESSAGE_BYTES,
+    };
+    let device = Device::PLAIN_CPU;
+    LanguageModel::load(("tiny", 1), folder.path(), device, settings, 1, &Metrics::new(device)).unwrap().0
+});
+
+fn check(input: &[u8]) -> Result<()> {
+    let (call, bytes) = input.split_first().ok_or_else(|| invalid!("it chooses no call"))?;
+    match call % 4 {
+        0 => check_steps(receive(bytes)?, Delivery::Unary),
+        1 => check_steps(receive(bytes)?, Delivery::Stream),
+        2 => check_text_tensors(receive(bytes)?),
+        _ => typed::request(&LANGUAGE_MODEL, receive(bytes)?).and_then(check_text),
+    }
+    .inspect_err(assert_one_line)
+}
+
+fn receive<M: Message + Default + 'static>(bytes: &[u8]) -> Result<M> {
+    let frame = [&[0][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat();
+    let decoder = Bounded::<(), M>::default().decoder();
+    let mut messages = Streaming::new_request(decoder, axum::body::Body::from(frame), None, None);
+    let message = messages.message().now_or_never().expect("the whole body is there");
+    Ok(message.map_err(|status| invalid!("{status}"))?.expect("it holds one message"))
+}
+
+fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
+    let (_, incoming) = decode::request(message, delivery);
+    let request = incoming.request?;
+    request.inputs.iter().for_each(|(_, tensor)| assert_whole(tensor));
+    let mut resent = ModelInferRequest::default();
+    resent.set_tensors(request.inputs.clone());
+    assert_eq!(resent.tensors().as_ref(), Ok(&request.inputs));
+
+    let plan = Plan::new(&STEP_MODEL, MAX_MESSAGE_BYTES, &request, incoming.sequence.is_some())?;
+    assert!(plan.steps <= STEP_MODEL.max_steps && (plan.rows == 1 || plan.rows > 1 && !plan.in_sequence));
+    assert!(plan.held_bytes >= request.inputs.iter().map(|(_, tensor)| tensor.data().len()).sum());
+    let start =
+        STEP_MODEL.start.iter().flat_map(|start| &start.inputs).zip(plan.start_given.iter().flatten());
+    for (input, given) in STEP_MODEL.step.inputs.iter().zip(&plan.given).chain(start) {
+        let Some(given) = given else {
+            assert!(!(plan.starts && input.is_required()), "`{}` is missing", input.signature.name);
+            continue;
+        };
+        // The furthest that a step will read.
+        let row = given.row(plan.rows - 1, plan.steps.saturating_sub(1));
+        assert!(input.fill.is_none() && input.signature.accepts(given.shape()));
+        assert_eq!((row.len(), input.stray(row)), (input.signature.bytes_of(given.shape()), None));
+    }
+    Ok(())
+}
+
+fn check_text_tensors(message: ModelInferRequest) -> Result<()> {
+    let parameters = inputs::sampling_keys(&message.parameters);
+    let (envelope, incoming) = decode::request(message, Delivery::Stream);
+    check_text(inputs::read(&LANGUAGE_MODEL, &envelope, incoming, parameters)?.0)
+}
+
+fn check_text(request: TextRequest) -> Result<()> {
+    LANGUAGE_MODEL.review(&request)?;
+    // The tokenizer is not ours, and would take nearly all the time.
+    if matches!(request.prompt, Prompt::Tokens(_)) {
+        let new_tokens = if request.open_ended { 1 } else { request.sampling.max_tokens };
+        let prompt = LANGUAGE_MODEL.prepare(request, Instant::now())?.prompt;
+        assert!(!prompt.is_empty() && new_tokens > 0 && prompt.len() + new_tokens <= CONTEXT_TOKENS);
+        assert!(prompt.iter().all(|&token| (token as usize) < VOCAB_SIZE));
+    }
+    Ok(())
+}
+
+fn sample(rng: &mut Rng) -> Vec<u8> {
+    let call = rng.u8(..4);
+    let message = match call {
+        0 | 1 => steps(rng).encode_to_vec(),
+        2 => text_tensors(rng).encode_to_vec(),
+        _ => generate(rng).encode_to_vec(),
+    };
+    [vec![call], message].concat()
+}
+
+pub fn steps(rng: &mut Rng) -> ModelInferRequest {
+    let (mut request, steps) = (ModelInferRequest::default(), edgy(rng));
+    request.set("steps", Choice::Uint64Param(steps));
+    let in_sequence = rng.bool();
+    if in_sequence {
+        request.set("sequence_id", pick(rng, &[Choice::Int64Param(1), Choice::StringParam("a".into())]));
+        request.set("sequence_start", Choice::BoolParam(rng.bool()));
+        request.set("sequence_end", Choice::BoolParam(rng.u8(..4) == 0));
+    }
+    let option = pick(rng, &["chunk", "every", "position", "seed", "priority", "timeout"]);
+    request.set(option, Choice::StringParam(edgy(rng).to_string()));
+    request.set("return_state", Choice::BoolParam(rng.bool()));
+    let name = pick(rng, &["value", "memory", "steps_run"]).into();
+    request.outputs.extend(rng.bool().then(|| InferRequestedOutputTensor { name, ..Default::default() }));
+
+    let (rows, length) = (if in_sequence { 1 } else { rng.usize(1..4) }, rng.usize(1..5));
+    let inputs = [
+        ("history", DType::F32, vec![rows, length]),
+        ("prompt", DType::I32, vec![rows, length]),
+        ("memory", DType::F32, vec![rows, rng.usize(..3), 2]),
+        ("action", DType::I64, [rows, steps.min(4) as usize][..rng.usize(1..=2)].into()),
+    ];
+    let given = inputs.into_iter().take(rng.usize(1..=4));
+    request.set_tensors(
+        given.map(|(name, dtype, shape)| (name.into(), zeros_and_ones(rng, dtype, &shape))).collect(),
+    );
+    if rng.u8(..8) == 0 {
+        request.inputs[0].shape = (0..3).map(|_| edgy(rng) as i64).collect();
+        request.raw_input_contents[0].clear();
+    } else if rng.bool() {
+        move_to_typed_fields(&mut request);
+    }
+    request
+}
+
+fn move_to_typed_fields(request: &mut ModelInferRequest) {
+    let tensors = request.tensors().unwrap();
+    for (input, (_, tensor)) in request.inputs.iter_mut().zip(tensors) {
+        let numbers = tensor.numbers().map(|number| number.to_f64());
+        let contents = input.contents.insert(InferTensorContents::default());
+        match tensor.dtype() {
+            DType::F32 => contents.fp32_contents.extend(numbers.map(|number| number as f32)),
+            DType::I32 => contents.int_contents.extend(numbers.map(|number| number as i32)),
+            _ => contents.int64_contents.extend(numbers.map(|number| number as i64)),
+        }
+    }
+    request.raw_input_contents.clear();
+}
+
+fn text_tensors(rng: &mut Rng) -> ModelInferRequest {
+    let string = |text: &[u8]| Tensor::from_strings([1][..].into(), [text]).unwrap();
+    let prompts =
+        [("text_input", string("Café".as_bytes())), ("input_ids", zeros_and_ones(rng, DType::I32, &[3]))];
+    let inputs = [
+        pick(rng, &prompts),
+        (pick(rng, &["stream", "return_logprobs"]), zeros_and_ones(rng, DType::Bool, &[1])),
+        ("sampling_parameters", string(&sampling::sample(rng))),
+    ];
+    let mut request = ModelInferRequest::default();
+    request.set("max_tokens", Choice::Uint64Param(edgy(rng)));
+    request.set("temperature", Choice::DoubleParam(rng.f64()));
+    let given = inputs.into_iter().take(rng.usize(1..=3));
+    request.set_tensors(given.map(|(name, tensor)| (name.into(), tensor)).collect());
+    request
+}
+
+pub fn generate(rng: &mut Rng) -> GenerateRequest {
+    let ids = (0..rng.u8(..4)).map(|_| edgy(rng) as u32).collect();
+    let sampling = Sampling {
+        max_tokens: rng.bool().then(|| edgy(rng) as u32),
+        min_tokens: edgy(rng) as u32,
+        temperature: Some(rng.f32()),
+        logprobs: rng.bool().then(|| edgy(rng) as u32),
+        stop: vec!["\n".into()],
+        ..Default::default()
+    };
+    GenerateRequest {
+        input: Some(pick(rng, &[Input::TokenIds(TokenIds { ids }), Input::Prompt("Café".into())])),
+        sampling: Some(sampling),
+        queue_timeout_microseconds: edgy(rng),
+        ..Default::default()
+    }
+}

@@ -1,4 +1,4 @@
-//! Text as people save it, perhaps gzipped or in UTF-16, as a stream of UTF-8.
+//! Text as people save it, perhaps gzipped, in UTF-16 or in Python's JSON, in the form that parsers expect.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
@@ -79,6 +79,25 @@ impl Read for Utf16 {
         }
         self.ready.read(buffer)
     }
+}
+
+/// Python's `json` writes NaN and Infinity, which JSON lacks.
+pub fn without_python_numbers(line: &str) -> String {
+    const WORDS: [(&str, &str); 3] = [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
+    let (mut mended, mut rest) = (String::with_capacity(line.len()), line);
+    let (mut in_string, mut escaped) = (false, false);
+    while let Some(character) = rest.chars().next() {
+        if !in_string && let Some((word, json)) = WORDS.iter().find(|(word, _)| rest.starts_with(word)) {
+            mended += json;
+            rest = &rest[word.len()..];
+            continue;
+        }
+        in_string ^= character == '"' && !escaped;
+        escaped = character == '\\' && !escaped;
+        mended.push(character);
+        rest = &rest[character.len_utf8()..];
+    }
+    mended
 }
 
 #[cfg(test)]

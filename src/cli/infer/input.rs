@@ -72,9 +72,9 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
 }
 
 fn read_json(text: &str) -> Result<Vec<(Option<String>, Written)>> {
-    let value = serde_json::from_str(text).map_err(|error| {
-        let hint = if text.contains("NaN") { "; write NaN as null" } else { "" };
-        invalid!("it is not JSON: {error}{hint}")
+    let value = serde_json::from_str(text).or_else(|error| {
+        serde_json::from_str(&encoding::without_python_numbers(text))
+            .map_err(|_| invalid!("it is not JSON: {error}"))
     })?;
     let array = |value: &Value| {
         let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
@@ -156,4 +156,18 @@ fn fit(label: Option<&str>, value: Written, required: &[TensorInfo]) -> Result<(
         (shape, _) => shape.into(),
     };
     Ok((name.to_owned(), tensor.reshaped(shape)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_may_hold_nan_and_infinity_as_python_writes_them() {
+        let inputs = read_all(&["x:float32=[1.5, NaN, -Infinity]".into()], &[]).unwrap();
+        assert_eq!(
+            inputs[0].1.numbers().map(|number| number.to_string()).collect::<Vec<_>>(),
+            ["1.5", "NaN", "-inf"]
+        );
+    }
 }

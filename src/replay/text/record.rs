@@ -5,6 +5,7 @@ use serde_json::error::Category;
 use super::fields::{Fields, expected, integer, letters, list, name, same_name, string, whole};
 use super::trace::{BLOCK_TOKENS, Lengths, Prompts};
 use super::{Entry, body, prompt, warn};
+use crate::api::encoding::without_python_numbers;
 use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::SamplingParams;
 
@@ -122,25 +123,6 @@ fn is_slip(key: &str, known: &str) -> bool {
             ([a, b], [c, d]) => a == d && b == c,
             _ => false,
         }
-}
-
-/// Python's `json` writes NaN and Infinity, which JSON lacks.
-fn without_python_numbers(line: &str) -> String {
-    const WORDS: [(&str, &str); 3] = [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
-    let (mut mended, mut rest) = (String::with_capacity(line.len()), line);
-    let (mut in_string, mut escaped) = (false, false);
-    while let Some(character) = rest.chars().next() {
-        if !in_string && let Some((word, json)) = WORDS.iter().find(|(word, _)| rest.starts_with(word)) {
-            mended += json;
-            rest = &rest[word.len()..];
-            continue;
-        }
-        in_string ^= character == '"' && !escaped;
-        escaped = character == '\\' && !escaped;
-        mended.push(character);
-        rest = &rest[character.len_utf8()..];
-    }
-    mended
 }
 
 fn not_json(line: &str, error: &serde_json::Error) -> Error {

@@ -72,4 +72,6 @@ fn link(libraries: &Path) {
     // Answering to its name spares a CPU server their memory and start-up time. `torch::cuda` loads
     // them when there is a GPU to use.
     println!("cargo:rustc-link-arg=-Wl,-soname,libtorch.so");
+    // So that libtorch finds the one in `kernels::blas` before its own.
+    println!("cargo:rustc-link-arg-bins=-Wl,--export-dynamic-symbol=sgemm_");
 }

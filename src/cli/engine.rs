@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use super::Failure;
 use super::host::Host;
 use crate::api::units::{parse_duration, parse_size, show_size};
+use crate::kernels;
 use crate::llm::{BackendChoice, TextSettings};
 use crate::program::Site;
 use crate::registry::{Registry, Roots};
@@ -45,6 +46,9 @@ pub struct EngineFlags {
     /// Give cached memory back to the system whenever the worker is idle
     #[arg(long, env = "STEPSERVE_LOW_MEMORY", value_parser = BoolishValueParser::new())]
     low_memory: bool,
+    /// tuned (our CPU kernels), portable (libtorch's alone), or auto: the first of those that can run
+    #[arg(long, env = "STEPSERVE_BACKEND", default_value = "auto")]
+    backend: BackendChoice,
     #[command(flatten)]
     text: TextFlags,
 }
@@ -52,9 +56,6 @@ pub struct EngineFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Language models")]
 struct TextFlags {
-    /// tuned (our CPU kernels), portable (libtorch's), or auto: the first of those that can run
-    #[arg(long, env = "STEPSERVE_BACKEND", default_value = "auto")]
-    backend: BackendChoice,
     /// The size of each model's KV cache [default: a share of --memory]
     #[arg(long, env = "STEPSERVE_KV_TOKENS", value_name = "N")]
     kv_tokens: Option<NonZeroUsize>,
@@ -84,9 +85,12 @@ impl EngineFlags {
         let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
             .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
         let site = Site { device, max_message_bytes: self.max_message };
-        let TextFlags { backend, kv_tokens, step_tokens } = self.text;
+        let TextFlags { kv_tokens, step_tokens } = self.text;
+        if matches!(self.backend, BackendChoice::Portable) {
+            kernels::leave_programs_alone();
+        }
         let text = TextSettings {
-            backend,
+            backend: self.backend,
             kv_tokens,
             step_tokens,
             stall_timeout: self.stall_timeout,

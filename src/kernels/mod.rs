@@ -1,4 +1,4 @@
-//! CPU vector kernels over slices, for language models. See `docs/kernels.md`.
+//! CPU vector kernels over slices, for language models and small batches of step programs. See `docs/kernels.md`.
 //!
 //! Every output is computed in one fixed order of operations, so its bits depend neither on the other rows
 //! of a call nor on the thread count or instruction set.
@@ -8,8 +8,12 @@
 #![allow(unsafe_code)]
 
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod blas;
 mod cache;
 mod element;
+#[cfg(target_arch = "x86_64")]
+mod linear;
 pub mod logits;
 mod math;
 mod matrix;
@@ -30,6 +34,12 @@ pub use product::Finish;
 pub use rows::{Rows, RowsMut};
 pub use rowwise::Norm;
 pub use simd::Isa;
+
+/// Leaves all of a step program's arithmetic to libtorch from now on.
+pub fn leave_programs_alone() {
+    #[cfg(target_arch = "x86_64")]
+    blas::WANTED.store(false, std::sync::atomic::Ordering::Relaxed);
+}
 
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Cpu {

@@ -54,7 +54,7 @@ pub fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
 
 /// Cuts `0..len` into the fewest runs of at most `most`, as equal as can be: 16 by 6 is 6, 5, 5.
 #[inline(always)]
-pub fn even_runs(len: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+pub fn even_runs(len: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
     let runs = len.div_ceil(most);
     let (short, longer) = (len / runs.max(1), len % runs.max(1));
     let start = move |run: usize| run * short + run.min(longer);

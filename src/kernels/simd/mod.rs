@@ -15,7 +15,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use half::{bf16, f16};
 
 #[cfg(target_arch = "x86_64")]
-use avx2::Avx2;
+pub use avx2::Avx2;
 pub use plain::Plain;
 
 pub const LANES: usize = 16;

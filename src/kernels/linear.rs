@@ -1,0 +1,132 @@
+//! A few rows times weights that lie as PyTorch keeps them, one output after another.
+//!
+//! Nothing is packed: with so few rows, packing the weights takes longer than multiplying by them.
+
+use std::arch::x86_64::*;
+use std::ops::Range;
+
+use super::rows::{Rows, RowsMut};
+use super::simd::Avx2;
+use super::tile::{array, even_runs};
+
+const LANES: usize = 8;
+/// Twelve registers of sums, three of inputs and one of weights.
+const TILE_ROWS: usize = 3;
+const TILE_OUTPUTS: usize = 4;
+/// This many weights stay in the L1 cache while every row passes over them.
+const STRIP_WEIGHTS: usize = 2048;
+
+/// `out = input · weightsᵀ + keep * out`
+pub struct Linear<'a> {
+    input: Rows<'a>,
+    weights: &'a [f32],
+    /// Where it is zero, `out` may hold anything.
+    keep: f32,
+    out: RowsMut<'a>,
+}
+
+impl<'a> Linear<'a> {
+    /// Whether these sizes are whole tiles and vectors, as they must be.
+    pub fn fits(outputs: usize, depth: usize) -> bool {
+        outputs > 0 && outputs.is_multiple_of(TILE_OUTPUTS) && depth > 0 && depth.is_multiple_of(LANES)
+    }
+
+    pub fn new(_: Avx2, input: Rows<'a>, weights: &'a [f32], keep: f32, out: RowsMut<'a>) -> Self {
+        assert!(Self::fits(out.width, input.width));
+        assert_eq!((input.count, weights.len()), (out.count, out.width * input.width));
+        Self { input, weights, keep, out }
+    }
+
+    /// Computes one of `parts` equal shares of the outputs.
+    ///
+    /// # Safety
+    ///
+    /// Calls that overlap in time must have the same `parts`, and each its own `part`.
+    pub unsafe fn run(&self, part: usize, parts: usize) {
+        let tiles = self.out.width / TILE_OUTPUTS;
+        let (first, end) = (tiles * part / parts, tiles * (part + 1) / parts);
+        let strip_tiles = STRIP_WEIGHTS.div_ceil(TILE_OUTPUTS * self.input.width);
+        let runs = even_runs(self.input.count, TILE_ROWS);
+        for first in (first..end).step_by(strip_tiles) {
+            for rows in runs.clone() {
+                let tiles = first..end.min(first + strip_tiles);
+                // SAFETY: `new` was shown an `Avx2`, which proves the features. The tiles are this part's.
+                unsafe {
+                    match rows.len() {
+                        1 => self.strip::<1>(rows.start, tiles),
+                        2 => self.strip::<2>(rows.start, tiles),
+                        _ => self.strip::<TILE_ROWS>(rows.start, tiles),
+                    }
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// No other thread may have these tiles.
+    #[target_feature(enable = "avx2,fma")]
+    unsafe fn strip<const ROWS: usize>(&self, first_row: usize, tiles: Range<usize>) {
+        let (depth, keep) = (self.input.width, self.keep);
+        let rows: [_; ROWS] = array(|r| self.input.row(first_row + r).as_ptr());
+        for first in tiles.map(|tile| tile * TILE_OUTPUTS) {
+            let weights = self.weights[first * depth..][..TILE_OUTPUTS * depth].as_ptr();
+            let mut sums = [[_mm256_setzero_ps(); TILE_OUTPUTS]; ROWS];
+            for at in (0..depth / LANES).map(|vector| vector * LANES) {
+                // SAFETY: a row has `depth` values, which is a whole number of vectors.
+                let values: [_; ROWS] = array(|r| unsafe { _mm256_loadu_ps(rows[r].add(at)) });
+                for o in 0..TILE_OUTPUTS {
+                    // SAFETY: so has each of the tile's outputs.
+                    let weights = unsafe { _mm256_loadu_ps(weights.add(o * depth + at)) };
+                    for r in 0..ROWS {
+                        sums[r][o] = _mm256_fmadd_ps(values[r], weights, sums[r][o]);
+                    }
+                }
+            }
+            for (r, sums) in sums.into_iter().enumerate() {
+                // SAFETY: the part is four floats, and the caller promises that they are ours.
+                unsafe {
+                    let out = self.out.part(first_row + r, first..first + TILE_OUTPUTS).as_mut_ptr();
+                    let kept = if keep == 0.0 { _mm_setzero_ps() } else { _mm_loadu_ps(out) };
+                    _mm_storeu_ps(out, _mm_fmadd_ps(kept, _mm_set1_ps(keep), totals(sums)));
+                }
+            }
+        }
+    }
+}
+
+/// The sum of each vector's lanes.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn totals([a, b, c, d]: [__m256; TILE_OUTPUTS]) -> __m128 {
+    let pair = |a, b| _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    let (ab, cd) = (pair(a, b), pair(c, d));
+    let halves = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+    _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernels::testing::{assert_close, random};
+
+    #[test]
+    fn any_number_of_parts_gives_a_scalar_loops_result() {
+        let Some(avx2) = Avx2::detect() else { return };
+        let mut rng = fastrand::Rng::with_seed(1);
+        for rows in 1..12 {
+            let (outputs, depth) = (TILE_OUTPUTS * rng.usize(1..20), LANES * rng.usize(1..80));
+            let (input, weights) = (random(&mut rng, rows * depth), random(&mut rng, outputs * depth));
+            let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(x, w)| x * w).sum::<f32>();
+            let dots = || input.chunks(depth).flat_map(|x| weights.chunks(depth).map(|w| dot(x, w)));
+            for (keep, before, added) in [(0.0, f32::NAN, 0.0), (0.5, 6.0, 3.0)] {
+                let (mut out, parts) = (vec![before; rows * outputs], rng.usize(1..8));
+                let (x, y) = (Rows::new(&input, depth), RowsMut::new(&mut out, outputs));
+                let linear = Linear::new(avx2, x, &weights, keep, y);
+                // SAFETY: the calls come one after another.
+                (0..parts).for_each(|part| unsafe { linear.run(part, parts) });
+                assert_close(&out, &dots().map(|dot| dot + added).collect::<Vec<_>>(), 1e-4);
+            }
+        }
+    }
+}

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod allocator;
+mod clock;
 mod cuda;
 mod device;
 mod fault;
@@ -15,6 +16,7 @@ mod shim;
 mod training;
 
 pub use allocator::Charge;
+pub use clock::thread_time;
 pub use device::{Device, DeviceChoice, Memory, exit, prepare};
 pub use fault::Fault;
 pub use file::Format;

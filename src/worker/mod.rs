@@ -2,6 +2,7 @@
 
 mod executor;
 mod handle;
+mod heft;
 mod intake;
 pub mod reply;
 #[cfg(test)]

@@ -9,28 +9,24 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::executor::AnyJob;
 use super::handle::{ExecutorId, Mail, Order, Pulse, Settings, Trimmed};
+use super::heft::Heft;
 use super::{Context, Executor, Fatal};
 use crate::schedule::{Account, Room, Turns};
-use crate::torch::{Device, Row, resident_bytes};
+use crate::torch::{Device, Row, resident_bytes, thread_time};
 
 /// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
 const TRIM_AFTER: Duration = Duration::from_millis(50);
 /// Messages are freed once their clients have read them, which the worker does not hear of.
 const TRIM_AGAIN_AFTER: Duration = Duration::from_secs(1);
 
-/// On a crowded machine, a step that costs less than this runs on one thread while there is traffic.
-/// OpenMP's threads spin between steps, which takes more from the front end than it gives the step.
-const BRIEF_STEP: Duration = Duration::from_millis(2);
-/// A brief step that lost its core looks slow too, so it takes this much in a row to show a heavy model.
-const SLOW_STREAK: Duration = Duration::from_millis(20);
+/// The front end counts as busy for this long after a request or a message.
 const BUSY_AFTER_TRAFFIC: Duration = Duration::from_millis(2);
 
 struct Tenant {
     executor: Box<dyn Executor<Job = AnyJob>>,
     account: Account,
     can_step: bool,
-    /// The cost, in time by threads, of its steps since the last brief one.
-    slow_cost: Duration,
+    heft: Heft,
     /// Its port is gone, so it goes too once it is empty.
     retired: bool,
 }
@@ -117,7 +113,7 @@ impl Thread {
                         executor,
                         account: Account::default(),
                         can_step: false,
-                        slow_cost: Duration::ZERO,
+                        heft: Heft::default(),
                         retired: false,
                     };
                     self.tenants.insert(id, tenant);
@@ -171,17 +167,17 @@ impl Thread {
             return Ok(false);
         };
         let began = self.context.now;
-        let brief = self.settings.crowded
-            && tenant.slow_cost < SLOW_STREAK
-            && began - self.context.traffic_at < BUSY_AFTER_TRAFFIC;
-        let threads = if brief { 1 } else { self.device.threads() };
+        let cores_are_wanted = self.settings.crowded && began - self.context.traffic_at < BUSY_AFTER_TRAFFIC;
+        let cpu_before = cores_are_wanted.then(thread_time);
+        let threads = if cores_are_wanted && tenant.heft.is_light() { 1 } else { self.device.threads() };
         self.device.use_threads(threads);
         *self.pulse.step_began.lock() = Some(began);
         let outcome = tenant.executor.step(&mut self.context);
         *self.pulse.step_began.lock() = None;
         self.context.now = Instant::now();
-        let cost = (self.context.now - began) * threads as u32;
-        tenant.slow_cost = if cost < BRIEF_STEP { Duration::ZERO } else { tenant.slow_cost + cost };
+        if let Some(before) = cpu_before {
+            tenant.heft.stepped(threads, thread_time() - before);
+        }
         self.turns.charge(&mut tenant.account, self.context.now - began);
         self.expect_idle();
         outcome.map(|()| true)

@@ -45,7 +45,7 @@ struct Shared<P> {
     closed: AtomicBool,
     state: Mutex<State<P>>,
     address: Address,
-    /// Released when both ends are done: the worker holds the inputs, and the reader the answer.
+    /// Held until the request has ended and its reader has gone.
     permit: Permit,
 }
 
@@ -207,7 +207,10 @@ impl<P> Drop for Answers<P> {
         // Under the lock, so that either `bind` comes first and the notice has a key, or it sees this.
         self.0.closed.store(true, Ordering::Relaxed);
         state.waiting = None;
-        if !state.ended {
+        if state.ended {
+            // The worker may not have dropped its end yet, and this client's next request needs the room.
+            self.0.permit.release();
+        } else {
             self.0.address.notify(state.key);
         }
     }

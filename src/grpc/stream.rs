@@ -7,19 +7,18 @@ use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use futures_util::stream::{FuturesUnordered, Stream, StreamExt};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Sleep, sleep_until};
 use tonic::{Request, Status, Streaming};
 
 use super::call::Call;
 use super::proto::inference::{ModelInferRequest, ModelStreamInferResponse};
 use super::tap::Tap;
 use super::trace::Trace;
-use super::{Options, encode, status};
+use super::{Options, deadline, encode, status};
 use crate::api::{Delivery, Event, SequenceId};
 use crate::registry::Registry;
 
@@ -64,7 +63,6 @@ pub struct Responses {
     requests: Option<Streaming<ModelInferRequest>>,
     /// The header `triton_grpc_error`: the first failure ends the stream with its status.
     fail_fast: bool,
-    /// tonic applies `grpc-timeout` only until the response's headers.
     deadline: Option<Pin<Box<Sleep>>>,
     open: FxHashMap<u64, Open>,
     open_bytes: usize,
@@ -82,7 +80,7 @@ impl Responses {
         let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
         Self {
             fail_fast: header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            deadline: header("grpc-timeout").and_then(parse_timeout).map(|timeout| Box::pin(sleep(timeout))),
+            deadline: deadline::of(request.metadata().as_ref()).map(|when| Box::pin(sleep_until(when))),
             trace: Trace::of(request.metadata()),
             requests: Some(request.into_inner()),
             open: FxHashMap::default(),
@@ -202,19 +200,4 @@ impl Stream for Responses {
         }
         Poll::Ready(next)
     }
-}
-
-/// `grpc-timeout` is up to eight digits and a unit.
-pub fn parse_timeout(text: &str) -> Option<Duration> {
-    let (digits, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
-    let unit = match unit {
-        "H" => Duration::from_secs(3600),
-        "M" => Duration::from_secs(60),
-        "S" => Duration::from_secs(1),
-        "m" => Duration::from_millis(1),
-        "u" => Duration::from_micros(1),
-        "n" => Duration::from_nanos(1),
-        _ => return None,
-    };
-    unit.checked_mul(digits.parse().ok()?)
 }

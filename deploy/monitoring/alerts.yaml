@@ -37,6 +37,16 @@ groups:
         annotations:
           summary: "{{ $labels.model }} turns away {{ $value | humanizePercentage }} of requests. Add replicas or memory."
 
+      # `increase` would miss the first failure, which is when its series appears.
+      - alert: StepserveLoadFailed
+        expr: |
+          count by (namespace, model) (
+            stepserve_loads_total unless stepserve_loads_total{outcome="ok"}
+              unless stepserve_loads_total == stepserve_loads_total offset 15m)
+        labels: { severity: warning }
+        annotations:
+          summary: "A load of {{ $labels.model }} failed, so any older version still serves. The log has the cause."
+
       - alert: StepserveQueueSlow
         expr: |
           histogram_quantile(0.95,

@@ -98,3 +98,19 @@ tests:
           - exp_labels: { severity: info, model: m }
             exp_annotations:
               summary: Sequences of m keep expiring. Clients omit sequence_end, or lose their replica.
+
+  - interval: 1m
+    input_series:
+      - { series: 'stepserve_loads_total{model="m", outcome="ok"}', values: 1x60 }
+      - { series: 'stepserve_loads_total{model="m", outcome="invalid_argument"}', values: _x20 1x20 2x20 }
+      - { series: 'stepserve_loads_total{model="healthy", outcome="ok"}', values: 1+1x60 }
+    alert_rule_test:
+      - { alertname: StepserveLoadFailed, eval_time: 10m }
+      - alertname: StepserveLoadFailed
+        eval_time: 22m
+        exp_alerts: &load_failed
+          - exp_labels: { severity: warning, model: m }
+            exp_annotations:
+              summary: A load of m failed, so any older version still serves. The log has the cause.
+      - { alertname: StepserveLoadFailed, eval_time: 38m }
+      - { alertname: StepserveLoadFailed, eval_time: 45m, exp_alerts: *load_failed }

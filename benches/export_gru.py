@@ -53,7 +53,14 @@ class Gru(torch.nn.Module):
         return self.head(h_next), h_next
 
 
-def compile_program(model: Gru, path: Path) -> None:
+class Echo(torch.nn.Module):
+    """The same tensors and no arithmetic, which bounds what any quicker program could reach."""
+
+    def forward(self, x: torch.Tensor, h: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return x.clone(), h.clone()
+
+
+def compile_program(model: torch.nn.Module, path: Path) -> None:
     batch = torch.export.Dim("batch", min=1, max=MAX_BATCH)
     examples = (torch.randn(MAX_BATCH, FEATURES), torch.randn(MAX_BATCH, HIDDEN))
     program = torch.export.export(model, examples, dynamic_shapes=({0: batch}, {0: batch}))
@@ -83,6 +90,9 @@ def main(folder: Path) -> None:
     compile_program(model, folder / "model.pt2")
     write_reference(model, folder / "reference.npz")
     (folder / "model.toml").write_text(MANIFEST)
+    (folder / "echo").mkdir()
+    compile_program(Echo(), folder / "echo/model.pt2")
+    (folder / "echo/model.toml").write_text(MANIFEST)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ ROWS = ["throughput", "latency", "rollouts", "memory", "startup", "idle"]
 LOAD_FLAGS = "--streaming --max-threads 2 --sequence-length 200"
 IDLE_SEQUENCES = 10_000
 
-OURS = "stepserve"
+OURS, OUR_ECHO = "stepserve", "stepserve-echo"
 LEAN, BATCHING, ECHO = "triton", "triton-batching", "triton-echo"
 # No one setting is Triton's best at everything, so each row takes the better of two.
 TRITONS = {
@@ -56,17 +56,19 @@ class Benchmark:
     def start(self, name: str) -> contextlib.AbstractContextManager[Server]:
         if name in TRITONS:
             return triton.triton(*TRITONS[name], name=name)
+        if name == OUR_ECHO:
+            return stepserve(gru.folder() / "echo", "echo", *self.server_flags, name=name)
         return stepserve(gru.folder(), gru.NAME, *self.server_flags, name=name)
 
     def client_driven(self, turn: int) -> None:
-        names = [OURS]
+        names = [OURS, OUR_ECHO] if "throughput" in self.rows else [OURS]
         if self.with_triton:
             names += [LEAN, BATCHING, ECHO] if "throughput" in self.rows else [LEAN]
         for name in in_turn(names, turn):
             with self.start(name) as server:
                 self.versions[name] = server.version
                 self.samples.add("startup", name, server.ready_seconds)
-                if name != ECHO:
+                if name not in (ECHO, OUR_ECHO):
                     step_load.check_sequences(server)
                 if "latency" in self.rows and name in (OURS, LEAN):
                     self.samples.add("latency", name, self.load(server, 1).median_microseconds)
@@ -158,7 +160,7 @@ class Benchmark:
     def cpu_shares(self) -> str:
         if "throughput" not in self.rows:
             return ""
-        labels = {OURS: OURS} | {
+        labels = {OURS: "stepserve, GRU", OUR_ECHO: "stepserve, echo"} | {
             name: f"Triton, {'echo' if name == ECHO else 'GRU'}, {settings}"
             for name, (_, settings) in TRITONS.items()
         }

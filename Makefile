@@ -3,7 +3,7 @@
 # make test          every test
 # make lint          rustfmt, clippy, ruff and mypy
 # make bench         measure against the peers, and rewrite their tables in docs/
-# make soak          30 minutes of overload and faults, which rewrites the table in docs/limits.md
+# make soak          30 minutes of overload and faults, which rewrites the table in docs/testing.md
 # make fuzz          ten minutes of libFuzzer on each parser; choose with TARGETS=npy and FUZZ_SECONDS=60
 # make memcheck      the native code's tests and a server under valgrind
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries

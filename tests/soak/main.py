@@ -1,4 +1,4 @@
-"""Holds a server at twice its capacity, among faults, and exits with 1 if it falters. See docs/limits.md."""
+"""Holds a server at twice its capacity, among faults, and exits with 1 if it falters. See docs/testing.md."""
 
 import argparse
 import asyncio

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from harness import ROOT
 from rig.report import hardware, publish, table
 
-PAGE = ROOT / "docs/limits.md"
+PAGE = ROOT / "docs/testing.md"
 MIB = 1 << 20
 
 # A soak in which one of these never happened has not shown what it claims to.

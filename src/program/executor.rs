@@ -191,7 +191,7 @@ impl ProgramExecutor {
                 self.scheduler.bisect(batch);
                 return Ok(());
             }
-            Failure::OutOfMemory { shortfall_bytes } => self.out_of_memory(key, shortfall_bytes),
+            Failure::OutOfMemory { shortfall_bytes } => self.out_of_memory(key, shortfall_bytes, context),
             Failure::Mismatch { problem, .. } => Error::Internal(problem),
             Failure::Raised(fault) => {
                 tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
@@ -202,20 +202,23 @@ impl ProgramExecutor {
         Ok(())
     }
 
-    /// One row alone did not fit. Whether it ever could depends on how much is other requests' state.
-    fn out_of_memory(&mut self, key: RequestKey, shortfall_bytes: usize) -> Error {
+    /// One row alone did not fit. Whether it ever could depends on how much is others' for a while.
+    fn out_of_memory(&mut self, key: RequestKey, shortfall_bytes: usize, context: &Context) -> Error {
         let task = self.task(key);
         let own_bytes: usize =
             task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
         let limit = show_size(task.version().site.device.memory().limit_bytes);
-        if Row::live_bytes().saturating_sub(own_bytes) > shortfall_bytes {
-            Error::interrupted(
-                task.committed(),
-                format!("out of memory: other sequences hold what a step needs of the {limit} of --memory"),
-            )
+        let holder = if Row::live_bytes().saturating_sub(own_bytes) > shortfall_bytes {
+            "other sequences hold"
+        } else if context.is_beside_a_load() {
+            "a model that is loading holds"
         } else {
-            Error::TooLarge(format!("out of memory: a step of one row does not fit the {limit} of --memory"))
-        }
+            return Error::TooLarge(format!(
+                "out of memory: a step of one row does not fit the {limit} of --memory"
+            ));
+        };
+        let message = format!("out of memory: {holder} what a step needs of the {limit} of --memory");
+        Error::interrupted(task.committed(), message)
     }
 
     fn explain(&mut self, key: RequestKey, refusal: Refusal, context: &Context) -> Error {

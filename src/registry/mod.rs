@@ -145,6 +145,7 @@ impl Registry {
 
     fn load_from(&self, name: &str, source: &Source) -> Result<()> {
         let _changing = self.changing.lock();
+        let _loading = self.worker.loading();
         let serving = self.model(name).ok();
         if serving.is_none() {
             self.replace(name, Entry::Loading);

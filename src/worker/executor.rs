@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::time::Instant;
 
+use super::loads::{Loads, Mark};
 use crate::schedule::{RequestKey, Room};
 
 /// What executors on one device share.
@@ -11,6 +12,16 @@ pub struct Context {
     pub now: Instant,
     /// When a request last arrived or a message left, either of which keeps the front end busy.
     pub traffic_at: Instant,
+    pub(super) loads: Loads,
+    /// Taken at the start of each turn.
+    pub(super) mark: Mark,
+}
+
+impl Context {
+    /// Whether a model has been loading during this turn, so that a lack of memory may pass.
+    pub fn is_beside_a_load(&self) -> bool {
+        self.loads.any_since(self.mark)
+    }
 }
 
 /// The device can no longer be trusted. The worker fails every request and stops.

@@ -10,6 +10,7 @@ use crossbeam_channel::{Sender, TrySendError};
 use parking_lot::Mutex;
 
 use super::executor::{AnyJob, Erased};
+use super::loads::{Loading, Loads};
 use super::reply::{self, Answers, Parcel, Replier};
 use super::thread::Thread;
 use super::{Executor, Fatal, Permit};
@@ -39,12 +40,13 @@ pub(super) enum Order {
     Stop(String),
 }
 
-/// What the worker's thread tells probes, without their having to queue.
+/// What the worker's thread and others tell each other without having to queue.
 #[derive(Default)]
 pub(super) struct Pulse {
     pub step_began: Mutex<Option<Instant>>,
     pub holds_work: AtomicBool,
     pub stopped: AtomicBool,
+    pub loads: Loads,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -109,6 +111,11 @@ impl Worker {
     /// Gives cached memory back before the next step. A worker that stops first drops `done` uncalled.
     pub fn trim(&self, done: impl FnOnce(Trimmed) + Send + 'static) {
         self.order(Order::Trim(Box::new(done)));
+    }
+
+    /// To be held while a model loads, by one thread at a time.
+    pub fn loading(&self) -> Loading {
+        self.pulse.loads.begin()
     }
 
     pub fn is_running(&self) -> bool {

@@ -4,6 +4,7 @@ mod executor;
 mod handle;
 mod heft;
 mod intake;
+mod loads;
 pub mod reply;
 #[cfg(test)]
 mod tests;

@@ -53,7 +53,8 @@ impl Thread {
         orders: Receiver<Order>,
         pulse: Arc<Pulse>,
     ) -> Self {
-        let context = Context { room: Room::default(), now: Instant::now(), traffic_at: Instant::now() };
+        let (now, loads) = (Instant::now(), pulse.loads.clone());
+        let context = Context { room: Room::default(), now, traffic_at: now, mark: loads.mark(), loads };
         let (tenants, turns) = Default::default();
         Self {
             device,
@@ -132,12 +133,8 @@ impl Thread {
 
     /// Lets each executor attend to its deadlines, and returns the soonest time that one needs again.
     fn poll(&mut self) -> Option<Instant> {
-        // Between steps, whatever is active and not state is weights.
-        let memory = self.device.memory();
-        let weight_bytes = memory.active_bytes.saturating_sub(Row::live_bytes());
+        self.measure_room();
         let context = &mut self.context;
-        context.room.capacity_bytes = memory.limit_bytes.saturating_sub(weight_bytes);
-
         let (mut wake, mut holds_work) = (None, false);
         let held_bytes = context.room.held_bytes();
         self.tenants.retain(|_, tenant| {
@@ -158,6 +155,16 @@ impl Thread {
             self.expect_idle();
         }
         wake
+    }
+
+    /// Between steps, whatever is active and not state is weights, or belongs to a load and may come back.
+    fn measure_room(&mut self) {
+        let context = &mut self.context;
+        context.mark = context.loads.mark();
+        let memory = self.device.memory();
+        let weight_bytes = memory.active_bytes.saturating_sub(Row::live_bytes());
+        let least_bytes = if context.is_beside_a_load() { context.room.capacity_bytes } else { 0 };
+        context.room.capacity_bytes = memory.limit_bytes.saturating_sub(weight_bytes).max(least_bytes);
     }
 
     /// False when no model has anything to run.

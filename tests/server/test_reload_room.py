@@ -1,12 +1,15 @@
 """A load that lacks memory says whether waiting can help, and is counted."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from harness import Server
+from harness import Server, wait_until
 from torch import nn
 
 from server.calls import Sequence, assert_same, fails, infer, normal
 from server.folders import write_model
+from server.gate import Gated
 from server.programs import Echo
 
 ARGS = ["--device", "cpu", "--memory", "32MiB", "--admin"]
@@ -81,3 +84,20 @@ def test_watcher_tries_again_after_finding_no_room(root):
             sequence.end()
         server.wait_for_log("followed a change")
         assert loads(server)["ok"] == 2
+
+
+def test_request_that_lacks_memory_only_during_a_load_may_be_sent_again(tmp_path, gate):
+    module = Gated(gate.folder)
+    module.register_buffer("weights", torch.zeros((15 << 20) - 4096, dtype=torch.uint8))
+    gate.write_model(tmp_path / "heavy", module)
+    write_model(tmp_path / "hoard", Hoard())
+    with Server(tmp_path, args=ARGS) as server, ThreadPoolExecutor() as pool:
+        client, warm_ups = server.client(), len(gate.journal())
+        with gate.held(0):
+            load = pool.submit(client.load_model, "heavy")
+            wait_until(lambda: len(gate.journal()) > warm_ups, "the second copy's warm-up")
+            with fails("UNAVAILABLE", "loading", "--memory"):
+                infer(client, "hoard", steps=2)
+        load.result()
+        wait_until(lambda: server.active_bytes() < 20 << 20, "the first copy to go")
+        assert infer(client, "hoard", steps=2)["first"].tolist() == [[0, 1]]

@@ -211,7 +211,8 @@ impl TextExecutor {
     }
 
     fn cancel(&mut self, key: RequestKey, now: Instant) {
-        self.finish(key, Err(Error::Cancelled("the client has gone".into())), now);
+        let error = self.task(key).replier.departure();
+        self.finish(key, Err(error), now);
     }
 
     /// The one way out. Pages and metrics are settled before the client hears, so it never sees them stale.

@@ -250,7 +250,8 @@ impl ProgramExecutor {
     }
 
     fn cancel(&mut self, key: RequestKey, context: &mut Context) {
-        self.finish(key, Err(Error::Cancelled("the client has gone".into())), context);
+        let error = self.task(key).replier.departure();
+        self.finish(key, Err(error), context);
     }
 
     /// The one way out. Memory and metrics are settled before the client hears, so it never sees them stale.

@@ -73,6 +73,7 @@ struct State<P> {
     key: Option<RequestKey>,
     /// Present until the request begins, is withdrawn or ends.
     waiting: Option<Waiting>,
+    withdrawn: bool,
     paused: bool,
     ended: bool,
 }
@@ -88,6 +89,7 @@ pub(super) fn channel<P: Parcel>(
         reader: None,
         key: None,
         waiting: Some(waiting),
+        withdrawn: false,
         paused: false,
         ended: false,
     });
@@ -116,6 +118,15 @@ impl<P: Parcel> Replier<P> {
 
     pub fn is_closed(&self) -> bool {
         self.shared.closed.load(Ordering::Relaxed)
+    }
+
+    /// Why the request is no longer wanted.
+    pub fn departure(&self) -> Error {
+        if self.shared.state.lock().withdrawn {
+            Error::timed_out()
+        } else {
+            Error::Cancelled("the client has gone".into())
+        }
     }
 
     /// Asks leave to step. Once it is given, the request can no longer be withdrawn as timed out.
@@ -192,7 +203,9 @@ impl<P: Parcel> Answers<P> {
 
     /// Takes the request back if it has not begun. This lets a timeout fire while the worker is busy.
     pub fn withdraw(&mut self) -> bool {
-        self.0.state.lock().waiting.take().is_some()
+        let mut state = self.0.state.lock();
+        state.withdrawn |= state.waiting.take().is_some();
+        state.withdrawn
     }
 
     /// What the request counts for against `--max-queue`.

@@ -100,8 +100,11 @@ def test_partial_batch_runs_once_max_wait_has_passed(client):
     assert time.monotonic() - began >= 0.3
 
 
-def test_timeout_fires_behind_a_long_step_and_the_request_never_runs(client, wire, gate):
-    ticket = gate.ticket()
+def test_timeout_fires_behind_a_long_step_and_the_request_never_runs(server, client, wire, gate):
+    def unavailable():
+        return server.metric("stepserve_requests_total", model="gate", outcome="unavailable")
+
+    ticket, before = gate.ticket(), unavailable()
     with gate.worker_busy(wire):
         began = time.monotonic()
         with fails("UNAVAILABLE", "timeout"):
@@ -109,6 +112,7 @@ def test_timeout_fires_behind_a_long_step_and_the_request_never_runs(client, wir
         assert time.monotonic() - began >= 0.1
     wire.infer(gate.request(gate.ticket()))
     assert ticket not in gate.journal()
+    wait_for_value(unavailable, before + 1, "requests counted as unavailable")
 
 
 def test_timed_out_request_leaves_its_sequence_as_it_was(client, wire, gate):

@@ -114,6 +114,11 @@ impl Answer {
             self.filled += 1;
             return;
         }
+        if self.filled == 0 {
+            // The step that is returned may have another shape.
+            self.columns.iter_mut().for_each(|column| (column.shape, column.data) = (None, Vec::new()));
+            return;
+        }
         for row in newly_done {
             for column in &mut self.columns {
                 column.data[(row * self.capacity + self.filled) * column.cell_bytes..][..column.cell_bytes]

@@ -57,6 +57,21 @@ class Cache(nn.Module):
         return torch.cat([cache, newest], 1), newest
 
 
+class Tally(nn.Module):
+    """Repeats the last mark, and is done when there are as many as it says."""
+
+    tensors = """
+        input = [{ name = "marks", dtype = "float32", shape = [-1], max_shape = [9], feed = "grown" }]
+        output = [
+            { name = "grown", dtype = "float32", shape = [-1] },
+            { name = "full", dtype = "bool", shape = [], done = true },
+        ]
+    """
+
+    def forward(self, marks):
+        return torch.cat([marks, marks[:, -1:]], 1), marks[:, 0] == marks.size(1) + 1
+
+
 class Rigid(nn.Module):
     """Works for batches of 2 and 8 alone."""
 
@@ -103,6 +118,7 @@ def models(folder, gate):
         write_model(folder / name, Seen(keys), max_batch=8)
     write_model(folder / "masked", Masked(), max_batch=8)
     write_model(folder / "cache", Cache(), max_batch=8)
+    write_model(folder / "tally", Tally(), max_batch=8)
     write_model(folder / "rigid", Rigid(), max_batch=8, batch_sizes=[2, 8])
     write_model(folder / "liar", Liar(), max_batch=8)
     gate.write_model(folder / "gate")
@@ -183,6 +199,11 @@ def test_fed_back_value_may_grow_as_far_as_max_shape(client):
 def test_stream_returns_an_output_whose_shape_changes_at_every_step(client):
     answers = streamed(client, "cache", {"cache": f32([[1]])}, ["grown"], steps=3)
     assert [answer["grown"].tolist() for answer in answers] == [[[1, 1]], [[1, 1, 2]], [[1, 1, 2, 4]]]
+
+
+def test_row_that_ends_on_an_unreturned_step_does_not_fix_the_answers_shape(client):
+    answer = infer(client, "tally", {"marks": f32([[2], [4]])}, ["grown"], steps=5, every=5)
+    assert answer["grown"].tolist() == [[[0, 0, 0, 0]], [[4, 4, 4, 4]]]
 
 
 def test_steps_of_unequal_shape_cannot_be_stacked(client):

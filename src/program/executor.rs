@@ -9,7 +9,7 @@ use super::version::Stage;
 use crate::api::units::show_size;
 use crate::api::{Error, Message, Result};
 use crate::schedule::{Arrival, Batch, Due, Parked, Refusal, RequestKey, Scheduler};
-use crate::telemetry::{ModelMetrics, Timing};
+use crate::telemetry::{ModelMetrics, Share, Timing};
 use crate::torch::Row;
 use crate::worker::{Context, Executor, Fatal, Outlook};
 
@@ -17,6 +17,7 @@ pub struct ProgramExecutor {
     name: String,
     scheduler: Scheduler<Task, Sequence>,
     metrics: Arc<ModelMetrics>,
+    sequences_active: Share,
 }
 
 impl Executor for ProgramExecutor {
@@ -125,7 +126,8 @@ impl Executor for ProgramExecutor {
 
 impl ProgramExecutor {
     pub fn new(name: String, metrics: Arc<ModelMetrics>) -> Self {
-        Self { name, scheduler: Scheduler::new(), metrics }
+        let sequences_active = Share::of(metrics.sequences_active.clone());
+        Self { name, scheduler: Scheduler::new(), metrics, sequences_active }
     }
 
     fn task(&mut self, key: RequestKey) -> &mut Task {
@@ -302,7 +304,7 @@ impl ProgramExecutor {
         replier.finish(outcome, give_up);
     }
 
-    fn publish(&self) {
-        self.metrics.sequences_active.set(self.scheduler.sequences_active() as i64);
+    fn publish(&mut self) {
+        self.sequences_active.set(self.scheduler.sequences_active());
     }
 }

@@ -76,6 +76,29 @@ impl Drop for Waiting {
     }
 }
 
+/// One executor's part of a gauge. A model has several while an earlier load of it finishes its requests.
+pub struct Share {
+    gauge: Gauge,
+    own: i64,
+}
+
+impl Share {
+    pub fn of(gauge: Gauge) -> Self {
+        Self { gauge, own: 0 }
+    }
+
+    pub fn set(&mut self, value: usize) {
+        self.gauge.inc_by(value as i64 - self.own);
+        self.own = value as i64;
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
 fn with_outcome(labels: &Labels, outcome: &str) -> Labels {
     labels.iter().cloned().chain([("outcome", outcome.to_owned())]).collect()
 }

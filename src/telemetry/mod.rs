@@ -1,4 +1,4 @@
-//! Logs, Prometheus metrics and the protocol's statistics.
+//! Logs, traces, Prometheus metrics and the protocol's statistics.
 
 pub mod logging;
 mod metrics;
@@ -6,6 +6,6 @@ mod statistics;
 mod text;
 pub mod traces;
 
-pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, Waiting};
+pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, Share, Waiting};
 pub use statistics::{Statistics, Tally, Timing};
 pub use text::TextMetrics;

@@ -8,7 +8,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::metrics::{Histograms, Labels, add};
+use super::metrics::{Histograms, Labels, Share, add};
 use crate::schedule::{TokenCounts, TokenLimits, Usage};
 
 pub(super) struct TextFamilies {
@@ -59,8 +59,7 @@ impl TextFamilies {
     }
 
     pub fn of_model(&self, labels: &Labels, sequences_active: Gauge) -> TextMetrics {
-        let share =
-            |family: &Family<Labels, Gauge>| Share { gauge: family.get_or_create_owned(labels), own: 0 };
+        let share = |family: &Family<Labels, Gauge>| Share::of(family.get_or_create_owned(labels));
         TextMetrics {
             first_token_seconds: self.first_token_seconds.get_or_create_owned(labels),
             token_gap_seconds: self.token_gap_seconds.get_or_create_owned(labels),
@@ -69,7 +68,7 @@ impl TextFamilies {
             generated_tokens: self.generated_tokens.get_or_create_owned(labels),
             cached_tokens: self.cached_tokens.get_or_create_owned(labels),
             preemptions: self.preemptions.get_or_create_owned(labels),
-            sequences_active: Share { gauge: sequences_active, own: 0 },
+            sequences_active: Share::of(sequences_active),
             kv_used: share(&self.kv_used),
             kv_idle: share(&self.kv_idle),
             kv_capacity: share(&self.kv_capacity),
@@ -115,24 +114,5 @@ impl TextMetrics {
         self.kv_used.set(usage.held_pages * limits.page_tokens);
         self.kv_idle.set(usage.idle_pages * limits.page_tokens);
         self.kv_capacity.set(limits.cache_tokens());
-    }
-}
-
-/// One executor's part of a gauge. Each version of a model has an executor, and so has each reload.
-struct Share {
-    gauge: Gauge,
-    own: i64,
-}
-
-impl Share {
-    fn set(&mut self, value: usize) {
-        self.gauge.inc_by(value as i64 - self.own);
-        self.own = value as i64;
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.set(0);
     }
 }

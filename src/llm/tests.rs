@@ -19,7 +19,7 @@ type Bits = Vec<u32>;
 struct Events {
     batches: u64,
     split_prompts: u64,
-    cached_tokens: u64,
+    prefix_hit_tokens: u64,
     preemptions: u64,
 }
 
@@ -67,7 +67,7 @@ fn generate(
         }
     }
     let counts = scheduler.take_counts();
-    (seen, Events { cached_tokens: counts.cached_tokens, preemptions: counts.preemptions, ..events })
+    (seen, Events { prefix_hit_tokens: counts.prefix_hit_tokens, preemptions: counts.preemptions, ..events })
 }
 
 /// Twelve prompts, each beginning with some of one of two stems.
@@ -95,9 +95,9 @@ fn logits_keep_their_bits_across_batching_chunking_prefix_hits_and_preemption() 
         let prompts = related_prompts(&mut rng);
         let (step_tokens, pages) = (rng.usize(5..20), rng.usize(9..12));
         let (crowded, events) = generate(&model, &prompts, step_tokens, pages, &mut rng);
-        let Events { batches, split_prompts, cached_tokens, preemptions } = events;
+        let Events { batches, split_prompts, prefix_hit_tokens, preemptions } = events;
         assert!(
-            ![batches, split_prompts, cached_tokens, preemptions].contains(&0),
+            ![batches, split_prompts, prefix_hit_tokens, preemptions].contains(&0),
             "seed {seed}: {events:?}"
         );
         for (prompt, crowded) in prompts.chunks(1).zip(crowded) {

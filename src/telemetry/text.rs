@@ -17,10 +17,10 @@ pub(super) struct TextFamilies {
     batch_tokens: Histograms,
     prompt_tokens: Family<Labels, Counter>,
     generated_tokens: Family<Labels, Counter>,
-    cached_tokens: Family<Labels, Counter>,
+    prefix_hit_tokens: Family<Labels, Counter>,
     preemptions: Family<Labels, Counter>,
     kv_used: Family<Labels, Gauge>,
-    kv_idle: Family<Labels, Gauge>,
+    kv_cached: Family<Labels, Gauge>,
     kv_capacity: Family<Labels, Gauge>,
 }
 
@@ -45,7 +45,7 @@ impl TextFamilies {
             batch_tokens: add(to, "batch_tokens", "Tokens computed in a step", sizes()),
             prompt_tokens: add(to, "prompt_tokens", "Tokens in the prompts begun", Family::default()),
             generated_tokens: add(to, "generated_tokens", "Tokens sampled", Family::default()),
-            cached_tokens: add(
+            prefix_hit_tokens: add(
                 to,
                 "prefix_hit_tokens",
                 "Prompt tokens found in the cache",
@@ -53,7 +53,7 @@ impl TextFamilies {
             ),
             preemptions: add(to, "preemptions", "Times a sequence gave up its pages", Family::default()),
             kv_used: add(to, "kv_used_tokens", "KV cache that sequences hold", Family::default()),
-            kv_idle: add(to, "kv_cached_tokens", "Free KV cache that holds a prefix", Family::default()),
+            kv_cached: add(to, "kv_cached_tokens", "Free KV cache that holds a prefix", Family::default()),
             kv_capacity: add(to, "kv_capacity_tokens", "The size of the KV cache", Family::default()),
         }
     }
@@ -66,11 +66,11 @@ impl TextFamilies {
             batch_tokens: self.batch_tokens.get_or_create_owned(labels),
             prompt_tokens: self.prompt_tokens.get_or_create_owned(labels),
             generated_tokens: self.generated_tokens.get_or_create_owned(labels),
-            cached_tokens: self.cached_tokens.get_or_create_owned(labels),
+            prefix_hit_tokens: self.prefix_hit_tokens.get_or_create_owned(labels),
             preemptions: self.preemptions.get_or_create_owned(labels),
             sequences_active: Share::of(sequences_active),
             kv_used: share(&self.kv_used),
-            kv_idle: share(&self.kv_idle),
+            kv_cached: share(&self.kv_cached),
             kv_capacity: share(&self.kv_capacity),
         }
     }
@@ -83,11 +83,11 @@ pub struct TextMetrics {
     batch_tokens: Histogram,
     prompt_tokens: Counter,
     generated_tokens: Counter,
-    cached_tokens: Counter,
+    prefix_hit_tokens: Counter,
     preemptions: Counter,
     sequences_active: Share,
     kv_used: Share,
-    kv_idle: Share,
+    kv_cached: Share,
     kv_capacity: Share,
 }
 
@@ -108,11 +108,11 @@ impl TextMetrics {
 
     pub fn publish(&mut self, limits: &TokenLimits, usage: Usage, counts: TokenCounts) {
         self.prompt_tokens.inc_by(counts.prompt_tokens);
-        self.cached_tokens.inc_by(counts.cached_tokens);
+        self.prefix_hit_tokens.inc_by(counts.prefix_hit_tokens);
         self.preemptions.inc_by(counts.preemptions);
         self.sequences_active.set(usage.sequences);
         self.kv_used.set(usage.held_pages * limits.page_tokens);
-        self.kv_idle.set(usage.idle_pages * limits.page_tokens);
+        self.kv_cached.set(usage.idle_pages * limits.page_tokens);
         self.kv_capacity.set(limits.cache_tokens());
     }
 }

@@ -1,4 +1,4 @@
-//! The bound on host memory held for requests that were accepted and are not yet answered.
+//! The bound on host memory held for accepted requests and their answers, or for large messages in transit.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -30,7 +30,7 @@ pub struct Intake {
     limit_bytes: usize,
     /// The transport never polls a stream whose client has stopped reading, so nothing else would free these.
     unread: Mutex<BTreeMap<Expiry, Weak<dyn Unread>>>,
-    finished: AtomicU64,
+    expiries: AtomicU64,
 }
 
 /// Holds its bytes until dropped.
@@ -42,8 +42,8 @@ pub struct Permit {
 
 impl Intake {
     pub fn new(limit_bytes: usize) -> Arc<Self> {
-        let (held_bytes, unread, finished) = Default::default();
-        Arc::new(Self { held_bytes, limit_bytes, unread, finished })
+        let (held_bytes, unread, expiries) = Default::default();
+        Arc::new(Self { held_bytes, limit_bytes, unread, expiries })
     }
 
     pub fn admit(self: &Arc<Self>, bytes: usize) -> Result<Permit> {
@@ -135,7 +135,7 @@ impl Permit {
 
     /// From `when` on, the answer is discarded if another request needs its room.
     pub(super) fn expire(&self, when: Instant, answer: Weak<dyn Unread>) {
-        let expiry = self.expiry.get_or_init(|| (when, self.intake.finished.fetch_add(1, Ordering::Relaxed)));
+        let expiry = self.expiry.get_or_init(|| (when, self.intake.expiries.fetch_add(1, Ordering::Relaxed)));
         self.intake.unread.lock().insert(*expiry, answer);
     }
 

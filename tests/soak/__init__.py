@@ -1,1 +1,1 @@
-"""The soak: `python tests/soak/main.py`. docs/limits.md describes it."""
+"""The soak: `python tests/soak/main.py`. docs/testing.md describes it."""

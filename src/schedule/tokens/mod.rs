@@ -61,7 +61,7 @@ pub enum Overdue {
 pub struct TokenCounts {
     pub prompt_tokens: u64,
     /// Prompt tokens that were found in the prefix cache.
-    pub cached_tokens: u64,
+    pub prefix_hit_tokens: u64,
     pub preemptions: u64,
 }
 
@@ -166,7 +166,7 @@ impl<T> TokenScheduler<T> {
         }
         if !mem::replace(&mut sequence.begun, true) {
             self.counts.prompt_tokens += sequence.tokens.len() as u64;
-            self.counts.cached_tokens += positions.start as u64;
+            self.counts.prefix_hit_tokens += positions.start as u64;
             self.set_deadline(*key, None);
         }
     }

@@ -156,7 +156,7 @@ impl Simulation {
 
 #[test]
 fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
-    let (mut cached_tokens, mut preemptions) = (0, 0);
+    let (mut prefix_hit_tokens, mut preemptions) = (0, 0);
     for seed in 0..400 {
         let run = || {
             let mut simulation = Simulation::new(seed);
@@ -168,8 +168,11 @@ fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
             simulation.scheduler.take_counts()
         };
         let counts = std::panic::catch_unwind(run).unwrap_or_else(|_| panic!("seed {seed} failed"));
-        cached_tokens += counts.cached_tokens;
+        prefix_hit_tokens += counts.prefix_hit_tokens;
         preemptions += counts.preemptions;
     }
-    assert!(cached_tokens > 1000 && preemptions > 1000, "{cached_tokens} hits, {preemptions} preemptions");
+    assert!(
+        prefix_hit_tokens > 1000 && preemptions > 1000,
+        "{prefix_hit_tokens} hits, {preemptions} preemptions"
+    );
 }

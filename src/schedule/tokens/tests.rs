@@ -41,7 +41,10 @@ fn prompts_that_arrive_together_share_their_prefix() {
     let [first, second] = [0..8, 0..10].map(|prompt| submit(&mut scheduler, prompt, 0));
     assert_eq!(step(&mut scheduler), [(first, 0..8)]);
     assert_eq!(step(&mut scheduler), [(first, 8..9), (second, 8..10)]);
-    assert_eq!(scheduler.take_counts(), TokenCounts { prompt_tokens: 18, cached_tokens: 8, preemptions: 0 });
+    assert_eq!(
+        scheduler.take_counts(),
+        TokenCounts { prompt_tokens: 18, prefix_hit_tokens: 8, preemptions: 0 }
+    );
 }
 
 #[test]

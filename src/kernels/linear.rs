@@ -75,6 +75,7 @@ impl<'a> Linear<'a> {
             for at in (0..depth / LANES).map(|vector| vector * LANES) {
                 // SAFETY: a row has `depth` values, which is a whole number of vectors.
                 let values: [_; ROWS] = array(|r| unsafe { _mm256_loadu_ps(rows[r].add(at)) });
+                #[expect(clippy::needless_range_loop, reason = "it is the inner index of `sums`")]
                 for o in 0..TILE_OUTPUTS {
                     // SAFETY: so has each of the tile's outputs.
                     let weights = unsafe { _mm256_loadu_ps(weights.add(o * depth + at)) };

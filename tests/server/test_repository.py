@@ -149,7 +149,7 @@ def test_rollout_from_before_an_unload_still_counts_as_active(server, client, wi
     def active():
         return server.metric("stepserve_sequences_active", model="returning")
 
-    write_model(folder / "returning", Adder(1))
+    write_model(folder / "returning", Adder(0))
     client.load_model("returning")
     stream = wire.stream(request("returning", steps=10_000_000))
     stream.read()

@@ -102,7 +102,8 @@ def test_partial_batch_runs_once_max_wait_has_passed(client):
 
 def test_timeout_fires_behind_a_long_step_and_the_request_never_runs(server, client, wire, gate):
     def unavailable():
-        return server.metric("stepserve_requests_total", model="gate", outcome="unavailable")
+        samples = server.samples("stepserve_requests_total")
+        return sum(count for labels, count in samples if labels["outcome"] == "unavailable")
 
     ticket, before = gate.ticket(), unavailable()
     with gate.worker_busy(wire):

@@ -6,7 +6,7 @@ mod language;
 mod model;
 mod watch;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -50,8 +50,11 @@ pub struct Registry {
     entries: RwLock<BTreeMap<String, Entry>>,
     phase: RwLock<Phase>,
     /// One load or unload at a time: each competes with the worker for the device.
-    changing: Mutex<()>,
+    changing: Mutex<AwaitingRoom>,
 }
+
+/// The models whose last change was a load that may find room later.
+type AwaitingRoom = BTreeSet<String>;
 
 impl Registry {
     /// Finds the models, but loads none.
@@ -68,7 +71,7 @@ impl Registry {
             started: Instant::now(),
             entries: RwLock::new(entries),
             phase: RwLock::new(Phase::Loading),
-            changing: Mutex::new(()),
+            changing: Mutex::default(),
             worker,
             intake,
             site,
@@ -128,10 +131,11 @@ impl Registry {
 
     /// Accepted requests still finish. Idle sequences are lost.
     pub fn unload(&self, name: &str) -> Result<()> {
-        let _changing = self.changing.lock();
+        let mut awaiting_room = self.changing.lock();
         if !self.entries.read().contains_key(name) {
             return self.model(name).map(drop);
         }
+        awaiting_room.remove(name);
         self.replace(name, Entry::Unavailable("it was unloaded".into()));
         tracing::info!(model = name, "unloaded");
         Ok(())
@@ -144,7 +148,16 @@ impl Registry {
     }
 
     fn load_from(&self, name: &str, source: &Source) -> Result<()> {
-        let _changing = self.changing.lock();
+        self.swap_in(name, source, &mut self.changing.lock())
+    }
+
+    /// `None` if the model has been loaded or unloaded since it found no room.
+    fn load_again(&self, name: &str, source: &Source) -> Option<Result<()>> {
+        let mut awaiting_room = self.changing.lock();
+        awaiting_room.contains(name).then(|| self.swap_in(name, source, &mut awaiting_room))
+    }
+
+    fn swap_in(&self, name: &str, source: &Source, awaiting_room: &mut AwaitingRoom) -> Result<()> {
         let _loading = self.worker.loading();
         let serving = self.model(name).ok();
         if serving.is_none() {
@@ -152,6 +165,10 @@ impl Registry {
         }
         let versions = self.load_versions(name, source, serving.as_deref());
         self.metrics.loaded(name, versions.as_ref().err());
+        match versions {
+            Err(Error::Unavailable(_)) => awaiting_room.insert(name.to_owned()),
+            _ => awaiting_room.remove(name),
+        };
         let versions = versions.inspect_err(|error| {
             if serving.is_none() {
                 self.replace(name, Entry::Unavailable(error.to_string()));

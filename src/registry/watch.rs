@@ -12,8 +12,10 @@ use crate::api::{Error, Result};
 
 /// A model, a version, and folders of its own. The bound also ends a loop of links.
 const DEPTH: usize = 4;
-/// A load that found no room is tried again this many looks later. Each try takes memory from running steps.
-const RETRY_LOOKS: u64 = 30;
+/// A load that found no room is tried again this many looks later. Each try takes memory from running steps,
+/// and the model may never fit, so the wait doubles.
+const FIRST_WAIT_LOOKS: u64 = 30;
+const LONGEST_WAIT_LOOKS: u64 = 960;
 
 /// Each file's path, identity, size and time of last change.
 type Stamp = Vec<(PathBuf, [u64; 3], [i64; 2])>;
@@ -25,8 +27,13 @@ pub struct Watcher {
     last_seen: BTreeMap<String, Stamp>,
     last_error: Option<Error>,
     looks: u64,
-    /// The models that found no room, and the look at which each is tried again.
-    retries: BTreeMap<String, u64>,
+    retries: BTreeMap<String, Retry>,
+}
+
+#[derive(Clone, Copy)]
+struct Retry {
+    at_look: u64,
+    wait_looks: u64,
 }
 
 impl Watcher {
@@ -55,11 +62,18 @@ impl Watcher {
         let names: BTreeSet<_> = seen.keys().chain(self.settled.keys()).cloned().collect();
         for name in names {
             let stamp = seen.get(&name);
-            let due = self.retries.get(&name).is_some_and(|&look| look <= self.looks);
-            if (stamp == self.settled.get(&name) && !due) || stamp != self.last_seen.get(&name) {
+            let changed = stamp != self.settled.get(&name);
+            let due =
+                self.retries.get(&name).copied().filter(|retry| !changed && retry.at_look <= self.looks);
+            if !(changed || due.is_some()) || stamp != self.last_seen.get(&name) {
                 continue;
             }
+            self.retries.remove(&name);
             let outcome = match stamp {
+                Some(_) if !changed => match registry.load_again(&name, &sources[&name]) {
+                    Some(outcome) => outcome,
+                    None => continue,
+                },
                 Some(stamp) => {
                     self.settled.insert(name.clone(), stamp.clone());
                     registry.load_from(&name, &sources[&name])
@@ -69,10 +83,11 @@ impl Watcher {
                     registry.unload(&name)
                 }
             };
-            match outcome {
-                Err(Error::Unavailable(_)) => self.retries.insert(name.clone(), self.looks + RETRY_LOOKS),
-                _ => self.retries.remove(&name),
-            };
+            if matches!(outcome, Err(Error::Unavailable(_))) {
+                let wait_looks =
+                    due.map_or(FIRST_WAIT_LOOKS, |last| LONGEST_WAIT_LOOKS.min(2 * last.wait_looks));
+                self.retries.insert(name.clone(), Retry { at_look: self.looks + wait_looks, wait_looks });
+            }
             match outcome {
                 Ok(()) => tracing::info!(model = name, "followed a change"),
                 Err(error) => tracing::error!(model = name, %error, "a changed model did not load"),

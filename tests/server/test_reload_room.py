@@ -101,3 +101,17 @@ def test_request_that_lacks_memory_only_during_a_load_may_be_sent_again(tmp_path
         load.result()
         wait_until(lambda: server.active_bytes() < 20 << 20, "the first copy to go")
         assert infer(client, "hoard", steps=2)["first"].tolist() == [[0, 1]]
+
+
+def test_watcher_does_not_bring_back_a_model_that_was_unloaded_after_finding_no_room(root):
+    with Server(root, args=[*ARGS, "--watch", "--watch-interval", "1ms"]) as server:
+        client = server.client()
+        hold_memory(client)
+        (root / "heavy/model.toml").touch()
+        server.wait_for_log("a changed model did not load")
+        client.unload_model("heavy")
+        # Each takes two looks, so together they outlast the wait before a retry.
+        for count in range(2, 70):
+            (root / "hoard/model.toml").touch()
+            wait_until(lambda count=count: server.metric("stepserve_loads_total", model="hoard") >= count, "a reload")
+        assert not client.is_model_ready("heavy")

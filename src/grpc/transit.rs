@@ -126,7 +126,7 @@ impl Arriving {
             if let Some((_, retry)) = &mut self.waiting {
                 ready!(retry.poll_tick(context));
             }
-            if let Ok(permit) = self.transit.arriving.admit(self.framing.size) {
+            if let Some(permit) = self.transit.arriving.take(self.framing.size) {
                 self.waiting = None;
                 return Poll::Ready(Ok(self.transit.lend(permit, &self.ticket)));
             }

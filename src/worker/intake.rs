@@ -52,6 +52,11 @@ impl Intake {
         Ok(permit)
     }
 
+    /// Needs only `bytes` free.
+    pub fn take(self: &Arc<Self>, bytes: usize) -> Option<Permit> {
+        Some(self.empty_permit()).filter(|permit| permit.grow_to(bytes).is_ok())
+    }
+
     /// For memory that is in use already, whatever the limit says.
     pub fn count(self: &Arc<Self>, bytes: usize) -> Permit {
         let permit = self.empty_permit();

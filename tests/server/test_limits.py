@@ -128,10 +128,10 @@ def test_cancelling_a_burst_of_new_calls_does_not_cost_the_connection(server):
 
 
 @contextlib.contextmanager
-def stalled_sender(server):
+def stalled_sender(server, size=7 * MIB):
     """On a stream, which waits for room rather than be refused."""
     with Peer(server) as peer:
-        peer.send(http2.call(1, "ModelStreamInfer"), http2.announce(1, 7 * MIB))
+        peer.send(http2.call(1, "ModelStreamInfer"), http2.announce(1, size))
         yield peer
 
 
@@ -145,13 +145,13 @@ def refusal_on_arrival(wire):
     return wait_until(attempt, "a refusal")
 
 
-def test_half_sent_message_holds_room_against_large_messages_and_not_small_ones(cramped):
+def test_half_sent_message_holds_room_only_against_messages_that_do_not_fit_beside_it(cramped):
     with Wire(cramped) as wire:
         with stalled_sender(cramped):
             with fails("UNAVAILABLE", "--max-queue", "--max-message"):
                 refusal_on_arrival(wire).result()
             wait_for_empty_queue(cramped)
-            assert wire.infer(sized(60_000))["y"] == 60_000
+            assert wire.infer(sized(500_000))["y"] == 500_000
             patient = wire.stream(sized(1, id="small"), sized(2 * MIB, id="large"))
             assert patient.read().id == "small"
         assert [(answer.id, answer["y"]) for answer in patient.finish()] == [("large", 2 * MIB)]
@@ -159,8 +159,10 @@ def test_half_sent_message_holds_room_against_large_messages_and_not_small_ones(
 
 def test_only_eight_streams_of_a_connection_wait_for_room(cramped):
     with Wire(cramped) as wire:
-        with stalled_sender(cramped):
+        with stalled_sender(cramped, 8 * MIB - 10_000):
             refusal_on_arrival(wire)
+            wait_for_empty_queue(cramped)
+            assert wire.infer(sized(60_000))["y"] == 60_000
             wait_for_empty_queue(cramped)
             streams = [wire.stream(sized(100_000)) for _ in range(9)]
             (refused,) = wait_until(lambda: [each for each in streams if each.call.done()], "a refusal")

@@ -18,7 +18,7 @@ BATCH = 32
 
 @functools.cache
 def folder() -> Path:
-    """Holds `model.toml`, `model.pt2` and `reference.npz`, and in `echo/` a model that only returns its inputs.
+    """Holds `model.toml`, `model.pt2` and `reference.npz`, and a model that does nothing in `echo/`.
 
     Another process exports it, so that this one runs without PyTorch and its threads.
     """

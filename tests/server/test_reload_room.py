@@ -88,7 +88,7 @@ def test_watcher_tries_again_after_finding_no_room(root):
 
 def test_request_that_lacks_memory_only_during_a_load_may_be_sent_again(tmp_path, gate):
     module = Gated(gate.folder)
-    module.register_buffer("weights", torch.zeros((15 << 20) - 4096, dtype=torch.uint8))
+    module.register_buffer("weights", torch.zeros((14 << 20) - 4096, dtype=torch.uint8))
     gate.write_model(tmp_path / "heavy", module)
     write_model(tmp_path / "hoard", Hoard())
     with Server(tmp_path, args=ARGS) as server, ThreadPoolExecutor() as pool:

@@ -210,10 +210,10 @@ impl ProgramExecutor {
         let own_bytes: usize =
             task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
         let limit = show_size(task.version().site.device.memory().limit_bytes);
-        let holder = if Row::live_bytes().saturating_sub(own_bytes) > shortfall_bytes {
-            "other sequences hold"
-        } else if context.is_beside_a_load() {
+        let holder = if context.is_beside_a_load() {
             "a model that is loading holds"
+        } else if Row::live_bytes().saturating_sub(own_bytes) > shortfall_bytes {
+            "other sequences hold"
         } else {
             return Error::TooLarge(format!(
                 "out of memory: a step of one row does not fit the {limit} of --memory"

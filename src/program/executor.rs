@@ -1,7 +1,7 @@
 //! Runs every version of one step model on the worker: the scheduler's decisions, carried out.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::step::{self, Failure};
 use super::task::{Job, Sequence, Task};
@@ -13,11 +13,18 @@ use crate::telemetry::{ModelMetrics, Share, Timing};
 use crate::torch::Row;
 use crate::worker::{Context, Executor, Fatal, Outlook};
 
+/// A load's warm-up may take all the memory for a moment, so a row that does not fit beside it is tried again.
+/// Not for long: it holds up its model, and may never fit.
+const LOAD_PATIENCE: Duration = Duration::from_secs(1);
+const LOAD_PAUSE: Duration = Duration::from_millis(10);
+
 pub struct ProgramExecutor {
     name: String,
     scheduler: Scheduler<Task, Sequence>,
     metrics: Arc<ModelMetrics>,
     sequences_active: Share,
+    /// Since when one row has not fitted beside a load, and when to try it again.
+    shortage: Option<(Instant, Instant)>,
 }
 
 impl Executor for ProgramExecutor {
@@ -64,8 +71,9 @@ impl Executor for ProgramExecutor {
         }
         self.publish();
         let scheduler = &self.scheduler;
+        let not_before = self.shortage.map_or(context.now, |(_, retry_at)| retry_at);
         Outlook {
-            next_step: scheduler.next_batch(context.now),
+            next_step: scheduler.next_batch(context.now).map(|due| due.max(not_before)),
             next_deadline: scheduler.next_deadline(),
             empty: scheduler.is_empty(),
         }
@@ -92,8 +100,9 @@ impl Executor for ProgramExecutor {
         for (part, (rollout, _)) in batch.parts.iter().zip(members) {
             self.task(part.key).rollout = Some(rollout);
         }
+        let short_since = self.shortage.take().map_or(context.now, |(since, _)| since);
         if let Err(failure) = outcome {
-            return self.recover(batch, failure, context);
+            return self.recover(batch, failure, short_since, context);
         }
 
         if stage == Stage::Step {
@@ -127,7 +136,7 @@ impl Executor for ProgramExecutor {
 impl ProgramExecutor {
     pub fn new(name: String, metrics: Arc<ModelMetrics>) -> Self {
         let sequences_active = Share::of(metrics.sequences_active.clone());
-        Self { name, scheduler: Scheduler::new(), metrics, sequences_active }
+        Self { name, scheduler: Scheduler::new(), metrics, sequences_active, shortage: None }
     }
 
     fn task(&mut self, key: RequestKey) -> &mut Task {
@@ -175,7 +184,13 @@ impl ProgramExecutor {
     }
 
     /// Nothing was committed, so smaller batches can start from the same state.
-    fn recover(&mut self, batch: Batch, failure: Failure, context: &mut Context) -> Result<(), Fatal> {
+    fn recover(
+        &mut self,
+        batch: Batch,
+        failure: Failure,
+        short_since: Instant,
+        context: &mut Context,
+    ) -> Result<(), Fatal> {
         let key = batch.parts[0].key;
         if matches!(failure, Failure::OutOfMemory { .. }) {
             self.metrics.out_of_memory.inc();
@@ -191,6 +206,13 @@ impl ProgramExecutor {
             }
             _ if batch.rows() > 1 => {
                 self.scheduler.bisect(batch);
+                return Ok(());
+            }
+            Failure::OutOfMemory { .. }
+                if context.is_beside_a_load() && context.now - short_since < LOAD_PATIENCE =>
+            {
+                self.shortage = Some((short_since, context.now + LOAD_PAUSE));
+                self.scheduler.retry(batch);
                 return Ok(());
             }
             Failure::OutOfMemory { shortfall_bytes } => self.out_of_memory(key, shortfall_bytes, context),

@@ -1,5 +1,6 @@
 """A load that lacks memory says whether waiting can help, and is counted."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,10 +8,11 @@ import torch
 from harness import Server, wait_until
 from torch import nn
 
-from server.calls import Sequence, assert_same, fails, infer, normal
+from server.calls import Answer, Sequence, assert_same, fails, infer, normal
 from server.folders import write_model
 from server.gate import Gated
 from server.programs import Echo
+from server.wire import Wire, request
 
 ARGS = ["--device", "cpu", "--memory", "32MiB", "--admin"]
 
@@ -86,21 +88,49 @@ def test_watcher_tries_again_after_finding_no_room(root):
         assert loads(server)["ok"] == 2
 
 
-def test_request_that_lacks_memory_only_during_a_load_may_be_sent_again(tmp_path, gate):
+@pytest.fixture
+def gated(tmp_path, gate):
+    """Two copies of `heavy` leave no room for a step of `hoard`."""
     module = Gated(gate.folder)
     module.register_buffer("weights", torch.zeros((14 << 20) - 4096, dtype=torch.uint8))
     gate.write_model(tmp_path / "heavy", module)
     write_model(tmp_path / "hoard", Hoard())
-    with Server(tmp_path, args=ARGS) as server, ThreadPoolExecutor() as pool:
-        client, warm_ups = server.client(), len(gate.journal())
+    with Server(tmp_path, args=ARGS) as server:
+        yield server
+
+
+@contextlib.contextmanager
+def reload_held_in_its_warm_up(server, gate):
+    warm_ups = len(gate.journal())
+    with ThreadPoolExecutor() as pool:
         with gate.held(0):
-            load = pool.submit(client.load_model, "heavy")
+            load = pool.submit(server.client().load_model, "heavy")
             wait_until(lambda: len(gate.journal()) > warm_ups, "the second copy's warm-up")
-            with fails("UNAVAILABLE", "loading", "--memory"):
-                infer(client, "hoard", steps=2)
+            yield
         load.result()
-        wait_until(lambda: server.active_bytes() < 20 << 20, "the first copy to go")
-        assert infer(client, "hoard", steps=2)["first"].tolist() == [[0, 1]]
+    wait_until(lambda: server.active_bytes() < 24 << 20, "the first copy to go")
+
+
+def test_request_that_lacks_memory_throughout_a_long_load_may_be_sent_again(gated, gate):
+    with reload_held_in_its_warm_up(gated, gate), fails("UNAVAILABLE", "loading", "--memory"):
+        infer(gated.client(), "hoard", steps=2)
+    assert infer(gated.client(), "hoard", steps=2)["first"].tolist() == [[0, 1]]
+
+
+def test_request_waits_out_a_brief_load_that_holds_its_memory(gated, gate):
+    def misses():
+        return gated.metric("stepserve_out_of_memory_total", model="hoard")
+
+    def attempt():
+        """On a slow machine the load may outlast the server's patience."""
+        before = misses()
+        with reload_held_in_its_warm_up(gated, gate):
+            call = wire.begin(request("hoard", steps=2))
+            wait_until(lambda: misses() > before, "a step to lack memory")
+        return call.exception() is None and Answer(call.result())
+
+    with Wire(gated) as wire:
+        assert wait_until(attempt, "a request to outlast a load")["first"].tolist() == [[0, 1]]
 
 
 def test_watcher_does_not_bring_back_a_model_that_was_unloaded_after_finding_no_room(root):

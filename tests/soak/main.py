@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 import contextlib
+import math
 import os
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -28,7 +30,9 @@ from soak.watch import Watch
 
 FULL_MINUTES = 30
 CLIENTS = (8, 24, 48)
-# Above 2, so that it is still twice the peak if the second look finds a slightly higher one.
+SPELL_SECONDS = 120
+TRIAL_SECONDS = 8
+# Above 2, so that it is still twice the peak if the machine speeds up.
 OVERLOAD = 2.3
 FLAGS = [
     # One core steps, which leaves another for the front end and the clients.
@@ -49,25 +53,31 @@ def say(text):
 
 
 async def overload(load, watch, figures):
-    """Finds the peak, overloads the server, and looks for the peak again in case the machine has sped up."""
+    """The machine's speed drifts, so the peak is measured before, between and after spells of overload."""
     seconds = figures.minutes * 60
-    trial_seconds = max(4, seconds / 60)
+    spells = math.ceil(seconds / SPELL_SECONDS)
 
     async def trial(clients):
-        rate = await load.closed(clients, trial_seconds)
+        rate = await load.closed(clients, TRIAL_SECONDS)
         say(f"{clients} clients: {rate:.1f} cases a second")
-        return rate, clients
+        return rate
 
-    peak, best_clients = max([await trial(clients) for clients in CLIENTS])
-    say(f"overload for {figures.minutes:g} minutes")
+    tried = [(clients, await trial(clients)) for clients in CLIENTS * 2]
+    best = max(CLIENTS, key=lambda best: sum(rate for clients, rate in tried if clients == best))
+    peaks, rates = [await trial(best)], []
     began, cpu_seconds = time.monotonic(), time.process_time()
-    figures.offered, figures.served = await load.open(OVERLOAD * peak, seconds)
-    figures.generator_cores = (time.process_time() - cpu_seconds) / (time.monotonic() - began)
+    for spell in range(spells):
+        rates.append(await load.open(OVERLOAD * max(peaks[-3:]), seconds / spells))
+        say(f"spell {spell + 1} of {spells}: {rates[-1][0]:.1f} offered, {rates[-1][1]:.1f} served")
+        peaks.append(await trial(best))
+    elapsed = time.monotonic() - began
+    figures.peak = statistics.mean(peaks)
+    figures.offered, figures.served = map(statistics.mean, zip(*rates, strict=True))
+    figures.generator_cores = (time.process_time() - cpu_seconds) / elapsed
     figures.middle_resident_bytes, figures.last_resident_bytes = (
-        watch.mean_resident_bytes(began + seconds * third / 3, began + seconds * (third + 1) / 3)
+        watch.mean_resident_bytes(began + elapsed * third / 3, began + elapsed * (third + 1) / 3)
         for third in (1, 2)
     )
-    figures.peak = max(peak, (await trial(best_clients))[0])
 
 
 async def soak(server, watch, books, figures, seed):

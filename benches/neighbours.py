@@ -11,10 +11,10 @@ from rig import BINARY, CORES, gru
 from rig.process import launch
 from rig.server import HOST, Server, free_ports, serve
 
-SPIN_COUNTS = sys.argv[1:] or ["0", "1000", "10000", "300000"]
+SPIN_COUNTS = sys.argv[1:] or ["0", "1000", "3000", "10000", "300000"]
 NEIGHBOURS = sorted({0, 1, CORES})
-ROUNDS = 5
-SECONDS = 0.6
+ROUNDS = 31
+SECONDS = 0.2
 STEPS = 100
 
 

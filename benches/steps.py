@@ -89,17 +89,18 @@ class Benchmark:
         self.samples.add("memory", name, server.child.resident_bytes() / 2**20)
 
     def rollouts(self, turn: int) -> None:
+        """In short runs, since a shared machine's speed changes within seconds."""
         with self.start(OURS) as server:
             step_load.check_rollouts(server)
-            seconds = self.seconds / 2
-            steps = max(2000, round(500 * seconds / step_load.rollout_seconds(server, gru.BATCH, 500)))
+            seconds = self.seconds / 6
+            steps = max(1000, round(500 * seconds / step_load.rollout_seconds(server, gru.BATCH, 500)))
             loops: list[tuple[str, Callable[[], float]]] = [
                 (OURS, lambda: gru.BATCH * steps / step_load.rollout_seconds(server, gru.BATCH, steps))
             ]
             for threads in bare_loop.promising_threads():
                 name = f"The bare loop, {threads} thread{'s' * (threads > 1)}"
                 loops.append((name, partial(bare_loop.steps_per_second, threads, seconds)))
-            for name, steps_per_second in in_turn(loops, turn):
+            for name, steps_per_second in in_turn(loops, turn) * 4:
                 self.samples.add("rollouts", name, steps_per_second())
 
     def idle(self, turn: int) -> None:
@@ -208,7 +209,7 @@ def main() -> int:
     parser.add_argument(
         "--rows", nargs="+", choices=ROWS, default=ROWS, help="what to measure (default: all)"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
     parser.add_argument("--seconds", type=float, default=3, help="of each measurement (default: %(default)s)")
     parser.add_argument("--no-triton", action="store_true", help="leave Triton out")
     parser.add_argument("--load-flags", default=LOAD_FLAGS, help="for perf_analyzer (default: '%(default)s')")

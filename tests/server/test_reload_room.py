@@ -142,7 +142,7 @@ def test_watcher_does_not_bring_back_a_model_that_was_unloaded_after_finding_no_
         client.unload_model("heavy")
         # Each takes two looks, so together they outlast the wait before a retry.
         for count in range(2, 70):
-            (root / "hoard/model.toml").touch()
+            (root / f"hoard/note-{count}").touch()
             wait_until(
                 lambda count=count: server.metric("stepserve_loads_total", model="hoard") >= count, "a reload"
             )

@@ -12,7 +12,7 @@ from server.artifacts import package
 from server.calls import Sequence, assert_same, f32, fails, infer
 from server.compilable import Gru
 from server.folders import save_script, write_manifest, write_model
-from server.gauges import MIB, steady, wait_for_baseline, wait_for_value
+from server.gauges import MIB, steady, wait_for_baseline, wait_for_sequences, wait_for_value
 from server.wire import request
 
 WEIGHT_BYTES = 4 * MIB
@@ -146,9 +146,6 @@ def test_unload_frees_the_model_and_load_brings_it_back(server, client, wire, fo
 
 
 def test_rollout_from_before_an_unload_still_counts_as_active(server, client, wire, folder):
-    def active():
-        return server.metric("stepserve_sequences_active", model="returning")
-
     write_model(folder / "returning", Adder(0))
     client.load_model("returning")
     stream = wire.stream(request("returning", steps=10_000_000))
@@ -156,9 +153,9 @@ def test_rollout_from_before_an_unload_still_counts_as_active(server, client, wi
     client.unload_model("returning")
     client.load_model("returning")
     infer(client, "returning")
-    assert active() == 1
+    assert server.metric("stepserve_sequences_active", model="returning") == 1
     stream.cancel()
-    wait_for_value(active, 0, "active sequences")
+    wait_for_sequences(server, "returning", 0)
 
 
 def test_kserves_requests_name_the_model_in_field_one_and_get_its_response_fields(client, wire, folder):

@@ -4,13 +4,14 @@
 //! arithmetic. Linear layers with few rows go to [`Linear`] instead, and all else to libtorch's own BLAS.
 
 use std::arch::x86_64::__cpuid;
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::mem::transmute;
 use std::slice;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::linear::Linear;
+use super::openmp::{self, find};
 use super::rows::{Rows, RowsMut};
 use super::simd::Avx2;
 
@@ -28,12 +29,6 @@ type Floats = *const f32;
 type Sgemm =
     unsafe extern "C" fn(&u8, &u8, Int, Int, Int, &f32, Floats, Int, Floats, Int, &f32, *mut f32, Int);
 
-/// The function that a library of libtorch's has under this name.
-fn find(name: &CStr) -> *mut c_void {
-    // SAFETY: `name` is a C string.
-    unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
-}
-
 static THEIRS: LazyLock<Sgemm> = LazyLock::new(|| {
     // SAFETY: this is the function's type in every BLAS, and null is `None`.
     unsafe { transmute::<*mut c_void, Option<Sgemm>>(find(c"sgemm_")) }.expect("libtorch has a BLAS")
@@ -42,47 +37,6 @@ static THEIRS: LazyLock<Sgemm> = LazyLock::new(|| {
 /// Intel's CPUs get MKL's kernels that do not pack.
 static AMD: LazyLock<Option<Avx2>> =
     LazyLock::new(|| Avx2::detect().filter(|_| __cpuid(0).ebx.to_le_bytes() == *b"Auth"));
-
-/// libtorch's own threads, which the worker has already given their number.
-struct OpenMp {
-    parallel: unsafe extern "C" fn(unsafe extern "C" fn(&Linear<'_>), &Linear<'_>, u32, u32),
-    most_threads: extern "C" fn() -> u32,
-    threads: extern "C" fn() -> u32,
-    thread: extern "C" fn() -> u32,
-}
-
-static OPENMP: LazyLock<Option<OpenMp>> = LazyLock::new(|| {
-    let count = |name| {
-        // SAFETY: each of these takes nothing and returns an int, and null is `None`.
-        unsafe { transmute::<*mut c_void, Option<extern "C" fn() -> u32>>(find(name)) }
-    };
-    Some(OpenMp {
-        // SAFETY: it takes a function, a pointer to pass it, a count of threads and flags.
-        parallel: unsafe { transmute::<*mut c_void, Option<_>>(find(c"GOMP_parallel")) }?,
-        most_threads: count(c"omp_get_max_threads")?,
-        threads: count(c"omp_get_num_threads")?,
-        thread: count(c"omp_get_thread_num")?,
-    })
-});
-
-impl OpenMp {
-    fn run(&self, linear: Linear<'_>, products: usize) {
-        unsafe extern "C" fn part(linear: &Linear<'_>) {
-            let openmp = OPENMP.as_ref().expect("it started this thread");
-            // SAFETY: each thread of a team has its own number.
-            unsafe { linear.run((openmp.thread)() as usize, (openmp.threads)() as usize) }
-        }
-        // All of them or one, since OpenMP ends the threads that a team does not use.
-        let threads = (self.most_threads)();
-        if threads > 1 && products >= LEAST_SHARED_PRODUCTS {
-            // SAFETY: `Linear` is `Sync`, and the call returns only when every thread has.
-            unsafe { (self.parallel)(part, &linear, threads, 0) }
-        } else {
-            // SAFETY: nobody else has `linear`.
-            unsafe { linear.run(0, 1) }
-        }
-    }
-}
 
 /// `c = alpha * op(a) · op(b) + beta * c`, by columns. So for a linear layer, `a` is the weights.
 ///
@@ -114,7 +68,8 @@ unsafe extern "C" fn sgemm_(
         && is_worthwhile
         && Linear::fits(outputs, depth)
         && WANTED.load(Ordering::Relaxed)
-        && let (Some(avx2), Some(openmp)) = (*AMD, &*OPENMP)
+        && let Some(avx2) = *AMD
+        && openmp::is_present()
     {
         // SAFETY: the caller's promise, and the matrices have no gaps.
         let (weights, input, out) = unsafe {
@@ -123,7 +78,9 @@ unsafe extern "C" fn sgemm_(
             (weights, input, slice::from_raw_parts_mut(c, rows * outputs))
         };
         let linear = Linear::new(avx2, Rows::new(input, depth), weights, *beta, RowsMut::new(out, outputs));
-        return openmp.run(linear, rows * outputs * depth);
+        let is_large = rows * outputs * depth >= LEAST_SHARED_PRODUCTS;
+        // SAFETY: each call has its own `part`.
+        return openmp::share(is_large, |part, parts| unsafe { linear.run(part, parts) });
     }
     // SAFETY: the caller's promise.
     unsafe { THEIRS(op_a, op_b, &m, &n, &k, alpha, a, &a_stride, b, &b_stride, beta, c, &c_stride) }

@@ -1,4 +1,5 @@
-//! CPU vector kernels over slices, for language models and small batches of step programs. See `docs/kernels.md`.
+//! CPU vector kernels over slices, for language models, noise and small batches of step programs.
+//! See `docs/kernels.md`.
 //!
 //! Every output is computed in one fixed order of operations, so its bits depend neither on the other rows
 //! of a call nor on the thread count or instruction set.
@@ -18,6 +19,8 @@ pub mod logits;
 mod math;
 mod matrix;
 mod memory;
+mod noise;
+mod openmp;
 mod pool;
 mod product;
 mod rows;
@@ -30,6 +33,7 @@ pub use cache::{CacheShape, KvCache, PAGE_TOKENS, Slot};
 pub use element::Dtype;
 pub use matrix::Matrix;
 pub use memory::{Arena, Buffer};
+pub use noise::{Distribution, fill_noise};
 pub use product::Finish;
 pub use rows::{Rows, RowsMut};
 pub use rowwise::Norm;

@@ -7,7 +7,13 @@ use std::{env, fs};
 use prost::Message;
 
 const RECORDING: &str = "stepserve/v1/recording.proto";
-const SHIM: [&str; 3] = ["src/torch/shim.cpp", "src/torch/environment.cpp", "src/torch/memcheck.cpp"];
+const SHIM: [&str; 5] = [
+    "src/torch/shim.cpp",
+    "src/torch/aliasing.cpp",
+    "src/torch/gpu.cpp",
+    "src/torch/environment.cpp",
+    "src/torch/memcheck.cpp",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()?;
@@ -46,7 +52,7 @@ fn compile_protos() -> Result<(), Box<dyn Error>> {
 }
 
 fn compile_shim(libraries: &Path) {
-    for source in SHIM {
+    for source in SHIM.into_iter().chain(["src/torch/shim.h"]) {
         println!("cargo:rerun-if-changed={source}");
     }
     println!("cargo:rerun-if-env-changed=LIBTORCH_INCLUDE");

@@ -7,6 +7,8 @@
 
 #[path = "../src/api/mod.rs"]
 mod api;
+#[path = "../src/memory/mod.rs"]
+mod memory;
 #[path = "../src/torch/mod.rs"]
 mod torch;
 
@@ -25,7 +27,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [program, threads, seconds] = &arguments[..] else {
         return Err("usage: PROGRAM_FILE THREADS SECONDS".into());
     };
-    let device = torch::prepare(DeviceChoice::Cpu, threads.parse()?, None, usize::MAX)?;
+    let device = torch::prepare(DeviceChoice::Cpu, threads.parse()?, None, usize::MAX)?.cpu;
     device.attach().map_err(|fault| fault.to_string())?;
     let program = Program::load(program.as_ref(), device)?;
 
@@ -34,7 +36,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let mut state = vec![Tensor::f_randn([ROWS, 64], options)?, Tensor::f_zeros([ROWS, 256], options)?];
         let (began, mut batches) = (Instant::now(), 0);
         while began.elapsed() < duration {
-            state = program.run(Mode::Inference, state).map_err(|fault| fault.to_string())?;
+            let outputs = program.run(Mode::Inference, state).map_err(|fault| fault.to_string())?;
+            state = outputs.into_iter().map(|output| output.tensor).collect();
             batches += 1;
         }
         Ok(f64::from(batches) / began.elapsed().as_secs_f64())

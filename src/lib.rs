@@ -14,6 +14,7 @@ pub mod fuzzing;
 mod grpc;
 mod kernels;
 mod llm;
+mod memory;
 mod program;
 mod recording;
 mod registry;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 /// A module may import only from earlier lines.
 const LAYERS: &[&[&str]] = &[
     &["api"],
+    &["memory"],
     &["schedule"],
     &["torch"],
     &["kernels"],

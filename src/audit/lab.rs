@@ -9,7 +9,7 @@ use super::samples::Samples;
 use crate::api::Error;
 use crate::api::units::show_size;
 use crate::program::{Course, Failure, Named, Returned, Setback, Trial, Version};
-use crate::torch::{Device, Fault, Row};
+use crate::torch::{Device, Fault};
 
 /// Enough for a fault to pass through the state, and too few for rounding to grow.
 pub const TRACED_STEPS: u64 = 3;
@@ -136,7 +136,8 @@ impl<'a> Lab<'a> {
                 let began = Instant::now();
                 if self.advance(&mut trial)?.is_some() {
                     times.push(began.elapsed());
-                    kept_bytes.push(self.device().memory().active_bytes.saturating_sub(Row::live_bytes()));
+                    kept_bytes
+                        .push(self.device().memory().active_bytes.saturating_sub(self.version.state_bytes()));
                 }
             }
         }

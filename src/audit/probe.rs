@@ -37,7 +37,7 @@ impl Probe {
             torch::exit(1)
         });
         let done = device.and_then(|device| {
-            let site = Site { device, max_message_bytes: usize::MAX };
+            let site = Site { device, max_message_bytes: usize::MAX, cuda_graphs: false };
             self.journal.doing("loading", true);
             let began = Instant::now();
             let mut version = subject.open(site)?;

@@ -55,6 +55,6 @@ impl Subject {
     }
 
     pub(super) fn open(&self, site: Site) -> Result<Version> {
-        Version::open(self.number, &self.manifest, &self.folder, site)
+        Version::open(&self.name, self.number, &self.manifest, &self.folder, site)
     }
 }

@@ -60,9 +60,11 @@ impl Check {
                 let host = Host::detect();
                 let threads = self.threads.map_or(host.cpus, usize::from);
                 let device = torch::prepare(self.device, threads, self.memory, host.tensor_share());
-                probe.run(&subject, device.map_err(Error::Invalid), &|taken| {
-                    input::read_all(&self.inputs, taken)
-                });
+                probe.run(
+                    &subject,
+                    device.map(torch::Devices::preferred).map_err(Error::Invalid),
+                    &|taken| input::read_all(&self.inputs, taken),
+                );
                 Ok(())
             }
             Some(Err(error)) => Err(Failure::Job(format!("cannot open the check's journal: {error}"))),

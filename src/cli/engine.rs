@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use clap::Args;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::{Args, ValueEnum};
 use tokio::sync::oneshot;
 
 use super::Failure;
@@ -31,7 +31,7 @@ pub struct EngineFlags {
     /// Compute threads [default: the cgroup's CPU quota]
     #[arg(long, env = "STEPSERVE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Budget for tensors, such as 512MiB or 2Gi [default: 60% of the cgroup's limit, or 90% of the GPU]
+    /// Budget for tensors, such as 512MiB or 2Gi [default: 60% of the cgroup's limit, or 90% of what is free on the GPU]
     #[arg(long, env = "STEPSERVE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
     /// The largest request or response
@@ -49,8 +49,17 @@ pub struct EngineFlags {
     /// tuned (our CPU kernels), portable (libtorch's alone), or auto: the first of those that can run
     #[arg(long, env = "STEPSERVE_BACKEND", default_value = "auto")]
     backend: BackendChoice,
+    /// On a GPU, whether to capture steps as CUDA graphs where that gives the same results
+    #[arg(long, env = "STEPSERVE_CUDA_GRAPHS", value_name = "WHEN", default_value = "auto")]
+    cuda_graphs: CudaGraphs,
     #[command(flatten)]
     text: TextFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum CudaGraphs {
+    Auto,
+    Off,
 }
 
 #[derive(Args)]
@@ -72,8 +81,9 @@ impl EngineFlags {
     /// Finds the models, but loads none.
     pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
         let threads = self.threads.map_or(host.cpus, usize::from);
-        let device =
-            torch::prepare(self.device, threads, self.memory, host.tensor_share()).map_err(Failure::Input)?;
+        let device = torch::prepare(self.device, threads, self.memory, host.tensor_share())
+            .map_err(Failure::Input)?
+            .preferred();
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
 
@@ -84,7 +94,11 @@ impl EngineFlags {
         let (exited, worker_exit) = oneshot::channel();
         let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
             .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
-        let site = Site { device, max_message_bytes: self.max_message };
+        let site = Site {
+            device,
+            max_message_bytes: self.max_message,
+            cuda_graphs: self.cuda_graphs == CudaGraphs::Auto,
+        };
         let TextFlags { kv_tokens, step_tokens } = self.text;
         if matches!(self.backend, BackendChoice::Portable) {
             kernels::leave_programs_alone();

@@ -173,7 +173,8 @@ mod tests {
             max_message_bytes,
         };
         let roots = Roots::new(vec![folder.path().into()], None).may_be_empty(true);
-        let (site, intake) = (Site { device, max_message_bytes }, Intake::new(max_message_bytes));
+        let (site, intake) =
+            (Site { device, max_message_bytes, cuda_graphs: false }, Intake::new(max_message_bytes));
         let registry = Arc::new(Registry::new(roots, site, text, worker.clone(), intake.clone()).unwrap());
         let sockets = tempfile::tempdir().unwrap();
         let address = Address::Unix(sockets.path().join("grpc"));

@@ -13,7 +13,7 @@ use crate::api::{Error, Result};
 use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
 use crate::telemetry::{TextMetrics, Timing};
 use crate::torch::{Charge, Fault};
-use crate::worker::{Context, Executor, Fatal, Outlook};
+use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
 
 pub struct TextExecutor {
     model: Arc<LanguageModel>,
@@ -59,18 +59,19 @@ impl Executor for TextExecutor {
         Outlook {
             next_step: self.scheduler.can_step().then_some(context.now),
             next_deadline: self.scheduler.next_deadline(),
+            has_requests: !self.scheduler.is_empty(),
             empty: self.scheduler.is_empty(),
         }
     }
 
-    fn step(&mut self, context: &mut Context) -> Result<(), Fatal> {
+    fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal> {
         let chunks = self.scheduler.plan();
         if let Some(gone) = chunks.iter().find(|chunk| !self.task(chunk.key).replier.may_step()) {
             self.cancel(gone.key, context.now);
-            return Ok(());
+            return Ok(Launch::Complete);
         }
         self.publish();
-        self.run(&chunks, context)
+        self.run(&chunks, context).map(|()| Launch::Complete)
     }
 
     /// A sequence lives only as long as its request.

@@ -67,7 +67,7 @@ impl LanguageModel {
         let (tokenizer, eos_ids) = (Arc::new(Tokenizer::load(folder)?), text::eos_ids(folder)?);
         let (engine, step) = (settings.engine(device)?, settings.step_limits(device));
         let footprint = source.footprint(engine, step).map_err(refuse)?;
-        let free_bytes = before.limit_bytes.saturating_sub(before.active_bytes);
+        let free_bytes = before.free_bytes();
         let vacancy = Vacancy { free_bytes, limit_bytes: before.limit_bytes, sharers, lazy: device.is_cpu() };
         let limits = settings.token_limits(step, source.context_tokens(), footprint, vacancy);
         let limits = limits.map_err(|error| error.about(folder.display()))?;

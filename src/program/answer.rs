@@ -8,7 +8,7 @@ use super::rollout::Rollout;
 use super::spec::STEPS_RUN;
 use super::version::Version;
 use crate::api::{DType, Error, Message, Number, Result, Shape, Standing, Tensor, invalid};
-use crate::torch::{Fault, HostRows, Rows};
+use crate::torch::{Fault, HostRows, Rows, Source};
 use crate::worker::reply::Replier;
 
 /// One output, laid out as `[rows, capacity, ...]` and zero wherever nothing was written.
@@ -58,6 +58,12 @@ impl Answer {
 
     pub fn allocated_bytes(&self) -> usize {
         self.columns.iter().map(|column| column.data.len()).sum()
+    }
+
+    /// What it comes to once it has a step of these outputs.
+    pub fn bytes_with(&self, outputs: &[Rows]) -> usize {
+        let cell_bytes = self.outputs().map(|output| outputs[output].bytes() / outputs[output].count());
+        cell_bytes.sum::<usize>().saturating_mul(self.rows).saturating_mul(self.capacity)
     }
 
     fn filled_bytes(&self) -> usize {
@@ -141,6 +147,7 @@ impl Answer {
             data.copy_within(row * stride..row * stride + used, row * used);
         }
         data.truncate(self.rows * used);
+        data.shrink_to_fit();
         let leading = [self.rows].into_iter().chain(step_axis.then_some(self.filled));
         Tensor::new(dtype, leading.chain(cell_shape).collect(), data.into())
     }
@@ -154,6 +161,15 @@ impl Rollout {
             replier.send(Ok(message));
         }
         Ok(())
+    }
+
+    /// The state that its last message returns.
+    pub fn returned_state_bytes(&self) -> usize {
+        let wanted = self.plan.wanted.iter();
+        let inputs =
+            wanted.filter_map(|wanted| if let Wanted::State(input) = wanted { Some(*input) } else { None });
+        let held = inputs.flat_map(|input| self.rows.iter().filter_map(move |row| row.state.get(input)));
+        held.map(|held| held.row.bytes()).sum()
     }
 
     /// Empties the answer into a message. Only the `last` holds state.
@@ -220,26 +236,41 @@ impl Rollout {
     fn read_state(&self, version: &Version, index: usize) -> Result<Tensor> {
         let input = &version.manifest.step.inputs[index];
         let signature = &input.signature;
-        let (mut data, mut shape) = (Vec::new(), None);
-        for row in 0..self.rows.len() {
-            if let Some(fill) = input.fill {
-                noise::fill_row(fill, signature, self.seed_of(row), self.position(row), &mut data);
-                continue;
-            }
-            let value = self.held(version, row, index).expect("a row that has committed holds every input");
-            if *shape.get_or_insert(value.shape) != value.shape {
-                return Err(invalid!(
-                    "the rows of `{}` differ in shape; ask for their state in separate requests",
-                    signature.name
-                ));
-            }
-            let read = Rows::gather(version.site.device, signature.dtype, value.shape, &[value.source])
-                .and_then(|rows| rows.to_host());
-            let unreadable =
-                |fault: Fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name));
-            data.extend_from_slice(read.map_err(unreadable)?.row(0));
+        let (rows, device) = (0..self.rows.len(), version.site.device);
+        let tensor = |shape: &[usize], data: Vec<u8>| {
+            Tensor::new(signature.dtype, [rows.len()].iter().chain(shape).copied().collect(), data.into())
+        };
+        if let Some(fill) = input.fill {
+            let (keys, shape) = (noise::Keys::new(fill, signature), signature.shape_near(0));
+            let keys: Vec<_> =
+                rows.clone().map(|row| keys.of(self.seed_of(row), self.position(row))).collect();
+            let mut data = vec![0; rows.len() * signature.bytes_of(&shape)];
+            noise::write(fill, signature, &keys, &mut data);
+            return tensor(&shape, data);
         }
-        let shape = shape.map_or_else(|| signature.shape_near(0), Shape::from);
-        Tensor::new(signature.dtype, [self.rows.len()].into_iter().chain(shape).collect(), data.into())
+        let value = |row| self.held(version, row, index).expect("a row that has committed holds every input");
+        let shape = value(0).shape;
+        if rows.clone().any(|row| value(row).shape != shape) {
+            return Err(invalid!(
+                "the rows of `{}` differ in shape; ask for their state in separate requests",
+                signature.name
+            ));
+        }
+        let read = || -> Result<Vec<u8>, Fault> {
+            let mut data = Vec::with_capacity(rows.len() * signature.bytes_of(shape));
+            for row in rows.clone() {
+                let Source::Row(row) = value(row).source else {
+                    unreachable!("what is held is on the device")
+                };
+                let host = row.read(|rows, index| rows.range(index..index + 1)?.download())?;
+                device.synchronize()?;
+                data.extend_from_slice(host.row(0));
+            }
+            Ok(data)
+        };
+        tensor(
+            shape,
+            read().map_err(|fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name)))?,
+        )
     }
 }

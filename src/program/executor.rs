@@ -1,30 +1,57 @@
 //! Runs every version of one step model on the worker: the scheduler's decisions, carried out.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use super::step::{self, Failure};
+use super::members::Member;
+use super::step::{self, Failure, Launched};
 use super::task::{Job, Sequence, Task};
-use super::version::Stage;
+use super::version::{Stage, Version};
 use crate::api::units::show_size;
-use crate::api::{Error, Message, Result};
-use crate::schedule::{Arrival, Batch, Due, Parked, Refusal, RequestKey, Scheduler};
+use crate::api::{Error, Message, Result, quoted};
+use crate::memory::Purpose;
+use crate::schedule::{Arrival, Batch, Demand, Due, Parked, Refusal, RequestKey, Scheduler};
 use crate::telemetry::{ModelMetrics, Share, Timing};
-use crate::torch::Row;
-use crate::worker::{Context, Executor, Fatal, Outlook};
+use crate::torch::Device;
+use crate::worker::reply::Replier;
+use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
 
 /// A load's warm-up may take all the memory for a moment, so a row that does not fit beside it is tried again.
 /// Not for long: it holds up its model, and may never fit.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
 const LOAD_PAUSE: Duration = Duration::from_millis(10);
+/// A GPU may be given this many steps whose results nobody reads before the host waits for it. So other models get
+/// their turns on time, and the pinned buffers of those steps are bounded.
+const MOST_QUEUED_STEPS: usize = 16;
+
+/// A batch on the device. Its requests' rollouts are here, and not in their tasks.
+struct Step {
+    batch: Batch,
+    version: Arc<Version>,
+    members: Vec<Member>,
+    began: Instant,
+}
+
+/// A row that does not fit, and is to be tried again.
+#[derive(Clone, Copy)]
+struct Shortage {
+    since: Instant,
+    retry_at: Instant,
+}
 
 pub struct ProgramExecutor {
     name: String,
     scheduler: Scheduler<Task, Sequence>,
     metrics: Arc<ModelMetrics>,
     sequences_active: Share,
-    /// Since when one row has not fitted beside a load, and when to try it again.
-    shortage: Option<(Instant, Instant)>,
+    shortage: Option<Shortage>,
+    in_flight: Option<(Step, Launched)>,
+    /// Notices that came while a step was in flight.
+    late_notices: Vec<RequestKey>,
+    /// Steps that were committed without waiting for the device.
+    queued_steps: usize,
+    /// Those that have stepped.
+    versions: Vec<Weak<Version>>,
 }
 
 impl Executor for ProgramExecutor {
@@ -43,6 +70,9 @@ impl Executor for ProgramExecutor {
     }
 
     fn notice(&mut self, key: RequestKey, context: &mut Context) {
+        if self.in_flight.is_some() {
+            return self.late_notices.push(key);
+        }
         let Some(task) = self.scheduler.get_mut(key) else { return };
         if task.replier.is_closed() {
             self.cancel(key, context);
@@ -71,22 +101,31 @@ impl Executor for ProgramExecutor {
         }
         self.publish();
         let scheduler = &self.scheduler;
-        let not_before = self.shortage.map_or(context.now, |(_, retry_at)| retry_at);
+        let not_before = self.shortage.map_or(context.now, |shortage| shortage.retry_at);
+        let next_step = scheduler.next_batch(context.now).map(|due| due.max(not_before));
+        if self.in_flight.is_none() && next_step != Some(context.now) {
+            self.versions().for_each(|version| version.store.compact());
+        }
         Outlook {
-            next_step: scheduler.next_batch(context.now).map(|due| due.max(not_before)),
+            next_step,
+            has_requests: scheduler.keys().next().is_some(),
             next_deadline: scheduler.next_deadline(),
             empty: scheduler.is_empty(),
         }
     }
 
-    fn step(&mut self, context: &mut Context) -> Result<(), Fatal> {
-        let Some(batch) = self.scheduler.plan(context.now) else { return Ok(()) };
+    fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal> {
+        let Some(batch) = self.scheduler.plan(context.now) else { return Ok(Launch::Complete) };
         if let Some(gone) = batch.parts.iter().find(|part| !self.task(part.key).replier.may_step()) {
             self.cancel(gone.key, context);
             self.scheduler.retry(batch);
-            return Ok(());
+            return Ok(Launch::Complete);
         }
         let version = self.task(batch.parts[0].key).version().clone();
+        if !self.versions.iter().any(|known| known.as_ptr() == Arc::as_ptr(&version)) {
+            self.versions.retain(|known| known.strong_count() > 0);
+            self.versions.push(Arc::downgrade(&version));
+        }
         let mut members = Vec::with_capacity(batch.parts.len());
         for part in &batch.parts {
             let task = self.task(part.key);
@@ -94,31 +133,49 @@ impl Executor for ProgramExecutor {
             members
                 .push((task.rollout.take().expect("a scheduled request has a rollout"), part.rows.clone()));
         }
-        let (stage, began) = (members[0].0.stage, context.now);
-        let outcome = step::run(&version, &mut members);
-        context.now = Instant::now();
-        for (part, (rollout, _)) in batch.parts.iter().zip(members) {
-            self.task(part.key).rollout = Some(rollout);
-        }
-        let short_since = self.shortage.take().map_or(context.now, |(since, _)| since);
-        if let Err(failure) = outcome {
-            return self.recover(batch, failure, short_since, context);
-        }
-
-        if stage == Stage::Step {
-            self.metrics.stepped(batch.rows(), context.now - began);
-            version.statistics.ran_batch();
-        }
-        drop(version);
-        self.scheduler.succeeded(&batch);
-        for part in &batch.parts {
-            if self.scheduler.advance(part, context.now)
-                && let Some(outcome) = self.carry_on(part.key, context).transpose()
-            {
-                self.finish(part.key, outcome, context);
+        let step = Step { batch, version, members, began: context.now };
+        match step::launch(&step.version, &step.members, true) {
+            Err(failure) => {
+                let batch = self.disband(step, context);
+                self.recover(batch, failure, context)?;
             }
+            Ok(launched) => match self.reserve_answers(&step, &launched) {
+                Err((key, error)) => {
+                    self.queued_steps += 1;
+                    drop(launched);
+                    let batch = self.disband(step, context);
+                    self.finish(key, Err(error), context);
+                    self.scheduler.retry(batch);
+                }
+                Ok(()) if step.version.site.device.is_cpu() => self.commit(step, launched, false, context)?,
+                Ok(()) if launched.must_wait() || self.queued_steps + 1 >= MOST_QUEUED_STEPS => {
+                    self.in_flight = Some((step, launched));
+                    return Ok(Launch::InFlight);
+                }
+                Ok(()) => {
+                    self.queued_steps += 1;
+                    self.commit(step, launched, false, context)?;
+                }
+            },
         }
+        Ok(Launch::Complete)
+    }
+
+    fn complete(&mut self, context: &mut Context) -> Result<(), Fatal> {
+        let (step, launched) = self.in_flight.take().expect("a step is in flight");
+        self.queued_steps = 0;
+        self.commit(step, launched, true, context)?;
+        std::mem::take(&mut self.late_notices).into_iter().for_each(|key| self.notice(key, context));
         Ok(())
+    }
+
+    fn release_memory(&mut self) {
+        for version in self.versions() {
+            // An error here shows again in the next step.
+            _ = version.site.device.synchronize();
+            version.graphs.lock().release();
+            version.store.compact();
+        }
     }
 
     fn drop_idle(&mut self, context: &mut Context) {
@@ -136,20 +193,102 @@ impl Executor for ProgramExecutor {
 impl ProgramExecutor {
     pub fn new(name: String, metrics: Arc<ModelMetrics>) -> Self {
         let sequences_active = Share::of(metrics.sequences_active.clone());
-        Self { name, scheduler: Scheduler::new(), metrics, sequences_active, shortage: None }
+        Self {
+            name,
+            scheduler: Scheduler::new(),
+            metrics,
+            sequences_active,
+            shortage: None,
+            in_flight: None,
+            late_notices: Vec::new(),
+            queued_steps: 0,
+            versions: Vec::new(),
+        }
     }
 
     fn task(&mut self, key: RequestKey) -> &mut Task {
         self.scheduler.get_mut(key).expect("the scheduler names only live requests")
     }
 
+    fn versions(&self) -> impl Iterator<Item = Arc<Version>> {
+        self.versions.iter().filter_map(Weak::upgrade)
+    }
+
     fn open(&mut self, key: RequestKey, sequence: Option<Sequence>, context: &mut Context) -> Result<()> {
         let task = self.task(key);
         task.open(sequence)?;
-        let rollout = task.rollout.as_ref().expect("it has just been opened");
-        let (demand, work) = (rollout.demand(task.version()), rollout.work(task.version())?);
-        let admitted = self.scheduler.admit(key, demand, work, &mut context.room, context.now);
-        admitted.map_err(|refusal| self.explain(key, refusal, context))
+        let (version, rollout) =
+            (task.submission.version(), task.rollout.as_mut().expect("it has just been opened"));
+        let least = rollout.demand(version);
+        let expected = Demand { step_bytes: least.step_bytes.max(rollout.working_bytes(version)), ..least };
+        rollout.limit_batches(version, &least, context.room.capacity_bytes);
+        let work = rollout.work(version)?;
+        // What other requests took is reason enough to wait, but not to be refused.
+        let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.room, context.now);
+        admit(expected).or_else(|_| admit(least)).map_err(|refusal| self.explain(key, refusal, context))
+    }
+
+    /// The size of an output with a free dimension is known only now. A request whose answer has no room is named.
+    fn reserve_answers(&mut self, step: &Step, launched: &Launched) -> Result<(), (RequestKey, Error)> {
+        let Version { manifest, site, .. } = &*step.version;
+        if manifest.step.outputs.iter().all(|output| output.signature.is_fixed()) {
+            return Ok(());
+        }
+        for (part, (rollout, _)) in step.batch.parts.iter().zip(&step.members) {
+            if rollout.stage == Stage::Step && rollout.is_scheduled(rollout.step) {
+                let (bytes, replier) =
+                    (rollout.answer.bytes_with(launched.outputs()), &self.task(part.key).replier);
+                reserve(replier, bytes, site.max_message_bytes, rollout.committed)
+                    .map_err(|error| (part.key, error))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the rollouts back to their tasks.
+    fn disband(&mut self, step: Step, context: &mut Context) -> Batch {
+        context.now = Instant::now();
+        for (part, (rollout, _)) in step.batch.parts.iter().zip(step.members) {
+            self.task(part.key).rollout = Some(rollout);
+        }
+        step.batch
+    }
+
+    fn commit(
+        &mut self,
+        mut step: Step,
+        launched: Launched,
+        wait: bool,
+        context: &mut Context,
+    ) -> Result<(), Fatal> {
+        let (version, stage, began) = (step.version.clone(), step.members[0].0.stage, step.began);
+        let outcome = launched.complete(&version, &mut step.members, wait);
+        let batch = self.disband(step, context);
+        match outcome {
+            Err(failure) => return self.recover(batch, failure, context),
+            // A load's tensors would be taken for the step's.
+            Ok(Some(measured)) if !context.is_beside_a_load() => {
+                let mut usage = version.usage.lock();
+                usage.note_working(&measured);
+                usage.note_retained(&measured, &self.name, version.number);
+            }
+            Ok(_) => {}
+        }
+        self.shortage = None;
+        if stage == Stage::Step {
+            self.metrics.stepped(batch.rows(), context.now - began);
+            version.statistics.ran_batch();
+        }
+        drop(version);
+        self.scheduler.succeeded(&batch);
+        for part in &batch.parts {
+            if self.scheduler.advance(part, context.now)
+                && let Some(outcome) = self.carry_on(part.key, context).transpose()
+            {
+                self.finish(part.key, outcome, context);
+            }
+        }
+        Ok(())
     }
 
     /// Emits what a completed step has made ready and lines up the next, or returns the last message.
@@ -164,6 +303,10 @@ impl ProgramExecutor {
             return Err(problem.clone());
         }
         if complete {
+            if let state_bytes @ 1.. = rollout.returned_state_bytes() {
+                let bytes = state_bytes + rollout.answer.allocated_bytes();
+                reserve(replier, bytes, version.site.max_message_bytes, rollout.committed)?;
+            }
             return rollout.take_message(version, true).map(Some);
         }
         replier
@@ -177,6 +320,7 @@ impl ProgramExecutor {
         if replier.has_room() {
             self.scheduler.proceed(key, work, context.now);
         } else {
+            rollout.rows.iter().for_each(|row| row.state.rest());
             let give_up = context.now + version.manifest.stall_timeout;
             self.scheduler.pause(key, work, give_up);
         }
@@ -184,14 +328,8 @@ impl ProgramExecutor {
     }
 
     /// Nothing was committed, so smaller batches can start from the same state.
-    fn recover(
-        &mut self,
-        batch: Batch,
-        failure: Failure,
-        short_since: Instant,
-        context: &mut Context,
-    ) -> Result<(), Fatal> {
-        let key = batch.parts[0].key;
+    fn recover(&mut self, batch: Batch, failure: Failure, context: &mut Context) -> Result<(), Fatal> {
+        let (key, now, shortage) = (batch.parts[0].key, context.now, self.shortage.take());
         if matches!(failure, Failure::OutOfMemory { .. }) {
             self.metrics.out_of_memory.inc();
         }
@@ -208,10 +346,17 @@ impl ProgramExecutor {
                 self.scheduler.bisect(batch);
                 return Ok(());
             }
+            // Once after every model has released what it can, and then for as long as a load may be the cause.
             Failure::OutOfMemory { .. }
-                if context.is_beside_a_load() && context.now - short_since < LOAD_PATIENCE =>
+                if shortage.is_none_or(|shortage| {
+                    context.is_beside_a_load() && now - shortage.since < LOAD_PATIENCE
+                }) =>
             {
-                self.shortage = Some((short_since, context.now + LOAD_PAUSE));
+                context.wants_memory = true;
+                let first = Shortage { since: now, retry_at: now };
+                self.shortage = Some(
+                    shortage.map_or(first, |shortage| Shortage { retry_at: now + LOAD_PAUSE, ..shortage }),
+                );
                 self.scheduler.retry(batch);
                 return Ok(());
             }
@@ -231,14 +376,20 @@ impl ProgramExecutor {
         let task = self.task(key);
         let own_bytes: usize =
             task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
-        let limit = show_size(task.version().site.device.memory().limit_bytes);
+        let device = task.version().site.device;
+        let (memory, ledger) = (device.memory(), device.ledger());
+        let limit = show_size(memory.limit_bytes);
         let holder = if context.is_beside_a_load() {
             "a model that is loading holds"
-        } else if Row::live_bytes().saturating_sub(own_bytes) > shortfall_bytes {
+        } else if ledger.total_bytes(Purpose::State).saturating_sub(own_bytes) > shortfall_bytes {
             "other sequences hold"
         } else {
+            let needed = show_size(memory.free_bytes() + own_bytes + shortfall_bytes);
             return Error::TooLarge(format!(
-                "out of memory: a step of one row does not fit the {limit} of --memory"
+                "out of memory: a step of one row needs at least {needed} with its request's state, and the {limit} of \
+                 --memory leaves {} beside {}",
+                show_size(context.room.capacity_bytes),
+                lasting_holders(device)
             ));
         };
         let message = format!("out of memory: {holder} what a step needs of the {limit} of --memory");
@@ -268,7 +419,8 @@ impl ProgramExecutor {
                 Error::TooLarge(format!("it has {} rows, and max_sequences is {most}", demand.rows))
             }
             Refusal::NeverBytes => {
-                Error::TooLarge(format!("it needs {needed}, and --memory leaves {free} beside the weights"))
+                let holders = lasting_holders(task.version().site.device);
+                Error::TooLarge(format!("it needs {needed}, and --memory leaves {free} beside {holders}"))
             }
         }
     }
@@ -280,6 +432,10 @@ impl ProgramExecutor {
 
     /// The one way out. Memory and metrics are settled before the client hears, so it never sees them stale.
     fn finish(&mut self, key: RequestKey, outcome: Result<Message>, context: &mut Context) {
+        if std::mem::take(&mut self.queued_steps) > 0 {
+            // Its version may now be freed, on any thread. An error here shows again in the next step.
+            _ = self.task(key).version().site.device.synchronize();
+        }
         let task = self.task(key);
         let (rows, timing) = task
             .rollout
@@ -328,5 +484,32 @@ impl ProgramExecutor {
 
     fn publish(&mut self) {
         self.sequences_active.set(self.scheduler.sequences_active());
+    }
+}
+
+/// An answer that is too large for a message is left to be refused as such.
+fn reserve(replier: &Replier, bytes: usize, max_message_bytes: usize, committed: bool) -> Result<()> {
+    if bytes > max_message_bytes {
+        return Ok(());
+    }
+    replier.reserve(bytes).map_err(|full| Error::interrupted(committed, full))
+}
+
+/// What holds the memory that no request can have, naming a program that has kept a noticeable share of it.
+fn lasting_holders(device: Device) -> String {
+    let ledger = device.ledger();
+    let retained = ledger
+        .balances()
+        .into_iter()
+        .filter(|&(_, purpose, bytes)| purpose == Purpose::Retained && bytes > ledger.limit_bytes() / 16);
+    match retained.max_by_key(|&(_, _, bytes)| bytes) {
+        Some((model, _, bytes)) => {
+            format!(
+                "the weights and the {} that model {} has kept from its steps",
+                show_size(bytes),
+                quoted(&model)
+            )
+        }
+        None => "the weights".into(),
     }
 }

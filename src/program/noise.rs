@@ -1,55 +1,134 @@
 //! The values of inputs with `fill`. The noise is a stored format: docs/manifest.md specifies it, and
-//! a seed must give the same numbers in every release and on every machine.
+//! a seed must give the same numbers in every release and on every CPU.
+//!
+//! The host works out one key for each row, and the device makes the row from it.
 
 use std::f64::consts::TAU;
 
+use tch::{Kind, TchError, Tensor};
+
 use super::spec::{Fill, Signature};
-use crate::api::{DType, Number};
+use crate::api::Number;
+use crate::kernels::{Distribution, fill_noise};
+use crate::torch::{Fault, Rows};
 
 const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+const MIX_ROUNDS: [(u32, u64); 2] = [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)];
+const MIX_LAST_SHIFT: u32 = 31;
 
-/// SplitMix64's finaliser.
-fn mix(mut word: u64) -> u64 {
-    word = (word ^ (word >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    word = (word ^ (word >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    word ^ (word >> 31)
+fn mix(word: u64) -> u64 {
+    let word =
+        MIX_ROUNDS.iter().fold(word, |word, (shift, factor)| (word ^ (word >> shift)).wrapping_mul(*factor));
+    word ^ (word >> MIX_LAST_SHIFT)
 }
 
-fn fnv1a(text: &str) -> u64 {
-    text.bytes()
-        .fold(0xCBF2_9CE4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01B3))
+fn uniform_bits(dtype: crate::api::DType) -> u32 {
+    use crate::api::DType;
+    match dtype {
+        DType::BF16 => 8,
+        DType::F16 => 11,
+        DType::F32 => 24,
+        _ => 53,
+    }
 }
 
-/// Appends one row. A position that the type cannot hold appends nothing: callers check for that first.
-pub fn fill_row(fill: Fill, signature: &Signature, seed: u64, position: u64, data: &mut Vec<u8>) {
-    let dtype = signature.dtype;
-    let count: usize = signature.shape_near(0).iter().product();
-    let key = mix(mix(mix(seed.wrapping_add(GAMMA)) ^ position) ^ fnv1a(&signature.name));
-    let uniform = |element: usize, bits: u32| {
-        let word = mix(key.wrapping_add((element as u64 + 1).wrapping_mul(GAMMA)));
-        (word >> (64 - bits)) as f64 / (1u64 << bits) as f64
-    };
-    let mut push = |value| _ = dtype.write(value, data);
-    match fill {
-        Fill::Step => (0..count).for_each(|_| push(Number::Int(position.into()))),
-        Fill::Uniform => {
-            // No more bits than the type holds, or rounding could reach 1.
-            let bits = match dtype {
-                DType::BF16 => 8,
-                DType::F16 => 11,
-                DType::F32 => 24,
-                _ => 53,
-            };
-            (0..count).for_each(|element| push(Number::Float(uniform(element, bits))));
+/// Makes one input's keys. The key of `Fill::Step` is the position itself.
+pub struct Keys {
+    fill: Fill,
+    name_hash: u64,
+}
+
+impl Keys {
+    pub fn new(fill: Fill, signature: &Signature) -> Self {
+        let fnv1a = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01B3);
+        Self { fill, name_hash: signature.name.bytes().fold(0xCBF2_9CE4_8422_2325, fnv1a) }
+    }
+
+    pub fn of(&self, seed: u64, position: u64) -> u64 {
+        match self.fill {
+            Fill::Step => position,
+            _ => mix(mix(mix(seed.wrapping_add(GAMMA)) ^ position) ^ self.name_hash),
         }
+    }
+}
+
+/// Fills `bytes` with a row for each key. A position that the type cannot hold gives zeros: callers check for that.
+pub fn write(fill: Fill, signature: &Signature, keys: &[u64], bytes: &mut [u8]) {
+    let dtype = signature.dtype;
+    match fill {
+        Fill::Normal => fill_noise(Distribution::Normal, dtype, keys, bytes),
+        Fill::Uniform => fill_noise(Distribution::Uniform, dtype, keys, bytes),
+        Fill::Step => {
+            for (row, &position) in bytes.chunks_exact_mut(bytes.len() / keys.len()).zip(keys) {
+                let element =
+                    dtype.encode(Number::Int(position.into())).unwrap_or_else(|| vec![0; dtype.size()]);
+                row.chunks_exact_mut(dtype.size()).for_each(|target| target.copy_from_slice(&element));
+            }
+        }
+    }
+}
+
+/// A row for each of `keys`, on their device.
+pub fn expand(fill: Fill, signature: &Signature, keys: &Rows) -> Result<Rows, Fault> {
+    let shape = signature.shape_near(0);
+    if keys.tensor().device() == tch::Device::Cpu {
+        let host = keys.download()?;
+        let key = |row| u64::from_le_bytes(host.row(row).try_into().expect("a key has eight bytes"));
+        let numbers: Vec<u64> = (0..keys.count()).map(key).collect();
+        let mut rows = keys.sibling(signature.dtype, &shape)?;
+        return rows.write(|bytes| write(fill, signature, &numbers, bytes)).map(|()| rows);
+    }
+    let sizes: Vec<i64> = [keys.count()].iter().chain(&shape).map(|&size| size as i64).collect();
+    let flat = by_operators(fill, signature, keys.tensor(), shape.iter().product::<usize>() as i64)?;
+    keys.derived(flat.f_contiguous()?.f_view(&sizes[..])?, signature.dtype)
+}
+
+/// The formula in libtorch's operators, as `[rows, elements]`. Their `log`, `sin` and `cos` may differ in a last bit.
+fn by_operators(fill: Fill, signature: &Signature, keys: &Tensor, elements: i64) -> Result<Tensor, TchError> {
+    let (keys, options) = (keys.f_unsqueeze(1)?, (Kind::Int64, keys.device()));
+    // libtorch's shift keeps the sign.
+    let shifted = |word: &Tensor, bits: u32| {
+        word.f_bitwise_right_shift_tensor_scalar(i64::from(bits))?.f_bitwise_and_((u64::MAX >> bits) as i64)
+    };
+    let uniform = |first: i64, stride: i64, count: i64, bits: u32| {
+        let counters = Tensor::f_arange_start_step(first + 1, first + 1 + stride * count, stride, options)?;
+        let mut word = keys.f_add(&counters.f_mul_scalar(GAMMA as i64)?)?;
+        for (shift, factor) in MIX_ROUNDS {
+            word = shifted(&word, shift)?.f_bitwise_xor_tensor_(&word)?.f_mul_scalar_(factor as i64)?;
+        }
+        word = shifted(&word, MIX_LAST_SHIFT)?.f_bitwise_xor_tensor_(&word)?;
+        shifted(&word, 64 - bits)?.f_to_kind(Kind::Double)?.f_mul_scalar_(0.5f64.powi(bits as i32))
+    };
+    match fill {
+        Fill::Step => keys.f_repeat([1, elements]),
+        Fill::Uniform => uniform(0, 1, elements, uniform_bits(signature.dtype)),
         Fill::Normal => {
-            // Box-Muller, by libm's own functions: the system's differ in their last bits.
-            let pairs = (0..count).step_by(2).flat_map(|element| {
-                let radius = (-2.0 * libm::log(1.0 - uniform(element, 53))).sqrt();
-                let (sine, cosine) = libm::sincos(TAU * uniform(element + 1, 53));
-                [radius * cosine, radius * sine]
-            });
-            pairs.take(count).for_each(|value| push(Number::Float(value)));
+            let pairs = (elements + 1) / 2;
+            let radius = uniform(0, 2, pairs, 53)?.f_neg_()?.f_add_scalar_(1.0)?.f_log_()?;
+            let radius = radius.f_mul_scalar(-2.0)?.f_sqrt_()?;
+            let angle = uniform(1, 2, pairs, 53)?.f_mul_scalar_(TAU)?;
+            let halves = [angle.f_cos()?.f_mul_(&radius)?, angle.f_sin()?.f_mul_(&radius)?];
+            Tensor::f_stack(&halves, 2)?.f_flatten(1, 2)?.f_narrow(1, 0, elements)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::spec::Dim;
+    use super::*;
+    use crate::api::DType;
+
+    #[test]
+    fn the_operators_that_a_gpu_uses_agree_with_the_kernel() {
+        let (dims, keys) = (vec![Dim::Fixed(1001)], [0, 1 << 63, 0x1234_5678_9ABC_DEF0]);
+        let signature = Signature { name: "noise".into(), dtype: DType::F32, dims, batch_axis: 0, line: 0 };
+        for fill in [Fill::Uniform, Fill::Normal] {
+            let mut bytes = vec![0; 3 * 1001 * 4];
+            write(fill, &signature, &keys, &mut bytes);
+            let expected = Tensor::from_data_size(&bytes, &[3, 1001], Kind::Float);
+            let got = by_operators(fill, &signature, &Tensor::from_slice(&keys.map(|key| key as i64)), 1001);
+            assert!(got.unwrap().to_kind(Kind::Float).allclose(&expected, 2e-7, 0.0, false), "{fill:?}");
         }
     }
 }

@@ -40,6 +40,11 @@ impl State {
         self.0.iter().flatten().map(|held| held.row.bytes()).sum()
     }
 
+    /// It may not step for a while.
+    pub fn rest(&self) {
+        self.0.iter().flatten().for_each(|held| held.row.rest());
+    }
+
     pub fn footprint(&self) -> usize {
         self.0.iter().flatten().map(|held| Row::footprint(held.row.bytes())).sum()
     }
@@ -72,6 +77,8 @@ pub struct Rollout {
     pub seed: u64,
     /// It has changed its sequence, or run a step.
     pub committed: bool,
+    /// The most rows that its batches may have, if that is fewer than the manifest allows.
+    pub max_batch: usize,
     pub answer: Answer,
     pub timing: Timing,
 }
@@ -87,6 +94,7 @@ impl Rollout {
             origin,
             seed,
             committed: false,
+            max_batch: usize::MAX,
             answer: Answer::new(&plan),
             timing: Timing::default(),
             plan,
@@ -138,30 +146,48 @@ impl Rollout {
         self.rows[0].done || succeeded && self.plan.options.sequence_end
     }
 
-    /// The room that it needs. A value that does not exist yet counts at its smallest.
-    pub fn demand(&self, version: &Version) -> Demand {
-        let step = &version.manifest.step;
-        let (mut state_bytes, mut step_bytes) = (0usize, 0usize);
-        for (index, input) in step.inputs.iter().enumerate() {
+    /// The size of one row of each input. A value that does not exist yet counts at its smallest.
+    fn input_bytes<'a>(&'a self, version: &'a Version) -> impl Iterator<Item = (&'a Input, usize)> {
+        version.manifest.step.inputs.iter().enumerate().map(|(index, input)| {
             let known = self.plan.given[index]
                 .as_ref()
                 .map(Given::shape)
                 .or_else(|| Some(self.held(version, 0, index)?.shape));
-            let bytes = input.signature.bytes_of(known.unwrap_or(&input.signature.shape_near(1)));
-            step_bytes += bytes;
-            state_bytes += if input.fill.is_none() { Row::footprint(bytes) } else { 0 };
-        }
-        step_bytes += step
-            .outputs
-            .iter()
-            .map(|output| output.signature.bytes_of(&output.signature.shape_near(1)))
-            .sum::<usize>();
+            (input, input.signature.bytes_of(known.unwrap_or(&input.signature.shape_near(1))))
+        })
+    }
+
+    /// The size of each of one row's values that is state.
+    fn state_bytes<'a>(&'a self, version: &'a Version) -> impl Iterator<Item = usize> {
+        self.input_bytes(version).filter(|(input, _)| input.fill.is_none()).map(|(_, bytes)| bytes)
+    }
+
+    /// The least room in which it could run.
+    pub fn demand(&self, version: &Version) -> Demand {
+        let outputs = version.manifest.step.outputs.iter();
+        let outputs = outputs.map(|output| output.signature.bytes_of(&output.signature.shape_near(1)));
+        let tensor_bytes: usize = self.input_bytes(version).map(|(_, bytes)| bytes).chain(outputs).sum();
         let rows = if self.outlives_step() { self.plan.rows } else { 0 };
         Demand {
             rows,
-            state_bytes: state_bytes.saturating_mul(rows),
-            step_bytes,
+            state_bytes: self.state_bytes(version).map(Row::footprint).sum::<usize>().saturating_mul(rows),
+            step_bytes: tensor_bytes.max(version.usage.lock().least_working_bytes()),
             max_sequences: version.manifest.max_sequences,
+        }
+    }
+
+    /// What a step of one of its rows is expected to take.
+    pub fn working_bytes(&self, version: &Version) -> usize {
+        version.usage.lock().working_bytes(self.state_bytes(version).sum(), self.stage == Stage::Start)
+    }
+
+    /// Rows that step together share a buffer, so copying them out must fit in the room that state leaves free.
+    pub fn limit_batches(&mut self, version: &Version, demand: &Demand, capacity_bytes: usize) {
+        let free_bytes = (capacity_bytes / 4).min(capacity_bytes.saturating_sub(demand.state_bytes));
+        let rows = (free_bytes / self.state_bytes(version).sum::<usize>().max(1)).max(1);
+        if rows < version.manifest.max_batch {
+            // Only requests with the same limit share a batch, so it must not follow every change in the room.
+            self.max_batch = 1 << rows.ilog2();
         }
     }
 
@@ -183,7 +209,7 @@ impl Rollout {
         let manifest = &version.manifest;
         let max_wait = if self.stage == Stage::Hold { Default::default() } else { manifest.max_wait };
         Ok(Work {
-            class: Class { id: shapes.finish(), max_batch: manifest.max_batch, max_wait },
+            class: Class { id: shapes.finish(), max_batch: manifest.max_batch.min(self.max_batch), max_wait },
             rows: self.live.len(),
         })
     }

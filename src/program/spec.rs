@@ -123,6 +123,8 @@ pub struct Input {
     pub range: Option<(Number, Number)>,
     pub padding: Option<Padding>,
     pub per_step: bool,
+    /// The program never writes into it, so it may be given committed state uncopied.
+    pub read_only: bool,
     pub fill: Option<Fill>,
     pub init: Option<Init>,
     pub feed: Option<Feed>,

@@ -1,17 +1,17 @@
-//! One batch as a transaction: gather copies, run, check, and only then commit.
+//! One batch as a transaction: launch it, and once its results are known to be good, commit them.
 //!
 //! Until `commit` nothing has changed, so a batch that fails can be run again in smaller pieces.
 
-use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::noise;
-use super::rollout::{Held, Rollout};
-use super::spec::{Function, Init, Input};
+use super::evaluate::{self, Evaluated, evaluate};
+use super::members::{Member, Members, Place, Values};
+use super::rollout::Held;
+use super::usage::StepUsage;
 use super::version::{Stage, Version};
-use crate::api::{Number, Shape};
 use crate::telemetry::Timing;
-use crate::torch::{Fault, HostRows, Row, Rows, Source};
+use crate::torch::{Fault, Group, HostRows, Meter, Rows};
 
 pub enum Failure {
     Raised(Fault),
@@ -20,11 +20,10 @@ pub enum Failure {
         line: usize,
         problem: String,
     },
-    /// `shortfall_bytes` is zero where the device does not say.
     OutOfMemory {
         shortfall_bytes: usize,
     },
-    /// State may be half written, or the device poisoned.
+    /// The device is poisoned.
     Broken(Fault),
 }
 
@@ -34,304 +33,217 @@ impl From<Fault> for Failure {
     }
 }
 
-/// Runs some live rows of each rollout. They must be at the same stage, with equal shapes.
-pub fn run(version: &Version, members: &mut [(Box<Rollout>, Range<usize>)]) -> Result<(), Failure> {
-    let mut step = Step::new(version, members);
-    let device = version.site.device;
-    let refusals = device.memory().refusals;
-    let (outcome, mut timing, ran) =
-        step.prepare().map_err(|failure| match (device.synchronize(), device.memory()) {
-            (Err(fault), _) => Failure::Broken(fault),
-            (Ok(()), memory) if memory.refusals > refusals => {
-                Failure::OutOfMemory { shortfall_bytes: memory.shortfall_bytes }
-            }
-            _ => failure,
-        })?;
-    step.commit(outcome).map_err(Failure::Broken)?;
-    timing.output = ran.elapsed();
-    members.iter_mut().for_each(|(rollout, _)| rollout.timing += timing);
-    Ok(())
+/// New values of one input, for every row of the batch.
+pub struct Write {
+    pub input: usize,
+    pub group: Arc<Group>,
+    /// The program made them. Otherwise they are what the step was given.
+    pub is_fed: bool,
+    /// What to check against the input's `range`.
+    pub suspects: Option<HostRows>,
 }
 
-/// What [`run`] would give the program.
-pub fn arguments(
-    version: &Version,
-    members: &mut [(Box<Rollout>, Range<usize>)],
-) -> Result<Vec<tch::Tensor>, Fault> {
-    let step = Step::new(version, members);
-    step.arguments(version.function(step.stage).1, version.padded_rows(step.places.len()))
-}
-
-/// Whose row stands at one index of the batch.
-#[derive(Clone, Copy)]
-struct Place {
-    member: usize,
-    row: usize,
-}
-
-/// New values of one input.
-struct Write {
-    input: usize,
-    values: Rows,
-    targets: Vec<Target>,
-}
-
-struct Target {
-    place: Place,
-    /// Its index in `values`.
-    index: usize,
-    /// A new buffer, where the row has none of the right shape.
-    buffer: Option<Row>,
-    stray: Option<Number>,
-}
-
-/// All that a commit needs, already allocated.
-struct Outcome {
-    writes: Vec<Write>,
+/// All that a commit needs, already allocated or queued.
+pub struct Results {
+    pub writes: Vec<Write>,
+    pub outputs: Vec<Rows>,
     /// By output: those that someone reads.
-    downloads: Vec<Option<HostRows>>,
+    pub downloads: Vec<Option<HostRows>>,
+    /// With the padding.
+    pub count: usize,
+    /// When the program was called, and when it returned.
+    pub ran: [Instant; 2],
 }
 
-struct Step<'a> {
-    version: &'a Version,
-    stage: Stage,
-    members: &'a mut [(Box<Rollout>, Range<usize>)],
+/// A step that the device has been given.
+pub struct Launched {
+    results: Results,
     places: Vec<Place>,
+    stage: Stage,
+    began: Instant,
+    is_answered: bool,
+    /// Absent when the program did not run by itself.
+    usage: Option<StepUsage>,
 }
 
-impl<'a> Step<'a> {
-    fn new(version: &'a Version, members: &'a mut [(Box<Rollout>, Range<usize>)]) -> Self {
-        let places = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
-            rollout.live[rows.clone()].iter().map(move |&row| Place { member, row })
+/// Runs some live rows of each rollout. They must be at the same stage, with equal shapes.
+pub fn launch(version: &Version, members: &[Member], may_capture: bool) -> Result<Launched, Failure> {
+    let (began, members) = (Instant::now(), Members::new(version, members));
+    let (meter, values) = (Meter::start(version.site.device), members.values()?);
+    let (mut usage, state_bytes) = (StepUsage::new(&members, &values), version.state_bytes() as isize);
+    let replayed = if may_capture && members.stage == Stage::Step {
+        version.graphs.lock().launch(&members, &values).transpose()
+    } else {
+        None
+    };
+    let is_measured = replayed.is_none() && members.stage != Stage::Hold;
+    let results = replayed.unwrap_or_else(|| launch_uncaptured(&members, &values, &mut usage));
+    let results = results.map_err(|failure| diagnose(version, &meter, failure))?;
+    Ok(Launched {
+        usage: is_measured.then(|| usage.add(&meter, version.state_bytes() as isize - state_bytes)),
+        is_answered: members.are_answered(),
+        stage: members.stage,
+        places: members.places,
+        results,
+        began,
+    })
+}
+
+fn diagnose(version: &Version, meter: &Meter, failure: Failure) -> Failure {
+    let raised = if let Failure::Raised(fault) = &failure { Some(fault) } else { None };
+    match (version.site.device.synchronize(), meter.shortfall_bytes(raised)) {
+        (Err(fault), _) => Failure::Broken(fault),
+        (Ok(()), Some(shortfall_bytes)) => Failure::OutOfMemory { shortfall_bytes },
+        (Ok(()), None) => failure,
+    }
+}
+
+fn launch_uncaptured(
+    members: &Members<'_>,
+    values: &[Values<'_>],
+    usage: &mut StepUsage,
+) -> Result<Results, Failure> {
+    let (version, stage, real_rows) = (members.version, members.stage, members.count());
+    let count = if stage == Stage::Hold { real_rows } else { version.padded_rows(real_rows) };
+    let (mut writes, mut arguments) = (Vec::new(), Vec::with_capacity(values.len()));
+    for (input, values) in values.iter().enumerate() {
+        if stage == Stage::Hold && !members.keep(input, false) {
+            continue;
+        }
+        let mut rows = values.gather(version, count)?;
+        usage.reused_bytes += if rows.is_exclusive() { 0 } else { rows.bytes() };
+        if members.keep(input, rows.is_exclusive()) {
+            let group = version.store.adopt(rows.hand_over(), real_rows)?;
+            writes.push(Write { input, group, is_fed: false, suspects: None });
+        }
+        arguments.push(rows);
+    }
+    if stage == Stage::Hold {
+        return Ok(Results {
+            writes,
+            outputs: Vec::new(),
+            downloads: Vec::new(),
+            count,
+            ran: [Instant::now(); 2],
         });
-        Self { version, stage: members[0].0.stage, places: places.collect(), members }
     }
 
-    fn rollout(&self, place: Place) -> &Rollout {
-        &self.members[place.member].0
+    let Evaluated { outputs, fed, ran } = evaluate(version, stage, arguments, count, members.outlive_step())?;
+    for (input, rows) in fed.into_iter().enumerate().filter_map(|(input, rows)| Some((input, rows?))) {
+        let suspects = evaluate::suspects(version, &version.manifest.step.inputs[input], &rows)?;
+        let suspects = suspects.map(|suspects| suspects.download()).transpose()?;
+        writes.push(Write { input, group: version.store.adopt(rows, real_rows)?, is_fed: true, suspects });
+    }
+    let wanted = members.wanted_outputs().into_iter().zip(&outputs);
+    let downloads = wanted.map(|(wanted, output)| wanted.then(|| output.download()).transpose());
+    Ok(Results { writes, downloads: downloads.collect::<Result<_, _>>()?, outputs, count, ran })
+}
+
+/// New copies of what [`launch`] would give the program.
+pub fn arguments(version: &Version, members: &[Member]) -> Result<Vec<tch::Tensor>, Fault> {
+    let members = Members::new(version, members);
+    let (inputs, count) = (&version.function(members.stage).1.inputs, version.padded_rows(members.count()));
+    let values = members.values()?.into_iter().zip(inputs);
+    values.map(|(values, input)| evaluate::argument(input, values.gather(version, count)?, true)).collect()
+}
+
+impl Launched {
+    /// Not to be read yet, but their shapes are known.
+    pub fn outputs(&self) -> &[Rows] {
+        &self.results.outputs
     }
 
-    /// Also gives the time taken so far, and when the program returned.
-    fn prepare(&self) -> Result<(Outcome, Timing, Instant), Failure> {
-        let began = Instant::now();
-        let (mut gathered, mut outputs) = (began, Vec::new());
-        if self.stage != Stage::Hold {
-            let (program, function) = self.version.function(self.stage);
-            let rows = self.version.padded_rows(self.places.len());
-            let arguments = self.arguments(function, rows)?;
-            gathered = Instant::now();
-            outputs = self.check_results(function, program.run(self.version.mode, arguments)?, rows)?;
-        }
-        let ran = Instant::now();
-
-        let mut writes = Vec::new();
-        for (index, input) in self.version.manifest.step.inputs.iter().enumerate() {
-            writes.extend(self.plan_write(input, index, &outputs)?);
-        }
-        // The step's one wait for the device. The downloads after it find their data ready.
-        self.version.site.device.synchronize()?;
-        for write in &mut writes {
-            self.find_strays(write)?;
-        }
-        let timing = Timing { input: gathered - began, program: ran - gathered, ..Timing::default() };
-        Ok((Outcome { writes, downloads: self.download(&outputs)? }, timing, ran))
+    /// Whether the commit reads a result, or a client hears of it. Otherwise it need not wait for the device.
+    pub fn must_wait(&self) -> bool {
+        let Results { writes, downloads, .. } = &self.results;
+        self.is_answered
+            || downloads.iter().any(Option::is_some)
+            || writes.iter().any(|write| write.suspects.is_some())
     }
 
-    fn arguments(&self, function: &Function, rows: usize) -> Result<Vec<tch::Tensor>, Fault> {
-        // Spare rows repeat the first, which is known to be valid.
-        let padded = self.places.iter().copied().chain(std::iter::repeat(self.places[0])).take(rows);
-        let arguments = function.inputs.iter().enumerate().map(|(index, input)| {
-            self.gather(input, index, padded.clone())?.into_argument(input.signature.batch_axis)
-        });
-        arguments.collect()
+    /// Returns the memory that the step took, if that was measured. `members` are those that were launched.
+    pub fn complete(
+        mut self,
+        version: &Version,
+        members: &mut [Member],
+        wait: bool,
+    ) -> Result<Option<StepUsage>, Failure> {
+        let (device, meter) = (version.site.device, Meter::start(version.site.device));
+        let state_bytes = version.state_bytes() as isize;
+        if wait {
+            device.synchronize().map_err(Failure::Broken)?;
+        }
+        let finished = if device.is_cpu() { self.results.ran[1] } else { Instant::now() };
+        self.download_last_outputs(version, members)
+            .map_err(|fault| diagnose(version, &meter, fault.into()))?;
+
+        let (called, usage) = (self.results.ran[0], self.usage.take());
+        let mut timing =
+            Timing { input: called - self.began, program: finished - called, ..Timing::default() };
+        self.commit(version, members);
+        timing.output = finished.elapsed();
+        members.iter_mut().for_each(|(rollout, _)| rollout.timing += timing);
+        Ok(usage.map(|usage| usage.add(&meter, version.state_bytes() as isize - state_bytes)))
     }
 
-    /// A copy of the coming step's value for an input, which the program is free to overwrite.
-    fn gather(
-        &self,
-        input: &Input,
-        index: usize,
-        places: impl Iterator<Item = Place>,
-    ) -> Result<Rows, Fault> {
-        let (device, signature) = (self.version.site.device, &input.signature);
-        if let Some(fill) = input.fill {
-            let mut data = Vec::new();
-            for place in places {
-                let rollout = self.rollout(place);
-                noise::fill_row(
-                    fill,
-                    signature,
-                    rollout.seed_of(place.row),
-                    rollout.position(place.row),
-                    &mut data,
-                );
-            }
-            let shape = signature.shape_near(0);
-            let sources: Vec<_> = data.chunks(signature.bytes_of(&shape)).map(Source::Host).collect();
-            return Rows::gather(device, signature.dtype, &shape, &sources);
-        }
-        let mut shape: Option<&[usize]> = None;
-        let mut sources = Vec::with_capacity(self.places.len());
-        for place in places {
-            let value = self
-                .rollout(place)
-                .value(self.version, place.row, index)
-                .expect("a scheduled row has every value");
-            // Classes are hashes, so this is not impossible. Splitting the batch cures it.
-            if *shape.get_or_insert(value.shape) != value.shape {
-                return Err(Fault::new("rows of different shapes met in a batch"));
-            }
-            sources.push(value.source);
-        }
-        Rows::gather(device, signature.dtype, shape.unwrap_or_default(), &sources)
-    }
-
-    fn check_results(
-        &self,
-        function: &Function,
-        results: Vec<tch::Tensor>,
-        rows: usize,
-    ) -> Result<Vec<Rows>, Failure> {
-        if results.len() != function.outputs.len() {
-            let (listed, returned) = (function.outputs.len(), results.len());
-            let problem = format!("the manifest lists {listed} outputs, but the program returns {returned}");
-            return Err(Failure::Mismatch { line: function.program.line, problem });
-        }
-        let checked = function.outputs.iter().zip(results).map(|(output, result)| {
-            let signature = &output.signature;
-            let mismatch = |problem| Failure::Mismatch { line: signature.line, problem: format!("output `{}`: {problem}", signature.name) };
-            let got = Rows::from_result(self.version.site.device, result, signature.batch_axis);
-            let got = got.map_err(|fault| mismatch(fault.to_string()))?;
-            if got.dtype() == signature.dtype && got.count() == rows && signature.accepts(got.shape()) {
-                return Ok(got);
-            }
-            Err(mismatch(format!(
-                "expected {} {} for each row of a batch of {rows}, but the program gave {} {:?} with {} along `batch_axis`",
-                signature.dtype.torch_name(),
-                signature.describe(&[]),
-                got.dtype().torch_name(),
-                got.shape(),
-                got.count()
-            )))
-        });
-        checked.collect()
-    }
-
-    /// What this batch changes about an input, in the rows whose state will be read again.
-    fn plan_write(&self, input: &Input, index: usize, outputs: &[Rows]) -> Result<Option<Write>, Fault> {
-        let all = || self.places.iter().copied();
-        let lasting = || all().enumerate().filter(|&(_, place)| self.rollout(place).outlives_step());
-        let (values, rows): (Rows, Vec<(usize, Place)>) = match (self.stage, input.feed, &input.init) {
-            _ if lasting().next().is_none() => return Ok(None),
-            (Stage::Start, _, Some(Init::Start(output))) => {
-                (pad(input, outputs[*output].share())?, lasting().collect())
-            }
-            (Stage::Start, ..) => return Ok(None),
-            (Stage::Step, Some(feed), _) => {
-                let output = &outputs[feed.output];
-                let values = match feed.window {
-                    // Gathered again, since the program may have written into its own copy.
-                    Some(axis) => self.gather(input, index, all())?.slid(axis, output)?,
-                    None => output.share(),
-                };
-                (pad(input, values)?, lasting().collect())
-            }
-            _ => {
-                let sent = || {
-                    lasting()
-                        .map(|(_, place)| place)
-                        .filter(|&place| self.rollout(place).given_now(index).is_some())
-                };
-                if sent().next().is_none() {
-                    return Ok(None);
-                }
-                (self.gather(input, index, sent())?, sent().enumerate().collect())
-            }
-        };
-        let mut targets = Vec::with_capacity(rows.len());
-        for (at, place) in rows {
-            let reusable = self.rollout(place).rows[place.row]
-                .state
-                .get(index)
-                .is_some_and(|held| held.row.shape() == values.shape());
-            let buffer = (!reusable)
-                .then(|| Row::empty(self.version.site.device, values.dtype(), values.shape()))
-                .transpose()?;
-            targets.push(Target { place, index: at, buffer, stray: None });
-        }
-        Ok(Some(Write { input: index, values, targets }))
-    }
-
-    fn find_strays(&self, write: &mut Write) -> Result<(), Fault> {
-        let input = &self.version.manifest.step.inputs[write.input];
-        if input.range.is_some() {
-            let values = write.values.to_host()?;
-            write.targets.iter_mut().for_each(|target| target.stray = input.stray(values.row(target.index)));
-        }
-        Ok(())
-    }
-
-    fn download(&self, outputs: &[Rows]) -> Result<Vec<Option<HostRows>>, Fault> {
-        let mut downloads: Vec<Option<HostRows>> = outputs.iter().map(|_| None).collect();
-        if self.stage != Stage::Step {
-            return Ok(downloads);
-        }
-        let done = self.version.manifest.done;
-        if let Some(done) = done {
-            downloads[done] = Some(outputs[done].to_host()?);
-        }
-        for (index, &place) in self.places.iter().enumerate() {
-            let rollout = self.rollout(place);
-            if rollout.is_scheduled(rollout.step) || is_done(&downloads, done, index) {
-                for output in rollout.answer.outputs() {
+    /// A row that has become `done` returns this step, although it may not have been scheduled to.
+    fn download_last_outputs(&mut self, version: &Version, members: &[Member]) -> Result<(), Fault> {
+        let Results { outputs, downloads, .. } = &mut self.results;
+        let Some(done) = version.manifest.done.filter(|_| self.stage == Stage::Step) else { return Ok(()) };
+        let mut has_queued = false;
+        for (index, place) in self.places.iter().enumerate() {
+            if is_done(downloads, Some(done), index) {
+                for output in members[place.member].0.answer.outputs() {
                     if downloads[output].is_none() {
-                        downloads[output] = Some(outputs[output].to_host()?);
+                        (downloads[output], has_queued) = (Some(outputs[output].download()?), true);
                     }
                 }
             }
         }
-        Ok(downloads)
+        if has_queued { version.site.device.synchronize() } else { Ok(()) }
     }
 
-    /// Changes state and position together. It allocates no tensor, so only a broken device fails it.
-    fn commit(&mut self, Outcome { writes, downloads }: Outcome) -> Result<(), Fault> {
-        for Write { input, values, targets } in writes {
-            let mut scatter = values.scatter();
-            for Target { place, index, buffer, stray } in targets {
-                let slot = self.members[place.member].0.rows[place.row].state.slot(input);
-                if let Some(row) = buffer {
-                    *slot = Some(Held { row, stray });
-                }
-                let held = slot.as_mut().expect("a target has a buffer, old or new");
-                held.stray = stray;
-                scatter.copy(index, &mut held.row);
+    /// Changes state and position together. It cannot fail.
+    fn commit(self, version: &Version, members: &mut [Member]) {
+        let Results { writes, outputs, downloads, count, .. } = self.results;
+        drop(outputs);
+        let mut leaving = Vec::new();
+        for Write { input, group, is_fed, suspects } in writes {
+            let stray_at = |index| version.manifest.step.inputs[input].stray(suspects.as_ref()?.row(index));
+            if (self.places.len()..count).any(|spare| stray_at(spare).is_some()) {
+                group.forbid_reuse();
             }
-            scatter.finish()?;
+            for (index, place) in self.places.iter().enumerate() {
+                let (rollout, row) = (&mut members[place.member].0, group.claim(index));
+                if !rollout.outlives_step() {
+                    leaving.push(row);
+                    continue;
+                }
+                let is_unchanged = !is_fed && rollout.given_now(input).is_none();
+                let slot = rollout.rows[place.row].state.slot(input);
+                let stray =
+                    if is_unchanged { slot.as_ref().and_then(|held| held.stray) } else { stray_at(index) };
+                *slot = Some(Held { row, stray });
+            }
         }
         for (index, &Place { member, row }) in self.places.iter().enumerate() {
-            let rollout = &mut *self.members[member].0;
+            let rollout = &mut *members[member].0;
             rollout.committed |= self.stage != Stage::Start;
             if self.stage == Stage::Step {
                 rollout.rows[row].steps_run += 1;
-                rollout.rows[row].done = is_done(&downloads, self.version.manifest.done, index);
+                rollout.rows[row].done = is_done(&downloads, version.manifest.done, index);
                 if rollout.rows[row].done || rollout.is_scheduled(rollout.step) {
-                    rollout.answer.record(self.version, row, &downloads, index);
+                    rollout.answer.record(version, row, &downloads, index);
                 }
             }
         }
-        Ok(())
+        drop(downloads);
+        // Before `leaving` goes: the rows that stay will most likely be gathered into the very next batch.
+        version.store.compact();
     }
 }
 
 fn is_done(downloads: &[Option<HostRows>], done: Option<usize>, index: usize) -> bool {
     done.and_then(|done| downloads[done].as_ref())
         .is_some_and(|flags| flags.row(index).iter().any(|&flag| flag != 0))
-}
-
-fn pad(input: &Input, values: Rows) -> Result<Rows, Fault> {
-    let grown: Option<Shape> = input.padded_shape(values.shape());
-    match grown.zip(input.padding.as_ref()) {
-        Some((shape, padding)) => values.padded(&shape, &padding.element, padding.at_start),
-        None => Ok(values),
-    }
 }

@@ -1,5 +1,6 @@
 //! One request as the executor holds it, and how it takes up and hands back its sequence.
 
+use std::any::Any;
 use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
@@ -22,6 +23,8 @@ pub struct Submission {
     /// The version that the client named. Only a live sequence can still have one that was unloaded.
     pinned: Option<u64>,
     plan: Option<Result<Plan>>,
+    /// Held for as long as its sequence lives, so that the registry knows where that is.
+    pub route: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Submission {
@@ -37,7 +40,7 @@ impl Submission {
         });
         match plan {
             Err(error) if sequence.is_none() => Err(error),
-            plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan) }),
+            plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan), route: None }),
         }
     }
 
@@ -70,6 +73,7 @@ pub struct Sequence {
     pub seat_bytes: usize,
     position: u64,
     seed: u64,
+    _route: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 pub struct Task {
@@ -164,6 +168,7 @@ impl Task {
         let ended = rollout.ends_sequence(succeeded);
         let seat_bytes = rollout.demand(self.version()).state_bytes.max(rollout.rows[0].state.footprint());
         let state = mem::take(&mut rollout.rows[0].state);
+        state.rest();
         (
             (!ended).then(|| Sequence {
                 version: self.version().clone(),
@@ -171,6 +176,7 @@ impl Task {
                 seat_bytes,
                 position,
                 seed: rollout.seed,
+                _route: self.submission.route.clone(),
             }),
             Some(position),
         )

@@ -2,8 +2,7 @@
 //!
 //! It goes through the same plan, rollout and step as a client's request.
 
-use std::ops::Range;
-
+use super::members::Member;
 use super::plan::Plan;
 use super::rollout::Rollout;
 use super::spec::Function;
@@ -49,7 +48,7 @@ impl Setback {
 
 pub struct Trial<'a> {
     version: &'a Version,
-    members: [(Box<Rollout>, Range<usize>); 1],
+    members: [Member; 1],
 }
 
 impl<'a> Trial<'a> {
@@ -87,14 +86,17 @@ impl<'a> Trial<'a> {
 
     /// New copies of what that program will be given.
     pub fn arguments(&mut self) -> Result<Vec<tch::Tensor>, Fault> {
-        step::arguments(self.version, &mut self.members)
+        step::arguments(self.version, &self.members)
     }
 
     /// Runs the next program. A step's outputs must be taken before the next, if it returns any.
     pub fn advance(&mut self) -> Result<(), Setback> {
-        let outcome = step::run(self.version, &mut self.members);
+        let outcome = step::launch(self.version, &self.members, false)
+            .and_then(|launched| launched.complete(self.version, &mut self.members, true));
         let (rollout, live) = &mut self.members[0];
-        outcome.map_err(|failure| Setback { stage: rollout.stage, failure })?;
+        if let Some(usage) = outcome.map_err(|failure| Setback { stage: rollout.stage, failure })? {
+            self.version.usage.lock().note_working(&usage);
+        }
         // Made-up values may well end a sequence, or stray out of range. That is no fault of the model's.
         let ended = rollout.finish_stage() || rollout.work(self.version).is_err();
         *live = 0..if ended { 0 } else { rollout.live.len() };

@@ -1,20 +1,29 @@
 //! One version of a step model: loaded, warmed, and from then on never changed.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
+
+use super::graphs::Graphs;
 use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN};
+use super::usage::Usage;
 use super::{manifest, warmup};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
+use crate::memory::{Purpose, Reservation};
 use crate::telemetry::Statistics;
-use crate::torch::{self, Device, Fault, Format, Mode, Program, Row, Rows, Source};
+use crate::torch::{
+    self, Charge, Device, Fault, Format, Meter, Mode, Program, Row, Rows, Source, StateStore,
+};
 
 /// Where, and within what limit, every model of a server runs.
 #[derive(Debug, Clone, Copy)]
 pub struct Site {
     pub device: Device,
     pub max_message_bytes: usize,
+    pub cuda_graphs: bool,
 }
 
 /// Which of a model's functions a batch runs.
@@ -27,12 +36,15 @@ pub(crate) enum Stage {
 }
 
 pub struct Version {
+    pub(super) name: String,
     pub number: u64,
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
     pub(super) serial: u64,
     pub site: Site,
     pub manifest: Manifest,
+    /// Before the programs, whose weights the graphs point to.
+    pub(super) graphs: Mutex<Graphs>,
     pub step: Program,
     pub start: Option<Program>,
     /// Each input's `init` value on the device. Sequences read it until they have a value of their own.
@@ -40,12 +52,15 @@ pub struct Version {
     pub mode: Mode,
     /// Batches are padded up to this. By default `torch.export` rules a batch of one out.
     pub min_rows: usize,
+    pub(super) store: Arc<StateStore>,
+    pub(super) usage: Mutex<Usage>,
+    _weights: ([Reservation; 2], Option<Charge>),
 }
 
 impl Version {
     /// Loads the files of `folder` as `manifest_path` describes them. It runs steps on the calling thread.
     pub fn load(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
-        let mut version = Self::open(number, manifest_path, folder, site)?;
+        let mut version = Self::open(name, number, manifest_path, folder, site)?;
         version.warn_of_unchecked_indexes(name);
         warmup::warm(&mut version)?;
         tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
@@ -53,17 +68,17 @@ impl Version {
     }
 
     /// The first half of `load`: no step has run, so the mode is not settled and nothing is proved.
-    pub fn open(number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
+    pub fn open(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
         static LOADS: AtomicU64 = AtomicU64::new(0);
         let device = site.device;
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
         let (device_kind, limit_bytes) = (device.kind(), device.memory().limit_bytes);
-        let manifest =
+        let mut manifest =
             manifest::read(manifest::Place { path: manifest_path, folder, device_kind, limit_bytes })?;
 
-        let refusals = device.memory().refusals;
+        let meter = Meter::start(device);
         let refuse = |file: &FileRef, problem: String| {
-            if device.memory().refusals > refusals {
+            if meter.shortfall_bytes(None).is_some() {
                 return no_room(&manifest, file, "does not fit", device);
             }
             manifest.error_at(file.line, format!("{} {problem}", file.path.display()))
@@ -76,16 +91,48 @@ impl Version {
                 .map_err(|problem| refuse(&function.program, problem))
         };
         let (step, start) = (load(&manifest.step)?, manifest.start.as_ref().map(load).transpose()?);
+        let store = StateStore::new(device, name);
         let initial = manifest.step.inputs.iter().map(|input| match &input.init {
-            Some(Init::Value(value)) => upload(device, value).map(Some),
+            Some(Init::Value(value)) => upload(device, &store, value).map(Some),
             _ => Ok(None),
         });
         let initial = initial
             .collect::<Result<_, _>>()
             .map_err(|fault| refuse(&manifest.step.program, fault.to_string()))?;
 
+        let packages = [&step].into_iter().chain(&start).map(Program::package_weight_bytes);
+        let package_bytes: usize = packages
+            .sum::<Result<_, _>>()
+            .map_err(|fault| refuse(&manifest.step.program, fault.to_string()))?;
+        let ledger = device.ledger();
+        let charge = (device.is_cpu() && ledger.limits_packages()).then(|| {
+            Charge::new(package_bytes)
+                .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))
+        });
+        let weights = [
+            (Purpose::Weights, meter.growth_bytes().max(0) as usize),
+            (Purpose::PackageWeights, package_bytes),
+        ];
+        let weights = (
+            weights.map(|(purpose, bytes)| ledger.account(name, purpose).reserve(bytes)),
+            charge.transpose()?,
+        );
+
+        let functions =
+            [(&step, &mut manifest.step)].into_iter().chain(start.iter().zip(&mut manifest.start));
+        for (program, function) in functions.filter(|(program, _)| program.format() == Format::TorchScript) {
+            let read_only = program.only_reads_inputs();
+            function.inputs.iter_mut().for_each(|input| input.read_only = read_only);
+            tracing::debug!(model = name, program = %function.program.path.display(), read_only, "analysed");
+        }
+
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
+            name: name.to_owned(),
+            graphs: Mutex::new(Graphs::new(site, name)),
+            usage: Mutex::new(Usage::new(device, name)),
+            store,
+            _weights: weights,
             number,
             statistics,
             serial,
@@ -104,6 +151,11 @@ impl Version {
         let line = self.manifest.mode.map_or(self.manifest.step.program.line, |(_, line)| line);
         self.manifest.mode = mode.map(|mode| (mode, line));
         warmup::warm(self)
+    }
+
+    /// The state of all the model's sequences on this device.
+    pub fn state_bytes(&self) -> usize {
+        self.store.bytes()
     }
 
     pub fn info(&self) -> ModelInfo {
@@ -169,10 +221,8 @@ pub(super) fn no_room(manifest: &Manifest, file: &FileRef, problem: &str, device
     Error::Unavailable(manifest.error_at(file.line, message).to_string())
 }
 
-fn upload(device: Device, value: &Tensor) -> Result<Row, Fault> {
-    let batch = Rows::gather(device, value.dtype(), value.shape(), &[Source::Host(value.data())])?;
-    let mut row = Row::empty(device, value.dtype(), value.shape())?;
-    let mut scatter = batch.scatter();
-    scatter.copy(0, &mut row);
-    scatter.finish().map(|()| row)
+/// It counts among the weights, since it lasts as long as they do.
+fn upload(device: Device, store: &Arc<StateStore>, value: &Tensor) -> Result<Row, Fault> {
+    let rows = Rows::gather(device, value.dtype(), value.shape(), &[Source::Host(value.data())])?;
+    Ok(store.borrow(rows, 1).claim(0))
 }

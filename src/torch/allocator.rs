@@ -11,7 +11,7 @@ use std::ptr::{self, NonNull};
 
 use parking_lot::Mutex;
 
-use super::{Memory, memcheck};
+use super::{Memory, memcheck, meter};
 
 /// libtorch's alignment, and so the size of the header in which a block notes the bytes asked for.
 const ALIGNMENT: usize = 64;
@@ -87,6 +87,7 @@ impl Pool {
             limit_bytes: usize::MAX,
             refusals: 0,
             shortfall_bytes: 0,
+            exempt_bytes: 0,
         };
         Self { cached: BTreeMap::new(), memory, used_bytes: 0, most_used_bytes: 0, charged_bytes: 0 }
     }
@@ -174,6 +175,7 @@ impl Drop for Charge {
 /// Null when the budget, or the system, has no room.
 pub extern "C" fn acquire(bytes: usize) -> *mut c_void {
     let Some(block) = POOL.lock().take(bytes) else { return ptr::null_mut() };
+    meter::count(bytes as isize);
     let block = ManuallyDrop::new(block);
     let header = block.start.as_ptr();
     memcheck::allow(header, size_of::<usize>());
@@ -197,6 +199,7 @@ pub unsafe extern "C" fn release(data: *mut c_void) {
     };
     let block = Block { start, bytes: block_bytes(bytes) };
     memcheck::forbid(start.as_ptr(), block.bytes);
+    meter::count(-(bytes as isize));
     POOL.lock().give_back(block, bytes);
 }
 

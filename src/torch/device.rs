@@ -6,9 +6,10 @@ use std::str::FromStr;
 use std::{env, fmt};
 
 use super::allocator::{self, POOL};
-use super::{Fault, cuda, heap, shim};
+use super::{Fault, cuda, graph, heap, shim};
+use crate::memory::{Ledger, Purpose};
 
-/// Left to the CUDA context, cuBLAS and AOTInductor's weights, which the allocator does not see.
+/// Of the memory that is free. The rest is left to kernels' code and to libraries, which the allocator does not see.
 const DEFAULT_GPU_SHARE: f64 = 0.9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,7 +35,7 @@ impl FromStr for DeviceChoice {
     }
 }
 
-/// The allocator's own figures.
+/// The allocator's figures, with the weights of packages added.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Memory {
     pub active_bytes: usize,
@@ -45,16 +46,38 @@ pub struct Memory {
     pub refusals: u64,
     /// By how much the last refused allocation missed the limit. Zero where that is not known.
     pub shortfall_bytes: usize,
+    /// The part of the active bytes that the limit does not apply to.
+    pub exempt_bytes: usize,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+impl Memory {
+    pub fn free_bytes(&self) -> usize {
+        self.limit_bytes.saturating_sub(self.active_bytes - self.exempt_bytes)
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
 pub struct Device {
     gpu: Option<u8>,
+    capability: Option<(u8, u8)>,
     threads: usize,
-    limit_bytes: usize,
+    ledger: &'static Ledger,
 }
 
-/// Sets libtorch up, once, for the chosen device. Without `memory_bytes`, a CPU's budget is `host_share_bytes`.
+#[derive(Debug, Clone, Copy)]
+pub struct Devices {
+    pub cpu: Device,
+    pub gpu: Option<Device>,
+}
+
+impl Devices {
+    pub fn preferred(self) -> Device {
+        self.gpu.unwrap_or(self.cpu)
+    }
+}
+
+/// Sets libtorch up, once. `memory_bytes` is the GPU's budget if one is used, and otherwise the CPU's, whose
+/// default is `host_share_bytes`.
 ///
 /// It replaces libtorch's allocator, so it must come before any other use of libtorch.
 pub fn prepare(
@@ -62,7 +85,7 @@ pub fn prepare(
     threads: usize,
     memory_bytes: Option<usize>,
     host_share_bytes: usize,
-) -> Result<Device, String> {
+) -> Result<Devices, String> {
     // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread. No
     // thread has used libtorch yet, so none is reading the allocator that this replaces.
     unsafe { shim::stepserve_configure(allocator::acquire, allocator::release) };
@@ -76,21 +99,23 @@ pub fn prepare(
             .inspect_err(|cause| tracing::info!(cause, "using the CPU, since no GPU can be used"))
             .ok(),
     };
-    Ok(gpu.unwrap_or_else(|| {
-        let limit_bytes = memory_bytes.unwrap_or(host_share_bytes);
-        POOL.lock().memory.limit_bytes = limit_bytes;
-        Device { gpu: None, threads, limit_bytes }
-    }))
+    let ledger = open_ledger(memory_bytes.filter(|_| gpu.is_none()), host_share_bytes);
+    POOL.lock().memory.limit_bytes = ledger.limit_bytes();
+    Ok(Devices { cpu: Device { gpu: None, capability: None, threads, ledger }, gpu })
+}
+
+fn open_ledger(given_bytes: Option<usize>, default_bytes: usize) -> &'static Ledger {
+    Box::leak(Box::new(Ledger::new(given_bytes.unwrap_or(default_bytes), given_bytes.is_none())))
 }
 
 fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result<Device, String> {
-    let total_bytes = cuda::total_bytes(index)?;
-    let limit_bytes =
-        memory_bytes.unwrap_or((total_bytes as f64 * DEFAULT_GPU_SHARE) as usize).min(total_bytes);
-    cap_gpu_allocator(limit_bytes as f64 / total_bytes as f64);
+    let cuda::Properties { total_bytes, free_bytes, capability } = cuda::properties(index)?;
+    let default_bytes = (free_bytes as f64 * DEFAULT_GPU_SHARE) as usize;
+    let ledger = open_ledger(memory_bytes.map(|bytes| bytes.min(total_bytes)), default_bytes);
+    cap_gpu_allocator(ledger.limit_bytes() as f64 / total_bytes as f64);
     cuda::load_libraries()?;
 
-    let device = Device { gpu: Some(index), threads, limit_bytes };
+    let device = Device { gpu: Some(index), capability: Some(capability), threads, ledger };
     // A first tensor starts the allocator, and shows that this PyTorch has kernels for this GPU.
     _ = tch::Tensor::f_ones([1], (tch::Kind::Float, device.to_tch()))
         .map_err(|error| Fault::from(error).to_string())?;
@@ -101,7 +126,11 @@ fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result
 fn cap_gpu_allocator(share: f64) {
     let names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
     let given = names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
-    let given = given.map_or_else(String::new, |settings| settings + ",");
+    let mut given = given.map_or_else(String::new, |settings| settings + ",");
+    if !given.contains("expandable_segments") {
+        // With fixed segments, rows of many sizes leave gaps that use up the cap.
+        given += "expandable_segments:True,";
+    }
     let settings = CString::new(format!("{given}per_process_memory_fraction:{share:.9}"));
     // SAFETY: `into_raw` gives the string up for good.
     unsafe { shim::stepserve_set_cuda_allocator(settings.expect("no variable holds a NUL").into_raw()) };
@@ -117,7 +146,10 @@ pub fn exit(code: u8) -> ! {
 impl Device {
     /// A CPU with libtorch as it comes, for tests that need no accounting.
     #[cfg(any(test, fuzzing))]
-    pub const PLAIN_CPU: Self = Self { gpu: None, threads: 1, limit_bytes: usize::MAX };
+    pub const PLAIN_CPU: Self = {
+        static LEDGER: Ledger = Ledger::new(usize::MAX, false);
+        Self { gpu: None, capability: None, threads: 1, ledger: &LEDGER }
+    };
 
     pub fn is_cpu(self) -> bool {
         self.gpu.is_none()
@@ -132,12 +164,31 @@ impl Device {
         self.threads
     }
 
-    /// Readies the calling thread to run programs. libtorch keeps these settings for each thread.
+    /// A GPU's compute capability, such as (9, 0).
+    pub fn capability(self) -> Option<(u8, u8)> {
+        self.capability
+    }
+
+    pub fn ledger(self) -> &'static Ledger {
+        self.ledger
+    }
+
+    /// Readies the calling thread to load and run programs. libtorch keeps these settings for each thread.
     pub fn attach(self) -> Result<(), Fault> {
+        self.attach_as(false)
+    }
+
+    /// As `attach`, for the one thread that serves. On a GPU it gets a stream that no load uses.
+    pub fn attach_worker(self) -> Result<(), Fault> {
+        self.attach_as(true)
+    }
+
+    fn attach_as(self, is_worker: bool) -> Result<(), Fault> {
         tch::set_num_threads(self.threads as i32);
         // libtorch applies its count on a thread's first use, which must not undo a later `use_threads`.
         _ = tch::get_num_threads();
-        self.select()
+        self.select()?;
+        self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_use_stream(gpu.into(), is_worker).check())
     }
 
     /// Without this, the calling thread's first CUDA call would take memory for a context on GPU 0.
@@ -151,24 +202,49 @@ impl Device {
     }
 
     pub fn memory(self) -> Memory {
+        let (memory, package_bytes) =
+            (self.allocator_memory(), self.ledger.total_bytes(Purpose::PackageWeights));
+        // Where the CPU's limit applies to them, they hold a `Charge` and the allocator has counted them.
+        let unseen_bytes = if self.is_cpu() && self.ledger.limits_packages() { 0 } else { package_bytes };
+        Memory {
+            active_bytes: memory.active_bytes + unseen_bytes,
+            peak_bytes: self.ledger.note_peak(memory.peak_bytes + unseen_bytes),
+            reserved_bytes: memory.reserved_bytes + unseen_bytes,
+            exempt_bytes: if self.ledger.limits_packages() { 0 } else { package_bytes },
+            ..memory
+        }
+    }
+
+    pub(super) fn allocator_memory(self) -> Memory {
         let Some(gpu) = self.gpu else { return POOL.lock().memory };
         let mut figures = [0; 4];
         if let Err(fault) = shim::stepserve_gpu_memory(gpu.into(), &mut figures).check() {
             tracing::warn!(%fault, "cannot read the GPU's memory");
         }
         let [active_bytes, peak_bytes, reserved_bytes, refusals] = figures.map(|figure| figure as usize);
-        let (limit_bytes, refusals) = (self.limit_bytes, refusals as u64);
-        Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, shortfall_bytes: 0 }
+        let (limit_bytes, refusals) = (self.ledger.limit_bytes(), refusals as u64);
+        Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, ..Memory::default() }
+    }
+
+    /// The budget that is left for state and steps. It is right only between steps.
+    pub fn capacity_bytes(self) -> usize {
+        let memory = self.memory();
+        let limited_bytes = memory.active_bytes - memory.exempt_bytes;
+        memory
+            .limit_bytes
+            .saturating_sub(limited_bytes.saturating_sub(self.ledger.total_bytes(Purpose::State)))
     }
 
     /// Lets the peak begin again from what is active now.
     pub fn reset_peak(self) -> Result<(), Fault> {
+        self.ledger.reset_peak();
         let memory = &mut POOL.lock().memory;
         memory.peak_bytes = memory.active_bytes;
         self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_reset_peak(gpu.into()).check())
     }
 
-    /// Waits for queued work. After an error here a GPU is poisoned: nothing on it will work again.
+    /// Waits for the work that this thread has queued. After an error here a GPU is poisoned: nothing on it
+    /// will work again.
     pub fn synchronize(self) -> Result<(), Fault> {
         self.gpu.map_or(Ok(()), |gpu| shim::stepserve_gpu_synchronize(gpu.into()).check())
     }
@@ -177,7 +253,9 @@ impl Device {
     pub fn trim(self) {
         POOL.lock().shrink_to(0);
         heap::trim();
-        if let Some(Err(fault)) = self.gpu.map(|_| shim::stepserve_gpu_empty_cache().check()) {
+        if self.gpu.is_some()
+            && let Err(fault) = graph::between_captures(|| shim::stepserve_gpu_empty_cache().check())
+        {
             tracing::warn!(%fault, "cannot empty the GPU's cache");
         }
     }

@@ -42,6 +42,13 @@ impl fmt::Display for Mode {
     }
 }
 
+/// One result of a program: contiguous, and with no graph.
+pub struct Output {
+    pub tensor: Tensor,
+    /// It fills its memory, which the program has let go of. Other outputs may be views of it.
+    pub exclusive: bool,
+}
+
 struct Handle(*mut c_void);
 
 // SAFETY: the shim's program belongs to no thread, and `Program`'s lock admits one caller at a time.
@@ -79,23 +86,38 @@ impl Program {
         self.format
     }
 
-    /// Takes the inputs, since a program may write into them. The outputs are contiguous and have no graph.
-    pub fn run(&self, mode: Mode, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
+    /// Whether analysis proves that it writes into no input. That is known only of TorchScript.
+    pub fn only_reads_inputs(&self) -> bool {
+        // SAFETY: the handle is live and locked.
+        unsafe { shim::stepserve_only_reads_inputs(self.handle.lock().0) }
+    }
+
+    /// The weights that a package has allocated for itself, where the allocator does not see them.
+    pub fn package_weight_bytes(&self) -> Result<usize, Fault> {
+        let mut bytes = 0;
+        // SAFETY: the handle is live and locked.
+        unsafe { shim::stepserve_package_weights(self.handle.lock().0, &mut bytes) }.check().map(|()| bytes)
+    }
+
+    /// Takes the inputs, since a program may write into them.
+    pub fn run(&self, mode: Mode, inputs: Vec<Tensor>) -> Result<Vec<Output>, Fault> {
         self.call(mode, false, inputs)
     }
 
     /// What serving never does: autograd is on, and the outputs keep their graph.
     pub fn run_undetached(&self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
-        self.call(Mode::Grad, true, inputs)
+        Ok(self.call(Mode::Grad, true, inputs)?.into_iter().map(|output| output.tensor).collect())
     }
 
-    fn call(&self, mode: Mode, keeps_graph: bool, inputs: Vec<Tensor>) -> Result<Vec<Tensor>, Fault> {
-        unsafe extern "C" fn collect(outputs: *mut c_void, tensor: *mut C_tensor) {
+    fn call(&self, mode: Mode, keeps_graph: bool, mut inputs: Vec<Tensor>) -> Result<Vec<Output>, Fault> {
+        unsafe extern "C" fn collect(outputs: *mut c_void, tensor: *mut C_tensor, exclusive: bool) {
             // SAFETY: `outputs` is the vector below, and the shim gives up its new handle.
-            unsafe { (*outputs.cast::<Vec<Tensor>>()).push(Tensor::from_ptr(tensor)) };
+            unsafe {
+                (*outputs.cast::<Vec<Output>>()).push(Output { tensor: Tensor::from_ptr(tensor), exclusive })
+            };
         }
-        let pointers: SmallVec<[_; 8]> = inputs.iter().map(Tensor::as_ptr).collect();
-        let mut outputs: Vec<Tensor> = Vec::new();
+        let pointers: SmallVec<[_; 8]> = inputs.iter_mut().map(Tensor::as_mut_ptr).collect();
+        let mut outputs: Vec<Output> = Vec::new();
         let handle = self.handle.lock();
         // SAFETY: the handle is live and locked, and `inputs` and `outputs` outlive the call.
         unsafe {

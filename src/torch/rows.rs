@@ -1,21 +1,18 @@
-//! State on the device, one buffer a row, and the copies between rows and batches.
+//! A batch of rows on the device, and the copies that make one.
 //!
-//! A gather is one `stack` and a scatter one `_foreach_copy_`, each a single kernel on a GPU. A CPU
-//! skips the dispatcher and copies bytes, which is several times quicker for small rows.
+//! On a GPU every copy is queued and none is waited for, and those to and from the host go through pinned memory.
+//! A CPU gathers by copying bytes, which is several times quicker than the dispatcher for small rows.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
 use std::{ptr, slice};
 
 use smallvec::SmallVec;
-use tch::{Kind, Tensor};
+use tch::{Kind, Scalar, Tensor};
 
-use super::{Device, Fault, allocator, shim};
-use crate::api::{DType, Shape};
+use super::{Device, Fault, Output, Row, shim};
+use crate::api::{DType, Number, Shape};
 
-/// libtorch's and our own bookkeeping for a row, which the allocator does not see.
-const ROW_OVERHEAD_BYTES: usize = 384;
-
-static LIVE_ROW_BYTES: AtomicUsize = AtomicUsize::new(0);
+type Sizes = SmallVec<[i64; 8]>;
 
 fn kind_of(dtype: DType) -> Option<Kind> {
     Some(match dtype {
@@ -38,66 +35,16 @@ pub fn supports(dtype: DType) -> bool {
     kind_of(dtype).is_some()
 }
 
-fn empty(dtype: DType, sizes: impl Iterator<Item = usize>, device: tch::Device) -> Result<Tensor, Fault> {
-    let kind = kind_of(dtype).ok_or_else(|| Fault::new(format!("libtorch cannot hold {dtype}")))?;
-    let sizes: SmallVec<[i64; 8]> = sizes.map(|size| size as i64).collect();
-    Ok(Tensor::f_empty(&sizes[..], (kind, device))?)
+fn kind(dtype: DType) -> Result<Kind, Fault> {
+    kind_of(dtype).ok_or_else(|| Fault::new(format!("libtorch cannot hold {dtype}")))
+}
+
+fn sizes(count: usize, shape: &[usize]) -> Sizes {
+    [count].iter().chain(shape).map(|&size| size as i64).collect()
 }
 
 fn bytes_of(dtype: DType, shape: &[usize]) -> usize {
     shape.iter().product::<usize>() * dtype.size()
-}
-
-/// The address of a contiguous tensor's bytes when they are in host memory, and otherwise null.
-fn host_address(tensor: &Tensor, device: tch::Device) -> *mut u8 {
-    if device == tch::Device::Cpu { tensor.data_ptr().cast() } else { ptr::null_mut() }
-}
-
-/// One input's value for one sequence. It shares its memory with no batch, and never has a graph.
-pub struct Row {
-    tensor: Tensor,
-    shape: Shape,
-    bytes: usize,
-    host: *mut u8,
-}
-
-// SAFETY: `host` points into `tensor`, which is `Send`.
-unsafe impl Send for Row {}
-// SAFETY: the buffer is written only through `&mut Row`, and libtorch's reference counts are atomic.
-unsafe impl Sync for Row {}
-
-impl Row {
-    /// Holds anything until a [`Scatter`] writes it.
-    pub fn empty(device: Device, dtype: DType, shape: &[usize]) -> Result<Self, Fault> {
-        let tensor = empty(dtype, shape.iter().copied(), device.to_tch())?;
-        let bytes = bytes_of(dtype, shape);
-        LIVE_ROW_BYTES.fetch_add(bytes, Ordering::Relaxed);
-        Ok(Self { host: host_address(&tensor, device.to_tch()), tensor, shape: shape.into(), bytes })
-    }
-
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// All that a row of `bytes` costs.
-    pub fn footprint(bytes: usize) -> usize {
-        allocator::block_bytes(bytes).saturating_add(ROW_OVERHEAD_BYTES)
-    }
-
-    /// The part of the device's active bytes that is state.
-    pub fn live_bytes() -> usize {
-        LIVE_ROW_BYTES.load(Ordering::Relaxed)
-    }
-}
-
-impl Drop for Row {
-    fn drop(&mut self) {
-        LIVE_ROW_BYTES.fetch_sub(self.bytes, Ordering::Relaxed);
-    }
 }
 
 /// Where one row of a batch comes from.
@@ -107,7 +54,7 @@ pub enum Source<'a> {
     Row(&'a Row),
 }
 
-/// A contiguous batch whose first axis is its rows.
+/// A batch whose first axis is its rows.
 pub struct Rows {
     tensor: Tensor,
     device: tch::Device,
@@ -115,10 +62,86 @@ pub struct Rows {
     count: usize,
     shape: Shape,
     row_bytes: usize,
+    /// Null unless it is contiguous and in host memory.
     host: *mut u8,
+    exclusive: bool,
 }
 
+// SAFETY: `host` points into `tensor`, which is `Send`.
+unsafe impl Send for Rows {}
+
 impl Rows {
+    /// Holds anything until it is written.
+    pub fn empty(device: Device, dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
+        Self::allocate(device.to_tch(), dtype, count, shape)
+    }
+
+    /// As `empty`, with this batch's device and number of rows.
+    pub fn sibling(&self, dtype: DType, shape: &[usize]) -> Result<Self, Fault> {
+        Self::allocate(self.device, dtype, self.count, shape)
+    }
+
+    fn allocate(device: tch::Device, dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
+        let tensor = Tensor::f_empty(&sizes(count, shape)[..], (kind(dtype)?, device))?;
+        Ok(Self::wrap(tensor, device, dtype, count, shape.into()))
+    }
+
+    fn wrap(tensor: Tensor, device: tch::Device, dtype: DType, count: usize, shape: Shape) -> Self {
+        let is_bytes = device == tch::Device::Cpu && tensor.is_contiguous();
+        let host = if is_bytes { tensor.data_ptr().cast() } else { ptr::null_mut() };
+        Self {
+            row_bytes: bytes_of(dtype, &shape),
+            tensor,
+            device,
+            dtype,
+            count,
+            shape,
+            host,
+            exclusive: true,
+        }
+    }
+
+    fn measure(tensor: Tensor, device: tch::Device, dtype: DType) -> Self {
+        let sizes = tensor.size();
+        let shape = sizes[1..].iter().map(|&size| size as usize).collect();
+        Self::wrap(tensor, device, dtype, sizes[0] as usize, shape)
+    }
+
+    /// Host memory that a GPU can copy to and from while the host goes on.
+    fn pinned(dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
+        let mut handle = ptr::null_mut();
+        shim::stepserve_gpu_pinned(count * bytes_of(dtype, shape), &mut handle).check()?;
+        // SAFETY: the shim gives up its new handle.
+        let bytes = unsafe { Tensor::from_ptr(handle) };
+        let tensor = bytes.f_view_dtype(kind(dtype)?)?.f_view(&sizes(count, shape)[..])?;
+        Ok(Self::wrap(tensor, tch::Device::Cpu, dtype, count, shape.into()))
+    }
+
+    /// A new batch, all of whose bytes `write` sets.
+    pub fn written(
+        device: Device,
+        dtype: DType,
+        count: usize,
+        shape: &[usize],
+        write: impl FnOnce(&mut [u8]),
+    ) -> Result<Self, Fault> {
+        let mut rows = Self::empty(device, dtype, count, shape)?;
+        rows.write(write).map(|()| rows)
+    }
+
+    /// Replaces the bytes of a contiguous batch, in one transfer.
+    pub fn write(&mut self, write: impl FnOnce(&mut [u8])) -> Result<(), Fault> {
+        if self.bytes() == 0 {
+            return Ok(());
+        }
+        let staging =
+            self.host.is_null().then(|| Self::pinned(self.dtype, self.count, &self.shape)).transpose()?;
+        let start = staging.as_ref().unwrap_or(self).host;
+        // SAFETY: either is contiguous, this long and in host memory, and nothing else runs on this thread.
+        write(unsafe { slice::from_raw_parts_mut(start, self.bytes()) });
+        staging.map_or(Ok(()), |staging| self.copy_from(&staging))
+    }
+
     /// Copies rows of one `shape` into a new batch.
     pub fn gather(
         device: Device,
@@ -129,70 +152,78 @@ impl Rows {
         let row_bytes = bytes_of(dtype, shape);
         let fits = |source: &Source<'_>| match source {
             Source::Host(bytes) => bytes.len() == row_bytes,
-            Source::Row(row) => {
-                row.bytes == row_bytes && row.shape() == shape && row.host.is_null() != device.is_cpu()
-            }
+            Source::Row(row) => row.bytes() == row_bytes && row.shape() == shape,
         };
         if row_bytes > 0 && !sources.iter().all(fits) {
             return Err(Fault::new(format!("a batch of shape {shape:?} was given a row of another")));
         }
-        if device.is_cpu() || row_bytes == 0 {
-            Self::gather_bytes(device.to_tch(), dtype, shape, sources)
+        let is_bytes = |source: &Source<'_>| match source {
+            Source::Host(_) => true,
+            Source::Row(row) => row.read(|rows, _| !rows.host.is_null()),
+        };
+        if row_bytes == 0 || sources.iter().all(is_bytes) {
+            Self::gather_bytes(device, dtype, shape, sources)
         } else {
-            Self::gather_tensors(device.to_tch(), dtype, shape, sources)
+            Self::gather_tensors(device, dtype, shape, sources)
         }
     }
 
-    /// Each source must be in host memory, and as long as `shape` says.
     fn gather_bytes(
-        device: tch::Device,
+        device: Device,
         dtype: DType,
         shape: &[usize],
         sources: &[Source<'_>],
     ) -> Result<Self, Fault> {
-        let tensor = empty(dtype, [sources.len()].into_iter().chain(shape.iter().copied()), device)?;
-        let rows = Self::wrap(tensor, device, dtype, sources.len(), shape.into());
-        for (index, source) in sources.iter().enumerate().filter(|_| rows.row_bytes > 0) {
-            let from = match source {
-                Source::Host(bytes) => bytes.as_ptr(),
-                Source::Row(row) => row.host,
-            };
-            // SAFETY: `gather` checked the source's place and length, and the new tensor has a row for each.
-            unsafe { ptr::copy_nonoverlapping(from, rows.host.add(index * rows.row_bytes), rows.row_bytes) };
-        }
-        Ok(rows)
+        Self::written(device, dtype, sources.len(), shape, |bytes| {
+            for (target, source) in bytes.chunks_exact_mut(bytes_of(dtype, shape)).zip(sources) {
+                match source {
+                    Source::Host(bytes) => target.copy_from_slice(bytes),
+                    Source::Row(row) => row.read(|rows, index| target.copy_from_slice(rows.host_row(index))),
+                }
+            }
+        })
     }
 
+    /// One transfer for all that comes from the host, and one kernel.
     fn gather_tensors(
-        device: tch::Device,
+        device: Device,
         dtype: DType,
         shape: &[usize],
         sources: &[Source<'_>],
     ) -> Result<Self, Fault> {
         let on_host: Vec<_> =
             sources.iter().copied().filter(|source| matches!(source, Source::Host(_))).collect();
-        // What comes from the host crosses in one transfer.
-        let mut tensor =
-            Self::gather_bytes(tch::Device::Cpu, dtype, shape, &on_host)?.tensor.f_to_device(device)?;
-        if on_host.len() < sources.len() {
-            let uploaded = tensor.f_unbind(0)?;
-            let mut uploaded = uploaded.iter();
-            let parts = sources.iter().filter_map(|source| match source {
-                Source::Host(_) => uploaded.next(),
-                Source::Row(row) => Some(&row.tensor),
-            });
-            tensor = Tensor::f_stack(&parts.collect::<Vec<_>>(), 0)?;
-        }
-        Ok(Self::wrap(tensor, device, dtype, sources.len(), shape.into()))
+        let (uploaded, mut next) = (Self::gather_bytes(device, dtype, shape, &on_host)?, 0..);
+        let parts = sources.iter().map(|source| match source {
+            Source::Host(_) => uploaded.tensor.f_select(0, next.next().unwrap_or_default()),
+            Source::Row(row) => row.read(|rows, index| rows.tensor.f_select(0, index as i64)),
+        });
+        let tensor = Tensor::f_stack(&parts.collect::<Result<Vec<_>, _>>()?, 0)?;
+        Ok(Self::wrap(tensor, device.to_tch(), dtype, sources.len(), shape.into()))
     }
 
-    fn wrap(tensor: Tensor, device: tch::Device, dtype: DType, count: usize, shape: Shape) -> Self {
-        let (host, row_bytes) = (host_address(&tensor, device), bytes_of(dtype, &shape));
-        Self { tensor, device, dtype, count, shape, row_bytes, host }
+    /// Copies each of these rows into a batch of its own. On a GPU it is one kernel.
+    pub(super) fn split(&self, indexes: &[usize]) -> Result<Vec<Self>, Fault> {
+        let single = |_| Self::allocate(self.device, self.dtype, 1, &self.shape);
+        let mut singles: Vec<Self> = indexes.iter().map(single).collect::<Result<_, _>>()?;
+        if !self.host.is_null() {
+            for (single, &index) in singles.iter_mut().zip(indexes) {
+                single.write(|bytes| bytes.copy_from_slice(self.host_row(index)))?;
+            }
+            return Ok(singles);
+        }
+        let rows = indexes.iter().map(|&index| self.tensor.f_narrow(0, index as i64, 1));
+        let rows = rows.collect::<Result<Vec<_>, _>>()?;
+        let sources: Vec<_> = rows.iter().map(Tensor::as_ptr).collect();
+        let targets: Vec<_> = singles.iter().map(|single| single.tensor.as_ptr()).collect();
+        // SAFETY: the two lists are equally long, and their tensors outlive the call.
+        unsafe { shim::stepserve_copy_each(targets.as_ptr(), sources.as_ptr(), targets.len()) }.check()?;
+        Ok(singles)
     }
 
     /// Takes a program's result, whose rows lie along `batch_axis`. The error says what came instead.
-    pub fn from_result(device: Device, tensor: Tensor, batch_axis: usize) -> Result<Self, Fault> {
+    pub fn from_result(device: Device, output: Output, batch_axis: usize) -> Result<Self, Fault> {
+        let Output { tensor, exclusive } = output;
         let kind = tensor.f_kind()?;
         let Some(dtype) = DType::all().find(|&dtype| kind_of(dtype) == Some(kind)) else {
             return Err(Fault::new(format!("got the unsupported type {kind:?}")));
@@ -203,30 +234,45 @@ impl Rows {
                 tensor.size()
             )));
         }
+        // A view, so that an output that is fed back keeps the program's own layout.
         let tensor = if batch_axis == 0 { tensor } else { tensor.f_movedim(batch_axis as i64, 0)? };
         let tensor =
             if tensor.device() == device.to_tch() { tensor } else { tensor.f_to_device(device.to_tch())? };
-        Self::measure(tensor, device.to_tch(), dtype)
+        Ok(Self { exclusive, ..Self::measure(tensor, device.to_tch(), dtype) })
     }
 
-    fn measure(tensor: Tensor, device: tch::Device, dtype: DType) -> Result<Self, Fault> {
-        let tensor = if tensor.is_contiguous() { tensor } else { tensor.f_contiguous()? };
-        let sizes = tensor.size();
-        let shape = sizes[1..].iter().map(|&size| size as usize).collect();
-        Ok(Self::wrap(tensor, device, dtype, sizes[0] as usize, shape))
+    /// Takes a new tensor that was computed from this batch, and casts it.
+    pub fn derived(&self, tensor: Tensor, dtype: DType) -> Result<Self, Fault> {
+        Ok(Self::measure(tensor.f_to_kind(kind(dtype)?)?, self.device, dtype))
     }
 
-    /// A program's argument, with its rows along `batch_axis`.
-    pub fn into_argument(self, batch_axis: usize) -> Result<Tensor, Fault> {
-        if batch_axis == 0 {
-            return Ok(self.tensor);
+    /// A program's argument, with its rows along `batch_axis`. One that it may write into is shared with nothing.
+    pub fn into_argument(self, batch_axis: usize, writable: bool) -> Result<Tensor, Fault> {
+        let mut sizes: Sizes = self.shape.iter().map(|&size| size as i64).collect();
+        sizes.insert(batch_axis, self.count as i64);
+        let moved =
+            if batch_axis == 0 { self.tensor } else { self.tensor.f_movedim(0, batch_axis as i64)? };
+        if !moved.is_contiguous() || writable && !self.exclusive {
+            let mut argument = Tensor::f_empty(&sizes[..], (kind(self.dtype)?, self.device))?;
+            argument.f_copy_(&moved)?;
+            return Ok(argument);
         }
-        // `contiguous` would keep the old stride of an axis of length one, which AOTInductor refuses.
-        let mut sizes = self.shape.clone();
-        sizes.insert(batch_axis, self.count);
-        let mut argument = empty(self.dtype, sizes.into_iter(), self.device)?;
-        argument.f_copy_(&self.tensor.f_movedim(0, batch_axis as i64)?)?;
-        Ok(argument)
+        if sizes.iter().all(|&size| size > 1) {
+            return Ok(moved);
+        }
+        // A contiguous tensor may have any stride along an axis of length one, but AOTInductor takes only the usual.
+        let mut strides = Sizes::from_elem(1, sizes.len());
+        for axis in (1..sizes.len()).rev() {
+            strides[axis - 1] = strides[axis] * sizes[axis].max(1);
+        }
+        if moved.stride() == strides[..] {
+            return Ok(moved);
+        }
+        Ok(moved.f_as_strided(&sizes[..], &strides[..], None)?)
+    }
+
+    pub fn tensor(&self) -> &Tensor {
+        &self.tensor
     }
 
     pub fn dtype(&self) -> DType {
@@ -242,15 +288,53 @@ impl Rows {
         &self.shape
     }
 
+    pub fn bytes(&self) -> usize {
+        self.count * self.row_bytes
+    }
+
+    /// Whether it fills its memory, and no program or other state can write there.
+    pub fn is_exclusive(&self) -> bool {
+        self.exclusive
+    }
+
     /// Another handle on the same memory.
     pub fn share(&self) -> Self {
-        Self { tensor: self.tensor.shallow_clone(), shape: self.shape.clone(), ..*self }
+        Self { tensor: self.tensor.shallow_clone(), shape: self.shape.clone(), exclusive: false, ..*self }
+    }
+
+    /// As `share`, but it is the new handle that may be kept as state.
+    pub fn hand_over(&mut self) -> Self {
+        Self { exclusive: std::mem::take(&mut self.exclusive), ..self.share() }
+    }
+
+    pub fn copy(&self) -> Result<Self, Fault> {
+        let mut copy = Self::allocate(self.device, self.dtype, self.count, &self.shape)?;
+        copy.copy_from(self).map(|()| copy)
+    }
+
+    pub fn copy_from(&mut self, source: &Self) -> Result<(), Fault> {
+        // SAFETY: both handles are live.
+        unsafe { shim::stepserve_queue_copy(self.tensor.as_ptr(), source.tensor.as_ptr()) }.check()
+    }
+
+    /// A view of some of its rows.
+    pub fn range(&self, rows: Range<usize>) -> Result<Self, Fault> {
+        let tensor = self.tensor.f_narrow(0, rows.start as i64, rows.len() as i64)?;
+        let view = Self::wrap(tensor, self.device, self.dtype, rows.len(), self.shape.clone());
+        Ok(Self { exclusive: false, ..view })
+    }
+
+    /// A view of the bytes from `offset` on as another batch. This one's rows must be single bytes.
+    pub fn part(&self, offset: usize, dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
+        let bytes = self.range(offset..offset + count * bytes_of(dtype, shape))?;
+        let tensor = bytes.tensor.f_view_dtype(kind(dtype)?)?.f_view(&sizes(count, shape)[..])?;
+        Ok(Self { exclusive: false, ..Self::wrap(tensor, self.device, dtype, count, shape.into()) })
     }
 
     /// Appends each row of `newest` along `axis` of a row, and drops as much from its start.
     pub fn slid(&self, axis: usize, newest: &Self) -> Result<Self, Fault> {
         let (length, axis) = (self.shape[axis] as i64, axis as i64 + 1);
-        let mut added = newest.tensor.f_narrow(0, 0, self.count as i64)?;
+        let mut added = newest.tensor.shallow_clone();
         if newest.shape.len() < self.shape.len() {
             added = added.f_unsqueeze(axis)?;
         }
@@ -260,16 +344,16 @@ impl Rows {
             self.tensor.f_narrow(axis, taken, length - taken)?,
             added.f_narrow(axis, offered - taken, taken)?,
         ];
-        Self::measure(Tensor::f_cat(&parts, axis)?, self.device, self.dtype)
+        Ok(Self::measure(Tensor::f_cat(&parts, axis)?, self.device, self.dtype))
     }
 
     /// Grows each row to `shape`, which is nowhere smaller, with copies of the element `fill`.
     pub fn padded(&self, shape: &[usize], fill: &[u8], at_start: bool) -> Result<Self, Fault> {
-        assert_eq!(fill.len(), self.dtype.size());
-        let fill = Self::gather_bytes(tch::Device::Cpu, self.dtype, &[], &[Source::Host(fill)])?;
-        let mut tensor =
-            empty(self.dtype, [self.count].into_iter().chain(shape.iter().copied()), self.device)?;
-        tensor.f_copy_(&fill.tensor.f_to_device(self.device)?)?;
+        let fill = match self.dtype.read(fill).next().expect("the padding is one element") {
+            Number::Int(whole) => Scalar::int(whole as i64),
+            Number::Float(float) => Scalar::float(float),
+        };
+        let tensor = Tensor::f_full(&sizes(self.count, shape)[..], fill, (kind(self.dtype)?, self.device))?;
         let mut corner = tensor.shallow_clone();
         for (axis, (&own, &whole)) in self.shape.iter().zip(shape).enumerate() {
             corner = corner.f_narrow(
@@ -282,54 +366,25 @@ impl Rows {
         Ok(Self::wrap(tensor, self.device, self.dtype, self.count, shape.into()))
     }
 
-    /// On a CPU this copies nothing.
-    pub fn to_host(&self) -> Result<HostRows, Fault> {
-        if self.device == tch::Device::Cpu {
+    /// From a GPU, the bytes are there only once the device has been synchronised. A CPU copies nothing.
+    pub fn download(&self) -> Result<HostRows, Fault> {
+        if !self.host.is_null() || self.bytes() == 0 {
             return Ok(HostRows(self.share()));
         }
-        Self::measure(self.tensor.f_to_device(tch::Device::Cpu)?, tch::Device::Cpu, self.dtype).map(HostRows)
-    }
-
-    pub fn scatter(&self) -> Scatter<'_> {
-        Scatter { batch: self, targets: Vec::new(), indexes: Vec::new() }
-    }
-}
-
-/// Copies rows of a batch into their own buffers. It allocates no tensor, so it cannot run out of memory.
-#[must_use]
-pub struct Scatter<'a> {
-    batch: &'a Rows,
-    targets: Vec<Tensor>,
-    indexes: Vec<usize>,
-}
-
-impl Scatter<'_> {
-    pub fn copy(&mut self, index: usize, target: &mut Row) {
-        let batch = self.batch;
-        assert!(index < batch.count && target.bytes == batch.row_bytes, "the target was made for this batch");
-        if batch.host.is_null() || target.host.is_null() {
-            return self.defer(index, target);
+        if self.device == tch::Device::Cpu {
+            return self.copy().map(HostRows);
         }
-        // SAFETY: both are in host memory and long enough, and a row shares its buffer with no batch.
-        unsafe {
-            ptr::copy_nonoverlapping(batch.host.add(index * batch.row_bytes), target.host, target.bytes)
-        };
+        let mut staging = Self::pinned(self.dtype, self.count, &self.shape)?;
+        staging.copy_from(self).map(|()| HostRows(staging))
     }
 
-    fn defer(&mut self, index: usize, target: &mut Row) {
-        self.targets.push(target.tensor.shallow_clone());
-        self.indexes.push(index);
-    }
-
-    pub fn finish(self) -> Result<(), Fault> {
-        if self.targets.is_empty() {
-            return Ok(());
+    fn host_row(&self, index: usize) -> &[u8] {
+        if self.row_bytes == 0 {
+            return &[];
         }
-        let rows = self.batch.tensor.f_unbind(0)?;
-        let sources: Vec<_> = self.indexes.iter().map(|&index| rows[index].as_ptr()).collect();
-        let targets: Vec<_> = self.targets.iter().map(Tensor::as_ptr).collect();
-        // SAFETY: the two lists are equally long, and their tensors outlive the call.
-        unsafe { shim::stepserve_copy_each(targets.as_ptr(), sources.as_ptr(), targets.len()) }.check()
+        assert!(index < self.count && !self.host.is_null());
+        // SAFETY: the tensor is contiguous and in host memory, and no program runs while a step reads it.
+        unsafe { slice::from_raw_parts(self.host.add(index * self.row_bytes), self.row_bytes) }
     }
 }
 
@@ -342,46 +397,40 @@ impl HostRows {
     }
 
     pub fn row(&self, index: usize) -> &[u8] {
-        let Rows { host, count, row_bytes, .. } = self.0;
-        assert!(index < count);
-        if row_bytes == 0 {
-            return &[];
-        }
-        // SAFETY: the tensor is contiguous and in host memory, and no program runs while a step reads it.
-        unsafe { slice::from_raw_parts(host.add(index * row_bytes), row_bytes) }
+        self.0.host_row(index)
+    }
+
+    /// As [`Rows::part`].
+    pub fn part(&self, offset: usize, dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
+        self.0.part(offset, dtype, count, shape).map(Self)
     }
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
 
     const CPU: Device = Device::PLAIN_CPU;
 
-    fn batch(shape: &[usize], rows: &[&[u8]]) -> Rows {
+    pub fn batch(shape: &[usize], rows: &[&[u8]]) -> Rows {
         Rows::gather(CPU, DType::U8, shape, &rows.iter().map(|row| Source::Host(row)).collect::<Vec<_>>())
             .unwrap()
     }
 
-    fn read(rows: &Rows) -> Vec<Vec<u8>> {
-        let host = rows.to_host().unwrap();
+    pub fn read(rows: &Rows) -> Vec<Vec<u8>> {
+        let host = rows.download().unwrap();
         (0..rows.count()).map(|index| host.row(index).to_vec()).collect()
     }
 
     #[test]
-    fn the_copies_that_a_gpu_uses_agree_with_the_byte_copies() {
-        let values = batch(&[2], &[&[1, 2], &[3, 4], &[5, 6]]);
-        let [mut by_bytes, mut by_tensors] = [(); 2].map(|()| Row::empty(CPU, DType::U8, &[2]).unwrap());
-        let mut scatter = values.scatter();
-        scatter.copy(2, &mut by_bytes);
-        scatter.defer(1, &mut by_tensors);
-        scatter.finish().unwrap();
-
+    fn the_gather_that_a_gpu_uses_agrees_with_the_byte_copies() {
+        let group = crate::torch::StateStore::new(CPU, "gather").borrow(batch(&[2], &[&[3, 4], &[5, 6]]), 2);
+        let [first, second] = [0, 1].map(|index| group.claim(index));
         let sources =
-            [Source::Row(&by_tensors), Source::Host(&[7, 8]), Source::Row(&by_bytes), Source::Host(&[9, 0])];
+            [Source::Row(&second), Source::Host(&[7, 8]), Source::Row(&first), Source::Host(&[9, 0])];
         for gather in [Rows::gather_bytes, Rows::gather_tensors] {
-            let gathered = gather(tch::Device::Cpu, DType::U8, &[2], &sources).unwrap();
-            assert_eq!(read(&gathered), [[3, 4], [7, 8], [5, 6], [9, 0]]);
+            let gathered = gather(CPU, DType::U8, &[2], &sources).unwrap();
+            assert_eq!(read(&gathered), [[5, 6], [7, 8], [3, 4], [9, 0]]);
         }
     }
 

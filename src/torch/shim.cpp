@@ -1,8 +1,8 @@
 // What tch lacks: inference mode, AOTInductor packages, and a say in memory allocation.
-// No exception leaves this file. A function that can fail returns null, or a message to free().
+
+#include "shim.h"
 
 #include <ATen/Context.h>
-#include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
@@ -44,28 +44,6 @@ const char* cause_of(const char* message) {
   return at != printed.npos && strstr(message, "API call failed") ? &printed[at + strlen("Error: ")] : message;
 }
 
-// Null would mean success. Rust too ends the process when so little cannot be had.
-char* failure(const char* message) {
-  char* copy = strdup(cause_of(message));
-  if (!copy) std::abort();
-  return copy;
-}
-
-template <typename Body>
-char* guarded(Body body) noexcept {
-  if (PACKAGES_PRINT_ERRORS) printed.clear();
-  try {
-    body();
-    return nullptr;
-  } catch (const c10::Error& error) {
-    return failure(error.what_without_backtrace());
-  } catch (const std::exception& error) {
-    return failure(error.what());
-  } catch (...) {
-    return failure("unknown C++ exception");
-  }
-}
-
 c10::Device device_at(int gpu) {
   return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
 }
@@ -74,6 +52,12 @@ std::vector<at::Tensor> copies(const at::Tensor* const* tensors, size_t count) {
   std::vector<at::Tensor> list;
   list.reserve(count);
   for (size_t index = 0; index < count; ++index) list.push_back(*tensors[index]);
+  return list;
+}
+
+std::vector<at::Tensor> taken(at::Tensor* const* tensors, size_t count) {
+  std::vector<at::Tensor> list(count);
+  for (size_t index = 0; index < count; ++index) std::swap(list[index], *tensors[index]);
   return list;
 }
 
@@ -125,7 +109,7 @@ struct Program {
   std::unique_ptr<torch::inductor::AOTIModelPackageLoader> package;
   std::optional<torch::jit::Method> forward;
 
-  std::vector<at::Tensor> run(std::vector<at::Tensor>&& inputs) {
+  std::vector<at::Tensor> run(std::vector<at::Tensor> inputs) {
     if (package) return package->boxed_run(std::move(inputs));
     std::vector<at::Tensor> outputs;
     flatten((*forward)({std::make_move_iterator(inputs.begin()), std::make_move_iterator(inputs.end())}), outputs);
@@ -166,6 +150,13 @@ std::unique_ptr<at::ObserverContext> note_training(const at::RecordFunction& cal
 
 }  // namespace
 
+// Null would mean success. Rust too ends the process when so little cannot be had.
+char* failure(const char* message) {
+  char* copy = strdup(cause_of(message));
+  if (!copy) std::abort();
+  return copy;
+}
+
 extern "C" {
 
 const char* stepserve_torch_version() { return TORCH_VERSION; }
@@ -190,11 +181,13 @@ void stepserve_use_threads(int threads) {
 }
 
 char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) {
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
   return guarded([&] {
     auto program = std::make_unique<Program>();
     if (is_package) {
+      // Otherwise its runner records and waits on events, which no CUDA graph can capture.
       program->package = std::make_unique<torch::inductor::AOTIModelPackageLoader>(
-          path, "model", /*run_single_threaded=*/gpu < 0, /*num_runners=*/1, static_cast<c10::DeviceIndex>(gpu));
+          path, "model", /*run_single_threaded=*/true, /*num_runners=*/1, static_cast<c10::DeviceIndex>(gpu));
     } else {
       auto module = torch::jit::load(path, device_at(gpu));
       module.eval();
@@ -206,16 +199,44 @@ char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) 
 
 void stepserve_unload(void* program) { delete static_cast<Program*>(program); }
 
-// Passes each output to `collect` as a new handle, contiguous and, unless it `keeps_graph`, detached.
-char* stepserve_run(void* program, Mode mode, bool keeps_graph, const at::Tensor* const* inputs, size_t count,
-                    void (*collect)(void*, at::Tensor*), void* collector) {
+// False unless it is TorchScript, and the analysis proves it.
+bool stepserve_only_reads_inputs(void* program) noexcept {
+  const auto& forward = static_cast<Program*>(program)->forward;
+  try {
+    return forward && only_reads_inputs(*forward->graph());
+  } catch (...) {
+    return false;
+  }
+}
+
+char* stepserve_package_weights(void* program, size_t* bytes) {
+  return guarded([&] {
+    const auto& package = static_cast<Program*>(program)->package;
+    if (!package) return;
+    for (const auto& [name, constant] : package->get_runner()->extract_constants_map(/*use_inactive=*/false)) {
+      if (constant.defined()) *bytes += constant.numel() * constant.element_size();
+    }
+  });
+}
+
+// Empties the handles in `inputs`, so that the program can free them early. Passes each output to `collect` as a
+// new handle, contiguous and, unless it `keeps_graph`, detached, and says whether the caller alone has its memory.
+char* stepserve_run(void* program, Mode mode, bool keeps_graph, at::Tensor* const* inputs, size_t count,
+                    void (*collect)(void*, at::Tensor*, bool), void* collector) {
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
   return guarded([&] {
     // Both guards end with the call, and undo whatever the program did to this thread's modes.
     c10::InferenceMode inference(mode == Mode::Inference);
     c10::AutoGradMode grad(mode == Mode::Grad);
-    for (auto& output : static_cast<Program*>(program)->run(copies(inputs, count))) {
+    auto outputs = static_cast<Program*>(program)->run(taken(inputs, count));
+    for (auto& output : outputs) {
       if (output.defined() && output.requires_grad() && !keeps_graph) output = output.detach();
-      collect(collector, new at::Tensor(readable(output)));
+      output = readable(output);
+    }
+    c10::SmallVector<bool, 8> exclusive;
+    for (const auto& output : outputs) exclusive.push_back(is_exclusive(output, outputs));
+    for (size_t index = 0; index < outputs.size(); ++index) {
+      collect(collector, new at::Tensor(std::move(outputs[index])), exclusive[index]);
     }
   });
 }
@@ -232,34 +253,6 @@ Training stepserve_end_watch(uint64_t watch) noexcept {
 
 char* stepserve_copy_each(const at::Tensor* const* targets, const at::Tensor* const* sources, size_t count) {
   return guarded([&] { at::_foreach_copy_(copies(targets, count), copies(sources, count)); });
-}
-
-char* stepserve_gpu_select(int gpu) {
-  return guarded([&] { at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(gpu)); });
-}
-
-char* stepserve_gpu_synchronize(int gpu) {
-  return guarded([&] { at::accelerator::synchronizeDevice(static_cast<c10::DeviceIndex>(gpu)); });
-}
-
-char* stepserve_gpu_empty_cache() {
-  return guarded([] { at::accelerator::emptyCache(); });
-}
-
-char* stepserve_gpu_reset_peak(int gpu) {
-  return guarded([&] { at::accelerator::resetPeakStats(static_cast<c10::DeviceIndex>(gpu)); });
-}
-
-// Active, peak and reserved bytes, then the number of refused allocations.
-char* stepserve_gpu_memory(int gpu, int64_t figures[4]) {
-  return guarded([&] {
-    const auto stats = at::accelerator::getDeviceStats(static_cast<c10::DeviceIndex>(gpu));
-    const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-    figures[0] = stats.allocated_bytes[all].current;
-    figures[1] = stats.allocated_bytes[all].peak;
-    figures[2] = stats.reserved_bytes[all].current;
-    figures[3] = stats.num_ooms;
-  });
 }
 
 }  // extern "C"

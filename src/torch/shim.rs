@@ -1,4 +1,4 @@
-//! The declarations of shim.cpp and environment.cpp.
+//! The declarations of shim.cpp, gpu.cpp and environment.cpp.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -41,13 +41,15 @@ unsafe extern "C" {
         loaded: &mut *mut c_void,
     ) -> Outcome;
     pub fn stepserve_unload(program: *mut c_void);
+    pub fn stepserve_only_reads_inputs(program: *mut c_void) -> bool;
+    pub fn stepserve_package_weights(program: *mut c_void, bytes: &mut usize) -> Outcome;
     pub fn stepserve_run(
         program: *mut c_void,
         mode: Mode,
         keeps_graph: bool,
-        inputs: *const *const C_tensor,
+        inputs: *const *mut C_tensor,
         count: usize,
-        collect: unsafe extern "C" fn(*mut c_void, *mut C_tensor),
+        collect: unsafe extern "C" fn(*mut c_void, *mut C_tensor, bool),
         collector: *mut c_void,
     ) -> Outcome;
     pub safe fn stepserve_watch_training() -> u64;
@@ -59,6 +61,13 @@ unsafe extern "C" {
     ) -> Outcome;
     pub safe fn stepserve_use_threads(threads: c_int);
     pub safe fn stepserve_gpu_select(gpu: c_int) -> Outcome;
+    pub safe fn stepserve_gpu_use_stream(gpu: c_int, is_worker: bool) -> Outcome;
+    pub safe fn stepserve_gpu_pinned(bytes: usize, tensor: &mut *mut C_tensor) -> Outcome;
+    pub fn stepserve_queue_copy(target: *const C_tensor, source: *const C_tensor) -> Outcome;
+    pub safe fn stepserve_graph_begin(pool: u64, graph: &mut *mut c_void) -> Outcome;
+    pub fn stepserve_graph_end(graph: *mut c_void) -> Outcome;
+    pub fn stepserve_graph_replay(graph: *mut c_void) -> Outcome;
+    pub fn stepserve_graph_free(graph: *mut c_void);
     pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_empty_cache() -> Outcome;
     pub safe fn stepserve_gpu_reset_peak(gpu: c_int) -> Outcome;

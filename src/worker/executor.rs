@@ -12,6 +12,8 @@ pub struct Context {
     pub now: Instant,
     /// When a request last arrived or a message left, either of which keeps the front end busy.
     pub traffic_at: Instant,
+    /// Set by an executor whose step did not fit. Before the next step, all are asked to release memory.
+    pub wants_memory: bool,
     pub(super) loads: Loads,
     /// Taken at the start of each turn.
     pub(super) mark: Mark,
@@ -36,12 +38,22 @@ pub struct Outlook {
     pub next_step: Option<Instant>,
     /// When it must be polled again, even if nothing arrives.
     pub next_deadline: Option<Instant>,
+    /// It holds a request. Without one it is polled only for news, or at its next deadline.
+    pub has_requests: bool,
     /// It holds no request and no sequence.
     pub empty: bool,
 }
 
-/// One model's requests, state and batching. Every call comes from the worker's thread, and only `step`
-/// may take long.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Launch {
+    /// Nothing is left to do for this step.
+    Complete,
+    /// The device is at work on it. No other step is launched before `complete` has been called.
+    InFlight,
+}
+
+/// One model's requests, state and batching. Every call comes from the worker's thread, and only `launch`
+/// and `complete` may take long.
 pub trait Executor: Send + 'static {
     /// A validated request, with its [`Replier`](super::reply::Replier).
     type Job: Send;
@@ -54,8 +66,16 @@ pub trait Executor: Send + 'static {
     /// Attends to arrivals and deadlines.
     fn poll(&mut self, context: &mut Context) -> Outlook;
 
-    /// Plans, runs, commits and emits one batch.
-    fn step(&mut self, context: &mut Context) -> Result<(), Fatal>;
+    /// Plans one batch and gives it to the device. `submit`, `notice` and `poll` may come while it is in flight.
+    fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal>;
+
+    /// Waits for the step in flight, commits it and emits its answers.
+    fn complete(&mut self, _: &mut Context) -> Result<(), Fatal> {
+        Ok(())
+    }
+
+    /// Frees what it keeps only to be quicker. No step is in flight.
+    fn release_memory(&mut self) {}
 
     /// Ends the sequences that no request is using: nobody can reach them any more.
     fn drop_idle(&mut self, context: &mut Context);
@@ -85,8 +105,16 @@ impl<E: Executor> Executor for Erased<E> {
         self.0.poll(context)
     }
 
-    fn step(&mut self, context: &mut Context) -> Result<(), Fatal> {
-        self.0.step(context)
+    fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal> {
+        self.0.launch(context)
+    }
+
+    fn complete(&mut self, context: &mut Context) -> Result<(), Fatal> {
+        self.0.complete(context)
+    }
+
+    fn release_memory(&mut self) {
+        self.0.release_memory();
     }
 
     fn drop_idle(&mut self, context: &mut Context) {

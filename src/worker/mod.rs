@@ -10,6 +10,6 @@ pub mod reply;
 mod tests;
 mod thread;
 
-pub use executor::{Context, Executor, Fatal, Outlook};
+pub use executor::{Context, Executor, Fatal, Launch, Outlook};
 pub use handle::{Port, Settings, Trimmed, Worker};
 pub use intake::{Intake, Permit};

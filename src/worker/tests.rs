@@ -26,10 +26,15 @@ impl Executor for Doomed {
 
     fn poll(&mut self, context: &mut Context) -> Outlook {
         let empty = self.held.is_empty();
-        Outlook { next_step: (!empty).then_some(context.now), next_deadline: None, empty }
+        Outlook {
+            next_step: (!empty).then_some(context.now),
+            next_deadline: None,
+            has_requests: !empty,
+            empty,
+        }
     }
 
-    fn step(&mut self, _: &mut Context) -> Result<(), Fatal> {
+    fn launch(&mut self, _: &mut Context) -> Result<Launch, Fatal> {
         self.stepping.send(()).unwrap();
         assert!(!self.panics.recv().unwrap(), "a bug");
         Err(Fatal("poisoned".into()))

@@ -10,9 +10,9 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use super::executor::AnyJob;
 use super::handle::{ExecutorId, Mail, Order, Pulse, Settings, Trimmed};
 use super::heft::Heft;
-use super::{Context, Executor, Fatal};
+use super::{Context, Executor, Fatal, Launch};
 use crate::schedule::{Account, Room, Turns};
-use crate::torch::{Device, Row, resident_bytes, thread_time};
+use crate::torch::{Device, resident_bytes, thread_time};
 
 /// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
 const TRIM_AFTER: Duration = Duration::from_millis(50);
@@ -54,7 +54,14 @@ impl Thread {
         pulse: Arc<Pulse>,
     ) -> Self {
         let (now, loads) = (Instant::now(), pulse.loads.clone());
-        let context = Context { room: Room::default(), now, traffic_at: now, mark: loads.mark(), loads };
+        let context = Context {
+            room: Room::default(),
+            now,
+            traffic_at: now,
+            wants_memory: false,
+            mark: loads.mark(),
+            loads,
+        };
         let (tenants, turns) = Default::default();
         Self {
             device,
@@ -72,7 +79,7 @@ impl Thread {
 
     /// After an error or a panic, dropping `self` fails the requests that it still holds.
     pub fn run(mut self) -> Result<(), Fatal> {
-        self.device.attach().map_err(|fault| Fatal(fault.to_string()))?;
+        self.device.attach_worker().map_err(|fault| Fatal(fault.to_string()))?;
         let mut woken_by = None;
         loop {
             self.receive(woken_by.take());
@@ -161,10 +168,8 @@ impl Thread {
     fn measure_room(&mut self) {
         let context = &mut self.context;
         context.mark = context.loads.mark();
-        let memory = self.device.memory();
-        let weight_bytes = memory.active_bytes.saturating_sub(Row::live_bytes());
         let least_bytes = if context.is_beside_a_load() { context.room.capacity_bytes } else { 0 };
-        context.room.capacity_bytes = memory.limit_bytes.saturating_sub(weight_bytes).max(least_bytes);
+        context.room.capacity_bytes = self.device.capacity_bytes().max(least_bytes);
     }
 
     /// False when no model has anything to run.
@@ -179,18 +184,29 @@ impl Thread {
         let threads = if cores_are_wanted && tenant.heft.is_light() { 1 } else { self.device.threads() };
         self.device.use_threads(threads);
         *self.pulse.step_began.lock() = Some(began);
-        let outcome = tenant.executor.step(&mut self.context);
+        let outcome = match tenant.executor.launch(&mut self.context) {
+            Ok(Launch::InFlight) => tenant.executor.complete(&mut self.context),
+            launched => launched.map(drop),
+        };
         *self.pulse.step_began.lock() = None;
         self.context.now = Instant::now();
         if let Some(before) = cpu_before {
             tenant.heft.stepped(threads, thread_time() - before);
         }
         self.turns.charge(&mut tenant.account, self.context.now - began);
+        if std::mem::take(&mut self.context.wants_memory) {
+            self.release_memory();
+        }
         self.expect_idle();
         outcome.map(|()| true)
     }
 
+    fn release_memory(&mut self) {
+        self.tenants.values_mut().for_each(|tenant| tenant.executor.release_memory());
+    }
+
     fn trim(&mut self) -> Trimmed {
+        self.release_memory();
         let read = || (self.device.memory().reserved_bytes, resident_bytes());
         let (before, began) = (read(), Instant::now());
         self.device.trim();

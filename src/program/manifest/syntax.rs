@@ -62,6 +62,8 @@ pub struct InputTable {
     pub pad_side: Key<Side>,
     pub pad_to: Key<Vec<u32>>,
     pub per_step: Key<bool>,
+    #[serde(default)]
+    pub read_only: bool,
     pub fill: Key<Fill>,
     pub init: Key<String>,
     pub feed: Key<String>,

@@ -43,6 +43,7 @@ impl Reader<'_> {
         let mut input = Input {
             range: table.range.as_ref().map(|range| self.range(range, signature.dtype)).transpose()?,
             per_step: table.per_step.as_ref().is_some_and(|flag| *flag.get_ref()),
+            read_only: table.read_only,
             signature,
             padding: None,
             fill: None,

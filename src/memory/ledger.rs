@@ -1,0 +1,164 @@
+//! One device's budget, and the bytes that each model holds of it for each purpose.
+//!
+//! The device's allocator refuses what would pass the budget. The ledger says whose the bytes are, and so how
+//! many are left for state and steps.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Weights,
+    /// An AOTInductor package's, which it allocates for itself.
+    PackageWeights,
+    State,
+    KvCache,
+    /// What a step needs while it runs. Models take turns, so they share these bytes.
+    Working,
+    Graphs,
+    /// Tensors that a program has made in its steps and not let go.
+    Retained,
+}
+
+impl Purpose {
+    const COUNT: usize = Self::Retained as usize + 1;
+
+    /// Its label in metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Weights => "weights",
+            Self::PackageWeights => "package_weights",
+            Self::State => "state",
+            Self::KvCache => "kv_cache",
+            Self::Working => "working",
+            Self::Graphs => "graphs",
+            Self::Retained => "retained",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Ledger {
+    limit_bytes: usize,
+    /// Packages' weights count against a default budget, but not against one that the user has set.
+    limits_packages: bool,
+    totals: [AtomicUsize; Purpose::COUNT],
+    accounts: Mutex<BTreeMap<(String, Purpose), Arc<AtomicUsize>>>,
+    peak_bytes: AtomicUsize,
+}
+
+impl Ledger {
+    pub const fn new(limit_bytes: usize, limits_packages: bool) -> Self {
+        Self {
+            limit_bytes,
+            limits_packages,
+            totals: [const { AtomicUsize::new(0) }; Purpose::COUNT],
+            accounts: Mutex::new(BTreeMap::new()),
+            peak_bytes: AtomicUsize::new(0),
+        }
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes
+    }
+
+    pub fn limits_packages(&self) -> bool {
+        self.limits_packages
+    }
+
+    /// The same for every version and reload of a model.
+    pub fn account(&'static self, model: &str, purpose: Purpose) -> Account {
+        let own = self.accounts.lock().entry((model.to_owned(), purpose)).or_default().clone();
+        Account { own, total: &self.totals[purpose as usize] }
+    }
+
+    /// Across all models.
+    pub fn total_bytes(&self, purpose: Purpose) -> usize {
+        self.totals[purpose as usize].load(Relaxed)
+    }
+
+    /// Each account that has ever been opened, by model, with its bytes.
+    pub fn balances(&self) -> Vec<(String, Purpose, usize)> {
+        let accounts = self.accounts.lock();
+        accounts
+            .iter()
+            .map(|((model, purpose), bytes)| (model.clone(), *purpose, bytes.load(Relaxed)))
+            .collect()
+    }
+
+    /// Notes that `bytes` were in use at some moment, and returns the most that have been.
+    pub fn note_peak(&self, bytes: usize) -> usize {
+        self.peak_bytes.fetch_max(bytes, Relaxed).max(bytes)
+    }
+
+    pub fn reset_peak(&self) {
+        self.peak_bytes.store(0, Relaxed);
+    }
+}
+
+/// One model's bytes for one purpose.
+#[derive(Debug, Clone)]
+pub struct Account {
+    own: Arc<AtomicUsize>,
+    total: &'static AtomicUsize,
+}
+
+impl Account {
+    pub fn bytes(&self) -> usize {
+        self.own.load(Relaxed)
+    }
+
+    pub fn reserve(&self, bytes: usize) -> Reservation {
+        let mut reservation = Reservation { account: self.clone(), bytes: 0 };
+        reservation.resize(bytes);
+        reservation
+    }
+}
+
+/// Holds its bytes until it is dropped.
+#[derive(Debug)]
+pub struct Reservation {
+    account: Account,
+    bytes: usize,
+}
+
+impl Reservation {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn resize(&mut self, bytes: usize) {
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.bytes, bytes));
+        if change != 0 {
+            self.account.own.fetch_add(change, Relaxed);
+            self.account.total.fetch_add(change, Relaxed);
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reservations_add_up_by_model_and_purpose_until_they_are_dropped() {
+        static LEDGER: Ledger = Ledger::new(100, true);
+        let mut first = LEDGER.account("a", Purpose::State).reserve(10);
+        let second = LEDGER.account("a", Purpose::State).reserve(5);
+        let _other = LEDGER.account("b", Purpose::State).reserve(1);
+        first.resize(7);
+        assert_eq!(LEDGER.balances(), [("a".into(), Purpose::State, 12), ("b".into(), Purpose::State, 1)]);
+        drop(second);
+        assert_eq!((LEDGER.total_bytes(Purpose::State), LEDGER.total_bytes(Purpose::Weights)), (8, 0));
+    }
+}

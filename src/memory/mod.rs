@@ -1,0 +1,5 @@
+//! Budgets of memory, and who holds what of them.
+
+mod ledger;
+
+pub use ledger::{Account, Ledger, Purpose, Reservation};

@@ -1,0 +1,337 @@
+//! A step of one size as two CUDA graphs, and the two sets of buffers that they alternate between.
+//!
+//! A graph reads its own set and writes the other, so a replay never overwrites the state that it starts from. Each
+//! set is one allocation, so that what comes from the host is one copy, and what goes back is another.
+
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::evaluate::{Evaluated, evaluate, suspects};
+use super::members::{Members, Values};
+use super::spec::Input;
+use super::step::{Failure, Results, Write};
+use super::version::{Stage, Version};
+use crate::api::DType;
+use crate::api::units::show_size;
+use crate::memory::{Account, Reservation};
+use crate::torch::{Fault, Graph, Group, HostRows, Meter, Rows};
+
+/// cuBLAS and Inductor's kernels need no more than this.
+const ALIGNMENT: usize = 256;
+/// Downloading this much that nobody wants costs less than another copy.
+const LARGEST_GAP_BYTES: usize = 256 << 10;
+/// Kernels that add with atomics differ by this much from run to run: relative, and absolute.
+const TOLERANCE: (f64, f64) = (1e-4, 1e-6);
+
+/// With the cause.
+pub enum Uncapturable {
+    /// Batches of another size or shape may do.
+    Batch(String),
+    Program(String),
+}
+
+/// One tensor's place in a set.
+struct Slot {
+    span: Range<usize>,
+    rows: Rows,
+    /// The state that it holds.
+    group: Weak<Group>,
+    /// That state is here and nowhere else.
+    is_home: bool,
+}
+
+impl Slot {
+    /// Must come before anything writes here.
+    fn vacate(&mut self) -> Result<(), Fault> {
+        if let Some(group) = self.group.upgrade().filter(|_| self.is_home) {
+            group.move_out()?;
+        }
+        (self.group, self.is_home) = (Weak::new(), false);
+        Ok(())
+    }
+
+    fn lend(&mut self, members: &Members<'_>) -> Arc<Group> {
+        let group = members.version.store.borrow(self.rows.share(), members.count());
+        (self.group, self.is_home) = (Arc::downgrade(&group), true);
+        group
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        // Rows that find no room stay valid where they are, since nothing will write here again.
+        _ = self.vacate();
+    }
+}
+
+struct Set {
+    bytes: Rows,
+    /// The inputs, in the program's order, and then the other results.
+    slots: Vec<Slot>,
+}
+
+/// Which slot has each result.
+struct Layout {
+    outputs: Vec<usize>,
+    /// By input.
+    suspects: Vec<Option<usize>>,
+    /// In the order of `results`.
+    written: Vec<usize>,
+}
+
+pub struct Captured {
+    graphs: Vec<Graph>,
+    sets: [Set; 2],
+    layout: Layout,
+    /// The set that the next replay reads.
+    current: usize,
+    reservation: Reservation,
+}
+
+/// An output that is fed back as it stands is kept once, as that input.
+fn fed_as_it_stands(inputs: &[Input], evaluated: &Evaluated, output: usize) -> Option<usize> {
+    inputs.iter().zip(&evaluated.fed).position(|(input, fed)| {
+        input.feed.is_some_and(|feed| feed.output == output && feed.window.is_none())
+            && fed.as_ref().is_some_and(|fed| fed.shape() == evaluated.outputs[output].shape())
+    })
+}
+
+/// Runs the program, and gives all that a graph keeps of it: fed-back values, their suspects and other outputs.
+fn results(version: &Version, values: Vec<Rows>, count: usize) -> Result<(Vec<Rows>, Layout), Failure> {
+    let inputs = &version.manifest.step.inputs;
+    let evaluated = evaluate(version, Stage::Step, values, count, true)?;
+    let (mut results, mut written, mut next_slot) = (Vec::new(), Vec::new(), inputs.len()..);
+    let mut keep = |rows: Rows, input: Option<usize>| {
+        let slot = input.or_else(|| next_slot.next()).expect("the numbers do not end");
+        results.push(rows);
+        written.push(slot);
+        slot
+    };
+    let mut suspect_slots = vec![None; inputs.len()];
+    for (input, fed) in
+        evaluated.fed.iter().enumerate().filter_map(|(input, fed)| Some((input, fed.as_ref()?)))
+    {
+        keep(fed.share(), Some(input));
+        suspect_slots[input] = suspects(version, &inputs[input], fed)?.map(|rows| keep(rows, None));
+    }
+    let outputs = evaluated.outputs.iter().enumerate().map(|(output, rows)| {
+        fed_as_it_stands(inputs, &evaluated, output).unwrap_or_else(|| keep(rows.share(), None))
+    });
+    let outputs = outputs.collect();
+    Ok((results, Layout { outputs, suspects: suspect_slots, written }))
+}
+
+/// Places the slots so that those which a steady step uploads are adjacent, and so are those which it downloads.
+fn spans(version: &Version, layout: &Layout, tensors: &[&Rows]) -> Vec<Range<usize>> {
+    let step = &version.manifest.step;
+    let rank = |slot: usize| {
+        let mut outputs =
+            step.outputs.iter().enumerate().filter(|&(output, _)| layout.outputs[output] == slot);
+        let is_read = layout.suspects.contains(&Some(slot))
+            || outputs.any(|(index, output)| output.send || version.manifest.done == Some(index));
+        match step.inputs.get(slot) {
+            Some(input) if input.fill.is_some() => 0,
+            Some(input) if input.feed.is_none() => {
+                1 + u8::from(!input.per_step) + u8::from(input.init.is_some())
+            }
+            Some(_) => 4 + u8::from(is_read),
+            None => 7 - u8::from(is_read),
+        }
+    };
+    let mut order: Vec<usize> = (0..tensors.len()).collect();
+    order.sort_by_key(|&slot| rank(slot));
+    let (mut spans, mut end) = (vec![0..0; tensors.len()], 0);
+    for slot in order {
+        spans[slot] = end..end + tensors[slot].bytes().next_multiple_of(ALIGNMENT);
+        end = spans[slot].end;
+    }
+    spans
+}
+
+impl Set {
+    fn new(version: &Version, spans: &[Range<usize>], tensors: &[&Rows]) -> Result<Self, Fault> {
+        let size = spans.iter().map(|span| span.end).max().unwrap_or(0);
+        let bytes = Rows::empty(version.site.device, DType::U8, size, &[])?;
+        let slots = spans.iter().zip(tensors).map(|(span, like)| {
+            let rows = bytes.part(span.start, like.dtype(), like.count(), like.shape())?;
+            Ok(Slot { span: span.clone(), rows, group: Weak::new(), is_home: false })
+        });
+        Ok(Self { slots: slots.collect::<Result<_, Fault>>()?, bytes })
+    }
+
+    /// Sorts slots by their place, and joins those that are at most `gap_bytes` apart.
+    fn runs(&self, mut slots: Vec<usize>, gap_bytes: usize) -> Vec<(Range<usize>, Vec<usize>)> {
+        let span = |slot: usize| &self.slots[slot].span;
+        slots.sort_by_key(|&slot| span(slot).start);
+        let runs = slots.chunk_by(|&first, &second| span(second).start <= span(first).end + gap_bytes);
+        runs.map(|run| (span(run[0]).start..span(run[run.len() - 1]).end, run.to_vec())).collect()
+    }
+
+    /// Puts the step's values in the inputs' slots, apart from those that are there already.
+    fn load(&mut self, members: &Members<'_>, values: &[Values<'_>]) -> Result<Vec<Write>, Fault> {
+        let (mut uploads, mut writes) = (Vec::new(), Vec::new());
+        for (input, (slot, values)) in self.slots.iter_mut().zip(values).enumerate() {
+            let intact =
+                Group::of(values.sources(), slot.rows.count()).map(|(group, _)| Arc::downgrade(group));
+            if intact.as_ref().is_some_and(|group| group.ptr_eq(&slot.group)) {
+                continue;
+            }
+            slot.vacate()?;
+            if values.is_on_host() {
+                uploads.push(input);
+            } else {
+                slot.rows.copy_from(&values.gather(members.version, slot.rows.count())?)?;
+            }
+            match intact {
+                Some(group) => slot.group = group,
+                None if members.keep(input, true) => {
+                    writes.push(Write { input, group: slot.lend(members), is_fed: false, suspects: None });
+                }
+                None => {}
+            }
+        }
+        for (span, inputs) in self.runs(uploads, 0) {
+            self.bytes.range(span.clone())?.write(|bytes| {
+                for (slot, values) in inputs.iter().map(|&input| (&self.slots[input], &values[input])) {
+                    values.write(&mut bytes[slot.span.start - span.start..][..slot.rows.bytes()]);
+                }
+            })?;
+        }
+        Ok(writes)
+    }
+
+    /// Queues the copies, and returns the means to view one of the `wanted` slots on the host.
+    fn download(&self, wanted: Vec<usize>) -> Result<impl Fn(usize) -> Result<HostRows, Fault>, Fault> {
+        let runs = self.runs(wanted, LARGEST_GAP_BYTES).into_iter();
+        let runs = runs.map(|(span, slots)| Ok((span.start, slots, self.bytes.range(span)?.download()?)));
+        let runs: Vec<_> = runs.collect::<Result<_, Fault>>()?;
+        Ok(move |slot: usize| {
+            let (start, _, bytes) =
+                runs.iter().find(|run| run.1.contains(&slot)).expect("the slot was wanted");
+            let Slot { span, rows, .. } = &self.slots[slot];
+            bytes.part(span.start - start, rows.dtype(), rows.count(), rows.shape())
+        })
+    }
+}
+
+impl Captured {
+    /// Runs the step uncaptured, captures it, and compares each graph's replay with that. Nothing is committed.
+    pub fn new(
+        version: &Version,
+        values: &[Values<'_>],
+        count: usize,
+        room_bytes: usize,
+        account: &Account,
+    ) -> Result<Result<Self, Uncapturable>, Failure> {
+        let (device, meter) = (version.site.device, Meter::start(version.site.device));
+        let inputs =
+            values.iter().map(|values| values.gather(version, count)).collect::<Result<Vec<_>, _>>()?;
+        let (expected, layout) = results(version, inputs.iter().map(Rows::share).collect(), count)?;
+        let written = || layout.written.iter().copied().zip(&expected);
+        if written().any(|(slot, rows)| inputs.get(slot).is_some_and(|input| input.shape() != rows.shape())) {
+            return Ok(Err(Uncapturable::Batch("its state changes shape".into())));
+        }
+        let others = written().filter(|&(slot, _)| slot >= inputs.len()).map(|(_, rows)| rows);
+        let tensors: Vec<&Rows> = inputs.iter().chain(others).collect();
+        let spans = spans(version, &layout, &tensors);
+        // The graphs keep the temporaries of a step too.
+        let bytes = 2 * spans.iter().map(Range::len).sum::<usize>() + meter.peak_bytes();
+        if bytes > room_bytes {
+            let (needed, room) = (show_size(bytes), show_size(room_bytes));
+            return Ok(Err(Uncapturable::Batch(format!(
+                "a graph would hold {needed}, and {room} is left for graphs"
+            ))));
+        }
+
+        let capture = || -> Result<_, Failure> {
+            let sets = [Set::new(version, &spans, &tensors)?, Set::new(version, &spans, &tensors)?];
+            let graphs = Graph::capture(2, |from| {
+                let values = sets[from].slots[..inputs.len()].iter().map(|slot| slot.rows.share()).collect();
+                let (results, layout) = results(version, values, count)?;
+                for (slot, rows) in layout.written.into_iter().zip(results) {
+                    sets[1 - from].slots[slot].rows.share().copy_from(&rows)?;
+                }
+                Ok::<_, Failure>(())
+            })?;
+            Ok((sets, graphs))
+        };
+        let agreed = capture().and_then(|(sets, graphs)| {
+            let mut captured = Self { graphs, sets, layout, current: 0, reservation: account.reserve(bytes) };
+            Ok(captured.agrees(&inputs, &expected)?.then_some(captured))
+        });
+        device.synchronize().map_err(Failure::Broken)?;
+        Ok(match agreed {
+            Ok(Some(captured)) => Ok(captured),
+            Ok(None) => Err(Uncapturable::Program(
+                "a replay differs from an uncaptured step, so the program keeps state or draws its own noise"
+                    .into(),
+            )),
+            Err(_) if meter.shortfall_bytes(None).is_some() => {
+                Err(Uncapturable::Batch("out of memory".into()))
+            }
+            Err(Failure::Raised(fault)) => {
+                Err(Uncapturable::Program(format!("it cannot be captured: {fault}")))
+            }
+            Err(_) => Err(Uncapturable::Program("its outputs change shape from call to call".into())),
+        })
+    }
+
+    fn agrees(&mut self, inputs: &[Rows], expected: &[Rows]) -> Result<bool, Fault> {
+        for from in 0..2 {
+            for (slot, rows) in self.sets[from].slots.iter_mut().zip(inputs) {
+                slot.rows.copy_from(rows)?;
+            }
+            self.graphs[from].replay()?;
+            for (&slot, expected) in self.layout.written.iter().zip(expected) {
+                let (got, (relative, absolute)) = (self.sets[1 - from].slots[slot].rows.tensor(), TOLERANCE);
+                let is_same = if expected.dtype().is_float() {
+                    let close = got.f_isclose(expected.tensor(), relative, absolute, true)?;
+                    close.f_logical_not()?.f_any()?.f_int64_value(&[])? == 0
+                } else {
+                    got.f_equal(expected.tensor())?
+                };
+                if !is_same {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.reservation.bytes()
+    }
+
+    pub fn launch(&mut self, members: &Members<'_>, values: &[Values<'_>]) -> Result<Results, Fault> {
+        let ([first, second], layout) = (&mut self.sets, &self.layout);
+        let (source, target) = if self.current == 0 { (first, second) } else { (second, first) };
+        let mut writes = source.load(members, values)?;
+        layout.written.iter().try_for_each(|&slot| target.slots[slot].vacate())?;
+        let called = Instant::now();
+        self.graphs[self.current].replay()?;
+        self.current = 1 - self.current;
+
+        let fed =
+            layout.written.iter().copied().filter(|&slot| slot < values.len() && members.outlive_step());
+        let fed: Vec<_> = fed.map(|input| (input, target.slots[input].lend(members))).collect();
+        let outputs = members.wanted_outputs().into_iter().zip(&layout.outputs);
+        let outputs: Vec<_> = outputs.map(|(is_wanted, &slot)| is_wanted.then_some(slot)).collect();
+        let checked = fed.iter().filter_map(|&(input, _)| layout.suspects[input]);
+        let on_host = target.download(outputs.iter().copied().flatten().chain(checked).collect())?;
+        for (input, group) in fed {
+            let suspects = layout.suspects[input].map(&on_host).transpose()?;
+            writes.push(Write { input, group, is_fed: true, suspects });
+        }
+        Ok(Results {
+            writes,
+            downloads: outputs
+                .into_iter()
+                .map(|slot| slot.map(&on_host).transpose())
+                .collect::<Result<_, _>>()?,
+            outputs: layout.outputs.iter().map(|&slot| target.slots[slot].rows.share()).collect(),
+            count: target.slots[layout.outputs[0]].rows.count(),
+            ran: [called; 2],
+        })
+    }
+}

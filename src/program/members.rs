@@ -1,0 +1,179 @@
+//! The rows of one batch: whose they are, what they give the program, and what they need from it.
+
+use std::ops::Range;
+
+use super::noise;
+use super::rollout::Rollout;
+use super::spec::Input;
+use super::version::{Stage, Version};
+use crate::api::DType;
+use crate::torch::{Fault, Group, Rows, Source};
+
+/// A rollout, and which of its live rows are in the batch.
+pub type Member = (Box<Rollout>, Range<usize>);
+
+/// Whose row stands at one index of the batch.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub member: usize,
+    pub row: usize,
+}
+
+pub fn places(members: &[Member]) -> Vec<Place> {
+    let places = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
+        rollout.live[rows.clone()].iter().map(move |&row| Place { member, row })
+    });
+    places.collect()
+}
+
+/// Where each row's value for one input is.
+pub enum Values<'a> {
+    Rows {
+        dtype: DType,
+        shape: &'a [usize],
+        sources: Vec<Source<'a>>,
+    },
+    /// For an input with `fill`, the one integer of each row from which the device makes the value.
+    Keys(Vec<u64>),
+}
+
+impl Values<'_> {
+    pub fn dtype(&self) -> DType {
+        if let Self::Rows { dtype, .. } = self { *dtype } else { DType::I64 }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        if let Self::Rows { shape, .. } = self { shape } else { &[] }
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.shape().iter().product::<usize>() * self.dtype().size()
+    }
+
+    pub fn sources(&self) -> &[Source<'_>] {
+        if let Self::Rows { sources, .. } = self { sources } else { &[] }
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.sources().iter().all(|source| matches!(source, Source::Host(_)))
+    }
+
+    /// Fills `bytes` with values that are all on the host. Spare rows repeat the first, which is known to be valid.
+    pub fn write(&self, bytes: &mut [u8]) {
+        for (index, target) in bytes.chunks_exact_mut(self.row_bytes().max(1)).enumerate() {
+            match self {
+                Self::Keys(keys) => {
+                    target.copy_from_slice(&keys.get(index).unwrap_or(&keys[0]).to_le_bytes())
+                }
+                Self::Rows { sources, .. } => match sources.get(index).unwrap_or(&sources[0]) {
+                    Source::Host(value) => target.copy_from_slice(value),
+                    Source::Row(_) => unreachable!("the values are on the host"),
+                },
+            }
+        }
+    }
+
+    /// A batch of `count` rows. It is the committed state itself, and so not exclusive, if the rows have kept together.
+    pub fn gather(&self, version: &Version, count: usize) -> Result<Rows, Fault> {
+        let (device, sources) = (version.site.device, self.sources());
+        if self.is_on_host() {
+            return Rows::written(device, self.dtype(), count, self.shape(), |bytes| self.write(bytes));
+        }
+        if let Some((_, rows)) = Group::of(sources, count) {
+            return Ok(rows);
+        }
+        let padded: Vec<_> =
+            sources.iter().copied().chain(std::iter::repeat(sources[0])).take(count).collect();
+        Rows::gather(device, self.dtype(), self.shape(), &padded)
+    }
+}
+
+/// They are at the same stage, with equal shapes.
+pub struct Members<'a> {
+    pub version: &'a Version,
+    pub stage: Stage,
+    pub places: Vec<Place>,
+    members: &'a [Member],
+}
+
+impl<'a> Members<'a> {
+    pub fn new(version: &'a Version, members: &'a [Member]) -> Self {
+        Self { version, stage: members[0].0.stage, places: places(members), members }
+    }
+
+    pub fn count(&self) -> usize {
+        self.places.len()
+    }
+
+    fn any(&self, holds: impl Fn(&Rollout) -> bool) -> bool {
+        self.members.iter().any(|(rollout, _)| holds(rollout))
+    }
+
+    /// The coming step's values for each of its program's inputs.
+    pub fn values(&self) -> Result<Vec<Values<'a>>, Fault> {
+        let inputs = self.version.function(self.stage).1.inputs.iter().enumerate();
+        inputs.map(|(index, input)| self.values_of(input, index)).collect()
+    }
+
+    fn values_of(&self, input: &Input, index: usize) -> Result<Values<'a>, Fault> {
+        let members = self.members;
+        let rows = self.places.iter().map(|place| (&*members[place.member].0, place.row));
+        if let Some(fill) = input.fill {
+            let keys = noise::Keys::new(fill, &input.signature);
+            return Ok(Values::Keys(
+                rows.map(|(of, row)| keys.of(of.seed_of(row), of.position(row))).collect(),
+            ));
+        }
+        let (mut shape, mut sources) = (None, Vec::with_capacity(self.count()));
+        for (rollout, row) in rows {
+            let value = rollout.value(self.version, row, index).expect("a scheduled row has every value");
+            // Classes are hashes, so this is not impossible. Splitting the batch cures it.
+            if *shape.get_or_insert(value.shape) != value.shape {
+                return Err(Fault::new("rows of different shapes met in a batch"));
+            }
+            sources.push(value.source);
+        }
+        Ok(Values::Rows { dtype: input.signature.dtype, shape: shape.unwrap_or_default(), sources })
+    }
+
+    /// Whether anything will read their state after this step.
+    pub fn outlive_step(&self) -> bool {
+        self.any(Rollout::outlives_step)
+    }
+
+    /// Whether the batch that this step is given for an input becomes their state. One that had to be gathered
+    /// does so too, so that it is gathered only once.
+    pub fn keep(&self, index: usize, was_gathered: bool) -> bool {
+        let input = &self.version.function(self.stage).1.inputs[index];
+        if self.stage == Stage::Start
+            || input.fill.is_some()
+            || self.stage == Stage::Step && input.feed.is_some()
+        {
+            return false;
+        }
+        self.any(|rollout| match rollout.given_now(index) {
+            Some(given) if given.per_step => rollout.plan.keeps_state(),
+            Some(_) => rollout.outlives_step(),
+            None => was_gathered && rollout.step + 1 < rollout.plan.steps,
+        })
+    }
+
+    /// By output: whether the host reads it after this step, whatever `done` says.
+    pub fn wanted_outputs(&self) -> Vec<bool> {
+        if self.stage != Stage::Step {
+            return Vec::new();
+        }
+        let manifest = &self.version.manifest;
+        let mut wanted = vec![false; manifest.step.outputs.len()];
+        let returning = self.members.iter().filter(|(rollout, _)| rollout.is_scheduled(rollout.step));
+        for output in returning.flat_map(|(rollout, _)| rollout.answer.outputs()).chain(manifest.done) {
+            wanted[output] = true;
+        }
+        wanted
+    }
+
+    /// Whether any of their clients hears of this step.
+    pub fn are_answered(&self) -> bool {
+        self.any(|rollout| rollout.stage == Stage::Hold || rollout.step + 1 == rollout.plan.steps)
+    }
+}

@@ -1,0 +1,29 @@
+// What the shim's files share. No exception leaves them: a function that can fail returns null, or a message to free().
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace torch::jit {
+struct Graph;
+}
+
+char* failure(const char* message);
+
+template <typename Body>
+char* guarded(Body body) noexcept {
+  try {
+    body();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    return failure(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    return failure(error.what());
+  } catch (...) {
+    return failure("unknown C++ exception");
+  }
+}
+
+// In aliasing.cpp.
+bool only_reads_inputs(torch::jit::Graph& forward);
+bool is_exclusive(const at::Tensor& output, const std::vector<at::Tensor>& outputs);

@@ -1,0 +1,247 @@
+//! State on the device. A committed value never changes, and rows that were made together stay in one buffer.
+//!
+//! So while a batch keeps its rows, a step's output is the next step's input as it stands. Once some rows have left
+//! a buffer, the others are copied out, so that one idle row never pins the rest.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::{Device, Fault, Rows, Source, allocator};
+use crate::api::Shape;
+use crate::memory::{Account, Purpose, Reservation};
+
+/// libtorch's and our own bookkeeping for a row, which the allocator does not see.
+const ROW_OVERHEAD_BYTES: usize = 768;
+
+/// Counts one model's state, and keeps it from pinning memory that no row uses.
+pub struct StateStore {
+    account: Account,
+    sparse: Mutex<Vec<Weak<Group>>>,
+}
+
+impl StateStore {
+    pub fn new(device: Device, model: &str) -> Arc<Self> {
+        Arc::new(Self { account: device.ledger().account(model, Purpose::State), sparse: Mutex::default() })
+    }
+
+    /// Of all the model's versions.
+    pub fn bytes(&self) -> usize {
+        self.account.bytes()
+    }
+
+    /// Keeps a batch as state, copying it only if something else could change it. Rows past `real_rows` are padding.
+    pub fn adopt(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Result<Arc<Group>, Fault> {
+        let rows = if rows.is_exclusive() { rows } else { rows.copy()? };
+        Ok(self.group(self.own(rows), real_rows))
+    }
+
+    /// For memory that is counted elsewhere. Its owner must call [`Group::move_out`] before changing it.
+    pub fn borrow(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Arc<Group> {
+        self.group(Buffer { rows, reservation: None }, real_rows)
+    }
+
+    /// Copies out the rows that others have left. Where there is no room for that, the next call tries again.
+    pub fn compact(&self) {
+        let mut sparse = std::mem::take(&mut *self.sparse.lock());
+        sparse.retain(|group| group.upgrade().is_some_and(|group| group.split().is_err()));
+        self.sparse.lock().append(&mut sparse);
+    }
+
+    fn own(&self, rows: Rows) -> Buffer {
+        Buffer { reservation: Some(self.account.reserve(rows.bytes())), rows }
+    }
+
+    fn group(self: &Arc<Self>, buffer: Buffer, real_rows: usize) -> Arc<Group> {
+        let (shape, row_bytes) = (buffer.rows.shape().into(), buffer.rows.bytes() / buffer.rows.count());
+        let claimed = SmallVec::from_elem(false, real_rows);
+        let contents = Mutex::new(Contents::Whole { buffer, claimed, is_sparse: false, reusable: true });
+        Arc::new(Group { store: self.clone(), shape, row_bytes, contents })
+    }
+}
+
+struct Buffer {
+    rows: Rows,
+    /// `None` when it is borrowed.
+    reservation: Option<Reservation>,
+}
+
+enum Contents {
+    Whole { buffer: Buffer, claimed: SmallVec<[bool; 16]>, is_sparse: bool, reusable: bool },
+    Split(BTreeMap<usize, Box<Buffer>>),
+}
+
+/// One input's values for the rows of one batch.
+pub struct Group {
+    store: Arc<StateStore>,
+    shape: Shape,
+    row_bytes: usize,
+    contents: Mutex<Contents>,
+}
+
+impl Group {
+    /// The group whose buffer is exactly these rows, padded to `count`, and a handle on that buffer.
+    pub fn of<'a>(sources: &[Source<'a>], count: usize) -> Option<(&'a Arc<Self>, Rows)> {
+        let Source::Row(Row { group, .. }) = sources.first()? else { return None };
+        let in_place = |(index, source): (usize, &Source<'_>)| matches!(source, Source::Row(row) if row.index == index && Arc::ptr_eq(&row.group, group));
+        if !sources.iter().enumerate().all(in_place) {
+            return None;
+        }
+        let rows = match &*group.contents.lock() {
+            Contents::Whole { buffer, claimed, reusable: true, .. } if claimed.len() == sources.len() => {
+                buffer.rows.share()
+            }
+            _ => return None,
+        };
+        (rows.count() == count).then_some((group, rows))
+    }
+
+    /// Each row is claimed once, before the group's memory can move.
+    pub fn claim(self: &Arc<Self>, index: usize) -> Row {
+        let Contents::Whole { claimed, .. } = &mut *self.contents.lock() else {
+            unreachable!("a new group is whole")
+        };
+        assert!(!std::mem::replace(&mut claimed[index], true));
+        Row { group: self.clone(), index }
+    }
+
+    /// Its padding must not reach the program again, so the next batch is gathered afresh.
+    pub fn forbid_reuse(&self) {
+        if let Contents::Whole { reusable, .. } = &mut *self.contents.lock() {
+            *reusable = false;
+        }
+    }
+
+    /// Copies the rows out of borrowed memory.
+    pub fn move_out(self: &Arc<Self>) -> Result<(), Fault> {
+        match &mut *self.contents.lock() {
+            Contents::Whole { buffer, claimed, .. } if buffer.reservation.is_none() => {
+                if claimed.len() == buffer.rows.count() && !claimed.contains(&false) {
+                    *buffer = self.store.own(buffer.rows.copy()?);
+                    return Ok(());
+                }
+            }
+            _ => return Ok(()),
+        }
+        self.split()
+    }
+
+    fn split(&self) -> Result<(), Fault> {
+        let mut contents = self.contents.lock();
+        if let Contents::Whole { buffer, claimed, .. } = &*contents {
+            let indexes: Vec<usize> = (0..claimed.len()).filter(|&index| claimed[index]).collect();
+            let singles = buffer.rows.split(&indexes)?.into_iter().map(|rows| Box::new(self.store.own(rows)));
+            *contents = Contents::Split(indexes.into_iter().zip(singles).collect());
+        }
+        Ok(())
+    }
+
+    /// Borrowed memory stays whether or not rows are in it, so it is never sparse.
+    fn mark_sparse(self: &Arc<Self>, contents: &mut Contents) {
+        if let Contents::Whole { buffer, is_sparse, .. } = contents
+            && buffer.reservation.is_some()
+            && buffer.rows.count() > 1
+            && !std::mem::replace(is_sparse, true)
+        {
+            self.store.sparse.lock().push(Arc::downgrade(self));
+        }
+    }
+}
+
+/// One input's value for one sequence. It never has a graph.
+pub struct Row {
+    group: Arc<Group>,
+    index: usize,
+}
+
+impl Row {
+    pub fn shape(&self) -> &[usize] {
+        &self.group.shape
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.group.row_bytes
+    }
+
+    /// All that a row of `bytes` costs.
+    pub fn footprint(bytes: usize) -> usize {
+        allocator::block_bytes(bytes).saturating_add(ROW_OVERHEAD_BYTES)
+    }
+
+    /// Gives `look` the batch that it is in now, and its index there.
+    pub fn read<T>(&self, look: impl FnOnce(&Rows, usize) -> T) -> T {
+        match &*self.group.contents.lock() {
+            Contents::Whole { buffer, .. } => look(&buffer.rows, self.index),
+            Contents::Split(singles) => look(&singles[&self.index].rows, 0),
+        }
+    }
+
+    /// It may not step for a while, so it should not keep its batch's padding.
+    pub fn rest(&self) {
+        let mut contents = self.group.contents.lock();
+        if matches!(&*contents, Contents::Whole { buffer, claimed, .. } if claimed.len() < buffer.rows.count())
+        {
+            self.group.mark_sparse(&mut contents);
+        }
+    }
+}
+
+impl Drop for Row {
+    fn drop(&mut self) {
+        let mut contents = self.group.contents.lock();
+        match &mut *contents {
+            Contents::Whole { claimed, .. } => claimed[self.index] = false,
+            Contents::Split(singles) => _ = singles.remove(&self.index),
+        }
+        self.group.mark_sparse(&mut contents);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::rows::tests::{batch, read};
+    use super::*;
+
+    fn value(row: &Row) -> Vec<u8> {
+        row.read(|rows, index| read(rows).remove(index))
+    }
+
+    #[test]
+    fn only_the_same_rows_in_the_same_order_reuse_their_buffer() {
+        let store = StateStore::new(Device::PLAIN_CPU, "reuse");
+        let group = store.adopt(batch(&[1], &[&[1], &[2], &[1]]), 2).unwrap();
+        let rows = [0, 1].map(|index| group.claim(index));
+        let [first, second] = rows.each_ref().map(Source::Row);
+        assert_eq!(read(&Group::of(&[first, second], 3).unwrap().1), [[1], [2], [1]]);
+        for (sources, count) in [(&[second, first][..], 3), (&[first], 3), (&[first, second], 2)] {
+            assert!(Group::of(sources, count).is_none());
+        }
+    }
+
+    #[test]
+    fn a_row_that_is_left_behind_keeps_its_value_and_pins_no_other() {
+        let store = StateStore::new(Device::PLAIN_CPU, "sparse");
+        let group = store.adopt(batch(&[2], &[&[1, 2], &[3, 4], &[5, 6]]), 3).unwrap();
+        let [first, second, third] = [0, 1, 2].map(|index| group.claim(index));
+        drop(group);
+        store.compact();
+        assert_eq!(store.bytes(), 6);
+        drop((first, third));
+        store.compact();
+        assert_eq!((value(&second), store.bytes()), (vec![3, 4], 2));
+        drop(second);
+        assert_eq!(store.bytes(), 0);
+    }
+
+    #[test]
+    fn rows_that_have_moved_out_of_borrowed_memory_do_not_see_it_change() {
+        let (store, mut memory) = (StateStore::new(Device::PLAIN_CPU, "moved"), batch(&[1], &[&[1], &[2]]));
+        let group = store.borrow(memory.share(), 2);
+        let rows = [0, 1].map(|index| group.claim(index));
+        group.move_out().unwrap();
+        memory.write(|bytes| bytes.fill(9)).unwrap();
+        assert_eq!(rows.each_ref().map(value), [[1], [2]]);
+    }
+}

@@ -33,7 +33,7 @@ pub use cache::{CacheShape, KvCache, PAGE_TOKENS, Slot};
 pub use element::Dtype;
 pub use matrix::Matrix;
 pub use memory::{Arena, Buffer};
-pub use noise::{Distribution, fill_noise};
+pub use noise::{Distribution, GAMMA, MIX_LAST_SHIFT, MIX_ROUNDS, fill_noise, mix, uniform_bits};
 pub use product::Finish;
 pub use rows::{Rows, RowsMut};
 pub use rowwise::Norm;

@@ -13,7 +13,10 @@ use parking_lot::Mutex;
 use super::openmp;
 use crate::api::DType;
 
-const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+pub const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
+/// The shift and the factor of each round of [`mix`].
+pub const MIX_ROUNDS: [(u32, u64); 2] = [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)];
+pub const MIX_LAST_SHIFT: u32 = 31;
 
 /// Elements that go through each stage together, in the L1 cache.
 const BLOCK: usize = 256;
@@ -108,7 +111,7 @@ impl Noise {
     fn scalar(self, key: u64, first: usize, out: &mut [u8]) {
         let values = (first / 2..).flat_map(|pair| match self.distribution {
             Distribution::Normal => exact(words(key, pair)),
-            Distribution::Uniform => words(key, pair).map(|word| fraction(word, self.uniform_bits())),
+            Distribution::Uniform => words(key, pair).map(|word| fraction(word, uniform_bits(self.dtype))),
         });
         for (element, value) in out.chunks_exact_mut(self.dtype.size()).zip(values.skip(first % 2)) {
             match self.dtype {
@@ -117,16 +120,6 @@ impl Noise {
                 DType::F32 => element.copy_from_slice(&(value as f32).to_le_bytes()),
                 _ => element.copy_from_slice(&value.to_le_bytes()),
             }
-        }
-    }
-
-    /// No more bits than the type holds, or rounding could reach 1.
-    fn uniform_bits(self) -> u32 {
-        match self.dtype {
-            DType::BF16 => 8,
-            DType::F16 => 11,
-            DType::F32 => 24,
-            _ => 53,
         }
     }
 
@@ -152,7 +145,7 @@ impl Noise {
             let pairs = &mut pairs[..(first % 2 + count).div_ceil(2)];
             match self.distribution {
                 Distribution::Normal => normal(key, first / 2, Narrowing::of(self.dtype), &mut stages, pairs),
-                Distribution::Uniform => uniform(key, first / 2, self.uniform_bits(), pairs),
+                Distribution::Uniform => uniform(key, first / 2, uniform_bits(self.dtype), pairs),
             }
             store(self.dtype, &pairs.as_flattened()[first % 2..][..count], out);
         }
@@ -161,10 +154,21 @@ impl Noise {
 
 /// SplitMix64's finaliser.
 #[inline(always)]
-fn mix(mut word: u64) -> u64 {
-    word = (word ^ (word >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-    word = (word ^ (word >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-    word ^ (word >> 31)
+pub fn mix(mut word: u64) -> u64 {
+    let [first, second] = MIX_ROUNDS;
+    word = (word ^ (word >> first.0)).wrapping_mul(first.1);
+    word = (word ^ (word >> second.0)).wrapping_mul(second.1);
+    word ^ (word >> MIX_LAST_SHIFT)
+}
+
+/// The bits in a uniform element: no more than the type holds, or rounding could reach 1.
+pub fn uniform_bits(dtype: DType) -> u32 {
+    match dtype {
+        DType::BF16 => 8,
+        DType::F16 => 11,
+        DType::F32 => 24,
+        _ => 53,
+    }
 }
 
 /// What is mixed to give an element's random word.

@@ -1,11 +1,13 @@
 //! Who steps next. No tensors, threads, channels or clock: time is an argument.
 //!
 //! A request passes three gates. It waits for the earlier requests of its sequence (`sequences`),
-//! then for room to hold its state (`room`), then for a place in a batch (`queue`), where it lines
-//! up again after every step. `Scheduler` joins the three for one model, and `Turns` shares a device
+//! then for room (`room`): first rows in its model's `line`, then bytes in the device's. Last it waits for a place
+//! in a batch (`queue`), where it lines up again after every step.
+//! `Scheduler` joins the three for one model, and `Turns` shares a device
 //! among models. Language models are batched by the token instead, in `tokens`.
 
 mod limits;
+mod line;
 mod queue;
 mod room;
 mod scheduler;

@@ -1,8 +1,12 @@
 //! The books of who holds state: bytes across a device, and rows within a model.
+//!
+//! Steps run one at a time and a batch can shrink to one row. So everything that has been admitted can finish as
+//! long as the state leaves free the largest step of one row that any of it needs.
 
-use std::ops::{AddAssign, SubAssign};
+use std::collections::BTreeMap;
 
-use super::Refusal;
+use super::line::{Line, Ticket};
+use super::{Rank, Refusal};
 
 /// What a request needs before its first step.
 #[derive(Debug, Clone, Copy, Default)]
@@ -10,7 +14,7 @@ pub struct Demand {
     /// Rows that will hold state. A lone step outside a sequence holds none.
     pub rows: usize,
     pub state_bytes: usize,
-    /// What a step of one row needs on top of the state.
+    /// The working memory of a step of one row, on top of the state.
     pub step_bytes: usize,
     pub max_sequences: usize,
 }
@@ -20,19 +24,18 @@ pub struct Demand {
 pub(super) struct Seat {
     pub rows: usize,
     pub bytes: usize,
+    /// Kept free for its steps, and shared with everyone else's.
+    pub step_bytes: usize,
 }
 
-impl AddAssign for Seat {
-    fn add_assign(&mut self, other: Self) {
-        self.rows += other.rows;
-        self.bytes += other.bytes;
-    }
-}
-
-impl SubAssign for Seat {
-    fn sub_assign(&mut self, other: Self) {
-        self.rows -= other.rows;
-        self.bytes -= other.bytes;
+impl Seat {
+    /// A sequence keeps its old state until the request commits, so its seat cannot shrink yet.
+    pub fn widened(self, demand: &Demand) -> Self {
+        Self {
+            rows: self.rows.max(demand.rows),
+            bytes: self.bytes.max(demand.state_bytes),
+            step_bytes: self.step_bytes.max(demand.step_bytes),
+        }
     }
 }
 
@@ -43,63 +46,153 @@ pub(super) enum Holder {
     Client,
 }
 
+/// One figure for each kind of holder.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Ledger {
-    pub rollouts: Seat,
-    pub clients: Seat,
+pub(super) struct ByHolder<T> {
+    pub rollouts: T,
+    pub clients: T,
 }
 
-impl Ledger {
-    pub fn of(&mut self, holder: Holder) -> &mut Seat {
+impl<T> ByHolder<T> {
+    pub fn of(&mut self, holder: Holder) -> &mut T {
         match holder {
             Holder::Rollout => &mut self.rollouts,
             Holder::Client => &mut self.clients,
         }
     }
+}
 
-    pub fn total(&self) -> Seat {
-        Seat { rows: self.rollouts.rows + self.clients.rows, bytes: self.rollouts.bytes + self.clients.bytes }
+/// One model's rows, which `max_sequences` bounds.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Rows {
+    pub held: ByHolder<usize>,
+    /// Set aside for requests that now wait only for bytes.
+    pub promised: usize,
+}
+
+impl Rows {
+    pub fn total_held(&self) -> usize {
+        self.held.rollouts + self.held.clients
+    }
+
+    /// True if the rows fit now, and false if they will once running rollouts have ended.
+    pub fn fit(&self, demand: &Demand, own: Seat) -> Result<bool, Refusal> {
+        let added = own.widened(demand).rows - own.rows;
+        if demand.rows > demand.max_sequences {
+            Err(Refusal::NeverRows)
+        } else if added > 0 && self.held.clients + added > demand.max_sequences {
+            Err(Refusal::RowsHeld)
+        } else {
+            Ok(added == 0 || self.total_held() + self.promised + added <= demand.max_sequences)
+        }
     }
 }
 
-/// A device's memory for state, shared by its models.
+/// The bytes of some seats.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Bytes {
+    state: usize,
+    /// How many seats have each `step_bytes` but zero.
+    steps: BTreeMap<usize, usize>,
+}
+
+impl Bytes {
+    pub fn add(&mut self, seat: Seat) {
+        self.state += seat.bytes;
+        if seat.step_bytes > 0 {
+            *self.steps.entry(seat.step_bytes).or_default() += 1;
+        }
+    }
+
+    fn remove(&mut self, seat: Seat) {
+        self.state -= seat.bytes;
+        match self.steps.get_mut(&seat.step_bytes) {
+            Some(1) => _ = self.steps.remove(&seat.step_bytes),
+            Some(seats) => *seats -= 1,
+            None => assert_eq!(seat.step_bytes, 0, "a seat is given up once"),
+        }
+    }
+
+    fn largest_step(&self) -> usize {
+        self.steps.last_key_value().map_or(0, |(&bytes, _)| bytes)
+    }
+}
+
+/// A device's memory for state and steps, shared by its models.
 #[derive(Debug, Default)]
 pub struct Room {
     /// The device's budget less its weights.
     pub capacity_bytes: usize,
-    pub(super) held: Ledger,
+    pub(super) held: ByHolder<Bytes>,
+    /// The requests of every model that wait for bytes, each with the state that it would add.
+    pub(super) line: Line<usize>,
+    pub(super) changes: u64,
 }
 
 impl Room {
     pub fn held_bytes(&self) -> usize {
-        self.held.total().bytes
+        self.held.rollouts.state + self.held.clients.state
     }
 
-    /// True if the demand fits now, and false if it will once running rollouts have ended. The
-    /// requester holds `own` already, and its model's books are `model`.
-    pub(super) fn fits(&self, model: &Ledger, demand: &Demand, own: Seat) -> Result<bool, Refusal> {
-        if demand.rows > demand.max_sequences {
-            return Err(Refusal::NeverRows);
-        }
+    /// Counts the times that seats have changed or the line has moved. After either, it may be the turn of a
+    /// model that has been polled already.
+    pub fn changes(&self) -> u64 {
+        self.changes
+    }
+
+    /// True if the bytes fit now, and false if they will once running rollouts have ended. The requester
+    /// holds `own` already.
+    pub(super) fn fits(&self, demand: &Demand, own: Seat) -> Result<bool, Refusal> {
         if demand.state_bytes.saturating_add(demand.step_bytes) > self.capacity_bytes {
             return Err(Refusal::NeverBytes);
         }
-        if demand.rows <= own.rows && demand.state_bytes <= own.bytes {
-            return Ok(true);
-        }
-        // State that filled the device would leave no memory to step it in. Alone, a request may try.
-        let headroom = demand.step_bytes.max(self.capacity_bytes / 4);
-        let rows_fit = |held: Seat| held.rows - own.rows + demand.rows <= demand.max_sequences;
-        let bytes_fit = |held: Seat| {
-            let others = held.bytes - own.bytes;
-            others == 0 || others + demand.state_bytes + headroom <= self.capacity_bytes
+        let added = own.widened(demand).bytes - own.bytes;
+        let fits_beside = |state: usize, largest_step: usize| {
+            let headroom = match (added, state - own.bytes) {
+                // It takes nothing from the others' steps.
+                (0, _) => 0,
+                (_, 0) => largest_step,
+                // Or batches would be small. Alone, a request may do without.
+                _ => largest_step.max(self.capacity_bytes / 4),
+            };
+            (state + added).saturating_add(headroom.max(demand.step_bytes)) <= self.capacity_bytes
         };
-        if !rows_fit(model.clients) {
-            Err(Refusal::RowsHeld)
-        } else if !bytes_fit(self.held.clients) {
-            Err(Refusal::BytesHeld)
+        let clients = &self.held.clients;
+        if fits_beside(clients.state, clients.largest_step()) {
+            Ok(fits_beside(self.held_bytes(), self.largest_step()))
+        } else if added == 0 && own.rows > 0 {
+            // Its step has grown or the room has shrunk. A live sequence may still try, and can always be ended.
+            Ok(true)
         } else {
-            Ok(rows_fit(model.total()) && bytes_fit(self.held.total()))
+            Err(Refusal::BytesHeld)
         }
+    }
+
+    /// Whether a request that fits can skip the line, because the head will get in however many like it follow.
+    pub(super) fn may_pass(&self, demand: &Demand, own: Seat) -> bool {
+        let Some((_, &wanted_bytes)) = self.line.head() else { return true };
+        let left_bytes = self.capacity_bytes.saturating_sub(self.held.clients.state + wanted_bytes);
+        demand.state_bytes <= own.bytes && demand.step_bytes <= own.step_bytes.max(left_bytes)
+    }
+
+    pub(super) fn join(&mut self, rank: Rank, demand: &Demand, own: Seat) -> Ticket {
+        self.line.join(rank, own.widened(demand).bytes - own.bytes)
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket) {
+        self.line.leave(ticket);
+        self.changes += 1;
+    }
+
+    pub(super) fn exchange(&mut self, holder: Holder, before: Seat, after: Seat) {
+        if before != after {
+            self.held.of(holder).remove(before);
+            self.held.of(holder).add(after);
+            self.changes += 1;
+        }
+    }
+
+    fn largest_step(&self) -> usize {
+        self.held.rollouts.largest_step().max(self.held.clients.largest_step())
     }
 }

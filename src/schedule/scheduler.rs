@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use slotmap::SlotMap;
 
+use super::line::{Line, Ticket};
 use super::queue::{Part, Place, Queue};
-use super::room::{Holder, Ledger, Seat};
+use super::room::{Holder, Rows, Seat};
 use super::sequences::{SequenceKey, Sequences};
 use super::{Batch, Demand, Rank, RequestKey, Room, Work};
 use crate::api::SequenceId;
@@ -55,7 +56,9 @@ enum Stage {
     Unopened,
     /// With the owner: just opened, or between two steps.
     Open,
-    Seating(Demand, Work),
+    AwaitingRows(Demand, Work, Ticket),
+    /// Its rows are promised to it, so that it never holds up other models while it waits for its own.
+    AwaitingBytes(Demand, Work, Ticket),
     Queued(Work, Place),
     /// Its rows up to `planned` are in a batch, or in the pieces of a split one.
     Running {
@@ -69,8 +72,7 @@ struct Request<R> {
     payload: R,
     stage: Stage,
     sequence: Option<SequenceKey>,
-    /// Its rank, then its order of arrival.
-    precedence: (Rank, u64),
+    rank: Rank,
     /// A request of a sequence uses the sequence's seat instead.
     seat: Seat,
     started: bool,
@@ -84,13 +86,14 @@ pub struct Scheduler<R, S> {
     sequences: Sequences<S>,
     /// Requests whose turn has come. One that has been finished since is skipped.
     opening: VecDeque<RequestKey>,
-    seating: BTreeMap<(Rank, u64), RequestKey>,
+    awaiting_rows: Line<RequestKey>,
+    /// By their tickets in the device's line.
+    awaiting_bytes: BTreeMap<Ticket, RequestKey>,
     queue: Queue,
     /// The pieces of a batch that failed, next on top.
     retries: Vec<Batch>,
     deadlines: BTreeSet<(Instant, RequestKey)>,
-    held: Ledger,
-    arrivals: u64,
+    rows: Rows,
 }
 
 impl<R, S> Scheduler<R, S> {
@@ -99,22 +102,21 @@ impl<R, S> Scheduler<R, S> {
             requests: SlotMap::with_key(),
             sequences: Sequences::new(),
             opening: VecDeque::new(),
-            seating: BTreeMap::new(),
+            awaiting_rows: Line::default(),
+            awaiting_bytes: BTreeMap::new(),
             queue: Queue::default(),
             retries: Vec::new(),
             deadlines: BTreeSet::new(),
-            held: Ledger::default(),
-            arrivals: 0,
+            rows: Rows::default(),
         }
     }
 
     pub fn submit(&mut self, arrival: Arrival<'_>, payload: R) -> RequestKey {
-        self.arrivals += 1;
         let key = self.requests.insert(Request {
             payload,
             stage: Stage::Unopened,
             sequence: None,
-            precedence: (arrival.rank, self.arrivals),
+            rank: arrival.rank,
             seat: Seat::default(),
             started: false,
             deadline: None,
@@ -147,20 +149,7 @@ impl<R, S> Scheduler<R, S> {
                 if self.requests[key].started { Refusal::Stalled } else { Refusal::TimedOut },
             ));
         }
-        // Strictly in order: letting small requests past would starve a large one.
-        while let Some((_, &key)) = self.seating.first_key_value() {
-            let Stage::Seating(demand, work) = self.requests[key].stage else {
-                unreachable!("it waits for a seat")
-            };
-            let own = *self.seat_of(key).1;
-            match room.fits(&self.held, &demand, own) {
-                Ok(true) => _ = self.seating.pop_first(),
-                Ok(false) => break,
-                Err(refusal) => return Some(Due::Refused(key, refusal)),
-            }
-            self.seat(key, &demand, work, room, now);
-        }
-        None
+        self.serve_lines(room, now).err().map(|(key, refusal)| Due::Refused(key, refusal))
     }
 
     /// Lets an open request step as soon as there is room for it. If refused, it must be finished.
@@ -173,13 +162,18 @@ impl<R, S> Scheduler<R, S> {
         now: Instant,
     ) -> Result<(), Refusal> {
         let own = *self.seat_of(key).1;
-        let fits = room.fits(&self.held, &demand, own)?;
-        let needs_room = demand.rows > own.rows || demand.state_bytes > own.bytes;
-        if needs_room && !(fits && self.seating.is_empty()) {
-            self.requests[key].stage = Stage::Seating(demand, work);
-            self.seating.insert(self.requests[key].precedence, key);
-        } else {
+        // What can never fit is told so, whatever else stands in its way.
+        let (rows_fit, bytes_fit) = match (self.rows.fit(&demand, own), room.fits(&demand, own)) {
+            (Err(Refusal::RowsHeld), Err(Refusal::NeverBytes)) => return Err(Refusal::NeverBytes),
+            (rows_fit, bytes_fit) => (rows_fit?, bytes_fit?),
+        };
+        if demand.rows > own.rows && !(rows_fit && self.awaiting_rows.is_empty()) {
+            let ticket = self.awaiting_rows.join(self.requests[key].rank, key);
+            self.requests[key].stage = Stage::AwaitingRows(demand, work, ticket);
+        } else if bytes_fit && room.may_pass(&demand, own) {
             self.seat(key, &demand, work, room, now);
+        } else {
+            self.await_bytes(key, demand, work, room);
         }
         Ok(())
     }
@@ -263,18 +257,15 @@ impl<R, S> Scheduler<R, S> {
     /// The one way out, from any stage. An opened request parks its sequence's state or ends the sequence.
     pub fn finish(&mut self, key: RequestKey, parked: Option<Parked<S>>, room: &mut Room) -> R {
         self.set_deadline(key, None);
+        self.leave_line(key, room);
         let request = &self.requests[key];
-        match request.stage {
-            Stage::Seating(..) => _ = self.seating.remove(&request.precedence),
-            Stage::Queued(_, place) => self.queue.remove(place),
-            _ => {}
-        }
         let sequence = request.sequence;
         if !matches!(request.stage, Stage::Unopened) {
             let kept = parked.as_ref().filter(|_| sequence.is_some());
+            let own = *self.seat_of(key).1;
             self.hold(
                 key,
-                kept.map_or(Seat::default(), |parked| Seat { rows: 1, bytes: parked.bytes }),
+                kept.map_or(Seat::default(), |parked| Seat { rows: 1, bytes: parked.bytes, ..own }),
                 room,
             );
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
@@ -289,8 +280,8 @@ impl<R, S> Scheduler<R, S> {
     /// Ends the idle sequence that is next to expire, due or not.
     pub fn evict_idle(&mut self, room: &mut Room) -> Option<SequenceId> {
         let (id, seat) = self.sequences.pop_idle()?;
-        self.held.clients -= seat;
-        room.held.clients -= seat;
+        self.rows.held.clients -= seat.rows;
+        room.exchange(Holder::Client, seat, Seat::default());
         Some(id)
     }
 
@@ -320,21 +311,71 @@ impl<R, S> Scheduler<R, S> {
 
     /// Rows that hold state.
     pub fn sequences_active(&self) -> usize {
-        self.held.total().rows
+        self.rows.total_held()
     }
 
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty() && self.sequences.all.is_empty()
     }
 
-    fn seat(&mut self, key: RequestKey, demand: &Demand, work: Work, room: &mut Room, now: Instant) {
-        // A sequence keeps its old state until the request commits, so its seat cannot shrink yet.
+    /// Moves on whoever is at the head of a line and fits, until one must be refused.
+    fn serve_lines(&mut self, room: &mut Room, now: Instant) -> Result<(), (RequestKey, Refusal)> {
+        loop {
+            let next_for_bytes = room.line.head().and_then(|(ticket, _)| self.awaiting_bytes.get(&ticket));
+            if let Some(&key) = next_for_bytes
+                && let (demand, work, own) = self.wanted_by(key)
+                && room.fits(&demand, own).map_err(|refusal| (key, refusal))?
+            {
+                self.leave_line(key, room);
+                self.seat(key, &demand, work, room, now);
+            } else if let Some((_, &key)) = self.awaiting_rows.head()
+                && let (demand, work, own) = self.wanted_by(key)
+                && self.rows.fit(&demand, own).map_err(|refusal| (key, refusal))?
+            {
+                self.leave_line(key, room);
+                self.await_bytes(key, demand, work, room);
+            } else {
+                return Ok(());
+            }
+        }
+    }
+
+    /// What a waiting request asked for, and what it holds.
+    fn wanted_by(&mut self, key: RequestKey) -> (Demand, Work, Seat) {
+        let (Stage::AwaitingRows(demand, work, _) | Stage::AwaitingBytes(demand, work, _)) =
+            self.requests[key].stage
+        else {
+            unreachable!("it stands in a line")
+        };
+        (demand, work, *self.seat_of(key).1)
+    }
+
+    fn await_bytes(&mut self, key: RequestKey, demand: Demand, work: Work, room: &mut Room) {
         let own = *self.seat_of(key).1;
-        self.hold(
-            key,
-            Seat { rows: demand.rows.max(own.rows), bytes: demand.state_bytes.max(own.bytes) },
-            room,
-        );
+        self.rows.promised += own.widened(&demand).rows - own.rows;
+        let ticket = room.join(self.requests[key].rank, &demand, own);
+        self.awaiting_bytes.insert(ticket, key);
+        self.requests[key].stage = Stage::AwaitingBytes(demand, work, ticket);
+    }
+
+    /// Takes a request out of whichever line its stage names. The caller gives it another stage, or ends it.
+    fn leave_line(&mut self, key: RequestKey, room: &mut Room) {
+        match self.requests[key].stage {
+            Stage::AwaitingRows(_, _, ticket) => self.awaiting_rows.leave(ticket),
+            Stage::AwaitingBytes(demand, _, ticket) => {
+                let own = *self.seat_of(key).1;
+                self.rows.promised -= own.widened(&demand).rows - own.rows;
+                self.awaiting_bytes.remove(&ticket);
+                room.leave(ticket);
+            }
+            Stage::Queued(_, place) => self.queue.remove(place),
+            _ => {}
+        }
+    }
+
+    fn seat(&mut self, key: RequestKey, demand: &Demand, work: Work, room: &mut Room, now: Instant) {
+        let seat = self.seat_of(key).1.widened(demand);
+        self.hold(key, seat, room);
         // Only a first step waits for company: a lone rollout would pay for it at every step.
         self.enqueue(key, work, 0, now + work.class.max_wait);
     }
@@ -350,16 +391,14 @@ impl<R, S> Scheduler<R, S> {
     fn hold(&mut self, key: RequestKey, seat: Seat, room: &mut Room) {
         let (holder, own) = self.seat_of(key);
         let before = mem::replace(own, seat);
-        for ledger in [&mut self.held, &mut room.held] {
-            *ledger.of(holder) -= before;
-            *ledger.of(holder) += seat;
-        }
+        let rows = self.rows.held.of(holder);
+        *rows = *rows - before.rows + seat.rows;
+        room.exchange(holder, before, seat);
     }
 
     fn enqueue(&mut self, key: RequestKey, work: Work, first_row: usize, due: Instant) {
         let request = &mut self.requests[key];
-        let place =
-            self.queue.push(work.class, request.precedence.0, Part { key, rows: first_row..work.rows }, due);
+        let place = self.queue.push(work.class, request.rank, Part { key, rows: first_row..work.rows }, due);
         request.stage = Stage::Queued(work, place);
     }
 
@@ -370,19 +409,16 @@ impl<R, S> Scheduler<R, S> {
         self.deadlines.extend(deadline.map(|deadline| (deadline, key)));
     }
 
-    /// Checks every index against the requests themselves, and returns what the model holds.
+    /// Checks every index against the requests themselves, and returns the model's seats and its tickets
+    /// in the device's line.
     #[cfg(test)]
-    pub(super) fn audit(&self) -> &Ledger {
+    pub(super) fn audit(&self) -> (Vec<(Holder, Seat)>, Vec<Ticket>) {
         let keys = |wanted: fn(&Request<R>) -> bool| -> BTreeSet<_> {
             self.requests.iter().filter(|(_, request)| wanted(request)).map(|(key, _)| key).collect()
         };
         let queued = self.queue.audit();
         assert_eq!(queued.len(), keys(|request| matches!(request.stage, Stage::Queued(..))).len());
         assert_eq!(keys(|request| matches!(request.stage, Stage::Queued(..))), queued.into_iter().collect());
-        assert_eq!(
-            keys(|request| matches!(request.stage, Stage::Seating(..))),
-            self.seating.values().copied().collect()
-        );
         assert_eq!(
             keys(|request| request.deadline.is_some()),
             self.deadlines.iter().map(|entry| entry.1).collect()
@@ -392,10 +428,25 @@ impl<R, S> Scheduler<R, S> {
         assert_eq!(keys(|request| matches!(request.stage, Stage::Running { .. })), retried.collect());
         self.sequences.audit();
 
-        let mut held = Ledger::default();
-        self.requests.values().for_each(|request| held.rollouts += request.seat);
-        self.sequences.all.values().for_each(|sequence| held.clients += sequence.seat);
-        assert_eq!(held, self.held);
-        &self.held
+        let (mut rows, mut awaiting_rows, mut awaiting_bytes) =
+            (Rows::default(), BTreeSet::new(), BTreeMap::new());
+        for (key, request) in &self.requests {
+            let own = request.sequence.map_or(request.seat, |sequence| self.sequences.all[sequence].seat);
+            match request.stage {
+                Stage::AwaitingRows(_, _, ticket) => _ = awaiting_rows.insert(ticket),
+                Stage::AwaitingBytes(demand, _, ticket) => {
+                    awaiting_bytes.insert(ticket, key);
+                    rows.promised += demand.rows.saturating_sub(own.rows);
+                }
+                _ => {}
+            }
+        }
+        assert_eq!((awaiting_rows, &awaiting_bytes), (self.awaiting_rows.tickets(), &self.awaiting_bytes));
+        let rollouts = self.requests.values().map(|request| (Holder::Rollout, request.seat));
+        let clients = self.sequences.all.values().map(|sequence| (Holder::Client, sequence.seat));
+        let seats: Vec<_> = rollouts.chain(clients).collect();
+        seats.iter().for_each(|(holder, seat)| *rows.held.of(*holder) += seat.rows);
+        assert_eq!(rows, self.rows);
+        (seats, awaiting_bytes.into_keys().collect())
     }
 }

@@ -1,5 +1,6 @@
 //! Drives two models on one cramped device with a seeded storm: arrivals, cancels, timeouts, slow
 //! readers, rows that raise and batches that run out of memory. The books are audited at every turn.
+//! Then does the same with clients that never let up, none of which may starve.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::num::NonZeroU64;
@@ -8,11 +9,13 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::room::Ledger;
+use super::room::{ByHolder, Bytes, Holder};
 use super::*;
 use crate::api::SequenceId;
 
 const MAX_SEQUENCES: usize = 6;
+/// Of the device's 100, so that some are below the quarter that is always kept, and some far above.
+const STEP_BYTES: [usize; 4] = [1, 12, 30, 60];
 const TICK: Duration = Duration::from_millis(1);
 
 /// A sequence's state. `_alive` is counted, to catch state that outlives its seat.
@@ -29,6 +32,7 @@ struct Job {
     start_by: Option<Instant>,
     class: Class,
     steps: u64,
+    step_bytes: usize,
     /// Steps that each row has run.
     ran: Vec<u64>,
     /// The row that raises, and at which step.
@@ -37,6 +41,18 @@ struct Job {
     credit: u64,
     state: Option<State>,
     planned: bool,
+}
+
+/// What a client asks for.
+#[derive(Debug, Clone, Copy)]
+struct Habit {
+    model: usize,
+    priority: u64,
+    rows: usize,
+    steps: u64,
+    /// Also sets the size of a row.
+    class: u64,
+    step_bytes: usize,
 }
 
 impl Job {
@@ -109,26 +125,46 @@ impl Simulator {
     }
 
     fn arrive(&mut self, model: usize) {
-        self.submitted += 1;
-        let sequence = self.one_in(2).then(|| SequenceId::Number(self.rng.i128(..).rem_euclid(8)));
+        let number = self.rng.usize(..8);
+        let sequence = self.one_in(2).then_some(SequenceId::Number(number as i128));
         let rows = if sequence.is_some() { 1 } else { self.rng.usize(1..=MAX_SEQUENCES + 1) };
-        let steps = self.rng.u64(1..6);
-        let id = self.rng.u64(..3);
+        let (steps, class, priority) = (self.rng.u64(1..6), self.rng.u64(..3), self.rng.u64(..3));
+        let step_bytes = STEP_BYTES[number % STEP_BYTES.len()];
+        let habit = Habit { model, priority, rows, steps, class, step_bytes };
         let job = Job {
-            serial: self.submitted,
-            sequence: sequence.clone(),
+            sequence,
             starts: self.one_in(3),
             ends: self.one_in(6),
             start_by: self.one_in(5).then(|| self.now + TICK * self.rng.u32(..10)),
-            class: Class { id, max_batch: 4, max_wait: TICK * id as u32 },
-            steps,
-            ran: vec![0; rows],
             poison: self.one_in(8).then(|| (self.rng.usize(..rows), self.rng.u64(..steps))),
             credit: if self.one_in(6) { 1 } else { u64::MAX },
+            ..self.rollout(habit)
+        };
+        self.submit(habit, job);
+    }
+
+    /// One that nothing goes wrong with.
+    fn rollout(&mut self, Habit { rows, steps, class, step_bytes, .. }: Habit) -> Job {
+        self.submitted += 1;
+        Job {
+            serial: self.submitted,
+            sequence: None,
+            starts: false,
+            ends: false,
+            start_by: None,
+            class: Class { id: class, max_batch: 4, max_wait: TICK * class as u32 },
+            steps,
+            step_bytes,
+            ran: vec![0; rows],
+            poison: None,
+            credit: u64::MAX,
             state: None,
             planned: false,
-        };
-        let rank = NonZeroU64::new(self.rng.u64(..3)).into();
+        }
+    }
+
+    fn submit(&mut self, Habit { model, priority, .. }: Habit, job: Job) {
+        let (sequence, rank) = (job.sequence.clone(), NonZeroU64::new(priority).into());
         let arrival = Arrival { sequence: sequence.as_ref(), rank, start_by: job.start_by };
         self.models[model].scheduler.submit(arrival, job);
     }
@@ -179,7 +215,7 @@ impl Simulator {
         let work = job.work();
         let rows = if job.sequence.is_none() && job.steps == 1 { 0 } else { work.rows };
         let state_bytes = rows * (4 + 7 * work.class.id as usize);
-        let demand = Demand { rows, state_bytes, step_bytes: 12, max_sequences: MAX_SEQUENCES };
+        let demand = Demand { rows, state_bytes, step_bytes: job.step_bytes, max_sequences: MAX_SEQUENCES };
         if let Err(refusal) = model.scheduler.admit(key, demand, work, &mut self.room, self.now) {
             self.refuse(index, key, refusal);
         }
@@ -219,6 +255,10 @@ impl Simulator {
             assert_eq!(job.class, batch.class);
             assert!(job.credit > 0, "stepped for a reader that has stopped");
             assert!(job.planned || job.start_by.is_none_or(|start_by| self.now < start_by), "began too late");
+            assert!(
+                self.room.held_bytes() + job.step_bytes <= self.room.capacity_bytes,
+                "no room for its step"
+            );
             job.planned = true;
             raised |= part.rows.clone().any(|row| job.raises(row));
         }
@@ -260,24 +300,33 @@ impl Simulator {
     }
 
     fn audit(&self) {
-        let mut held = Ledger::default();
+        let (mut held, mut waiting) = (ByHolder::<Bytes>::default(), BTreeSet::new());
         for model in &self.models {
-            let ledger = model.scheduler.audit();
-            assert!(ledger.total().rows <= MAX_SEQUENCES);
-            assert!(model.positions.len() <= ledger.clients.rows, "state without a seat");
-            held.rollouts += ledger.rollouts;
-            held.clients += ledger.clients;
+            let (seats, tickets) = model.scheduler.audit();
+            assert!(model.scheduler.sequences_active() <= MAX_SEQUENCES);
+            let clients = seats.iter().filter(|(holder, seat)| *holder == Holder::Client && seat.rows > 0);
+            assert!(model.positions.len() <= clients.count(), "state without a seat");
+            for (holder, seat) in seats {
+                assert!(
+                    self.room.held_bytes() + seat.step_bytes <= self.room.capacity_bytes,
+                    "no room to step"
+                );
+                held.of(holder).add(seat);
+            }
+            waiting.extend(tickets);
         }
-        assert_eq!(held, self.room.held);
-        assert!(held.total().bytes <= self.room.capacity_bytes);
+        assert_eq!((&held, waiting), (&self.room.held, self.room.line.tickets()));
         let live: usize = self.models.iter().map(|model| model.positions.len()).sum();
         assert_eq!(Rc::strong_count(&self.alive) - 1, live);
     }
 
     /// One turn of a worker. False when it would sleep for ever.
     fn turn(&mut self) -> bool {
-        // Twice, because room that the second model frees may be what the first waits for.
-        [0, 1, 0, 1].into_iter().for_each(|model| self.attend(model));
+        while {
+            let before = self.room.changes();
+            (0..2).for_each(|model| self.attend(model));
+            self.room.changes() != before
+        } {}
         self.audit();
         let now = self.now;
         let ready = (0..2).filter(|&model| self.models[model].scheduler.next_batch(now) == Some(now));
@@ -305,9 +354,38 @@ impl Simulator {
         }
         assert!((0..100_000).any(|_| !self.turn()), "never came to rest");
         assert!(self.models.iter().all(|model| model.scheduler.is_empty() && model.positions.is_empty()));
-        assert_eq!(self.room.held, Ledger::default());
+        assert_eq!(self.room.held, ByHolder::default());
         assert_eq!(self.ended.len() as u64, self.submitted);
         self.ended.into_values().collect()
+    }
+
+    /// Each client sends its request again as soon as it has its answer. Returns the most turns that one took.
+    fn run_steady_clients(mut self, turns: usize) -> usize {
+        let mut habit = || Habit {
+            model: self.rng.usize(..2),
+            priority: self.rng.u64(..3),
+            rows: self.rng.usize(1..=2),
+            steps: self.rng.u64(1..4),
+            class: 0,
+            step_bytes: STEP_BYTES[self.rng.usize(..STEP_BYTES.len())],
+        };
+        let large = Habit { rows: 5, steps: 2, class: 2, step_bytes: 1, ..habit() };
+        let mut clients: Vec<_> =
+            [large].into_iter().chain((0..7).map(|_| habit())).map(|habit| (habit, None)).collect();
+        let mut longest = 0;
+        for turn in 0..turns {
+            for (habit, sent) in &mut clients {
+                if sent.is_none_or(|(serial, _)| self.ended.contains_key(&serial)) {
+                    let job = self.rollout(*habit);
+                    *sent = Some((job.serial, turn));
+                    self.submit(*habit, job);
+                }
+                longest = longest.max(sent.map_or(0, |(_, since)| turn - since));
+            }
+            assert!(self.turn(), "asleep with requests waiting");
+        }
+        assert!(self.ended.values().all(|&outcome| outcome == Outcome::Completed));
+        longest
     }
 }
 
@@ -319,4 +397,12 @@ fn books_balance_and_every_request_ends_once_under_any_storm() {
         seen.extend(outcomes.unwrap_or_else(|_| panic!("failed with seed {seed}")));
     }
     assert_eq!(seen.len(), Outcome::Never as usize + 1, "the storm reached only {seen:?}");
+}
+
+#[test]
+fn no_size_priority_or_model_starves_among_clients_that_never_let_up() {
+    for seed in 0..50 {
+        let longest = Simulator::new(seed).run_steady_clients(3000);
+        assert!(longest < 1000, "a request took {longest} turns with seed {seed}");
+    }
 }

@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use super::limits::RAISE_AFTER_BATCHES;
+use super::line::MOST_PASSES;
 use super::queue::RESCUE_AFTER_BATCHES;
 use super::*;
 use crate::api::SequenceId;
@@ -153,5 +154,139 @@ fn batch_limit_halves_when_memory_runs_out_and_creeps_back() {
         for _ in 0..RAISE_AFTER_BATCHES {
             assert_eq!(bench.step().len(), rows);
         }
+    }
+}
+
+/// Two models on a device of 100 bytes, each of which may hold three rows.
+struct Device {
+    models: [Scheduler<(), ()>; 2],
+    room: Room,
+    now: Instant,
+}
+
+type Call = (usize, RequestKey);
+
+impl Device {
+    fn new() -> Self {
+        let room = Room { capacity_bytes: 100, ..Room::default() };
+        Self { models: [Scheduler::new(), Scheduler::new()], room, now: Instant::now() }
+    }
+
+    fn ask(
+        &mut self,
+        model: usize,
+        arrival: Arrival<'_>,
+        [state_bytes, step_bytes]: [usize; 2],
+    ) -> Result<Call, Refusal> {
+        let (scheduler, room) = (&mut self.models[model], &mut self.room);
+        let key = scheduler.submit(arrival, ());
+        assert!(matches!(scheduler.poll(room, self.now), Some(Due::Open(opened, _)) if opened == key));
+        let demand = Demand { rows: state_bytes.min(1), state_bytes, step_bytes, max_sequences: 3 };
+        let work = Work { class: Class { id: 0, max_batch: 9, max_wait: Duration::ZERO }, rows: 1 };
+        let admitted = scheduler.admit(key, demand, work, room, self.now);
+        admitted.map(|()| (model, key)).inspect_err(|_| scheduler.finish(key, None, room))
+    }
+
+    fn rollout(&mut self, model: usize, priority: u64, bytes: [usize; 2]) -> Call {
+        self.ask(model, Arrival { rank: NonZeroU64::new(priority).into(), ..arrival(None) }, bytes).unwrap()
+    }
+
+    /// One request of a sequence, which is then left idle.
+    fn drive(&mut self, model: usize, id: i128, bytes: [usize; 2]) {
+        let call = self.ask(model, arrival(Some(&SequenceId::Number(id))), bytes).unwrap();
+        assert_eq!(self.admitted(), [call]);
+        let parked = Parked { state: (), bytes: bytes[0], expires: self.now + NANOSECOND };
+        self.models[model].finish(call.1, Some(parked), &mut self.room);
+    }
+
+    fn finish(&mut self, (model, key): Call) {
+        self.models[model].finish(key, None, &mut self.room);
+    }
+
+    /// Those that have been let in since the last call.
+    fn admitted(&mut self) -> Vec<Call> {
+        while {
+            let before = self.room.changes();
+            self.models.iter_mut().for_each(|model| assert_eq!(model.poll(&mut self.room, self.now), None));
+            self.room.changes() != before
+        } {}
+        let batches = (0..2).filter_map(|model| Some((model, self.models[model].plan(self.now)?)));
+        batches
+            .flat_map(|(model, batch)| batch.parts.into_iter().map(move |part| (model, part.key)))
+            .collect()
+    }
+}
+
+#[test]
+fn newcomer_leaves_room_for_the_step_of_another_models_rollout() {
+    let mut device = Device::new();
+    let [hungry, small, waiting] =
+        [(0, [10, 60]), (1, [30, 1]), (1, [1, 1])].map(|(model, bytes)| device.rollout(model, 0, bytes));
+    assert_eq!(device.admitted(), [hungry, small]);
+    device.finish(hungry);
+    assert_eq!(device.admitted(), [waiting]);
+}
+
+#[test]
+fn idle_sequence_keeps_room_for_its_next_step() {
+    let mut device = Device::new();
+    device.drive(0, 1, [10, 60]);
+    assert_eq!(device.ask(1, arrival(None), [31, 1]), Err(Refusal::BytesHeld));
+    device.drive(1, 1, [30, 1]);
+    device.drive(0, 1, [10, 60]);
+}
+
+#[test]
+fn lone_step_waits_for_its_working_memory_and_then_keeps_it() {
+    let mut device = Device::new();
+    let [first, lone, second] =
+        [(0, [50, 1]), (1, [0, 60]), (0, [50, 1])].map(|(model, bytes)| device.rollout(model, 0, bytes));
+    assert_eq!(device.admitted(), [first]);
+    device.finish(first);
+    assert_eq!(device.admitted(), [lone]);
+    device.finish(lone);
+    assert_eq!(device.admitted(), [second]);
+}
+
+#[test]
+fn sequence_whose_step_has_outgrown_the_room_may_try_but_a_lone_step_is_refused() {
+    let mut device = Device::new();
+    device.drive(0, 1, [10, 1]);
+    device.drive(0, 2, [50, 1]);
+    assert_eq!(device.ask(1, arrival(None), [0, 50]), Err(Refusal::BytesHeld));
+    device.drive(0, 1, [10, 50]);
+}
+
+#[test]
+fn only_steps_that_cannot_delay_a_waiting_request_pass_it() {
+    let mut device = Device::new();
+    device.drive(1, 1, [5, 5]);
+    let [running, large] = [[20, 1], [70, 1]].map(|bytes| device.rollout(0, 0, bytes));
+    let [_small_rollout, _hungry_step, step] =
+        [[1, 1], [0, 26], [0, 25]].map(|bytes| device.rollout(1, 0, bytes));
+    assert_eq!(device.admitted(), [running, step]);
+    device.drive(1, 1, [5, 5]);
+    device.finish(running);
+    assert_eq!(device.admitted(), [large]);
+}
+
+#[test]
+fn model_that_waits_for_its_own_rows_holds_up_no_other() {
+    let mut device = Device::new();
+    let [a, b, c, _waiting] = [[1, 1], [1, 1], [1, 1], [90, 1]].map(|bytes| device.rollout(0, 1, bytes));
+    let other = device.rollout(1, 0, [1, 1]);
+    assert_eq!(device.admitted(), [a, b, c, other]);
+}
+
+#[test]
+fn urgent_requests_pass_a_waiting_one_only_so_often() {
+    let mut device = Device::new();
+    let mut running = device.rollout(1, 1, [60, 1]);
+    let patient = device.rollout(0, 0, [60, 1]);
+    assert_eq!(device.admitted(), [running]);
+    for passes in 0..=MOST_PASSES {
+        let urgent = device.rollout(1, 1, [60, 1]);
+        device.finish(std::mem::replace(&mut running, urgent));
+        assert_eq!(device.admitted(), [if passes < MOST_PASSES { urgent } else { patient }]);
     }
 }

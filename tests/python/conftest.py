@@ -22,7 +22,7 @@ def export(folder):
     def run(step, example_inputs, **options):
         if not isinstance(step, torch.nn.Module):
             step = type("Step", (torch.nn.Module,), {"forward": staticmethod(step)})()
-        stepserve.export(step, example_inputs, folder, **{"format": "torchscript", **options})
+        stepserve.export(step, example_inputs, folder, **{"format": "torchscript", "tune": False, **options})
         manifest = tomllib.loads((folder / "model.toml").read_text())
         for table in filter(None, (manifest, manifest.get("start"))):
             for kind in ("input", "output"):

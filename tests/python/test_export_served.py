@@ -80,6 +80,7 @@ def test_compiled_program_takes_any_batch_and_length_from_a_strided_example(expo
         format="aoti",
     )
     assert manifest["output"]["weights"]["shape"] == ["slots"]
+    assert all(tensor["read_only"] for tensor in manifest["input"].values())
 
     with Server(folder) as server, torch.no_grad():
         for rows, slots in [(1, 1), (3, 16), (40, 5)]:

@@ -1,4 +1,4 @@
-"""`stepserve.export`: describe, link, audit, save, check, publish."""
+"""`stepserve.export`: describe, link, audit, save, check, tune, publish."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from .._options import ExportError, Input, Output, Start
+from . import tuning
 from .audit import Audit
 from .check import Checker
 from .devices import borrowed, choose_devices, on_device
@@ -39,6 +40,7 @@ def export(
     device: str | torch.device | Sequence[str] | None = None,
     check: bool = True,
     tolerance: float | None = None,
+    tune: bool | None = None,
     max_batch: int | None = None,
     batch_sizes: Sequence[int] | None = None,
     mode: Literal["auto", "inference", "no_grad", "grad"] | None = None,
@@ -72,6 +74,8 @@ def export(
         check: Whether to test that rows are independent and that the saved program equals the module, and
             to audit the module's use of autograd. The audit is logged, and noted in the manifest.
         tolerance: The relative error that the check allows. Defaults to 1e-3 for float32.
+        tune: Whether to compile an "aoti" program for a CPU a second time, with frozen weights and tuned
+            matrix products, and keep that package if it gives the same results sooner. Defaults to `check`.
         max_batch: The most rows in one step. Defaults to 32, or to the largest of `batch_sizes`.
         batch_sizes: The only batch sizes that the program is given.
         mode: The server's autograd mode. By default the server chooses, unless it would choose wrongly.
@@ -124,12 +128,25 @@ def export(
             with explained("ops"):
                 shutil.copy(library, staging)
         audit = Audit()
+        notes: list[str] = []
+        tunes = format == "aoti" and (check if tune is None else tune)
         files = {
-            stem: _save(program, staging, stem, FORMATS[format], devices, audit if check else None, tolerance)
+            stem: _save(
+                program,
+                staging,
+                stem,
+                FORMATS[format],
+                devices,
+                audit if check else None,
+                tolerance,
+                notes if tunes else None,
+            )
             for stem, program in programs.items()
         }
         settings["mode"] = audit.settle(mode)
-        write_manifest(staging, settings, programs["model"], programs.get("start"), files, audit.lines)
+        write_manifest(
+            staging, settings, programs["model"], programs.get("start"), files, audit.lines + notes
+        )
     return Path(folder)
 
 
@@ -157,9 +174,14 @@ def _save(
     devices: Sequence[torch.device],
     audit: Audit | None,
     tolerance: float | None,
+    tuning_notes: list[str] | None,
 ) -> str | dict[str, str]:
-    """Saves a program for each device, and returns the manifest's `program` key. No audit means no check."""
+    """Saves a program for each device, and returns the manifest's `program` key.
+
+    No audit means no check, and no list of notes means no tuning.
+    """
     files = {}
+    read_only = {spec.name for spec in program.inputs}
     for device in devices:
         name = f"{stem}.{device.type}{format.suffix}" if len(devices) > 1 else f"{stem}{format.suffix}"
         placed = replace(program, flat=program.flat.around(on_device(program.flat.module, device)))
@@ -168,11 +190,17 @@ def _save(
             checker.check_module()
             checker.check_positions()
             audit.examine_module(name, placed, device, checker)
-        format.save(placed, device, folder / name)
+        unwritten = format.save(placed, device, folder / name)
         if audit is not None:
             with explained("the saved program does not load"):
                 saved = format.load(folder / name)
             checker.check_saved(saved)
             audit.examine_saved(saved, checker)
+        if tuning_notes is not None and tuning.applies(placed, device):
+            unwritten, note = tuning.tune(placed, tuning.Package(folder / name, unwritten), checker)
+            tuning_notes.append(note)
+        read_only &= unwritten
         files[device.type] = name
+    for spec in program.inputs:
+        spec.read_only = spec.name in read_only
     return files if len(files) > 1 else files[devices[0].type]

@@ -13,7 +13,8 @@ from .program import Program, Runner
 @dataclass(frozen=True)
 class Format:
     suffix: str
-    save: Callable[[Program, torch.device, Path], None]
+    save: Callable[[Program, torch.device, Path], set[str]]
+    """Returns the inputs to record as `read_only`."""
     load: Callable[[Path], Runner]
 
 

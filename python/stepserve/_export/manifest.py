@@ -63,6 +63,7 @@ def _input(folder: Path, spec: InputSpec, example: Tensor) -> Table:
         "window": spec.window,
         "init": _save(folder, spec.name, "init", init) if isinstance(init, Tensor) else init,
         "fill": options.fill,
+        "read_only": spec.read_only or None,
         "per_step": options.per_step or None,
         "range": options.range and [_number(bound) for bound in options.range],
         "pad": None if options.pad is None else _number(options.pad),

@@ -25,6 +25,8 @@ class InputSpec:
     feed: str | None = None
     window: int | None = None
     init: str | Tensor | None = None
+    read_only: bool = False
+    """Whether the saved program is known never to write into it, on any device."""
 
     @property
     def dtype(self) -> torch.dtype:

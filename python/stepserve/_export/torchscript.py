@@ -21,7 +21,7 @@ from .samples import program_inputs, sample
 _VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"}
 
 
-def save(program: Program, device: torch.device, path: Path) -> None:
+def save(program: Program, device: torch.device, path: Path) -> set[str]:
     # Quick to run, but more than one row: code often takes a short cut there.
     batch = sample(program.inputs, next((rows for rows in program.batch_sizes if rows > 1), 1))
     flat = program.flat
@@ -50,6 +50,7 @@ def save(program: Program, device: torch.device, path: Path) -> None:
             "example. Use tensor operations such as torch.where, or export a module from torch.jit.script"
         )
         warnings.warn_explicit(message, UserWarning, file, line)
+    return set()  # The server finds for itself which inputs TorchScript may write into.
 
 
 def load(path: Path) -> Runner:

@@ -3,6 +3,7 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from chronos import ChronosBoltPipeline
@@ -41,7 +42,8 @@ class Step(nn.Module):
         return torch.where(step[:, None, None] == 0, forecasts[:, 0], pooled)
 
 
-def export(folder: Path) -> None:
+def export(folder: Path, **options: Any) -> None:
+    """`options` are passed on to `stepserve.export`."""
     history = torch.sin(torch.arange(CONTEXT) / 8)[None]
     stepserve.export(
         Step(ChronosBoltPipeline.from_pretrained(MODEL)),
@@ -59,8 +61,7 @@ def export(folder: Path) -> None:
             inputs={"history": stepserve.Input(pad=math.nan, pad_side="start")},
             output_names=["paths"],
         ),
-        format="torchscript",
-        max_batch=4,
+        **{"format": "torchscript", "max_batch": 4, **options},
     )
 
 

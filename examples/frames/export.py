@@ -9,6 +9,7 @@ The loop that the server takes over is this one:
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,12 +32,23 @@ class Ripples(nn.Module):
         return {"frame": self.conv(torch.cat(batch["frames"], dim=1))}
 
 
-def export(folder: Path) -> None:
-    frames = [torch.zeros(1, 1, 32, 32) for _ in range(3)]
-    stepserve.export(Ripples(), {"frames": frames}, folder, feed={"frames": "frame"})
+def export(folder: Path, side: int = 32, **options: Any) -> None:
+    """`options` are passed on to `stepserve.export`."""
+    frames = [torch.zeros(1, 1, side, side) for _ in range(3)]
+    stepserve.export(Ripples(), {"frames": frames}, folder, feed={"frames": "frame"}, **options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="where to write the model, such as models/frames")
+    parser.add_argument("--side", type=int, default=32, help="of a frame, in pixels (default: %(default)s)")
+    parser.add_argument("--format", choices=["aoti", "torchscript"], default="aoti")
+    parser.add_argument("--no-tune", action="store_true", help="skip the search for a faster package")
+    args = parser.parse_args()
+    if args.side < 1:
+        parser.error(f"--side: expected 1 or more, got {args.side}")
+    export(args.folder, args.side, format=args.format, tune=not args.no_tune)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="where to write the model, such as models/frames")
-    export(parser.parse_args().folder)
+    main()

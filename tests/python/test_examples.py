@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -21,10 +22,10 @@ def script(example, name):
     return module
 
 
-def served(example, model):
+def served(example, model, **options):
     @pytest.fixture(scope="module")
     def fixture(models):
-        script(example, "export").export(models / model)
+        script(example, "export").export(models / model, **options)
         with Server(models / model) as server:
             yield server
 
@@ -37,7 +38,7 @@ def models(tmp_path_factory):
 
 
 chronos = served("forecast", "chronos")
-frames = served("frames", "frames")
+frames = served("frames", "frames", tune=False)
 lstm = served("lstm", "lstm")
 t5 = served("t5", "t5")
 embeddings = served("embeddings", "embeddings")
@@ -45,8 +46,8 @@ embeddings = served("embeddings", "embeddings")
 
 @pytest.fixture
 def printed_by_client(monkeypatch, capsys):
-    def run(example, server):
-        monkeypatch.setattr(sys, "argv", ["client.py", "--target", server.target])
+    def run(example, server, *flags):
+        monkeypatch.setattr(sys, "argv", ["client.py", "--target", server.target, *flags])
         capsys.readouterr()
         script(example, "client").main()
         return capsys.readouterr().out
@@ -117,6 +118,52 @@ def test_frames_equal_the_hand_written_loop(frames):
 
 def test_frames_client_draws_three_frames(frames, printed_by_client):
     assert re.findall(r"step (\d+)", printed_by_client("frames", frames)) == ["11", "23", "35"]
+
+
+@pytest.fixture(scope="module")
+def large_frames(models):
+    with pytest.MonkeyPatch.context() as patch:
+        folder = models / "large/frames"
+        patch.setattr(sys, "argv", ["export.py", str(folder), "--side", "256", "--format", "torchscript"])
+        script("frames", "export").main()
+    with Server(folder) as server:
+        yield server
+
+
+def test_eight_rows_of_large_frames_equal_the_hand_written_loop(large_frames):
+    first = np.random.default_rng(0).normal(size=(8, 3, 1, 256, 256)).astype(np.float32)
+    model, window, expected = script("frames", "export").Ripples(), list(torch.tensor(first).unbind(1)), []
+    with torch.no_grad():
+        for _ in range(12):
+            window = [*window[1:], model({"frames": window})["frame"]]
+            expected.append(window[-1])
+
+    stream = script("frames", "client").stream_frames
+    streamed = dict(stream(large_frames.client(), "frames", first, 12, every=4))
+
+    assert list(streamed) == [3, 7, 11]
+    for step, frame in streamed.items():
+        np.testing.assert_allclose(frame, expected[step], atol=1e-4)
+
+
+def test_large_frames_roll_out_in_flat_memory(large_frames):
+    example, client = script("frames", "client"), large_frames.client()
+    first = example.splash(8, 256)
+
+    def peak_after(steps):
+        assert len(list(example.stream_frames(client, "frames", first, steps, every=steps))) == 1
+        status = Path(f"/proc/{large_frames.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+
+    short = peak_after(10)
+    # Keeping a frame from each step would add 200 MiB.
+    assert peak_after(100) - short < 64 * 2**20
+
+
+def test_frames_client_draws_large_frames_at_a_terminals_width(large_frames, printed_by_client):
+    printed = printed_by_client("frames", large_frames, "--side", "256", "--rows", "2")
+    assert re.findall(r"step (\d+)", printed) == ["95", "191", "287"]
+    assert max(map(len, printed.splitlines())) == 64
 
 
 def test_lstm_sequences_stepped_side_by_side_equal_one_pass_over_each(lstm):

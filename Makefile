@@ -60,7 +60,7 @@ lint: libtorch $(VENV)/.tests
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	@status=0; for bench in steps text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+	@status=0; for bench in steps rollouts text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
 soak: build $(VENV)/.tests
 	$(PY) tests/soak/main.py

@@ -41,6 +41,11 @@ class Child:
                 mapped[region.path] = max(mapped[region.path], region.rss - region.anonymous)
         return anonymous + sum(mapped.values())
 
+    def peak_resident_bytes(self) -> int:
+        """The most that its first process has held at once: the kernel's VmHWM."""
+        status = Path(f"/proc/{self.family()[0].pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
     def cpu_seconds(self) -> float:
         return float(sum(sum(process.cpu_times()[:2]) for process in self.family()))
 

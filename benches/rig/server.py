@@ -46,7 +46,7 @@ def serve(
         while not _is_open(port):
             _pause(child)
         with grpcclient.InferenceServerClient(target) as client:
-            while not client.is_model_ready(model):
+            while not _is_ready(client, model):
                 _pause(child)
             yield Server(child, target, model, client, time.perf_counter() - child.launched)
 
@@ -64,6 +64,13 @@ def stepserve(
 def _is_open(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0
+
+
+def _is_ready(client: grpcclient.InferenceServerClient, model: str) -> bool:
+    try:
+        return bool(client.is_model_ready(model))
+    except grpcclient.InferenceServerException:
+        return False  # A server whose model fails to load exits, and its log says why.
 
 
 def _pause(child: Child) -> None:

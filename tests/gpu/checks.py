@@ -3,17 +3,19 @@
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import util
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from . import programs
 from .host import MIB, Failed, Host, Server, Skipped, expect
 from .llama import VOCABULARY, Llama
-from .programs import MAX_BATCH, Forecaster, Hungry
+from .programs import MAX_BATCH, CapturedLoop, Forecaster, Hungry, Noisy
 
 
 def torchscript(host: Host) -> str:
@@ -33,7 +35,8 @@ def exporter(host: Host) -> str:
 
 def _step_model(host: Host, folder: Path) -> str:
     with host.serve(folder) as server:
-        return f"{_parity(host, server)}; {flat_memory(host, server)}"
+        report = f"{_parity(host, server)}; {flat_memory(host, server)}"
+        return report if host.server_device == "cpu" else f"{report}; {count_captures(server)} captures"
 
 
 def _parity(host: Host, server: Server) -> str:
@@ -49,19 +52,23 @@ def _parity(host: Host, server: Server) -> str:
 
 
 def flat_memory(host: Host, server: Server, steps: int = 10_000) -> str:
-    sequence, start = ("--sequence-id", 1), {"window": Forecaster.start(1, host.device)[0]}
-    # CUDA's libraries take their workspaces on first use.
+    sequence, parked = ("--sequence-id", 1), ("--sequence-id", 2)
+    start = {"window": Forecaster.start(1, host.device)[0]}
+    # CUDA's libraries take their workspaces on first use, and a captured graph keeps its buffers.
     server.infer(start, "--steps", 10)
     idle = server.active_bytes()
-    server.infer(start, *sequence, "--sequence-start", "--steps", 10)
+    # A lone sequence would stay in those buffers, and add nothing.
+    for each in (parked, sequence):
+        server.infer(start, *each, "--sequence-start", "--steps", 10)
     early, resident = server.active_bytes(), server.resident_bytes()
-    expect(early > idle, f"a live sequence added nothing to the {idle} active bytes")
+    expect(early > idle, f"two live sequences added nothing to the {idle} active bytes")
     server.infer({}, *sequence, "--steps", steps - 10, "--every", steps)
     late, gained = server.active_bytes(), server.resident_bytes() - resident
     expect(late == early, f"active bytes went from {early} at step 10 to {late} at step {steps}")
     expect(gained < 8 * MIB, f"resident memory grew by {gained} bytes in {steps} steps")
-    server.infer({}, *sequence, "--sequence-end")
-    expect(server.active_bytes() == idle, f"active bytes did not return to {idle} after the sequence")
+    for each in (sequence, parked):
+        server.infer({}, *each, "--sequence-end")
+    expect(server.active_bytes() == idle, f"active bytes did not return to {idle} after the sequences")
     return f"{late:,} active bytes at steps 10 and {steps:,}"
 
 
@@ -70,7 +77,7 @@ def language(host: Host) -> str:
     # Only a GPU computes in bfloat16.
     for dtype, margin in (
         (torch.float32, 1e-3),
-        (torch.bfloat16, 1e-3 if host.device.type == "cpu" else 0.25),
+        (torch.bfloat16, 1e-3 if host.server_device == "cpu" else 0.25),
     ):
         model, name = Llama(dtype), str(dtype).removeprefix("torch.")
         # `portable` is a GPU's back end. The small budget splits the longer prompts over several steps.
@@ -129,39 +136,112 @@ def out_of_memory(host: Host) -> str:
     return f"{misses} batches split, an impossible row refused, a peak of {peak:.0f} in {budget} MiB"
 
 
+def graphs(host: Host) -> str:
+    if host.server_device == "cpu":
+        raise Skipped("only a GPU has graphs")
+    return graphs_match(host, programs.scripted(host))
+
+
+def graphs_match(host: Host, folder: Path, steps: int = 50) -> str:
+    values = {}
+    for setting in ("off", "auto"):
+        with host.serve(folder, "--cuda-graphs", setting) as server:
+            starts = [Forecaster.start(rows, host.device)[0] for rows in (1, 5, MAX_BATCH + 8)]
+            answers = [server.infer({"window": window}, "--steps", steps)["value"] for window in starts]
+            values[setting] = torch.cat(answers)
+            captures = count_captures(server) if setting == "auto" else len(server.logged("captured"))
+            expect(setting == "auto" or captures == 0, "a step was captured under --cuda-graphs off")
+    # A padded batch may get another kernel, which rounds differently.
+    torch.testing.assert_close(values["auto"], values["off"], rtol=0, atol=1e-4)
+    worst = float((values["auto"] - values["off"]).abs().max())
+    return f"{captures} captures, within {worst:.0e} of uncaptured steps over {steps} steps"
+
+
+def count_captures(server: Server) -> int:
+    """Fails unless every step that the server tried to capture was captured."""
+    causes = [record.get("cause") for record in server.logged("running uncaptured")]
+    expect(not causes, f"a step runs uncaptured: {causes[:1]}")
+    count = len(server.logged("captured"))
+    expect(count > 0, "no step was captured")
+    return count
+
+
+def noise(host: Host) -> str:
+    if host.server_device == "cpu":
+        raise Skipped("there is no GPU to compare with the CPU")
+    folder, answers = programs.scripted(host, Noisy), []
+    for device in (host.server_device, "cpu"):
+        with host.serve(folder, device=device) as server:
+            answers.append(server.infer({"scale": torch.ones(3, 1)}, "--steps", 8, "--seed", 2**62 + 1))
+    return noise_matches(*answers)
+
+
+def noise_matches(on_gpu: dict[str, Tensor], on_cpu: dict[str, Tensor]) -> str:
+    expect(torch.equal(on_gpu["uniform"], on_cpu["uniform"]), "uniform noise differs from the CPU's")
+    normal, reference = on_gpu["normal"], on_cpu["normal"]
+    expect(
+        torch.equal(torch.nextafter(reference, normal), normal), "normal noise differs beyond its last bit"
+    )
+    differing = int((normal != reference).sum())
+    tally = f"{differing} of {normal.numel():,} normal elements differ from the CPU's in their last bit"
+    expect(differing <= normal.numel() / 1000, tally)
+    return f"uniform noise is the CPU's, and {tally}"
+
+
 def benchmark(host: Host) -> str:
-    folders = {"TorchScript": programs.scripted(host)}
+    return _races(host, programs.scripted(host))
+
+
+def benchmark_aoti(host: Host) -> str:
+    return _races(host, programs.compiled(host))
+
+
+def _races(host: Host, folder: Path) -> str:
     lines = ["steps a second in a rollout on one thread, as medians of 3 interleaved rounds"]
-    try:
-        folders["AOTInductor"] = programs.compiled(host)
-    except Skipped as reason:
-        lines.append(str(reason))
-    for name, folder in folders.items():
-        with host.serve(folder) as server:
-            for rows in (1, MAX_BATCH):
-                served, eager = _race(host, server, rows)
-                rates = f"served {served:7,.0f}, eager loop {eager:7,.0f}, ratio {served / eager:.2f}"
-                lines.append(f"{name}, batch {rows:2}: {rates}")
+    with host.serve(folder) as server:
+        for rows in (1, MAX_BATCH):
+            rates = _race(host, server, rows)
+            served = rates.pop("served")
+            others = (f"{name} {rate:7,.0f} (ratio {served / rate:.2f})" for name, rate in rates.items())
+            lines.append(f"batch {rows:2}: served {served:7,.0f}, {', '.join(others)}")
+        lines += [f"uncaptured: {record.get('cause')}" for record in server.logged("running uncaptured")]
     return "\n".join(lines)
 
 
-def _race(host: Host, server: Server, rows: int, steps: int = 2000) -> tuple[float, float]:
+def _race(host: Host, server: Server, rows: int, steps: int = 2000) -> dict[str, float]:
     model = Forecaster().to(host.device)
-    window, hidden = model.start(rows, host.device)
-    served, eager = [], []
+    start = model.start(rows, host.device)
+    loops: dict[str, Callable[[], Tensor]] = {"eager loop": lambda: model.rollout(*start, steps, every=steps)}
+    if host.device.type == "cuda":
+        captured = CapturedLoop(model, *start)
+        torch.testing.assert_close(captured.last_value(*start, 20), model.rollout(*start, 20)[:, -1])
+        loops["hand-captured graph"] = lambda: captured.last_value(*start, steps)
+    seconds = defaultdict(list)
     for _ in range(4):
         # The server's own clock, from arrival to answer: starting the client would swamp the rest.
         before = server.metric("request_duration_seconds_sum")
-        server.infer({"window": window}, "--steps", steps, "--every", steps)
-        served.append(server.metric("request_duration_seconds_sum") - before)
-        before = time.perf_counter()
-        model.rollout(window, hidden, steps, every=steps)
-        eager.append(time.perf_counter() - before)
-    # The first round warms both up.
-    return steps / statistics.median(served[1:]), steps / statistics.median(eager[1:])
+        server.infer({"window": start[0]}, "--steps", steps, "--every", steps)
+        seconds["served"].append(server.metric("request_duration_seconds_sum") - before)
+        for name, loop in loops.items():
+            before = time.perf_counter()
+            loop()
+            seconds[name].append(time.perf_counter() - before)
+    # The first round warms each up.
+    return {name: steps / statistics.median(rounds[1:]) for name, rounds in seconds.items()}
 
 
+# Those that compile come last, since on a slow host they are the ones that may run out of time.
 ALL: dict[str, Callable[[Host], str]] = {
     check.__name__.replace("_", "-"): check
-    for check in (torchscript, aoti, exporter, language, out_of_memory, benchmark)
+    for check in (
+        torchscript,
+        graphs,
+        noise,
+        language,
+        out_of_memory,
+        benchmark,
+        aoti,
+        benchmark_aoti,
+        exporter,
+    )
 }

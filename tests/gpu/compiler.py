@@ -32,9 +32,10 @@ def need_compiler(host: Host) -> None:
     if not (triton and triton.origin and driver):
         raise Skipped("AOTInductor needs CUDA's headers; set CUDA_HOME to a CUDA toolkit")
     home = host.folder / "cuda"
-    write_headers(Path(triton.origin).parent, home / "include")
-    (home / "lib64").mkdir()
-    (home / "lib64/libcuda.so").symlink_to(driver[0])
+    if not home.exists():
+        write_headers(Path(triton.origin).parent, home / "include")
+        (home / "lib64").mkdir()
+        (home / "lib64/libcuda.so").symlink_to(driver[0])
     os.environ["CUDA_HOME"] = str(home)
 
 

@@ -45,6 +45,12 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
 class Host:
     device: torch.device
     folder: Path
+    # Where servers run, if not where PyTorch does: a stand-in for a GPU can serve but can't host Python.
+    stand_in: str | None = None
+
+    @property
+    def server_device(self) -> str:
+        return self.stand_in or self.device.type
 
     @property
     def binary(self) -> Path:
@@ -70,10 +76,11 @@ class Host:
         return done.stdout
 
     @contextmanager
-    def serve(self, model: Path, *args: object) -> Iterator["Server"]:
+    def serve(self, model: Path, *args: object, device: str | None = None) -> Iterator["Server"]:
         """The device is named, so that a server which cannot use the GPU fails and does not fall back."""
         flags = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", "--log-format", "json"]
-        command = [self.binary, "serve", model, *flags, "--device", self.device, "--threads", 1, *args]
+        flags += ["--device", device or self.server_device, "--threads", "1"]
+        command = [self.binary, "serve", model, *flags, *args]
         with tempfile.NamedTemporaryFile(dir=self.folder) as log:
             process = subprocess.Popen(list(map(str, command)), env=self.environment, stdout=log, stderr=log)
             try:
@@ -90,19 +97,20 @@ class Server:
     """A ready server of one model. Its own command line is the client, since the host has no gRPC library."""
 
     def __init__(self, host: Host, process: subprocess.Popen[bytes], log: Path) -> None:
-        self._host, self._pid = host, process.pid
-        records: dict[str, Any] = {}
+        self._host, self._pid, self._log = host, process.pid, log
 
         def ready() -> bool:
             expect(process.poll() is None, f"the server exited with {process.returncode}")
-            lines = log.read_text(errors="replace").split("\n")[:-1]
-            found = (json.loads(line) for line in lines if line.startswith("{"))
-            records.update((record.get("message"), record) for record in found)
-            return "ready" in records
+            return bool(self.logged("ready"))
 
         wait_until(ready, "the server to be ready")
-        self._target = records["listening"]["address"]
-        self._metrics = f"http://{records['serving metrics']['address']}/metrics"
+        self._target = self.logged("listening")[-1]["address"]
+        self._metrics = f"http://{self.logged('serving metrics')[-1]['address']}/metrics"
+
+    def logged(self, message: str) -> list[dict[str, Any]]:
+        lines = self._log.read_text(errors="replace").split("\n")[:-1]
+        records = (json.loads(line) for line in lines if line.startswith("{"))
+        return [record for record in records if record.get("message") == message]
 
     def call(self, command: str, *args: object) -> str:
         return self._host.run(command, "--target", self._target, *args)

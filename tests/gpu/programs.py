@@ -1,6 +1,5 @@
 """Step programs and their folders. Manifests are written by hand, since the exporter needs NumPy."""
 
-import functools
 from pathlib import Path
 
 import torch
@@ -10,6 +9,19 @@ from .compiler import need_compiler
 from .host import Host
 
 MAX_BATCH = 32
+
+
+class GatedCell(nn.Module):
+    """A GRU cell in plain operators. PyTorch 2.11 can't export the fused one for CUDA."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.from_input, self.from_hidden = nn.Linear(inputs, 3 * width), nn.Linear(width, 3 * width)
+
+    def forward(self, x: Tensor, hidden: Tensor) -> Tensor:
+        new, old = self.from_input(x).chunk(3, 1), self.from_hidden(hidden).chunk(3, 1)
+        reset, keep = torch.sigmoid(new[0] + old[0]), torch.sigmoid(new[1] + old[1])
+        return torch.lerp(torch.tanh(new[2] + reset * old[2]), hidden, keep)
 
 
 class Forecaster(nn.Module):
@@ -29,7 +41,7 @@ class Forecaster(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.cell, self.head = nn.GRUCell(64, 256), nn.Linear(256, 16)
+        self.cell, self.head = GatedCell(64, 256), nn.Linear(256, 16)
 
     def forward(self, window: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.cell(window.flatten(1), hidden)
@@ -41,16 +53,60 @@ class Forecaster(nn.Module):
         window = torch.randn(rows, 4, 16, generator=torch.Generator().manual_seed(rows))
         return window.to(device), torch.zeros(rows, 256, device=device)
 
+    def advance(self, window: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        value, hidden = self(window, hidden)
+        return torch.cat([window[:, 1:], value[:, None]], 1), hidden
+
     @torch.inference_mode()
     def rollout(self, window: Tensor, hidden: Tensor, steps: int, every: int = 1) -> Tensor:
         """The loop that one would write without a server."""
         values = []
         for step in range(1, steps + 1):
-            value, hidden = self(window, hidden)
-            window = torch.cat([window[:, 1:], value[:, None]], 1)
+            window, hidden = self.advance(window, hidden)
             if step % every == 0:
-                values.append(value)
+                values.append(window[:, -1])
         return torch.stack(values, 1).cpu()
+
+
+class CapturedLoop:
+    """A loop over a step captured by hand as a CUDA graph, which updates its own inputs."""
+
+    @torch.inference_mode()
+    def __init__(self, model: Forecaster, window: Tensor, hidden: Tensor) -> None:
+        self._state = [window.clone(), hidden.clone()]
+        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        # Libraries set themselves up on a stream's first use, which a capture does not allow.
+        with torch.cuda.stream(stream):
+            model.advance(*self._state)
+        with torch.cuda.graph(self._graph, stream=stream):
+            torch._foreach_copy_(self._state, model.advance(*self._state))
+
+    @torch.inference_mode()
+    def last_value(self, window: Tensor, hidden: Tensor, steps: int) -> Tensor:
+        torch._foreach_copy_(self._state, [window, hidden])
+        for _ in range(steps):
+            self._graph.replay()
+        return self._state[0][:, -1].cpu()
+
+
+class Noisy(nn.Module):
+    """Returns the noise that the server gives it. An odd length leaves half of a normal pair unused."""
+
+    TENSORS = """
+        input = [
+            { name = "scale", dtype = "float32", shape = [1] },
+            { name = "kick", dtype = "float32", shape = [4099], fill = "normal" },
+            { name = "jitter", dtype = "float32", shape = [4099], fill = "uniform" },
+        ]
+        output = [
+            { name = "normal", dtype = "float32", shape = [4099] },
+            { name = "uniform", dtype = "float32", shape = [4099] },
+        ]
+    """
+
+    def forward(self, scale: Tensor, kick: Tensor, jitter: Tensor) -> tuple[Tensor, Tensor]:
+        return scale * kick, scale * jitter
 
 
 class Hungry(nn.Module):
@@ -77,17 +133,17 @@ def _folder(host: Host, name: str, program: str, tensors: str) -> Path:
     return folder
 
 
-@functools.cache
-def scripted(host: Host, model: type[Forecaster | Hungry] = Forecaster) -> Path:
+def scripted(host: Host, model: type[Forecaster | Hungry | Noisy] = Forecaster) -> Path:
     folder = _folder(host, f"scripted-{model.__name__}", "model.pt", model.TENSORS)
     torch.jit.script(model().eval()).save(str(folder / "model.pt"))
     return folder
 
 
-@functools.cache
 def compiled(host: Host) -> Path:
-    need_compiler(host)
     folder = _folder(host, "compiled", "model.pt2", Forecaster.TENSORS)
+    if (folder / "model.pt2").exists():
+        return folder
+    need_compiler(host)
     model, example = Forecaster().eval().to(host.device), Forecaster.start(MAX_BATCH, host.device)
     with torch.no_grad():
         program = torch.export.export(model, example, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}] * 2)
@@ -107,4 +163,5 @@ def exported(host: Host) -> Path:
         output_names=["value", "hidden_next"],
         feed={"window": "value", "hidden": "hidden_next"},
         inputs={"window": stepserve.Input(window=0), "hidden": stepserve.Input(init="zeros")},
+        tune=False,
     )

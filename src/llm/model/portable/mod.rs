@@ -4,6 +4,9 @@
 
 mod layers;
 mod plan;
+mod ragged;
+#[cfg(test)]
+mod tests;
 
 use tch::{Device, Kind, TchError, Tensor};
 
@@ -12,7 +15,7 @@ use super::checkpoint::TensorSpec;
 use super::weights::{Layer, Weights};
 use super::{Backend, Capacity, Footprint, Model, ModelError, PAGE_TOKENS, Segment, StepLimits, step};
 use layers::{Linear, Loader, Norm, Rotary, Turns};
-use plan::{Group, Plan};
+use plan::{Group, Padded, Plan};
 
 pub struct Portable {
     architecture: Architecture,
@@ -92,7 +95,12 @@ impl Portable {
         let turns = rotary.as_ref().map(|rotary| rotary.turns(&plan.positions, self.kind)).transpose()?;
         for (index, layer) in weights.layers.iter().enumerate() {
             let queries = self.project_and_remember(index, &residual, turns.as_ref(), plan)?;
-            let attended = plan.groups.iter().map(|group| self.attend(index, &queries, group));
+            let attended = plan.groups.iter().map(|group| match group {
+                Group::Padded(padded) => self.attend(index, &queries, padded),
+                Group::Ragged(ragged) => {
+                    ragged.attend(&queries, &self.cache[index], self.architecture.windows[index])
+                }
+            });
             let attended = Tensor::f_cat(&attended.collect::<Result<Vec<_>, _>>()?, 0)?;
             residual = residual.f_add(&layer.attention_out.apply(&attended)?)?;
             residual = residual.f_add(&self.feed_forward(layer, &residual)?)?;
@@ -125,7 +133,7 @@ impl Portable {
     }
 
     /// Returns `[the group's tokens, heads * head_dim]`.
-    fn attend(&self, index: usize, queries: &Tensor, group: &Group) -> Result<Tensor, TchError> {
+    fn attend(&self, index: usize, queries: &Tensor, group: &Padded) -> Result<Tensor, TchError> {
         let [heads, kv_heads, head_dim] = self.head_sizes();
         let (sequences, tokens, sharing) = (group.sequences, group.tokens_each, heads / kv_heads);
         let seen = self.cache[index].f_index_select(0, &group.seen_slots)?;

@@ -4,6 +4,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 
 use tch::{Device, Kind, TchError, Tensor};
 
+use super::ragged::{self, Ragged};
 use crate::kernels::Slot;
 use crate::llm::model::architecture::Architecture;
 use crate::llm::model::{PAGE_TOKENS, Segment};
@@ -24,9 +25,15 @@ pub struct Plan {
     pub groups: Vec<Group>,
 }
 
-/// Segments with equally many tokens, which attend in one call. A step's decoding rows are one group, unless
-/// together they see more than [`max_gathered_tokens`].
-pub struct Group {
+/// Segments that attend in one call. A step's decoding rows are one group, unless together they see more than
+/// [`max_gathered_tokens`].
+pub enum Group {
+    Padded(Padded),
+    Ragged(Ragged),
+}
+
+/// Segments with equally many tokens, for libtorch's fused attention.
+pub struct Padded {
     pub first_row: i64,
     pub sequences: i64,
     pub tokens_each: i64,
@@ -57,23 +64,48 @@ impl Plan {
             groups: Vec::new(),
         };
 
-        let mut first_row = 0;
-        for alike in sorted.chunk_by(|a, b| a.tokens.len() == b.tokens.len()) {
-            for members in alike.chunks(max_gathered_tokens(architecture) / alike[0].positions().end) {
-                let group = Group::new(members, first_row, device)?;
-                first_row += group.sequences * group.tokens_each;
-                plan.groups.push(group);
+        let (mut first_row, most) = (0, max_gathered_tokens(architecture));
+        for mut rest in sorted.chunk_by(|a, b| a.tokens.len() == b.tokens.len()) {
+            while !rest.is_empty() {
+                let (members, is_ragged) = next_group(rest, most);
+                plan.groups.push(if is_ragged {
+                    Group::Ragged(Ragged::new(members, first_row, device)?)
+                } else {
+                    Group::Padded(Padded::new(members, first_row, device)?)
+                });
+                first_row += (members.len() * members[0].tokens.len()) as i64;
+                rest = &rest[members.len()..];
             }
         }
         // Only now, since an upload waits for whatever work is queued.
         for group in &mut plan.groups {
-            group.make_masks(&plan.positions, architecture, device)?;
+            match group {
+                Group::Padded(padded) => padded.make_masks(&plan.positions, architecture, device)?,
+                Group::Ragged(ragged) => ragged.prepare(architecture, device)?,
+            }
         }
         Ok(plan)
     }
 }
 
-impl Group {
+/// The first of `alike` that can attend within `most` gathered tokens, and whether they must be [`Ragged`] for
+/// that. They have equally many tokens, and the longest comes first.
+fn next_group<'a, 'b>(alike: &'a [Segment<'b>], most: usize) -> (&'a [Segment<'b>], bool) {
+    let longest = alike[0].positions().end;
+    let padded_count = alike.len().min(most / longest);
+    let (mut count, mut gathered) = (0, 0);
+    for segment in alike.iter().filter(|segment| segment.tokens.len() == 1) {
+        if gathered + ragged::gathered_tokens(segment) > most {
+            break;
+        }
+        (count, gathered) = (count + 1, gathered + ragged::gathered_tokens(segment));
+    }
+    // Fused attention takes fewer operations, which is worth some padding.
+    let is_ragged = count > padded_count || count == padded_count && count * longest > 4 * gathered;
+    (&alike[..if is_ragged { count } else { padded_count }], is_ragged)
+}
+
+impl Padded {
     /// `members` starts with its longest sequence.
     fn new(members: &[Segment], first_row: i64, device: Device) -> Result<Self, TchError> {
         let longest = members[0].positions().end;
@@ -116,11 +148,11 @@ impl Group {
     }
 }
 
-fn slot_index(segment: &Segment, position: usize) -> usize {
+pub fn slot_index(segment: &Segment, position: usize) -> usize {
     let Slot { page, token } = segment.slot(position);
     page as usize * PAGE_TOKENS + token
 }
 
-fn upload(indices: impl Iterator<Item = usize>, device: Device) -> Result<Tensor, TchError> {
+pub fn upload(indices: impl Iterator<Item = usize>, device: Device) -> Result<Tensor, TchError> {
     Tensor::f_from_slice(&indices.map(|index| index as i64).collect::<Vec<_>>())?.f_to_device(device)
 }

@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2
 from soak.client import RETRY_SECONDS, connect, contents, copied, stub
 
 ONE = {"add": f32([[1, 1]])}
-RELOADED = ("rollouts", "sequences", "llama")
+RELOADED = ("rollouts", "sequences", "fields", "llama")
 # 8 MiB, which is more than the buffers between the server and a reader hold.
 CLOCK_STEPS = 256
 SMALL_WINDOW = ("grpc.http2.bdp_probe", 0)

@@ -41,9 +41,31 @@ class Stir(nn.Module):
         return stirred, stirred.sum(1)
 
 
+class Drift(nn.Module):
+    """A MiB of state and a MiB of noise in each row. No element's arithmetic depends on the batch."""
+
+    tensors = """
+        input = [
+            { name = "key", dtype = "float32", shape = [128] },
+            { name = "field", dtype = "float32", shape = [2048, 128], feed = "drifted", init = "zeros" },
+            { name = "kick", dtype = "float32", shape = [2048, 128], fill = "normal" },
+        ]
+        output = [
+            { name = "drifted", dtype = "float32", shape = [2048, 128], send = false },
+            { name = "digest", dtype = "float32", shape = [128] },
+        ]
+    """
+
+    def forward(self, key, field, kick):
+        drifted = field.roll(1, 1) + kick + key[:, None]
+        # Whole numbers add up exactly in any order, and every element counts.
+        return drifted, drifted.floor().sum(1)
+
+
 def write_models(folder):
     write_model(folder / "rollouts", Stir(1), max_batch=32)
     write_model(folder / "sequences", Stir(2), max_batch=32)
+    write_model(folder / "fields", Drift(), max_batch=4)
     write_model(folder / "clock", Clock(), stall_timeout="1s")
     write_model(folder / "counter", Counter(), max_batch=4, idle_timeout="2s")
     write_model(folder / "fragile", Fragile(), max_batch=4)
@@ -97,5 +119,8 @@ def draw_cases(seed):
         lambda: Case("unary", [text(False)]),
         lambda: Case("stream", [rollout(chunk=6), text(True)]),
         lambda: Case("sequence", sequence()),
+        lambda: Case(
+            "unary", [stir("fields", rng.randint(1, 3), rng.randint(4, 12), seed=rng.randrange(2**32))]
+        ),
     ]
     return [make() for make in kinds for _ in range(CASES_OF_EACH_KIND)]

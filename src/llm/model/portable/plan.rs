@@ -2,8 +2,9 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{Device, TchError, Tensor};
 
+use super::layers::constant;
 use super::ragged::{self, Ragged};
 use crate::kernels::Slot;
 use crate::llm::model::architecture::Architecture;
@@ -40,6 +41,8 @@ pub struct Padded {
     /// `[sequences * longest]`. A shorter sequence is padded with its own last slot: a mask hides a number,
     /// but not the NaN that an unwritten slot may hold.
     pub seen_slots: Tensor,
+    /// `[longest]`: 0, 1, 2 and so on.
+    key_positions: Tensor,
     /// For each window in the model, which of those a query sees: `[sequences, 1, queries, longest]`.
     pub masks: BTreeMap<Option<usize>, Tensor>,
 }
@@ -69,7 +72,7 @@ impl Plan {
             while !rest.is_empty() {
                 let (members, is_ragged) = next_group(rest, most);
                 plan.groups.push(if is_ragged {
-                    Group::Ragged(Ragged::new(members, first_row, device)?)
+                    Group::Ragged(Ragged::new(members, first_row, architecture, device)?)
                 } else {
                     Group::Padded(Padded::new(members, first_row, device)?)
                 });
@@ -80,8 +83,8 @@ impl Plan {
         // Only now, since an upload waits for whatever work is queued.
         for group in &mut plan.groups {
             match group {
-                Group::Padded(padded) => padded.make_masks(&plan.positions, architecture, device)?,
-                Group::Ragged(ragged) => ragged.prepare(architecture, device)?,
+                Group::Padded(padded) => padded.make_masks(&plan.positions, architecture)?,
+                Group::Ragged(ragged) => ragged.prepare(architecture)?,
             }
         }
         Ok(plan)
@@ -116,30 +119,25 @@ impl Padded {
             sequences: members.len() as i64,
             tokens_each: members[0].tokens.len() as i64,
             seen_slots: upload(seen, device)?,
+            key_positions: upload(0..longest, device)?,
             masks: BTreeMap::new(),
         })
     }
 
-    fn make_masks(
-        &mut self,
-        positions: &Tensor,
-        architecture: &Architecture,
-        device: Device,
-    ) -> Result<(), TchError> {
+    fn make_masks(&mut self, positions: &Tensor, architecture: &Architecture) -> Result<(), TchError> {
         let sharing = (architecture.heads / architecture.kv_heads) as i64;
         let queries = positions
             .f_narrow(0, self.first_row, self.sequences * self.tokens_each)?
             .f_view([-1, 1])?
             .f_expand([-1, sharing], false)?
             .f_reshape([self.sequences, 1, -1, 1])?;
-        let keys = Tensor::f_arange(self.seen_slots.size1()? / self.sequences, (Kind::Int64, device))?;
+        let keys = &self.key_positions;
         for &window in &architecture.windows {
             if let Entry::Vacant(entry) = self.masks.entry(window) {
                 let causal = keys.f_le_tensor(&queries)?;
                 entry.insert(match window {
-                    Some(tokens) => {
-                        causal.f_logical_and(&keys.f_gt_tensor(&queries.f_sub_scalar(tokens as i64)?)?)?
-                    }
+                    Some(tokens) => causal
+                        .f_logical_and(&keys.f_gt_tensor(&queries.f_sub(&constant(tokens as i64)?)?)?)?,
                     None => causal,
                 });
             }

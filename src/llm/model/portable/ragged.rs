@@ -4,10 +4,12 @@
 //! into blocks of one size, all blocks are multiplied at once, and softmax is taken across each row's blocks.
 //! No block holds tokens of two rows, so one row's NaN cannot reach another.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::iter::repeat_n;
 
 use tch::{Device, Kind, TchError, Tensor};
 
+use super::layers::constant;
 use super::plan::{slot_index, upload};
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::Architecture;
@@ -21,10 +23,11 @@ pub fn gathered_tokens(segment: &Segment) -> usize {
 
 pub struct Ragged {
     first_row: i64,
+    row_count: i64,
     /// For each block, its row among these.
     rows: Tensor,
-    /// Where each row's blocks begin, and where the last row's end.
-    offsets: Tensor,
+    /// `[2, 1, kv_heads, 1]`: where each head's key and value lie among a slot's vectors.
+    heads: Tensor,
     /// `[blocks, 1, BLOCK_TOKENS]`. A row's last block is padded with its own last slot.
     slots: Tensor,
     /// `[blocks, 1, 1, BLOCK_TOKENS]`: how far each key lies behind its row's token. Padding lies ahead.
@@ -37,18 +40,21 @@ pub struct Ragged {
 
 impl Ragged {
     /// Each of `members` has one token.
-    pub fn new(members: &[Segment], first_row: i64, device: Device) -> Result<Self, TchError> {
-        let (mut rows, mut offsets) = (Vec::new(), vec![0]);
-        for (row, member) in members.iter().enumerate() {
-            rows.resize(rows.len() + gathered_tokens(member) / BLOCK_TOKENS, row);
-            offsets.push(rows.len());
-        }
+    pub fn new(
+        members: &[Segment],
+        first_row: i64,
+        architecture: &Architecture,
+        device: Device,
+    ) -> Result<Self, TchError> {
+        let rows =
+            members.iter().enumerate().flat_map(|(row, s)| repeat_n(row, gathered_tokens(s) / BLOCK_TOKENS));
         let keys = || members.iter().flat_map(|s| (0..gathered_tokens(s)).map(move |at| (s, at)));
         let block = BLOCK_TOKENS as i64;
         Ok(Self {
             first_row,
-            rows: upload(rows.into_iter(), device)?,
-            offsets: upload(offsets.into_iter(), device)?,
+            row_count: members.len() as i64,
+            rows: upload(rows, device)?,
+            heads: upload(0..2 * architecture.kv_heads, device)?.f_view([2, 1, -1, 1])?,
             slots: upload(keys().map(|(s, at)| slot_index(s, at.min(s.start))), device)?
                 .f_view([-1, 1, block])?,
             distances: upload(keys().map(|(s, at)| s.start.wrapping_sub(at)), device)?
@@ -59,14 +65,15 @@ impl Ragged {
     }
 
     /// Works out on the device what every layer will need.
-    pub fn prepare(&mut self, architecture: &Architecture, device: Device) -> Result<(), TchError> {
-        let kv_heads = architecture.kv_heads as i64;
-        let heads = Tensor::f_arange(2 * kv_heads, (Kind::Int64, device))?.f_view([2, 1, kv_heads, 1])?;
-        self.vectors = Some(self.slots.f_mul_scalar(2 * kv_heads)?.f_add(&heads)?.f_view([-1])?);
+    pub fn prepare(&mut self, architecture: &Architecture) -> Result<(), TchError> {
+        let firsts = self.slots.f_mul(&constant(2 * architecture.kv_heads as i64)?)?;
+        self.vectors = Some(firsts.f_add(&self.heads)?.f_view([-1])?);
         for &window in &architecture.windows {
-            if !self.hidden.contains_key(&window) {
-                let too_far = self.distances.f_ge(window.map_or(i64::MAX, |tokens| tokens as i64))?;
-                self.hidden.insert(window, self.distances.f_lt(0)?.f_logical_or(&too_far)?);
+            if let Entry::Vacant(entry) = self.hidden.entry(window) {
+                let too_far = self
+                    .distances
+                    .f_ge_tensor(&constant(window.map_or(i64::MAX, |tokens| tokens as i64))?)?;
+                entry.insert(self.distances.f_lt_tensor(&constant(0i64)?)?.f_logical_or(&too_far)?);
             }
         }
         Ok(())
@@ -79,7 +86,7 @@ impl Ragged {
         cache: &Tensor,
         window: Option<usize>,
     ) -> Result<Tensor, TchError> {
-        let (blocks, rows) = (self.rows.size1()?, self.offsets.size1()? - 1);
+        let (blocks, rows) = (self.rows.size1()?, self.row_count);
         let (_, both_heads, head_dim) = cache.size3()?;
         let vectors = self.vectors.as_ref().expect("a plan prepares its groups");
         let seen = cache.f_view([-1, head_dim])?.f_index_select(0, vectors)?;
@@ -87,13 +94,14 @@ impl Ragged {
         let (keys, values) = (seen.f_select(0, 0)?, seen.f_select(0, 1)?);
         let queries = queries
             .f_narrow(0, self.first_row, rows)?
-            .f_mul_scalar((head_dim as f64).powf(-0.5))?
+            .f_mul(&constant((head_dim as f64).powf(-0.5))?)?
             .f_index_select(0, &self.rows)?
             .f_reshape([blocks, both_heads / 2, -1, head_dim])?;
 
         let mut scores = queries.f_matmul(&keys.f_transpose(2, 3)?)?.f_to_kind(Kind::Float)?;
-        let mut scores = scores.f_masked_fill_(&self.hidden[&window], f64::NEG_INFINITY)?;
-        let highest = self.across_blocks(&scores.f_amax(-1, true)?, "max")?;
+        let mut scores =
+            scores.f_masked_fill_tensor_(&self.hidden[&window], &constant(f32::NEG_INFINITY)?)?;
+        let highest = self.across_blocks(&scores.f_amax(-1, true)?, "amax")?;
         let weights = scores.f_sub_(&highest.f_index_select(0, &self.rows)?)?.f_exp_()?;
         let totals = self.across_blocks(&weights.f_sum_dim_intlist(-1, true, Kind::Float)?, "sum")?;
         // Divided first, or a block's sum could overflow 16 bits.
@@ -104,7 +112,9 @@ impl Ragged {
 
     /// Reduces the first axis, from blocks to rows.
     fn across_blocks(&self, figures: &Tensor, reduction: &str) -> Result<Tensor, TchError> {
-        let initial = if reduction == "max" { f64::NEG_INFINITY } else { 0.0 };
-        Tensor::f_segment_reduce(figures, reduction, None, None, Some(&self.offsets), 0, true, initial)
+        let (_, kv_heads, sharing, width) = figures.size4()?;
+        let rows = self.rows.f_view([-1, 1, 1, 1])?.f_expand_as(figures)?;
+        Tensor::f_empty([self.row_count, kv_heads, sharing, width], (Kind::Float, figures.device()))?
+            .f_internal_scatter_reduce_(0, &rows, figures, reduction, false)
     }
 }

@@ -22,7 +22,7 @@ use crate::grpc::text::triton::inputs;
 use crate::grpc::text::typed;
 use crate::kernels::Dtype;
 use crate::llm::model::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
-use crate::llm::{BackendChoice, LanguageModel, Prompt, TextRequest, TextSettings};
+use crate::llm::{BackendChoice, LanguageModel, Prompt, Reload, TextRequest, TextSettings};
 use crate::program::Manifest;
 use crate::program::plan::Plan;
 use crate::telemetry::Metrics;
@@ -46,7 +46,10 @@ static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
         max_message_bytes: MAX_MESSAGE_BYTES,
     };
     let device = Device::PLAIN_CPU;
-    LanguageModel::load(("tiny", 1), folder.path(), device, settings, 1, &Metrics::new(device)).unwrap().0
+    Reload::default()
+        .load(("tiny", 1), folder.path(), (device, settings), 1, &Metrics::new(device), || ())
+        .unwrap()
+        .0
 });
 
 fn check(input: &[u8]) -> Result<()> {

@@ -64,6 +64,11 @@ impl KvCache {
         Ok(Self { shape, values: Buffer::zeroed(pages.saturating_mul(shape.page_len() * LANES))? })
     }
 
+    /// Pages that remain keep their contents. None is copied, or made resident.
+    pub fn resize(&mut self, pages: usize) -> io::Result<()> {
+        self.values.resize(pages.saturating_mul(self.shape.page_len() * LANES))
+    }
+
     pub(super) fn head(&self, layer: usize, head: usize) -> HeadCache<'_> {
         assert!(layer < self.shape.layers && head < self.shape.kv_heads);
         HeadCache {

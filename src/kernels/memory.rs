@@ -65,7 +65,7 @@ impl Arena {
         let (start, bytes) = (self.mapping.start.wrapping_byte_add(self.used_bytes), len * size_of::<E>());
         memcheck::allow(start.cast(), bytes);
         self.used_bytes += Self::footprint(bytes);
-        Buffer { start: start.cast(), len, _mapping: Arc::clone(&self.mapping) }
+        Buffer { start: start.cast(), len, mapping: Arc::clone(&self.mapping) }
     }
 }
 
@@ -73,13 +73,31 @@ impl Arena {
 pub struct Buffer<E> {
     start: *mut E,
     len: usize,
-    _mapping: Arc<Mapping>,
+    mapping: Arc<Mapping>,
 }
 
 impl<E: Element> Buffer<E> {
     /// A buffer with a mapping to itself.
     pub fn zeroed(len: usize) -> io::Result<Self> {
         Ok(Arena::new(Arena::footprint(len.saturating_mul(size_of::<E>())))?.take(len))
+    }
+
+    /// For a buffer from [`Self::zeroed`]. The system moves its pages, so none is copied or made resident.
+    /// Elements that are added may hold anything.
+    pub fn resize(&mut self, len: usize) -> io::Result<()> {
+        let mapping = Arc::get_mut(&mut self.mapping).filter(|mapping| mapping.start == self.start.cast());
+        let mapping = mapping.expect("only a buffer with a mapping to itself is resized");
+        let used_bytes = len.saturating_mul(size_of::<E>());
+        let bytes = Arena::footprint(used_bytes).max(1);
+        // SAFETY: this is the range that `mmap` gave, and `&mut self` shows that nothing points into it.
+        let start = unsafe { libc::mremap(mapping.start, mapping.bytes, bytes, libc::MREMAP_MAYMOVE) };
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        memcheck::allow(start.cast(), used_bytes);
+        memcheck::forbid(start.wrapping_byte_add(used_bytes).cast(), bytes - used_bytes);
+        (mapping.start, mapping.bytes, self.start, self.len) = (start, bytes, start.cast(), len);
+        Ok(())
     }
 }
 

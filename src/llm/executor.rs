@@ -2,8 +2,10 @@
 
 use std::mem;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
+use super::holding::Holding;
 use super::model::{Backend, ModelError, Segment};
 use super::sampling::Scratch;
 use super::task::Task;
@@ -12,8 +14,11 @@ use crate::api::units::show_size;
 use crate::api::{Error, Result};
 use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
 use crate::telemetry::{TextMetrics, Timing};
-use crate::torch::{Charge, Fault};
+use crate::torch::Fault;
 use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
+
+/// How often a cache that is below its full size looks for room. Nothing announces all the ways that room appears.
+const GROWTH_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct TextExecutor {
     model: Arc<LanguageModel>,
@@ -21,8 +26,10 @@ pub struct TextExecutor {
     backend: Box<dyn Backend>,
     scratch: Scratch,
     metrics: TextMetrics,
+    /// When the cache may next try to grow. `None` once this version has been replaced.
+    grow_at: Option<Instant>,
     /// After `backend`, so that its memory is free before the books say so.
-    _charge: Charge,
+    holding: Holding,
 }
 
 impl Executor for TextExecutor {
@@ -56,9 +63,10 @@ impl Executor for TextExecutor {
             };
             self.finish(key, Err(error), context.now);
         }
+        let grow_at = self.grow_cache(context);
         Outlook {
             next_step: self.scheduler.can_step().then_some(context.now),
-            next_deadline: self.scheduler.next_deadline(),
+            next_deadline: self.scheduler.next_deadline().into_iter().chain(grow_at).min(),
             has_requests: !self.scheduler.is_empty(),
             empty: self.scheduler.is_empty(),
         }
@@ -74,8 +82,22 @@ impl Executor for TextExecutor {
         self.run(&chunks, context).map(|()| Launch::Complete)
     }
 
-    /// A sequence lives only as long as its request.
-    fn drop_idle(&mut self, _: &mut Context) {}
+    /// The cache shrinks only for a load that has asked for it, since that may cost every cached prefix.
+    fn release_memory(&mut self) {
+        let least_pages = self.model.limits.least_pages;
+        if self.model.limits.asked_to_shrink.swap(false, Relaxed) {
+            // Even a back end that fails to shrink has given up the pages.
+            if let Err(error) = self.backend.resize_cache(least_pages) {
+                tracing::warn!(model = self.model.name, %error, "cannot shrink the KV cache");
+            }
+            self.cache_resized(least_pages);
+        }
+    }
+
+    /// A sequence lives only as long as its request, so none is idle.
+    fn drop_idle(&mut self, _: &mut Context) {
+        self.grow_at = None;
+    }
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
         for key in self.scheduler.keys().collect::<Vec<_>>() {
@@ -100,17 +122,46 @@ impl TextExecutor {
     pub(super) fn new(
         model: Arc<LanguageModel>,
         backend: Box<dyn Backend>,
-        charge: Charge,
+        holding: Holding,
         metrics: TextMetrics,
     ) -> Self {
-        let (scheduler, scratch) = (TokenScheduler::new(model.limits), Scratch::default());
-        let mut executor = Self { model, scheduler, backend, scratch, metrics, _charge: charge };
+        let (scheduler, scratch) = (TokenScheduler::new(model.limits.now()), Scratch::default());
+        let mut executor =
+            Self { model, scheduler, backend, scratch, metrics, grow_at: Some(Instant::now()), holding };
         executor.publish();
         executor
     }
 
     fn task(&mut self, key: RequestKey) -> &mut Task {
         self.scheduler.get_mut(key).expect("the scheduler names only live requests")
+    }
+
+    /// Returns when to try again, if the cache is still below its full size.
+    fn grow_cache(&mut self, context: &mut Context) -> Option<Instant> {
+        let (before, full) = (self.model.limits.now().pages, self.model.limits.full.pages);
+        let due = self.grow_at.filter(|_| before < full)?;
+        if context.now < due {
+            return Some(due);
+        }
+        // A load has counted on the memory that it found free.
+        let spare_bytes = if context.is_beside_a_load() { 0 } else { context.room.spare_bytes() };
+        let pages = self.holding.pages_within(spare_bytes);
+        if pages > before && self.holding.charge(pages) && self.backend.resize_cache(pages).is_ok() {
+            context.room.capacity_bytes -= (pages - before) * self.model.limits.footprint.page_bytes;
+            self.cache_resized(pages);
+        } else {
+            self.holding.settle(before);
+        }
+        self.grow_at = Some(context.now + GROWTH_INTERVAL);
+        self.grow_at.filter(|_| self.model.limits.now().pages < full)
+    }
+
+    fn cache_resized(&mut self, pages: usize) {
+        self.holding.settle(pages);
+        self.scheduler.resize(pages);
+        self.publish();
+        let (model, kv_tokens) = (&self.model, self.model.limits.cache_tokens());
+        tracing::info!(model = model.name, version = model.number, kv_tokens, "resized the KV cache");
     }
 
     fn run(&mut self, chunks: &[Chunk], context: &mut Context) -> Result<(), Fatal> {
@@ -196,6 +247,17 @@ impl TextExecutor {
                 let positions = positions.start..positions.start + positions.len() / 2;
                 return self.run(&[Chunk { key: *key, positions, samples: false }], context);
             }
+            _ if out_of_memory
+                && context.room.held_bytes() == 0
+                && !context.is_beside_a_load()
+                && !self.is_in_a_reload() =>
+            {
+                let (limit, position) = (show_size(memory.limit_bytes), positions.start);
+                Error::TooLarge(format!(
+                    "out of memory: the token at position {position} does not fit beside the models in the {limit} of \
+                     --memory; raise it, or lower --kv-tokens"
+                ))
+            }
             _ if out_of_memory => {
                 let limit = show_size(memory.limit_bytes);
                 let message =
@@ -209,6 +271,11 @@ impl TextExecutor {
         };
         self.finish(*key, Err(error), Instant::now());
         Ok(())
+    }
+
+    /// Two versions then hold memory, and one of them will give it back.
+    fn is_in_a_reload(&self) -> bool {
+        self.grow_at.is_none() || self.model.limits.has_predecessor()
     }
 
     fn cancel(&mut self, key: RequestKey, now: Instant) {
@@ -234,6 +301,6 @@ impl TextExecutor {
     }
 
     fn publish(&mut self) {
-        self.metrics.publish(&self.model.limits, self.scheduler.usage(), self.scheduler.take_counts());
+        self.metrics.publish(&self.model.limits.now(), self.scheduler.usage(), self.scheduler.take_counts());
     }
 }

@@ -1,19 +1,21 @@
-//! One version of a language model: loaded, warmed, and from then on never changed.
+//! One version of a language model: loaded, warmed, and from then on never changed but for its cache's size.
 
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::holding::{CacheLimits, Holding};
 use super::model::{Backend, Capacity, Engine, Model, ModelError, Segment};
 use super::sizing::Vacancy;
-use super::{TextExecutor, TextSettings};
+use super::{Reload, TextExecutor, TextSettings};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
+use crate::memory::Purpose;
 use crate::schedule::TokenLimits;
 use crate::telemetry::{Metrics, ModelMetrics, Statistics};
 use crate::text::{self, Tokenizer};
-use crate::torch::{Charge, Device};
+use crate::torch::Device;
 
 /// All of a model but its weights and cache, which its executor owns.
 pub struct LanguageModel {
@@ -25,7 +27,7 @@ pub struct LanguageModel {
     pub(super) name: String,
     pub(super) device: Device,
     pub(super) settings: TextSettings,
-    pub(super) limits: TokenLimits,
+    pub(super) limits: Arc<CacheLimits>,
     pub(super) context_tokens: usize,
     pub(super) eos_ids: Vec<u32>,
 }
@@ -41,15 +43,25 @@ impl LanguageModel {
         Model::check_config(folder).map_err(|error| invalid!("{error}"))
     }
 
-    /// Runs steps on the calling thread. Its cache leaves room for `sharers` models, itself among them.
+    /// Counts a request that failed after `total`, on the worker or on its way there.
+    pub fn count_failure(&self, error: &Error, total: Duration) {
+        self.statistics.failed(total);
+        self.metrics.failed(error);
+    }
+}
+
+impl Reload {
+    /// Runs steps on the calling thread. The cache leaves room for `sharers` models, this one among them. If memory is
+    /// short it calls `trim`, which must return once the device's executors have released what they can.
     pub fn load(
+        &mut self,
         (name, number): (&str, u64),
         folder: &Path,
-        device: Device,
-        settings: TextSettings,
+        (device, settings): (Device, TextSettings),
         sharers: usize,
         metrics: &Metrics,
-    ) -> Result<(Arc<Self>, TextExecutor)> {
+        trim: impl FnOnce(),
+    ) -> Result<(Arc<LanguageModel>, TextExecutor)> {
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
         let before = device.memory();
         let no_room = || {
@@ -67,26 +79,29 @@ impl LanguageModel {
         let (tokenizer, eos_ids) = (Arc::new(Tokenizer::load(folder)?), text::eos_ids(folder)?);
         let (engine, step) = (settings.engine(device)?, settings.step_limits(device));
         let footprint = source.footprint(engine, step).map_err(refuse)?;
-        let free_bytes = before.free_bytes();
-        let vacancy = Vacancy { free_bytes, limit_bytes: before.limit_bytes, sharers, lazy: device.is_cpu() };
-        let limits = settings.token_limits(step, source.context_tokens(), footprint, vacancy);
-        let limits = limits.map_err(|error| error.about(folder.display()))?;
-
-        let cache_bytes = limits.pages * footprint.page_bytes;
-        // libtorch's allocator sees the portable engine's memory for itself.
-        let (backend_name, unseen_bytes) = match engine {
-            Engine::Tuned { .. } => ("tuned", footprint.weight_bytes + footprint.scratch_bytes + cache_bytes),
-            Engine::Portable(_) => ("portable", 0),
+        let vacancy = || Vacancy {
+            free_bytes: device.memory().free_bytes(),
+            state_bytes: device.ledger().total_bytes(Purpose::State),
+            limit_bytes: before.limit_bytes,
+            lazy: device.is_cpu(),
+            sharers,
         };
-        let charge = Charge::new(unseen_bytes).ok_or_else(no_room)?;
-        let mut backend = source.load(engine, Capacity { pages: limits.pages, step }).map_err(refuse)?;
+        let sized = self.size((settings, step), (source.context_tokens(), footprint), vacancy, trim);
+        let (limits, pages) = sized.map_err(|error| error.about(folder.display()))?;
+
+        let mut holding = Holding::new(name, device, engine, limits.clone()).ok_or_else(no_room)?;
+        if !holding.charge(pages) {
+            return Err(no_room());
+        }
+        holding.settle(pages);
+        let mut backend = source.load(engine, Capacity { pages, step }).map_err(refuse)?;
         if let Engine::Portable(_) = engine {
             // The weights passed through blocks of libtorch's that no step will ask for.
             device.trim();
         }
-        warm(&mut *backend, &limits, source.context_tokens()).map_err(refuse)?;
+        warm(&mut *backend, &limits.now(), source.context_tokens()).map_err(refuse)?;
 
-        let model = Arc::new(Self {
+        let model = Arc::new(LanguageModel {
             statistics: Statistics::default(),
             metrics: metrics.of_model(name),
             vocab_size: source.vocab_size(),
@@ -102,21 +117,15 @@ impl LanguageModel {
         tracing::info!(
             model = name,
             version = number,
-            backend = backend_name,
+            backend = if matches!(engine, Engine::Tuned { .. }) { "tuned" } else { "portable" },
             weights = show_size(footprint.weight_bytes),
             context_tokens = model.context_tokens,
-            kv_tokens = limits.cache_tokens(),
-            kv_cache = show_size(cache_bytes),
-            step_tokens = limits.step_tokens,
+            kv_tokens = model.limits.full.cache_tokens(),
+            kv_cache = show_size(model.limits.full.pages * footprint.page_bytes),
+            step_tokens = step.tokens,
             "loaded"
         );
-        Ok((model.clone(), TextExecutor::new(model, backend, charge, metrics.of_language_model(name))))
-    }
-
-    /// Counts a request that failed after `total`, on the worker or on its way there.
-    pub fn count_failure(&self, error: &Error, total: Duration) {
-        self.statistics.failed(total);
-        self.metrics.failed(error);
+        Ok((model.clone(), TextExecutor::new(model, backend, holding, metrics.of_language_model(name))))
     }
 }
 

@@ -1,12 +1,16 @@
 //! Language models, run natively from Hugging Face folders.
 //!
-//! A `LanguageModel` is loaded within the memory that `sizing` gives it. A `request` is checked and
-//! tokenized off the worker, and becomes a `task`. The `executor` puts the tasks' tokens through the
-//! `model`, and `sampling` turns each row of logits into the next `Piece` of an answer.
+//! A `LanguageModel` is loaded within the memory that `sizing` gives it, which is its `holding`, and which a
+//! `reload` hands on to the next version.
+//!
+//! A `request` is checked and tokenized off the worker, and becomes a `task`. The `executor` puts the tasks'
+//! tokens through the `model`, and `sampling` turns each row of logits into the next `Piece` of an answer.
 
 mod executor;
+mod holding;
 mod language_model;
 pub(crate) mod model;
+mod reload;
 mod request;
 pub(crate) mod sampling;
 mod sizing;
@@ -16,6 +20,7 @@ mod tests;
 
 pub use executor::TextExecutor;
 pub use language_model::{LanguageModel, is_language_model};
+pub use reload::Reload;
 pub use request::{Prompt, TextRequest};
 pub use sampling::{Finish, Logprob, SamplingParams};
 pub use sizing::{BackendChoice, TextSettings};

@@ -53,6 +53,8 @@ pub struct TextSettings {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Vacancy {
     pub free_bytes: usize,
+    /// Held by sequences, which will end.
+    pub state_bytes: usize,
     pub limit_bytes: usize,
     /// How many of the server's models have yet to take theirs or take it as they run, this one included.
     pub sharers: usize,
@@ -83,7 +85,7 @@ impl TextSettings {
         step: StepLimits,
         context_tokens: usize,
         Footprint { weight_bytes, scratch_bytes, page_bytes }: Footprint,
-        Vacancy { free_bytes, limit_bytes, sharers, lazy }: Vacancy,
+        Vacancy { free_bytes, limit_bytes, sharers, lazy, .. }: Vacancy,
     ) -> Result<TokenLimits> {
         let pages_in = |bytes: usize| bytes.saturating_sub(weight_bytes + scratch_bytes) / page_bytes;
         let (room_pages, context_pages) = (pages_in(free_bytes), context_tokens.div_ceil(PAGE_TOKENS));
@@ -133,7 +135,7 @@ mod tests {
         let footprint = Footprint { weight_bytes: 900, scratch_bytes: 100, page_bytes: 1 };
         let (step, vacancy) = (
             settings.step_limits(Device::PLAIN_CPU),
-            Vacancy { free_bytes, limit_bytes: free_bytes + 100, sharers, lazy: true },
+            Vacancy { free_bytes, state_bytes: 0, limit_bytes: free_bytes + 100, sharers, lazy: true },
         );
         settings.token_limits(step, 10 * PAGE_TOKENS, footprint, vacancy).map(|limits| limits.pages)
     }

@@ -18,7 +18,7 @@ use parking_lot::{Mutex, RwLock};
 pub use watch::Watcher;
 
 use crate::api::{Error, Result, quoted, unknown_name};
-use crate::llm::{LanguageModel, TextSettings};
+use crate::llm::{Reload, TextSettings};
 use crate::program::{self, ProgramExecutor, Site};
 use crate::telemetry::Metrics;
 use crate::worker::reply::Answers;
@@ -189,9 +189,12 @@ impl Registry {
         let load = || {
             let found = discover::versions(&source.folder()?)?;
             let mut port = serving.and_then(|model| model.versions.values().find_map(Version::program_port));
+            let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
+            let mut reload = Reload::replacing(old.map(|language| &*language.model));
             let mut sharers = found.len() + self.others_needing_room(name);
             let versions = found.into_iter().map(|found| {
-                let version = self.beside_traffic(|| self.load_version(name, &found, &mut port, sharers))?;
+                let version =
+                    self.beside_traffic(|| self.load_version(name, &found, &mut port, &mut reload, sharers))?;
                 sharers -= usize::from(version.language().is_some());
                 Ok((found.number, version))
             });
@@ -214,17 +217,23 @@ impl Registry {
         name: &str,
         found: &VersionFolder,
         port: &mut Option<Arc<Port<ProgramExecutor>>>,
+        reload: &mut Reload,
         sharers: usize,
     ) -> Result<Version> {
         let VersionFolder { number, manifest, folder } = found;
         if found.is_language_model() {
-            let (model, executor) = LanguageModel::load(
+            let trim = || {
+                let (done, trimmed) = std::sync::mpsc::channel();
+                self.worker.trim(move |_| _ = done.send(()));
+                _ = trimmed.recv();
+            };
+            let (model, executor) = reload.load(
                 (name, *number),
                 folder,
-                self.site.device,
-                self.text,
+                (self.site.device, self.text),
                 sharers,
                 &self.metrics,
+                trim,
             )?;
             return Ok(Version::Language(Language { model, port: Arc::new(self.worker.install(executor)) }));
         }

@@ -134,6 +134,11 @@ impl Room {
         self.held.rollouts.state + self.held.clients.state
     }
 
+    /// What the capacity could lose with everything that was admitted still able to finish.
+    pub fn spare_bytes(&self) -> usize {
+        self.capacity_bytes.saturating_sub(self.held_bytes() + self.largest_step())
+    }
+
     /// Counts the times that seats have changed or the line has moved. After either, it may be the turn of a
     /// model that has been polled already.
     pub fn changes(&self) -> u64 {

@@ -37,6 +37,10 @@ pub trait Backend: Send {
     ///
     /// Only the slots of the given tokens are written, so a step that failed can be run again.
     fn forward(&mut self, segments: &[Segment]) -> Result<&mut [f32], ModelError>;
+
+    /// Gives the cache this many pages. Those that it had below that number keep their contents.
+    /// After an error it still has as many as the smaller of the two sizes.
+    fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError>;
 }
 
 /// Which back end runs a model.
@@ -77,7 +81,7 @@ pub struct Capacity {
 }
 
 /// The memory that a back end needs.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     pub weight_bytes: usize,
     /// For the largest step. An estimate for the portable engine, whose temporaries are libtorch's.

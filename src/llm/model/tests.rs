@@ -107,6 +107,27 @@ fn portable_agrees_with_tuned_and_with_itself_in_batches_among_nan() {
 }
 
 #[test]
+fn a_cache_that_grows_and_shrinks_keeps_the_pages_that_remain() {
+    let (_, model) = every_family().next().unwrap();
+    let tokens = [7; PAGE_TOKENS + 2];
+    for engine in [Engine::Tuned { threads: 1 }, Engine::Portable(Device::Cpu)] {
+        let mut backend = model.load(engine, Capacity { pages: 2, ..CAPACITY }).unwrap();
+        let whole = Segment { tokens: &tokens, start: 0, pages: &[1, 0], wants_logits: true };
+        let expected = backend.forward(&[whole]).unwrap().to_vec();
+        for pages in [3000, 3] {
+            backend.resize_cache(pages as usize).unwrap();
+            let rest = Segment { tokens: &tokens[PAGE_TOKENS..], start: PAGE_TOKENS, ..whole };
+            assert!(within(
+                backend.forward(&[Segment { pages: &[1, pages - 1], ..rest }]).unwrap(),
+                &expected,
+                1e-4
+            ));
+            assert!(backend.forward(&[Segment { pages: &[1, pages], ..rest }]).is_err());
+        }
+    }
+}
+
+#[test]
 fn both_spellings_of_rope_mean_the_same() {
     let frequencies = |options| {
         let model = Model::open(folder(&config("llama", options), Dtype::F16, 1).path()).unwrap();

@@ -65,6 +65,12 @@ impl Backend for Tuned {
         }
         Ok(self.logits(rows))
     }
+
+    fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError> {
+        self.cache.resize(pages).map_err(ModelError::System)?;
+        self.capacity.pages = pages;
+        Ok(())
+    }
 }
 
 impl Tuned {

@@ -203,6 +203,19 @@ impl<T> TokenScheduler<T> {
         sequence.task
     }
 
+    /// Changes the cache's size, between two steps. No sequence may outgrow the new one. If that cuts off a page
+    /// that has been used, the whole cache is forgotten, and running sequences are computed again.
+    pub fn resize(&mut self, pages: usize) {
+        self.limits.pages = pages;
+        if self.pages.reaches_past(pages) {
+            while let Some((_, &key)) = self.seated.first_key_value() {
+                self.preempt(key);
+            }
+            self.pages = Pages::new(pages, self.limits.idle_pages);
+        }
+        self.pages.set_capacity(pages);
+    }
+
     /// A sequence whose deadline has passed, for the caller to finish.
     pub fn overdue(&self, now: Instant) -> Option<(RequestKey, Overdue)> {
         let &(_, key) = self.deadlines.first().filter(|&&(due, _)| due <= now)?;

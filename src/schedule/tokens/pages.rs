@@ -54,6 +54,17 @@ impl Pages {
         self.capacity - self.held()
     }
 
+    /// Whether any page from this number on has been used.
+    pub fn reaches_past(&self, capacity: usize) -> bool {
+        self.touched.len() > capacity
+    }
+
+    /// It must not reach past the new capacity.
+    pub fn set_capacity(&mut self, capacity: usize) {
+        assert!(!self.reaches_past(capacity));
+        self.capacity = capacity;
+    }
+
     /// A page to write to. One must be available.
     pub fn take(&mut self) -> u32 {
         let page = self.blank.pop().unwrap_or_else(|| {

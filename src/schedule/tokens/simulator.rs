@@ -62,6 +62,12 @@ impl Simulation {
             (0..3, _) if self.scheduler.keys().count() < 8 => self.submit(),
             (3, Some(key)) => _ = self.scheduler.finish(key),
             (4..8, Some(key)) => self.scheduler.resume(key),
+            // Requests are sized for the smallest cache.
+            (8, _) if self.rng.u8(..8) == 0 => {
+                let pages = self.limits.pages + self.rng.usize(..6);
+                self.scheduler.resize(pages);
+                self.cache.retain(|&(page, _), _| (page as usize) < pages);
+            }
             _ => {}
         }
         while let Some((key, _)) = self.scheduler.overdue(self.now) {

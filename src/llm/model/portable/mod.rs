@@ -63,6 +63,29 @@ impl Backend for Portable {
         }
         Ok(&mut self.logits)
     }
+
+    /// A layer at a time, so that it needs little room beyond the larger cache.
+    fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError> {
+        let kept = self.capacity.pages.min(pages);
+        self.capacity.pages = kept;
+        let resize_to = |layer: &mut Tensor, pages: usize| {
+            let (slots, heads, head_dim) = layer.size3()?;
+            let (wanted, kept) = ((pages * PAGE_TOKENS) as i64, (kept * PAGE_TOKENS) as i64);
+            if slots != wanted {
+                let resized = Tensor::f_empty([wanted, heads, head_dim], (self.kind, self.device))?;
+                resized.f_narrow(0, 0, kept)?.f_copy_(&layer.f_narrow(0, 0, kept)?)?;
+                *layer = resized;
+            }
+            Ok::<_, TchError>(())
+        };
+        if let Err(error) = self.cache.iter_mut().try_for_each(|layer| resize_to(layer, pages)) {
+            // Or the layers that did grow would hold memory that no page uses.
+            _ = self.cache.iter_mut().try_for_each(|layer| resize_to(layer, kept));
+            return Err(error.into());
+        }
+        self.capacity.pages = pages;
+        Ok(())
+    }
 }
 
 impl Portable {

@@ -12,6 +12,7 @@ use super::task::Task;
 use super::{LanguageModel, Piece, Submission, TextJob};
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
+use crate::memory::Purpose;
 use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
 use crate::telemetry::{TextMetrics, Timing};
 use crate::torch::Fault;
@@ -238,6 +239,7 @@ impl TextExecutor {
         let (fault, memory) = (Fault::new(error.to_string()), device.memory());
         let out_of_memory = memory.refusals > refusals;
         self.model.metrics.out_of_memory.inc_by(out_of_memory.into());
+        context.wants_memory |= out_of_memory;
         if chunks.len() > 1 {
             return chunks.chunks(chunks.len().div_ceil(2)).try_for_each(|half| self.run(half, context));
         }
@@ -247,11 +249,7 @@ impl TextExecutor {
                 let positions = positions.start..positions.start + positions.len() / 2;
                 return self.run(&[Chunk { key: *key, positions, samples: false }], context);
             }
-            _ if out_of_memory
-                && context.room.held_bytes() == 0
-                && !context.is_beside_a_load()
-                && !self.is_in_a_reload() =>
-            {
+            _ if out_of_memory && !self.memory_may_return(context) => {
                 let (limit, position) = (show_size(memory.limit_bytes), positions.start);
                 Error::TooLarge(format!(
                     "out of memory: the token at position {position} does not fit beside the models in the {limit} of \
@@ -273,9 +271,11 @@ impl TextExecutor {
         Ok(())
     }
 
-    /// Two versions then hold memory, and one of them will give it back.
-    fn is_in_a_reload(&self) -> bool {
-        self.grow_at.is_none() || self.model.limits.has_predecessor()
+    /// Whether anything but the loaded models holds memory: state, graphs, a load, or another version of this one.
+    fn memory_may_return(&self, context: &Context) -> bool {
+        let is_in_a_reload = self.grow_at.is_none() || self.model.limits.has_predecessor();
+        let held_bytes = context.room.held_bytes() + self.model.device.ledger().total_bytes(Purpose::Graphs);
+        is_in_a_reload || held_bytes > 0 || context.is_beside_a_load()
     }
 
     fn cancel(&mut self, key: RequestKey, now: Instant) {

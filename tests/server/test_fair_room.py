@@ -8,7 +8,6 @@ from harness import wait_until
 from torch import nn
 
 from server.calls import Answer, assert_same, f32, i64
-from server.folders import write_model
 from server.gate import enqueue
 from server.wire import request
 

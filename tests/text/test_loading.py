@@ -109,8 +109,8 @@ def test_a_token_that_can_never_be_computed_is_refused_for_good(folder, tmp_path
     ballast.register_buffer("weights", torch.zeros((22 << 20) - 64, dtype=torch.uint8))
     write_model(tmp_path / "z", ballast)
     # This leaves enough for a short sequence's step, but not to copy the keys and values of a long one.
-    args = [*CPU, "--backend", "portable", "--kv-tokens", CONTEXT, "--memory", "23600KiB"]
-    with Server(folder / "random", tmp_path, args=args) as server:
+    args = [*CPU, "--backend", "portable", "--threads", 1, "--kv-tokens", CONTEXT, "--step-tokens", 1]
+    with Server(folder / "random", tmp_path, args=[*args, "--memory", "23560KiB"]) as server:
         with refused("RESOURCE_EXHAUSTED", "--memory", "position"):
             complete(server.client(), "random", "a" * 1000, GREEDY)
         assert complete(server.client(), "random", "a", GREEDY).tokens

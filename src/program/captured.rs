@@ -71,6 +71,15 @@ struct Set {
     slots: Vec<Slot>,
 }
 
+/// One copy between a set and pinned memory.
+struct Transfer {
+    slots: Vec<usize>,
+    /// Where in the set it begins.
+    start: usize,
+    device: Rows,
+    host: Rows,
+}
+
 /// Which slot has each result.
 struct Layout {
     outputs: Vec<usize>,
@@ -86,6 +95,10 @@ pub struct Captured {
     layout: Layout,
     /// The set that the next replay reads.
     current: usize,
+    /// Pinned memory, by the number of steps that are queued before this one: their copies may not have run yet.
+    uploads: Vec<Option<Rows>>,
+    /// A step that downloads is always waited for, so one buffer serves.
+    downloads: Option<Rows>,
     reservation: Reservation,
 }
 
@@ -160,16 +173,37 @@ impl Set {
         Ok(Self { slots: slots.collect::<Result<_, Fault>>()?, bytes })
     }
 
-    /// Sorts slots by their place, and joins those that are at most `gap_bytes` apart.
-    fn runs(&self, mut slots: Vec<usize>, gap_bytes: usize) -> Vec<(Range<usize>, Vec<usize>)> {
+    /// Joins slots that are at most `gap_bytes` apart into one copy each, and makes `staging` large enough for all.
+    fn transfers(
+        &self,
+        mut slots: Vec<usize>,
+        gap_bytes: usize,
+        staging: &mut Option<Rows>,
+    ) -> Result<Vec<Transfer>, Fault> {
         let span = |slot: usize| &self.slots[slot].span;
         slots.sort_by_key(|&slot| span(slot).start);
-        let runs = slots.chunk_by(|&first, &second| span(second).start <= span(first).end + gap_bytes);
-        runs.map(|run| (span(run[0]).start..span(run[run.len() - 1]).end, run.to_vec())).collect()
+        let runs = || slots.chunk_by(|&first, &second| span(second).start <= span(first).end + gap_bytes);
+        let whole = |run: &[usize]| span(run[0]).start..span(run[run.len() - 1]).end;
+        let (size, mut offset) = (runs().map(|run| whole(run).len()).sum(), 0);
+        if !slots.is_empty() && staging.as_ref().is_none_or(|staging| staging.count() < size) {
+            *staging = Some(Rows::pinned(DType::U8, size, &[])?);
+        }
+        let transfers = runs().map(|run| {
+            let (span, staging) = (whole(run), staging.as_ref().expect("there is a slot"));
+            let host = staging.range(offset..offset + span.len())?;
+            offset += span.len();
+            Ok(Transfer { slots: run.to_vec(), start: span.start, device: self.bytes.range(span)?, host })
+        });
+        transfers.collect()
     }
 
     /// Puts the step's values in the inputs' slots, apart from those that are there already.
-    fn load(&mut self, members: &Members<'_>, values: &[Values<'_>]) -> Result<Vec<Write>, Fault> {
+    fn load(
+        &mut self,
+        members: &Members<'_>,
+        values: &[Values<'_>],
+        staging: &mut Option<Rows>,
+    ) -> Result<Vec<Write>, Fault> {
         let (mut uploads, mut writes) = (Vec::new(), Vec::new());
         for (input, (slot, values)) in self.slots.iter_mut().zip(values).enumerate() {
             let intact =
@@ -191,26 +225,30 @@ impl Set {
                 None => {}
             }
         }
-        for (span, inputs) in self.runs(uploads, 0) {
-            self.bytes.range(span.clone())?.write(|bytes| {
-                for (slot, values) in inputs.iter().map(|&input| (&self.slots[input], &values[input])) {
-                    values.write(&mut bytes[slot.span.start - span.start..][..slot.rows.bytes()]);
+        for Transfer { slots, start, mut device, mut host } in self.transfers(uploads, 0, staging)? {
+            host.write(|bytes| {
+                for (slot, values) in slots.iter().map(|&input| (&self.slots[input], &values[input])) {
+                    values.write(&mut bytes[slot.span.start - start..][..slot.rows.bytes()]);
                 }
             })?;
+            device.copy_from(&host)?;
         }
         Ok(writes)
     }
 
     /// Queues the copies, and returns the means to view one of the `wanted` slots on the host.
-    fn download(&self, wanted: Vec<usize>) -> Result<impl Fn(usize) -> Result<HostRows, Fault>, Fault> {
-        let runs = self.runs(wanted, LARGEST_GAP_BYTES).into_iter();
-        let runs = runs.map(|(span, slots)| Ok((span.start, slots, self.bytes.range(span)?.download()?)));
-        let runs: Vec<_> = runs.collect::<Result<_, Fault>>()?;
+    fn download(
+        &self,
+        wanted: Vec<usize>,
+        staging: &mut Option<Rows>,
+    ) -> Result<impl Fn(usize) -> Result<HostRows, Fault>, Fault> {
+        let mut transfers = self.transfers(wanted, LARGEST_GAP_BYTES, staging)?;
+        transfers.iter_mut().try_for_each(|transfer| transfer.host.copy_from(&transfer.device))?;
         Ok(move |slot: usize| {
-            let (start, _, bytes) =
-                runs.iter().find(|run| run.1.contains(&slot)).expect("the slot was wanted");
-            let Slot { span, rows, .. } = &self.slots[slot];
-            bytes.part(span.start - start, rows.dtype(), rows.count(), rows.shape())
+            let transfer = transfers.iter().find(|transfer| transfer.slots.contains(&slot));
+            let (Transfer { start, host, .. }, Slot { span, rows, .. }) =
+                (transfer.expect("the slot was wanted"), &self.slots[slot]);
+            host.part(span.start - start, rows.dtype(), rows.count(), rows.shape())?.download()
         })
     }
 }
@@ -257,7 +295,15 @@ impl Captured {
             Ok((sets, graphs))
         };
         let agreed = capture().and_then(|(sets, graphs)| {
-            let mut captured = Self { graphs, sets, layout, current: 0, reservation: account.reserve(bytes) };
+            let mut captured = Self {
+                graphs,
+                sets,
+                layout,
+                current: 0,
+                uploads: Vec::new(),
+                downloads: None,
+                reservation: account.reserve(bytes),
+            };
             Ok(captured.agrees(&inputs, &expected)?.then_some(captured))
         });
         device.synchronize().map_err(Failure::Broken)?;
@@ -303,10 +349,16 @@ impl Captured {
         self.reservation.bytes()
     }
 
-    pub fn launch(&mut self, members: &Members<'_>, values: &[Values<'_>]) -> Result<Results, Fault> {
+    pub fn launch(
+        &mut self,
+        members: &Members<'_>,
+        values: &[Values<'_>],
+        queued_steps: usize,
+    ) -> Result<Results, Fault> {
         let ([first, second], layout) = (&mut self.sets, &self.layout);
         let (source, target) = if self.current == 0 { (first, second) } else { (second, first) };
-        let mut writes = source.load(members, values)?;
+        self.uploads.resize_with(self.uploads.len().max(queued_steps + 1), || None);
+        let mut writes = source.load(members, values, &mut self.uploads[queued_steps])?;
         layout.written.iter().try_for_each(|&slot| target.slots[slot].vacate())?;
         let called = Instant::now();
         self.graphs[self.current].replay()?;
@@ -318,7 +370,8 @@ impl Captured {
         let outputs = members.wanted_outputs().into_iter().zip(&layout.outputs);
         let outputs: Vec<_> = outputs.map(|(is_wanted, &slot)| is_wanted.then_some(slot)).collect();
         let checked = fed.iter().filter_map(|&(input, _)| layout.suspects[input]);
-        let on_host = target.download(outputs.iter().copied().flatten().chain(checked).collect())?;
+        let on_host = target
+            .download(outputs.iter().copied().flatten().chain(checked).collect(), &mut self.downloads)?;
         for (input, group) in fed {
             let suspects = layout.suspects[input].map(&on_host).transpose()?;
             writes.push(Write { input, group, is_fed: true, suspects });

@@ -11,7 +11,7 @@ use super::spec::{Function, Init, Input};
 use super::step::Failure;
 use super::version::{Stage, Version};
 use crate::api::{Number, Shape};
-use crate::torch::{Fault, Output, Rows};
+use crate::torch::{Fault, Output, Rows, scalar};
 
 pub struct Evaluated {
     pub outputs: Vec<Rows>,
@@ -124,21 +124,20 @@ pub fn suspects(version: &Version, input: &Input, value: &Rows) -> Result<Option
         return Ok(Some(value.share()));
     }
     let flat = value.tensor().f_reshape([value.count() as i64, -1])?;
-    let inside = if value.dtype().is_float() {
+    let (wide, low, high) = if value.dtype().is_float() {
         let wide = if value.dtype().size() < 4 { flat.f_to_kind(Kind::Float)? } else { flat.shallow_clone() };
-        if input.padding.as_ref().is_some_and(|padding| padding.is_nan) {
-            wide.f_lt(low.to_f64())?.f_logical_or(&wide.f_gt(high.to_f64())?)?.f_logical_not()?
-        } else {
-            wide.f_ge(low.to_f64())?.f_logical_and(&wide.f_le(high.to_f64())?)?
-        }
+        (wide, scalar(low.to_f64())?, scalar(high.to_f64())?)
     } else {
         let whole = |bound: Number, round: fn(f64) -> f64| match bound {
-            Number::Int(whole) => whole.clamp(i64::MIN.into(), i64::MAX.into()) as i64,
-            Number::Float(float) => round(float) as i64,
+            Number::Int(whole) => scalar(whole.clamp(i64::MIN.into(), i64::MAX.into()) as i64),
+            Number::Float(float) => scalar(round(float) as i64),
         };
-        let wide = flat.f_to_kind(Kind::Int64)?;
-        wide.f_ge(whole(low, f64::ceil))?.f_logical_and(&wide.f_le(whole(high, f64::floor))?)?
+        (flat.f_to_kind(Kind::Int64)?, whole(low, f64::ceil)?, whole(high, f64::floor)?)
     };
+    let mut inside = wide.f_ge_tensor(&low)?.f_logical_and(&wide.f_le_tensor(&high)?)?;
+    if input.padding.as_ref().is_some_and(|padding| padding.is_nan) {
+        inside = inside.f_logical_or(&wide.f_isnan()?)?;
+    }
     let first = inside.f_to_kind(Kind::Uint8)?.f_argmin(1, true)?;
     value.derived(flat.f_gather(1, &first, false)?, value.dtype()).map(Some)
 }

@@ -134,7 +134,7 @@ impl Executor for ProgramExecutor {
                 .push((task.rollout.take().expect("a scheduled request has a rollout"), part.rows.clone()));
         }
         let step = Step { batch, version, members, began: context.now };
-        match step::launch(&step.version, &step.members, true) {
+        match step::launch(&step.version, &step.members, Some(self.queued_steps)) {
             Err(failure) => {
                 let batch = self.disband(step, context);
                 self.recover(batch, failure, context)?;

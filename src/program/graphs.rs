@@ -50,11 +50,12 @@ impl Graphs {
         }
     }
 
-    /// `None` when the step is to run uncaptured.
+    /// `None` when the step is to run uncaptured. `queued_steps` were launched since the last wait for the device.
     pub fn launch(
         &mut self,
         members: &Members<'_>,
         values: &[Values<'_>],
+        queued_steps: usize,
     ) -> Result<Option<Results>, Failure> {
         if !self.is_on || self.steps_to_skip > 0 {
             self.steps_to_skip = self.steps_to_skip.saturating_sub(1);
@@ -64,7 +65,9 @@ impl Graphs {
         let count = padded_rows(members.version, members.count(), row_bytes);
         let key = Key { count, shapes: values.iter().map(|values| values.shape().into()).collect() };
         match self.entries.get_mut(&key) {
-            Some(Entry::Captured(captured)) => return Ok(Some(captured.launch(members, values)?)),
+            Some(Entry::Captured(captured)) => {
+                return Ok(Some(captured.launch(members, values, queued_steps)?));
+            }
             Some(Entry::Uncaptured) => return Ok(None),
             Some(Entry::SeenOnce) => {}
             None => {
@@ -77,7 +80,14 @@ impl Graphs {
         }
         let entry = self.capture(members.version, values, count)?;
         self.entries.insert(key, entry);
-        self.launch(members, values)
+        self.launch(members, values, queued_steps)
+    }
+
+    pub fn turn_off(&mut self, model: &str, version: u64, cause: &str) {
+        if std::mem::take(&mut self.is_on) {
+            self.entries.clear();
+            tracing::info!(model, version, cause, "running uncaptured");
+        }
     }
 
     /// Frees every graph. Rows that are in their buffers move out.
@@ -111,9 +121,8 @@ impl Graphs {
             }
             Err(Uncapturable::Batch(cause)) => cause,
             Err(Uncapturable::Program(cause)) => {
-                self.is_on = false;
-                self.entries.clear();
-                cause
+                self.turn_off(model, version.number, &cause);
+                return Ok(Entry::Uncaptured);
             }
         };
         // Any number of shapes may be refused for the same cause.

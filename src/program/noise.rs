@@ -10,7 +10,7 @@ use tch::{Kind, TchError, Tensor};
 use super::spec::{Fill, Signature};
 use crate::api::Number;
 use crate::kernels::{Distribution, fill_noise};
-use crate::torch::{Fault, Rows};
+use crate::torch::{Fault, Rows, scalar};
 
 const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
 const MIX_ROUNDS: [(u32, u64); 2] = [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)];
@@ -86,27 +86,29 @@ pub fn expand(fill: Fill, signature: &Signature, keys: &Rows) -> Result<Rows, Fa
 /// The formula in libtorch's operators, as `[rows, elements]`. Their `log`, `sin` and `cos` may differ in a last bit.
 fn by_operators(fill: Fill, signature: &Signature, keys: &Tensor, elements: i64) -> Result<Tensor, TchError> {
     let (keys, options) = (keys.f_unsqueeze(1)?, (Kind::Int64, keys.device()));
+    let whole = |number: u64| scalar(number as i64);
     // libtorch's shift keeps the sign.
     let shifted = |word: &Tensor, bits: u32| {
-        word.f_bitwise_right_shift_tensor_scalar(i64::from(bits))?.f_bitwise_and_((u64::MAX >> bits) as i64)
+        word.f_bitwise_right_shift(&whole(bits.into())?)?.f_bitwise_and_tensor_(&whole(u64::MAX >> bits)?)
     };
-    let uniform = |first: i64, stride: i64, count: i64, bits: u32| {
-        let counters = Tensor::f_arange_start_step(first + 1, first + 1 + stride * count, stride, options)?;
-        let mut word = keys.f_add(&counters.f_mul_scalar(GAMMA as i64)?)?;
+    let uniform = |first: u64, stride: u64, count: i64, bits: u32| {
+        let from_one = Tensor::f_ones([count], options)?.f_cumsum(0, Kind::Int64)?;
+        let counters = from_one.f_mul(&whole(stride)?)?.f_sub_(&whole(stride - 1 - first)?)?;
+        let mut word = keys.f_add(&counters.f_mul(&whole(GAMMA)?)?)?;
         for (shift, factor) in MIX_ROUNDS {
-            word = shifted(&word, shift)?.f_bitwise_xor_tensor_(&word)?.f_mul_scalar_(factor as i64)?;
+            word = shifted(&word, shift)?.f_bitwise_xor_tensor_(&word)?.f_mul_(&whole(factor)?)?;
         }
         word = shifted(&word, MIX_LAST_SHIFT)?.f_bitwise_xor_tensor_(&word)?;
-        shifted(&word, 64 - bits)?.f_to_kind(Kind::Double)?.f_mul_scalar_(0.5f64.powi(bits as i32))
+        shifted(&word, 64 - bits)?.f_to_kind(Kind::Double)?.f_mul_(&scalar(0.5f64.powi(bits as i32))?)
     };
     match fill {
         Fill::Step => keys.f_repeat([1, elements]),
         Fill::Uniform => uniform(0, 1, elements, uniform_bits(signature.dtype)),
         Fill::Normal => {
             let pairs = (elements + 1) / 2;
-            let radius = uniform(0, 2, pairs, 53)?.f_neg_()?.f_add_scalar_(1.0)?.f_log_()?;
-            let radius = radius.f_mul_scalar(-2.0)?.f_sqrt_()?;
-            let angle = uniform(1, 2, pairs, 53)?.f_mul_scalar_(TAU)?;
+            let radius = uniform(0, 2, pairs, 53)?.f_neg_()?.f_add_(&scalar(1.0)?)?.f_log_()?;
+            let radius = radius.f_mul(&scalar(-2.0)?)?.f_sqrt_()?;
+            let angle = uniform(1, 2, pairs, 53)?.f_mul_(&scalar(TAU)?)?;
             let halves = [angle.f_cos()?.f_mul_(&radius)?, angle.f_sin()?.f_mul_(&radius)?];
             Tensor::f_stack(&halves, 2)?.f_flatten(1, 2)?.f_narrow(1, 0, elements)
         }

@@ -67,15 +67,20 @@ pub struct Launched {
 }
 
 /// Runs some live rows of each rollout. They must be at the same stage, with equal shapes.
-pub fn launch(version: &Version, members: &[Member], may_capture: bool) -> Result<Launched, Failure> {
+///
+/// `queued_steps` is how many the executor has launched since it last waited for the device. A trial gives `None`,
+/// and is never captured.
+pub fn launch(
+    version: &Version,
+    members: &[Member],
+    queued_steps: Option<usize>,
+) -> Result<Launched, Failure> {
     let (began, members) = (Instant::now(), Members::new(version, members));
     let (meter, values) = (Meter::start(version.site.device), members.values()?);
     let (mut usage, state_bytes) = (StepUsage::new(&members, &values), version.state_bytes() as isize);
-    let replayed = if may_capture && members.stage == Stage::Step {
-        version.graphs.lock().launch(&members, &values).transpose()
-    } else {
-        None
-    };
+    let replayed = queued_steps
+        .filter(|_| members.stage == Stage::Step)
+        .and_then(|queued_steps| version.graphs.lock().launch(&members, &values, queued_steps).transpose());
     let is_measured = replayed.is_none() && members.stage != Stage::Hold;
     let results = replayed.unwrap_or_else(|| launch_uncaptured(&members, &values, &mut usage));
     let results = results.map_err(|failure| diagnose(version, &meter, failure))?;

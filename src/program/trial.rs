@@ -91,7 +91,7 @@ impl<'a> Trial<'a> {
 
     /// Runs the next program. A step's outputs must be taken before the next, if it returns any.
     pub fn advance(&mut self) -> Result<(), Setback> {
-        let outcome = step::launch(self.version, &self.members, false)
+        let outcome = step::launch(self.version, &self.members, None)
             .and_then(|launched| launched.complete(self.version, &mut self.members, true));
         let (rollout, live) = &mut self.members[0];
         if let Some(usage) = outcome.map_err(|failure| Setback { stage: rollout.stage, failure })? {

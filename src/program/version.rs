@@ -118,18 +118,22 @@ impl Version {
             charge.transpose()?,
         );
 
-        let functions =
-            [(&step, &mut manifest.step)].into_iter().chain(start.iter().zip(&mut manifest.start));
-        for (program, function) in functions.filter(|(program, _)| program.format() == Format::TorchScript) {
-            let read_only = program.only_reads_inputs();
+        let (mut graphs, effects) =
+            (Graphs::new(site, name), [Some(&step), start.as_ref()].map(|program| program?.effects()));
+        for (function, effects) in [&mut manifest.step].into_iter().chain(&mut manifest.start).zip(effects) {
+            let Some(read_only) = effects.map(|effects| !effects.writes_inputs) else { continue };
             function.inputs.iter_mut().for_each(|input| input.read_only = read_only);
             tracing::debug!(model = name, program = %function.program.path.display(), read_only, "analysed");
+        }
+        if effects[0].is_some_and(|effects| effects.changes_attributes) {
+            // A graph would go on reading a tensor that the program had replaced.
+            graphs.turn_off(name, number, "it assigns to an attribute");
         }
 
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
             name: name.to_owned(),
-            graphs: Mutex::new(Graphs::new(site, name)),
+            graphs: Mutex::new(graphs),
             usage: Mutex::new(Usage::new(device, name)),
             store,
             _weights: weights,

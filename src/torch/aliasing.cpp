@@ -46,18 +46,33 @@ bool may_write_unseen(const Block& block, const AliasDb& aliases) {
   return false;
 }
 
+// By assigning to one, or by changing a list or dict that one holds.
+bool may_change_attributes(const Block& block, const AliasDb& aliases) {
+  for (const Node* node : block.nodes()) {
+    if (node->kind() == c10::prim::SetAttr) return true;
+    if (node->kind() == c10::prim::GetAttr) {
+      const auto kind = node->output()->type()->kind();
+      const bool is_container = kind == c10::TypeKind::ListType || kind == c10::TypeKind::DictType;
+      if (is_container && aliases.hasWriters(node->output())) return true;
+    }
+    for (const Block* inner : node->blocks()) {
+      if (may_change_attributes(*inner, aliases)) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 // The analysis takes it that inputs may alias each other and the module's tensors, so it answers for all at once.
-bool only_reads_inputs(torch::jit::Graph& forward) {
+Effects effects_of(torch::jit::Graph& forward) {
   const auto graph = forward.copy();
   torch::jit::Inline(*graph);
   const AliasDb aliases(graph);
+  Effects effects{may_write_unseen(*graph->block(), aliases), may_change_attributes(*graph->block(), aliases)};
   // The first input is the module itself.
-  for (const auto* input : graph->inputs().slice(1)) {
-    if (aliases.hasWriters(input)) return false;
-  }
-  return !may_write_unseen(*graph->block(), aliases);
+  for (const auto* input : graph->inputs().slice(1)) effects.writes_inputs |= aliases.hasWriters(input);
+  return effects;
 }
 
 // Whether it fills memory from an allocator, which nothing but `outputs` refers to.

@@ -49,6 +49,14 @@ pub struct Output {
     pub exclusive: bool,
 }
 
+/// What a TorchScript program may do beside returning its outputs.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Effects {
+    pub writes_inputs: bool,
+    pub changes_attributes: bool,
+}
+
 struct Handle(*mut c_void);
 
 // SAFETY: the shim's program belongs to no thread, and `Program`'s lock admits one caller at a time.
@@ -86,10 +94,12 @@ impl Program {
         self.format
     }
 
-    /// Whether analysis proves that it writes into no input. That is known only of TorchScript.
-    pub fn only_reads_inputs(&self) -> bool {
-        // SAFETY: the handle is live and locked.
-        unsafe { shim::stepserve_only_reads_inputs(self.handle.lock().0) }
+    /// `None` for a package, which cannot be analysed.
+    pub fn effects(&self) -> Option<Effects> {
+        let mut effects = Effects { writes_inputs: true, changes_attributes: true };
+        // SAFETY: the handle is live and locked. If the analysis fails, the worst stays assumed.
+        _ = unsafe { shim::stepserve_effects(self.handle.lock().0, &mut effects) }.check();
+        (self.format == Format::TorchScript).then_some(effects)
     }
 
     /// The weights that a package has allocated for itself, where the allocator does not see them.

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use smallvec::SmallVec;
-use tch::{Kind, Scalar, Tensor};
+use tch::{Kind, TchError, Tensor};
 
 use super::{Device, Fault, Output, Row, shim};
 use crate::api::{DType, Number, Shape};
@@ -37,6 +37,12 @@ pub fn supports(dtype: DType) -> bool {
 
 fn kind(dtype: DType) -> Result<Kind, Fault> {
     kind_of(dtype).ok_or_else(|| Fault::new(format!("libtorch cannot hold {dtype}")))
+}
+
+/// A number for an operator on any device. tch's methods that take a `Scalar` panic when the operator fails, as it
+/// may for lack of memory.
+pub fn scalar(number: impl tch::kind::Element) -> Result<Tensor, TchError> {
+    Tensor::f_from_slice(&[number])?.f_squeeze()
 }
 
 fn sizes(count: usize, shape: &[usize]) -> Sizes {
@@ -108,7 +114,7 @@ impl Rows {
     }
 
     /// Host memory that a GPU can copy to and from while the host goes on.
-    fn pinned(dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
+    pub fn pinned(dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
         let mut handle = ptr::null_mut();
         shim::stepserve_gpu_pinned(count * bytes_of(dtype, shape), &mut handle).check()?;
         // SAFETY: the shim gives up its new handle.
@@ -350,10 +356,10 @@ impl Rows {
     /// Grows each row to `shape`, which is nowhere smaller, with copies of the element `fill`.
     pub fn padded(&self, shape: &[usize], fill: &[u8], at_start: bool) -> Result<Self, Fault> {
         let fill = match self.dtype.read(fill).next().expect("the padding is one element") {
-            Number::Int(whole) => Scalar::int(whole as i64),
-            Number::Float(float) => Scalar::float(float),
+            Number::Int(whole) => scalar(whole as i64)?,
+            Number::Float(float) => scalar(float)?,
         };
-        let tensor = Tensor::f_full(&sizes(self.count, shape)[..], fill, (kind(self.dtype)?, self.device))?;
+        let tensor = self.sibling(self.dtype, shape)?.tensor.f_fill_tensor_(&fill)?;
         let mut corner = tensor.shallow_clone();
         for (axis, (&own, &whole)) in self.shape.iter().zip(shape).enumerate() {
             corner = corner.f_narrow(
@@ -398,11 +404,6 @@ impl HostRows {
 
     pub fn row(&self, index: usize) -> &[u8] {
         self.0.host_row(index)
-    }
-
-    /// As [`Rows::part`].
-    pub fn part(&self, offset: usize, dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
-        self.0.part(offset, dtype, count, shape).map(Self)
     }
 }
 

@@ -199,14 +199,11 @@ char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) 
 
 void stepserve_unload(void* program) { delete static_cast<Program*>(program); }
 
-// False unless it is TorchScript, and the analysis proves it.
-bool stepserve_only_reads_inputs(void* program) noexcept {
-  const auto& forward = static_cast<Program*>(program)->forward;
-  try {
-    return forward && only_reads_inputs(*forward->graph());
-  } catch (...) {
-    return false;
-  }
+// Leaves `effects` alone for a package.
+char* stepserve_effects(void* program, Effects* effects) {
+  return guarded([&] {
+    if (const auto& forward = static_cast<Program*>(program)->forward) *effects = effects_of(*forward->graph());
+  });
 }
 
 char* stepserve_package_weights(void* program, size_t* bytes) {

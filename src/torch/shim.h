@@ -24,6 +24,12 @@ char* guarded(Body body) noexcept {
   }
 }
 
+// As in program.rs.
+struct Effects {
+  bool writes_inputs;
+  bool changes_attributes;
+};
+
 // In aliasing.cpp.
-bool only_reads_inputs(torch::jit::Graph& forward);
+Effects effects_of(torch::jit::Graph& forward);
 bool is_exclusive(const at::Tensor& output, const std::vector<at::Tensor>& outputs);

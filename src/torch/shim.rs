@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use torch_sys::C_tensor;
 
-use super::{Fault, Mode, Training};
+use super::{Effects, Fault, Mode, Training};
 
 /// Null, or a message from `malloc`.
 #[must_use]
@@ -41,7 +41,7 @@ unsafe extern "C" {
         loaded: &mut *mut c_void,
     ) -> Outcome;
     pub fn stepserve_unload(program: *mut c_void);
-    pub fn stepserve_only_reads_inputs(program: *mut c_void) -> bool;
+    pub fn stepserve_effects(program: *mut c_void, effects: &mut Effects) -> Outcome;
     pub fn stepserve_package_weights(program: *mut c_void, bytes: &mut usize) -> Outcome;
     pub fn stepserve_run(
         program: *mut c_void,

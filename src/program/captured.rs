@@ -83,7 +83,9 @@ struct Transfer {
 /// Which slot has each result.
 struct Layout {
     outputs: Vec<usize>,
-    /// By input.
+    /// By input, as is `suspects`. A value that the client sends each time has its own slot to be fed to, or the
+    /// upload would overwrite committed state.
+    fed: Vec<Option<usize>>,
     suspects: Vec<Option<usize>>,
     /// In the order of `results`.
     written: Vec<usize>,
@@ -111,7 +113,12 @@ fn fed_as_it_stands(inputs: &[Input], evaluated: &Evaluated, output: usize) -> O
 }
 
 /// Runs the program, and gives all that a graph keeps of it: fed-back values, their suspects and other outputs.
-fn results(version: &Version, values: Vec<Rows>, count: usize) -> Result<(Vec<Rows>, Layout), Failure> {
+fn results(
+    version: &Version,
+    values: Vec<Rows>,
+    sent: &[bool],
+    count: usize,
+) -> Result<(Vec<Rows>, Layout), Failure> {
     let inputs = &version.manifest.step.inputs;
     let evaluated = evaluate(version, Stage::Step, values, count, true)?;
     let (mut results, mut written, mut next_slot) = (Vec::new(), Vec::new(), inputs.len()..);
@@ -121,18 +128,20 @@ fn results(version: &Version, values: Vec<Rows>, count: usize) -> Result<(Vec<Ro
         written.push(slot);
         slot
     };
-    let mut suspect_slots = vec![None; inputs.len()];
+    let (mut fed_slots, mut suspect_slots) = (vec![None; inputs.len()], vec![None; inputs.len()]);
     for (input, fed) in
         evaluated.fed.iter().enumerate().filter_map(|(input, fed)| Some((input, fed.as_ref()?)))
     {
-        keep(fed.share(), Some(input));
+        fed_slots[input] = Some(keep(fed.share(), Some(input).filter(|_| !sent[input])));
         suspect_slots[input] = suspects(version, &inputs[input], fed)?.map(|rows| keep(rows, None));
     }
     let outputs = evaluated.outputs.iter().enumerate().map(|(output, rows)| {
-        fed_as_it_stands(inputs, &evaluated, output).unwrap_or_else(|| keep(rows.share(), None))
+        fed_as_it_stands(inputs, &evaluated, output)
+            .and_then(|input| fed_slots[input])
+            .unwrap_or_else(|| keep(rows.share(), None))
     });
     let outputs = outputs.collect();
-    Ok((results, Layout { outputs, suspects: suspect_slots, written }))
+    Ok((results, Layout { outputs, fed: fed_slots, suspects: suspect_slots, written }))
 }
 
 /// Places the slots so that those which a steady step uploads are adjacent, and so are those which it downloads.
@@ -145,7 +154,7 @@ fn spans(version: &Version, layout: &Layout, tensors: &[&Rows]) -> Vec<Range<usi
             || outputs.any(|(index, output)| output.send || version.manifest.done == Some(index));
         match step.inputs.get(slot) {
             Some(input) if input.fill.is_some() => 0,
-            Some(input) if input.feed.is_none() => {
+            Some(input) if layout.fed[slot] != Some(slot) => {
                 1 + u8::from(!input.per_step) + u8::from(input.init.is_some())
             }
             Some(_) => 4 + u8::from(is_read),
@@ -258,6 +267,7 @@ impl Captured {
     pub fn new(
         version: &Version,
         values: &[Values<'_>],
+        sent: &[bool],
         count: usize,
         room_bytes: usize,
         account: &Account,
@@ -265,7 +275,7 @@ impl Captured {
         let (device, meter) = (version.site.device, Meter::start(version.site.device));
         let inputs =
             values.iter().map(|values| values.gather(version, count)).collect::<Result<Vec<_>, _>>()?;
-        let (expected, layout) = results(version, inputs.iter().map(Rows::share).collect(), count)?;
+        let (expected, layout) = results(version, inputs.iter().map(Rows::share).collect(), sent, count)?;
         let written = || layout.written.iter().copied().zip(&expected);
         if written().any(|(slot, rows)| inputs.get(slot).is_some_and(|input| input.shape() != rows.shape())) {
             return Ok(Err(Uncapturable::Batch("its state changes shape".into())));
@@ -286,7 +296,7 @@ impl Captured {
             let sets = [Set::new(version, &spans, &tensors)?, Set::new(version, &spans, &tensors)?];
             let graphs = Graph::capture(2, |from| {
                 let values = sets[from].slots[..inputs.len()].iter().map(|slot| slot.rows.share()).collect();
-                let (results, layout) = results(version, values, count)?;
+                let (results, layout) = results(version, values, sent, count)?;
                 for (slot, rows) in layout.written.into_iter().zip(results) {
                     sets[1 - from].slots[slot].rows.share().copy_from(&rows)?;
                 }
@@ -331,13 +341,12 @@ impl Captured {
             self.graphs[from].replay()?;
             for (&slot, expected) in self.layout.written.iter().zip(expected) {
                 let (got, (relative, absolute)) = (self.sets[1 - from].slots[slot].rows.tensor(), TOLERANCE);
-                let is_same = if expected.dtype().is_float() {
-                    let close = got.f_isclose(expected.tensor(), relative, absolute, true)?;
-                    close.f_logical_not()?.f_any()?.f_int64_value(&[])? == 0
+                let differs = if expected.dtype().is_float() {
+                    got.f_isclose(expected.tensor(), relative, absolute, true)?.f_logical_not()?
                 } else {
-                    got.f_equal(expected.tensor())?
+                    got.f_ne_tensor(expected.tensor())?
                 };
-                if !is_same {
+                if differs.f_any()?.f_int64_value(&[])? != 0 {
                     return Ok(false);
                 }
             }
@@ -364,9 +373,9 @@ impl Captured {
         self.graphs[self.current].replay()?;
         self.current = 1 - self.current;
 
-        let fed =
-            layout.written.iter().copied().filter(|&slot| slot < values.len() && members.outlive_step());
-        let fed: Vec<_> = fed.map(|input| (input, target.slots[input].lend(members))).collect();
+        let fed = layout.fed.iter().enumerate().filter(|_| members.outlive_step());
+        let fed: Vec<_> =
+            fed.filter_map(|(input, &slot)| Some((input, target.slots[slot?].lend(members)))).collect();
         let outputs = members.wanted_outputs().into_iter().zip(&layout.outputs);
         let outputs: Vec<_> = outputs.map(|(is_wanted, &slot)| is_wanted.then_some(slot)).collect();
         let checked = fed.iter().filter_map(|&(input, _)| layout.suspects[input]);

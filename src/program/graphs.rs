@@ -24,6 +24,8 @@ const STEPS_BEFORE_RECAPTURE: u32 = 1024;
 struct Key {
     count: usize,
     shapes: Vec<Shape>,
+    /// By input: it is one that is fed back, but every row's request has sent a value in its place.
+    sent: Vec<bool>,
 }
 
 enum Entry {
@@ -63,7 +65,9 @@ impl Graphs {
         }
         let row_bytes = values.iter().map(Values::row_bytes).sum();
         let count = padded_rows(members.version, members.count(), row_bytes);
-        let key = Key { count, shapes: values.iter().map(|values| values.shape().into()).collect() };
+        let inputs = members.version.manifest.step.inputs.iter().zip(values);
+        let sent = inputs.map(|(input, values)| input.feed.is_some() && values.is_on_host()).collect();
+        let key = Key { count, sent, shapes: values.iter().map(|values| values.shape().into()).collect() };
         match self.entries.get_mut(&key) {
             Some(Entry::Captured(captured)) => {
                 return Ok(Some(captured.launch(members, values, queued_steps)?));
@@ -78,7 +82,7 @@ impl Graphs {
                 return Ok(None);
             }
         }
-        let entry = self.capture(members.version, values, count)?;
+        let entry = self.capture(members.version, values, &key)?;
         self.entries.insert(key, entry);
         self.launch(members, values, queued_steps)
     }
@@ -104,12 +108,12 @@ impl Graphs {
             .filter_map(|entry| if let Entry::Captured(captured) = entry { Some(&**captured) } else { None })
     }
 
-    fn capture(&mut self, version: &Version, values: &[Values<'_>], rows: usize) -> Result<Entry, Failure> {
-        let (model, device) = (version.name.as_str(), version.site.device);
+    fn capture(&mut self, version: &Version, values: &[Values<'_>], key: &Key) -> Result<Entry, Failure> {
+        let (model, device, rows) = (version.name.as_str(), version.site.device, key.count);
         let held_bytes: usize = self.captured().map(Captured::bytes).sum();
         let room_bytes = (device.ledger().limit_bytes() / BUDGET_DIVISOR).saturating_sub(held_bytes);
         let captured = if self.captured().count() < MOST_GRAPHS {
-            Captured::new(version, values, rows, room_bytes, &self.account)?
+            Captured::new(version, values, &key.sent, rows, room_bytes, &self.account)?
         } else {
             Err(Uncapturable::Batch(format!("it has {MOST_GRAPHS} graphs already")))
         };

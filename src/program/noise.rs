@@ -9,28 +9,8 @@ use tch::{Kind, TchError, Tensor};
 
 use super::spec::{Fill, Signature};
 use crate::api::Number;
-use crate::kernels::{Distribution, fill_noise};
+use crate::kernels::{Distribution, GAMMA, MIX_LAST_SHIFT, MIX_ROUNDS, fill_noise, mix, uniform_bits};
 use crate::torch::{Fault, Rows, scalar};
-
-const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
-const MIX_ROUNDS: [(u32, u64); 2] = [(30, 0xBF58_476D_1CE4_E5B9), (27, 0x94D0_49BB_1331_11EB)];
-const MIX_LAST_SHIFT: u32 = 31;
-
-fn mix(word: u64) -> u64 {
-    let word =
-        MIX_ROUNDS.iter().fold(word, |word, (shift, factor)| (word ^ (word >> shift)).wrapping_mul(*factor));
-    word ^ (word >> MIX_LAST_SHIFT)
-}
-
-fn uniform_bits(dtype: crate::api::DType) -> u32 {
-    use crate::api::DType;
-    match dtype {
-        DType::BF16 => 8,
-        DType::F16 => 11,
-        DType::F32 => 24,
-        _ => 53,
-    }
-}
 
 /// Makes one input's keys. The key of `Fill::Step` is the position itself.
 pub struct Keys {

@@ -5,6 +5,7 @@ import random
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from cuda.programs import Arriving, Bounded, Drift, Peeker, Scribbler
 from cuda.standins import Fake
 from server.calls import Sequence, arguments, assert_close, assert_same, f32, infer, normal, pipeline
@@ -104,6 +105,19 @@ class Tally(nn.Module):
         return x + self.calls
 
 
+class Caching(Drift):
+    """Builds a table again whenever the batch's size changes, which frees the one that a graph would read."""
+
+    def __init__(self):
+        super().__init__()
+        self.ones = torch.ones(0, 4)
+
+    def forward(self, push, place):
+        if self.ones.size(0) != push.size(0):
+            self.ones = torch.ones_like(push)
+        return place.roll(1, 1) * self.ones + push
+
+
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 
 
@@ -120,6 +134,7 @@ def models(tmp_path_factory):
         Swap,
         Decoder,
         Tally,
+        Caching,
         Gru,
         Lookup,
     ):
@@ -353,3 +368,9 @@ def test_a_program_whose_replay_differs_runs_uncaptured(server, client, graphs):
     counts = infer(client, "tally", {"x": f32([[0]])}, steps=9)["y"].ravel()
     assert (np.diff(counts) > 0).all(), counts
     assert bool(causes(server, "tally")) == (graphs == "auto")
+
+
+def test_a_program_that_replaces_a_tensor_of_its_own_leaves_no_stale_pointer(client):
+    for rows in (1, 3, 1):
+        push = normal(rows, rows, 4)
+        assert_same(infer(client, "caching", {"push": push}, steps=6)["moved"], drift(push, 6))

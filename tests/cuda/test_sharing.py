@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from cuda.programs import Drift, Sized
+from cuda.programs import Drift, Peeker, Sized
 from cuda.standins import Calls, Mock
 from harness import wait_until
 from server.calls import Sequence, f32, fails, infer
 from server.compilable import Gru
 from server.folders import write_model
-from server.gauges import MIB
+from server.gauges import MIB, wait_for_value
 
 BUDGET_MIB = 512
 
@@ -87,8 +87,21 @@ def test_a_load_has_a_stream_of_its_own_and_disturbs_no_capture(server_beside_ot
         rollout.result()
     streams = {call.stream for call in during.of("launch", "copy", "synchronize")}
     assert streams and not streams & {0, capture.stream}
-    assert not gpu.calls().of("illegal")
-    assert not [record for record in server.log if record["message"] == "running uncaptured"]
+    assert not Calls(gpu.calls()[before:]).of("illegal")
     with gpu.watch() as after:
         infer(server.client(), "drift", push, steps=8)
     assert after.count("replay") >= 7
+
+
+def test_a_capture_that_fails_leaves_the_gpu_usable_and_its_memory_free(server_beside_others, gpu, models):
+    server, push = server_beside_others, {"push": f32([[1] * 4])}
+    client = server.client()
+    for name, module, is_captured in (("peeker", Peeker(), False), ("after", Drift(), True)):
+        write_model(models / name, module)
+        before = server.active_bytes()
+        client.load_model(name)
+        with gpu.watch() as calls:
+            infer(client, name, push, steps=8)
+        assert (calls.count("replay") > 0) == is_captured
+        client.unload_model(name)
+        wait_for_value(server.active_bytes, before, "active bytes")

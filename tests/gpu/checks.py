@@ -54,8 +54,9 @@ def _parity(host: Host, server: Server) -> str:
 def flat_memory(host: Host, server: Server, steps: int = 10_000) -> str:
     sequence, parked = ("--sequence-id", 1), ("--sequence-id", 2)
     start = {"window": Forecaster.start(1, host.device)[0]}
-    # CUDA's libraries take their workspaces on first use, and a captured graph keeps its buffers.
-    server.infer(start, "--steps", 10)
+    # CUDA's libraries take their workspaces on first use, and a graph its buffers on the second.
+    for _ in range(2):
+        server.infer(start, "--steps", 10)
     idle = server.active_bytes()
     # A lone sequence would stay in those buffers, and add nothing.
     for each in (parked, sequence):

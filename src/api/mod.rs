@@ -5,6 +5,7 @@ pub mod encoding;
 mod error;
 mod model;
 pub mod npy;
+mod range;
 mod request;
 mod tensor;
 pub mod units;

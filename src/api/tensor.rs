@@ -51,7 +51,8 @@ impl Tensor {
         shape: Shape,
         numbers: impl IntoIterator<Item = Number>,
     ) -> Result<Self> {
-        let mut data = Vec::new();
+        let numbers = numbers.into_iter();
+        let mut data = Vec::with_capacity(numbers.size_hint().0 * dtype.size());
         for number in numbers {
             dtype.write(number, &mut data).ok_or_else(|| invalid!("{number} does not fit {dtype}"))?;
         }

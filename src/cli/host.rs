@@ -4,27 +4,64 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use crate::api::units::show_size;
+use crate::memory::HostBudget;
+use crate::torch::{Device, resident_bytes};
+
 const DEFAULT_CONNECTIONS: usize = 4096;
 /// Open files for all but the connections of `--max-connections`: probes, metrics, models and recordings.
 const OTHER_FILES: usize = 256;
+/// What the first steps add to the process: libtorch's code as it is read in, and its threads.
+const WARM_UP_BYTES: usize = 64 << 20;
+/// For what nothing counts: stacks, HTTP/2's buffers, and the heap's own waste.
+const MARGIN_BYTES: usize = 32 << 20;
+/// The host budget that takes one message of the default `--max-message`.
+const ONE_MESSAGE_BYTES: usize = HostBudget::limit_for(257 << 20);
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Host {
     /// A fractional quota is rounded down: one thread more than it pays for gets them all throttled.
     pub cpus: usize,
     pub memory_bytes: usize,
+    /// What the process takes before it holds any model or request.
+    base_bytes: usize,
     open_files: usize,
 }
 
 impl Host {
     pub fn detect() -> Self {
-        Self::read(Path::new("/"), std::thread::available_parallelism().map_or(1, usize::from))
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { base_bytes: resident_bytes() + WARM_UP_BYTES, ..Self::read(Path::new("/"), cores) }
     }
 
-    /// The default of `--memory`. With the queue's, it leaves a quarter for libtorch's code, compiled weights
-    /// and the transport.
+    /// The default of `--memory`: 60% of the limit, or less where that would leave too little for messages.
     pub fn tensor_share(&self) -> usize {
-        self.memory_bytes / 100 * 60
+        (self.memory_bytes / 100 * 60).min(self.usable_bytes() - self.least_host_budget())
+    }
+
+    /// Gives the host budget what the limit leaves beside tensors and the base, which it measures as it goes.
+    pub fn limit(&self, budget: &HostBudget, cpu: Option<Device>) {
+        let tensor_bytes = cpu.map_or(0, |cpu| cpu.memory().limit_bytes);
+        // A `--memory` that leaves too little is the user's to choose, and does not stop all serving.
+        let planned = self.usable_bytes().saturating_sub(tensor_bytes).max(self.least_host_budget());
+        let (least, base_bytes) = (self.least_host_budget() / 4, self.base_bytes);
+        budget.set_limit(move |held_bytes| {
+            mimalloc::collect(true);
+            let reserved_bytes = cpu.map_or(0, |cpu| cpu.memory().reserved_bytes.min(tensor_bytes));
+            let measured = resident_bytes().saturating_sub(reserved_bytes + held_bytes);
+            planned.saturating_sub(measured.saturating_sub(base_bytes)).max(least)
+        });
+        let (limit, base) = (show_size(self.memory_bytes), show_size(base_bytes));
+        tracing::info!(limit, base, budget = show_size(budget.limit_bytes()), "host memory");
+    }
+
+    /// For tensors and the host budget together. A limit that is hardly above the base still leaves some.
+    fn usable_bytes(&self) -> usize {
+        self.memory_bytes.saturating_sub(self.base_bytes + MARGIN_BYTES).max(self.memory_bytes / 4)
+    }
+
+    fn least_host_budget(&self) -> usize {
+        ONE_MESSAGE_BYTES.min(self.usable_bytes() / 5 * 2)
     }
 
     /// The default of `--max-queue`.
@@ -54,8 +91,12 @@ impl Host {
         };
         let installed =
             numbers(root.join("proc/meminfo")).first().map_or(usize::MAX, |kibibytes| kibibytes << 10);
-        let mut host =
-            Self { cpus: cores, memory_bytes: installed, open_files: open_files(root).unwrap_or(usize::MAX) };
+        let mut host = Self {
+            cpus: cores,
+            memory_bytes: installed,
+            base_bytes: 0,
+            open_files: open_files(root).unwrap_or(usize::MAX),
+        };
         for group in cgroups(root) {
             // "No limit" is `max` in version 2 and -1 in version 1, and neither parses.
             let version_1 =
@@ -157,7 +198,22 @@ mod tests {
     }
 
     #[test]
+    fn tensors_get_their_share_unless_the_largest_message_would_not_fit_beside_them() {
+        let host = |mebibytes: usize| Host {
+            memory_bytes: mebibytes << 20,
+            base_bytes: 200 << 20,
+            ..host_with(&[])
+        };
+        assert_eq!(host(2000).tensor_share(), 1200 << 20);
+        assert_eq!(host(1024).tensor_share(), (824 << 20) - MARGIN_BYTES - ONE_MESSAGE_BYTES);
+        assert_eq!(host(200).tensor_share(), 30 << 20);
+    }
+
+    #[test]
     fn without_cgroups_the_hardware_is_the_limit() {
-        assert_eq!(host_with(&[]), Host { cpus: 16, memory_bytes: 8 << 30, open_files: usize::MAX });
+        assert_eq!(
+            host_with(&[]),
+            Host { cpus: 16, memory_bytes: 8 << 30, base_bytes: 0, open_files: usize::MAX }
+        );
     }
 }

@@ -140,6 +140,7 @@ impl Serve {
         let max_connections = host.connections(self.max_connections).map_err(Failure::Input)?;
         let roots = Roots::new(self.models, self.name).may_be_empty(self.watch);
         let (registry, worker_exit) = self.engine.start(roots, &host)?;
+        host.limit(registry.intake.host(), Some(registry.worker.device()).filter(|device| device.is_cpu()));
         let serve = async {
             let recorder = self.recording.start(&registry, self.engine.max_message)?;
             let transit = Transit::new(&registry.intake, self.engine.max_message, self.engine.stall_timeout);
@@ -179,7 +180,12 @@ impl RecordingFlags {
         // A limit on the size of files would otherwise kill the server, rather than fail a write.
         _ = signal(SignalKind::from_raw(libc::SIGXFSZ));
         let queue_bytes = max_message_bytes.max(LEAST_RECORDING_QUEUE_BYTES);
-        let settings = Settings { path, file_bytes: self.record_size, queue_bytes };
+        let settings = Settings {
+            path,
+            file_bytes: self.record_size,
+            queue_bytes,
+            host: registry.intake.host().clone(),
+        };
         Ok(Some(Recorder::start(settings, registry.metrics.recording.clone())?))
     }
 }

@@ -1,6 +1,7 @@
 //! One request, from its arrival on the wire to its last event.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tokio::time::{Sleep, sleep};
@@ -9,12 +10,14 @@ use tracing::Span;
 
 use super::decode::{self, Envelope};
 use super::proto::inference::{ModelInferRequest, ModelInferResponse};
+use super::receive::Received;
 use super::tap::{Tap, Track};
 use super::text::TextCall;
 use super::trace::{self, Trace};
-use super::{classify, encode};
+use super::{classify, encode, wait};
 use crate::api::{Delivery, Error, Event, Result, SequenceId, draw_seed, quoted};
-use crate::registry::Registry;
+use crate::memory::HostReservation;
+use crate::registry::{Incoming, Registry};
 use crate::worker::reply::Answers;
 
 /// Dropping it cancels the request.
@@ -36,42 +39,49 @@ enum Source {
 }
 
 impl Call {
-    pub fn start(
-        registry: &Registry,
-        mut message: ModelInferRequest,
+    /// Returns once the request has been queued, or has the refusal that will be its one event.
+    pub async fn start(
+        registry: &Arc<Registry>,
+        Received { mut message, size, memory, lease: _lease }: Received<ModelInferRequest>,
         delivery: Delivery,
         trace: &Trace,
         tap: &Tap,
-    ) -> Self {
-        let span = trace.span(&message.model_name, &message.id);
-        let draft = tap.copy(&mut message);
+    ) -> Result<Box<Self>> {
+        let (span, tap) = (trace.span(&message.model_name, &message.id), tap.clone());
         if let Some(language) = registry.find_language(&message.model_name, &message.model_version) {
-            let (envelope, call) = TextCall::start(registry, language, message, delivery);
-            return Self {
-                track: draft.record(call.seed),
-                envelope,
-                sequence: None,
-                in_stream_order: false,
-                source: Source::Text(call),
-                queue_timeout: None,
-                span,
-            };
+            let registry = registry.clone();
+            return wait::offload(size, move || {
+                let draft = tap.copy(&mut message);
+                let (envelope, call) = TextCall::start(&registry, language, message, delivery);
+                drop(memory);
+                Box::new(Self {
+                    track: draft.record(call.seed),
+                    envelope,
+                    sequence: None,
+                    in_stream_order: false,
+                    source: Source::Text(call),
+                    queue_timeout: None,
+                    span,
+                })
+            })
+            .await;
         }
         let in_stream_order = !message.parameters.contains_key("steps");
-        let (envelope, mut incoming) = decode::request(message, delivery);
+        let convert = move || (tap.copy(&mut message), decode::request(message, delivery), memory);
+        let (draft, (envelope, mut incoming), memory) = wait::offload(size, convert).await?;
         let timeout = incoming.request.as_ref().ok().and_then(|request| request.timeout);
         // Drawn now, so that the recording has it even if no response ever carries it.
         let options = incoming.request.as_mut().ok().map(|request| &mut request.options);
         let beginning = options.filter(|options| incoming.sequence.is_none() || options.sequence_start);
-        Self {
+        Ok(Box::new(Self {
             track: draft.record(beginning.map(|options| *options.seed.get_or_insert_with(draw_seed))),
             sequence: incoming.sequence.clone(),
-            source: Source::Program(registry.submit(&envelope.model, incoming)),
             queue_timeout: timeout.map(|timeout| Box::pin(sleep(timeout))),
+            source: Source::Program(submit(registry, &envelope.model, incoming, memory).await),
             in_stream_order,
             envelope,
             span,
-        }
+        }))
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -123,4 +133,25 @@ impl Call {
         }
         event
     }
+}
+
+/// Checks a request for a step program and queues it, finding host memory for each stage before it is used.
+async fn submit(
+    registry: &Registry,
+    model: &str,
+    incoming: Incoming,
+    memory: HostReservation,
+) -> Result<Answers> {
+    let mut unchecked = registry.find_program(model, incoming)?;
+    let (sent_bytes, padded_bytes) = unchecked.input_bytes();
+    if padded_bytes > 0
+        && let Err(refusal) = wait::for_memory(&memory, sent_bytes + padded_bytes).await
+    {
+        unchecked.refuse(refusal);
+    }
+    let work_bytes = if memory.bytes() > 0 { sent_bytes + padded_bytes } else { 0 };
+    let (checked, memory) = wait::offload(work_bytes, move || (unchecked.check(), memory)).await?;
+    let checked = checked?;
+    let reserved = wait::for_memory(&memory, checked.host_bytes()).await;
+    checked.submit(registry, reserved.map(|()| memory))
 }

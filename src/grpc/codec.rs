@@ -4,16 +4,18 @@
 //! one request ask for tens of gigabytes.
 
 use std::any::{Any, TypeId};
+use std::marker::PhantomData;
 
 use bytes::{Buf, Bytes};
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 use tonic::Status;
 use tonic::codec::{Codec, DecodeBuf, Decoder};
-use tonic_prost::{ProstDecoder, ProstEncoder};
+use tonic_prost::ProstEncoder;
 
 use super::proto::inference::ModelInferRequest;
 use super::proto::v1::GenerateRequest;
+use crate::api::{Error, Result};
 
 /// Strings, tensors, parameters and other messages, at any depth. Numbers do not count.
 const MAX_PARTS: usize = 65_536;
@@ -22,6 +24,14 @@ const SMALLEST_PART_BYTES: usize = 2;
 const MAX_INTEGERS: usize = 1 << 24;
 /// What a request may hold beside its raw tensors, and an eighth of their size, before they are copied out.
 const SLACK_BYTES: usize = 2048;
+/// The most that a part takes once decoded: a tensor with a map of parameters, shared among its parts.
+const DECODED_PART_BYTES: usize = 512;
+/// Eight bytes in a vector that has doubled to its size, and eight in the tensor that is made of it.
+const DECODED_INTEGER_BYTES: usize = 24;
+/// The same for text and floats, by their bytes.
+const OTHER_COPIES: usize = 3;
+/// The number of the field `raw_input_contents`.
+const RAW_INPUTS: u32 = 7;
 
 /// What the wire does not tell of a message's fields, by their numbers.
 struct Layout {
@@ -62,41 +72,58 @@ impl<T: Message + 'static, U: Message + Default + 'static> Codec for Bounded<T, 
     }
 
     fn decoder(&mut self) -> Self::Decoder {
-        BoundedDecoder(self.0.decoder())
+        BoundedDecoder(PhantomData)
     }
 }
 
-pub struct BoundedDecoder<U>(ProstDecoder<U>);
+pub struct BoundedDecoder<U>(PhantomData<U>);
 
 impl<U: Message + Default + 'static> Decoder for BoundedDecoder<U> {
     type Item = U;
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<U>, Status> {
-        let layout = match TypeId::of::<U>() {
-            id if id == TypeId::of::<ModelInferRequest>() => INFER,
-            id if id == TypeId::of::<GenerateRequest>() => GENERATE,
-            _ => FLAT,
-        };
-        let size = buffer.remaining();
-        if size > MAX_PARTS * SMALLEST_PART_BYTES {
-            // tonic holds a whole message in one chunk.
-            Tally::default().add(buffer.chunk(), &layout)?;
+        let bytes = buffer.copy_to_bytes(buffer.remaining());
+        if bytes.len() > MAX_PARTS * SMALLEST_PART_BYTES {
+            decoding_bytes::<U>(&bytes)?;
         }
-        let mut message = self.0.decode(buffer)?;
-        if let Some(request) = message.as_mut().and_then(|message| (message as &mut dyn Any).downcast_mut()) {
-            unpin_tensors(request, size);
-        }
-        Ok(message)
+        Ok(Some(decode(bytes)?))
     }
 }
 
-/// Raw tensors are views that keep their whole message alive, but only they count against `--max-queue`.
-fn unpin_tensors(request: &mut ModelInferRequest, message_bytes: usize) {
-    let tensor_bytes: usize = request.raw_input_contents.iter().map(Bytes::len).sum();
-    if message_bytes > tensor_bytes + tensor_bytes / 8 + SLACK_BYTES {
+/// The most memory that a message takes, beside its own bytes, on its way to becoming a request.
+/// It refuses one that holds too many things.
+pub fn decoding_bytes<M: 'static>(bytes: &[u8]) -> Result<usize> {
+    let is_infer = TypeId::of::<M>() == TypeId::of::<ModelInferRequest>();
+    let layout = match TypeId::of::<M>() {
+        _ if is_infer => INFER,
+        id if id == TypeId::of::<GenerateRequest>() => GENERATE,
+        _ => FLAT,
+    };
+    let mut tally = Tally::default();
+    let raw_bytes = Some(tally.add(bytes, &layout)?).filter(|_| is_infer).unwrap_or(0);
+    let copied_bytes = if are_worth_copying(raw_bytes, bytes.len()) { raw_bytes } else { 0 };
+    Ok(tally.parts * DECODED_PART_BYTES
+        + tally.integers * DECODED_INTEGER_BYTES
+        + (bytes.len() - raw_bytes) * OTHER_COPIES
+        + copied_bytes)
+}
+
+/// A large message must have passed [`decoding_bytes`].
+pub fn decode<M: Message + Default + 'static>(bytes: Bytes) -> Result<M> {
+    let size = bytes.len();
+    let mut message = M::decode(bytes).map_err(|error| Error::Internal(error.to_string()))?;
+    if let Some(request) = (&mut message as &mut dyn Any).downcast_mut::<ModelInferRequest>()
+        && are_worth_copying(request.raw_input_contents.iter().map(Bytes::len).sum(), size)
+    {
         request.raw_input_contents.iter_mut().for_each(|data| *data = Bytes::copy_from_slice(data));
     }
+    Ok(message)
+}
+
+/// Raw tensors are views that keep their whole message alive, but only they count against `--max-queue`.
+fn are_worth_copying(tensor_bytes: usize, message_bytes: usize) -> bool {
+    message_bytes > tensor_bytes + tensor_bytes / 8 + SLACK_BYTES
 }
 
 #[derive(Default)]
@@ -106,8 +133,9 @@ struct Tally {
 }
 
 impl Tally {
-    /// Stops at a malformed field, which prost then reports.
-    fn add(&mut self, mut bytes: &[u8], layout: &Layout) -> Result<(), Status> {
+    /// Stops at a malformed field, which prost then reports. Returns the bytes in fields numbered `RAW_INPUTS`.
+    fn add(&mut self, mut bytes: &[u8], layout: &Layout) -> Result<usize> {
+        let mut raw_bytes = 0;
         while let Ok((number, wire_type)) = decode_key(&mut bytes) {
             let mut value = bytes;
             if skip_field(wire_type, number, &mut bytes, DecodeContext::default()).is_err() {
@@ -119,6 +147,7 @@ impl Tally {
             {
                 let value = &value[..length as usize];
                 self.parts += 1;
+                raw_bytes += if number == RAW_INPUTS { value.len() } else { 0 };
                 if let Some((_, inner)) = layout.nested.iter().find(|(nested, _)| *nested == number) {
                     self.add(value, inner)?;
                 } else if layout.packed.contains(&number) {
@@ -133,10 +162,10 @@ impl Tally {
                 return Err(too_many(MAX_INTEGERS, "integers outside `raw_input_contents`"));
             }
         }
-        Ok(())
+        Ok(raw_bytes)
     }
 }
 
-fn too_many(most: usize, things: &str) -> Status {
-    Status::resource_exhausted(format!("the message has more than {most} {things}"))
+fn too_many(most: usize, things: &str) -> Error {
+    Error::TooLarge(format!("the message has more than {most} {things}"))
 }

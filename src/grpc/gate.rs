@@ -24,14 +24,16 @@ pub fn admit(
     match call.uri().path() {
         path if path.starts_with(HEALTH) => Ok(call),
         // Their requests are empty, but their service would read a stranger's up to `--max-message`.
-        path if PROTOCOL_HEALTH.contains(&path) => {
-            Ok(call.map(|_| Body::new(axum::body::Body::from(EMPTY_MESSAGE))))
-        }
+        path if is_probe(path) => Ok(call.map(|_| Body::new(axum::body::Body::from(EMPTY_MESSAGE)))),
         _ => match refusal(credentials, caller.peer, &call) {
             Some(refusal) => Err(Status::unauthenticated(refusal)),
             None => Ok(caller.ticket.take_seat().map(|()| call)?),
         },
     }
+}
+
+pub fn is_probe(path: &str) -> bool {
+    PROTOCOL_HEALTH.contains(&path)
 }
 
 fn refusal(credentials: &Credentials, peer: Peer, call: &Request<Body>) -> Option<&'static str> {

@@ -1,19 +1,15 @@
-//! `inference.GRPCInferenceService`. Only the two infer calls ever wait for the worker.
+//! `inference.GRPCInferenceService`. None of these calls waits for the worker.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 
+use futures_util::stream::Empty;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::call::Call;
 use super::health::Health;
 use super::proto::inference::grpc_inference_service_server::GrpcInferenceService;
 use super::proto::inference::*;
-use super::stream::Responses;
-use super::tap::Tap;
-use super::trace::Trace;
 use super::{Options, describe};
-use crate::api::{Delivery, Error, Result, quoted};
+use crate::api::{Error, Result, quoted};
 use crate::registry::{Phase, Registry};
 
 const EXTENSIONS: [&str; 7] = [
@@ -52,17 +48,17 @@ impl Inference {
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Inference {
-    type ModelStreamInferStream = Responses;
+    type ModelStreamInferStream = Empty<Result<ModelStreamInferResponse, Status>>;
 
-    async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let (trace, tap) = (Trace::of(request.metadata()), Tap::single(&self.options.recorder));
-        let mut call = Call::start(&self.registry, request.into_inner(), Delivery::Unary, &trace, &tap);
-        let event = poll_fn(|context| call.poll_event(context)).await;
-        Ok(Response::new(call.respond(event)?))
+    async fn model_infer(&self, _: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
+        unreachable!("`server::Front` answers it, to keep its tensors out of tonic's buffers")
     }
 
-    async fn model_stream_infer(&self, request: Request<Streaming<ModelInferRequest>>) -> Reply<Responses> {
-        Ok(Response::new(Responses::new(self.registry.clone(), &self.options, request)))
+    async fn model_stream_infer(
+        &self,
+        _: Request<Streaming<ModelInferRequest>>,
+    ) -> Reply<Self::ModelStreamInferStream> {
+        unreachable!("`server::Front` answers it, to keep its tensors out of tonic's buffers")
     }
 
     async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {

@@ -18,8 +18,10 @@ mod health;
 mod inference;
 mod listener;
 mod messages;
+mod receive;
 mod responder;
 mod seats;
+mod send;
 mod server;
 mod status;
 mod stream;
@@ -27,6 +29,7 @@ mod tap;
 pub(crate) mod text;
 mod trace;
 mod transit;
+mod wait;
 
 pub use credentials::{CredentialFiles, Credentials};
 pub use dial::{Access, ClientTls};

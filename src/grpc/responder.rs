@@ -15,6 +15,7 @@ use super::proto::inference::*;
 use super::proto::v1::admin_service_server::AdminService;
 use super::proto::v1::generation_service_server::GenerationService;
 use super::proto::v1::{GenerateRequest, StatusRequest, StatusResponse};
+use super::receive::Received;
 use super::tap::Tap;
 use super::text::Generator;
 use super::trace::Trace;
@@ -33,7 +34,9 @@ pub enum Responder {
 impl Responder {
     pub fn send(&self, request: AnyRequest, delivery: Delivery) -> Answer<'_> {
         match (self, request, delivery) {
-            (Self::Local(registry, _), AnyRequest::Infer(request), _) => call(registry, request, delivery),
+            (Self::Local(registry, _), AnyRequest::Infer(request), _) => {
+                stream::once(call(registry, request, delivery)).try_flatten().boxed()
+            }
             (Self::Remote(client), AnyRequest::Infer(request), Delivery::Unary) => {
                 let response = async move { client.inference().model_infer(request).await };
                 stream::once(response).map_ok(|response| AnyResponse::Infer(response.into_inner())).boxed()
@@ -106,9 +109,15 @@ impl Responder {
     }
 }
 
-fn call(registry: &Registry, request: ModelInferRequest, delivery: Delivery) -> Answer<'static> {
+async fn call(
+    registry: &Arc<Registry>,
+    message: ModelInferRequest,
+    delivery: Delivery,
+) -> Result<Answer<'static>, Status> {
     let trace = Trace::of(&MetadataMap::new());
-    let mut open = Some(Call::start(registry, request, delivery, &trace, &Tap::default()));
+    // A replay answers no probes, so it checks requests of any size where they are.
+    let received = Received { message, size: 0, memory: registry.intake.host().empty(), lease: None };
+    let mut open = Some(Call::start(registry, received, delivery, &trace, &Tap::default()).await?);
     let responses = stream::poll_fn(move |context| {
         let Some(call) = &mut open else { return Poll::Ready(None) };
         let event = task::ready!(call.poll_event(context));
@@ -117,7 +126,7 @@ fn call(registry: &Registry, request: ModelInferRequest, delivery: Delivery) -> 
         open.take_if(|_| !goes_on);
         Poll::Ready(Some(response.map(AnyResponse::Infer).map_err(Status::from)))
     });
-    responses.boxed()
+    Ok(responses.boxed())
 }
 
 /// A stream is all that the protocol can cancel, and only its end can carry a status code.

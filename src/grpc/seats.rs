@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Context, Poll};
 
 use futures_util::task::AtomicWaker;
@@ -20,9 +20,12 @@ use tonic::transport::server::Connected;
 use super::connection::{Connection, Peer};
 use super::transit::MAX_WAITING_STREAMS;
 use crate::api::{Error, Result};
+use crate::memory::{HostBudget, HostReservation};
 
 /// Connections beyond the seats: probes, and clients that have yet to hear their refusal.
 const STANDING_ROOM: usize = 64;
+/// HTTP/2's buffers and tables.
+const CONNECTION_BYTES: usize = 32 << 10;
 
 pub struct Seats {
     limit: usize,
@@ -44,6 +47,7 @@ pub struct Ticket {
     seated: AtomicBool,
     closed: AtomicBool,
     task: AtomicWaker,
+    memory: OnceLock<HostReservation>,
     /// A permit for each of its streams that may wait for room for a message.
     pub waiting_streams: Arc<Semaphore>,
 }
@@ -62,6 +66,7 @@ impl Seats {
             seated: AtomicBool::new(false),
             closed: AtomicBool::new(false),
             task: AtomicWaker::new(),
+            memory: OnceLock::new(),
             waiting_streams: Arc::new(Semaphore::new(MAX_WAITING_STREAMS)),
         });
         open.standing.insert(ticket.number, Arc::downgrade(&ticket));
@@ -88,6 +93,14 @@ impl Ticket {
         }
         let refusal = || format!("the server has all the {limit} connections that --max-connections allows");
         self.seated.load(Ordering::Relaxed).then_some(()).ok_or_else(|| Error::Unavailable(refusal()))
+    }
+
+    /// Has the host budget cover the connection from now on.
+    pub fn count_connection(&self, host: &Arc<HostBudget>) -> Result<()> {
+        if self.memory.get().is_none() {
+            _ = self.memory.set(host.reserve_lasting(CONNECTION_BYTES)?);
+        }
+        Ok(())
     }
 
     /// Ends the connection and all its calls, even if its client neither reads nor writes.

@@ -8,18 +8,21 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures_util::stream::{FuturesUnordered, Stream, StreamExt};
+use futures_util::stream::{BoxStream, FuturesUnordered, Stream, StreamExt, try_unfold};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tokio::time::{Sleep, sleep_until};
-use tonic::{Request, Status, Streaming};
+use tonic::Status;
+use tonic::metadata::MetadataMap;
 
 use super::call::Call;
-use super::proto::inference::{ModelInferRequest, ModelStreamInferResponse};
+use super::proto::inference::ModelStreamInferResponse;
+use super::receive::Reader;
 use super::tap::Tap;
 use super::trace::Trace;
 use super::{Options, deadline, encode, status};
 use crate::api::{Delivery, Event, SequenceId};
+use crate::memory::HostReservation;
 use crate::registry::Registry;
 
 /// Past either bound, or a quarter of `--max-queue`, further requests wait in the transport.
@@ -55,12 +58,10 @@ impl Future for Listen {
 }
 
 pub struct Responses {
-    registry: Arc<Registry>,
-    max_message_bytes: usize,
-    trace: Trace,
-    tap: Tap,
-    /// `None` once the client has half-closed.
-    requests: Option<Streaming<ModelInferRequest>>,
+    /// Each is queued or refused before the next is read. `None` once the client has half-closed.
+    calls: Option<BoxStream<'static, Result<Box<Call>, Status>>>,
+    most_open_bytes: usize,
+    _memory: HostReservation,
     /// The header `triton_grpc_error`: the first failure ends the stream with its status.
     fail_fast: bool,
     deadline: Option<Pin<Box<Sleep>>>,
@@ -75,50 +76,48 @@ impl Responses {
     pub fn new(
         registry: Arc<Registry>,
         options: &Options,
-        request: Request<Streaming<ModelInferRequest>>,
+        headers: &MetadataMap,
+        reader: Reader,
+        memory: HostReservation,
     ) -> Self {
-        let header = |name| request.metadata().get(name).and_then(|value| value.to_str().ok());
+        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let most_open_bytes = MAX_OPEN_BYTES.min(registry.intake.limit_bytes() / 4);
+        let source = Box::new((reader, registry, Trace::of(headers), Tap::stream(&options.recorder)));
+        let calls = try_unfold(source, |mut source| async move {
+            let (reader, registry, trace, tap) = &mut *source;
+            let Some(received) = reader.next_decoded().await? else { return Ok(None) };
+            let call = Call::start(registry, received, Delivery::Stream, trace, tap).await?;
+            Ok(Some((call, source)))
+        });
         Self {
             fail_fast: header("triton_grpc_error").is_some_and(|value| value.eq_ignore_ascii_case("true")),
-            deadline: deadline::of(request.metadata().as_ref()).map(|when| Box::pin(sleep_until(when))),
-            trace: Trace::of(request.metadata()),
-            requests: Some(request.into_inner()),
+            deadline: deadline::of(headers.as_ref()).map(|when| Box::pin(sleep_until(when))),
+            calls: Some(calls.boxed()),
+            most_open_bytes,
+            _memory: memory,
             open: FxHashMap::default(),
             open_bytes: 0,
             last_in_lane: HashMap::new(),
             listening: FuturesUnordered::new(),
             received: 0,
-            registry,
-            max_message_bytes: options.max_message_bytes,
-            tap: Tap::stream(&options.recorder),
         }
     }
 
     fn read_requests(&mut self, context: &mut Context<'_>) -> Result<(), Status> {
-        let most_bytes = MAX_OPEN_BYTES.min(self.registry.intake.limit_bytes() / 4);
         while self.open.len() < MAX_OPEN_REQUESTS
-            && self.open_bytes <= most_bytes
-            && let Some(requests) = &mut self.requests
-            && let Poll::Ready(next) = requests.poll_next_unpin(context)
+            && self.open_bytes <= self.most_open_bytes
+            && let Some(calls) = &mut self.calls
+            && let Poll::Ready(next) = calls.poll_next_unpin(context)
         {
-            match next
-                .transpose()
-                .map_err(|failure| status::reword(&failure, self.max_message_bytes).unwrap_or(failure))?
-            {
-                Some(message) => self.accept(Call::start(
-                    &self.registry,
-                    message,
-                    Delivery::Stream,
-                    &self.trace,
-                    &self.tap,
-                )),
-                None => self.requests = None,
+            match next.transpose()? {
+                Some(call) => self.accept(call),
+                None => self.calls = None,
             }
         }
         Ok(())
     }
 
-    fn accept(&mut self, call: Call) {
+    fn accept(&mut self, call: Box<Call>) {
         self.received += 1;
         let number = self.received;
         let sequence = call.sequence.clone().map(|id| Lane::Sequence(call.envelope.model.clone(), id));
@@ -126,7 +125,7 @@ impl Responses {
             call.in_stream_order.then_some(Lane::WithoutSteps).into_iter().chain(sequence).collect();
         let mut open = Open {
             bytes: call.held_bytes(),
-            held: Some(Box::new(call)),
+            held: Some(call),
             waits_for: 0,
             followers: SmallVec::new(),
             lanes,
@@ -170,7 +169,7 @@ impl Responses {
         }
         self.read_requests(context)?;
         let Some((number, mut call, event)) = ready!(self.listening.poll_next_unpin(context)) else {
-            return if self.requests.is_some() { Poll::Pending } else { Poll::Ready(None) };
+            return if self.calls.is_some() { Poll::Pending } else { Poll::Ready(None) };
         };
         let last = !event.as_ref().is_ok_and(|message| !message.last);
         let response = match call.respond(event) {
@@ -191,13 +190,6 @@ impl Stream for Responses {
     type Item = Result<ModelStreamInferResponse, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let next = ready!(self.poll_response(context));
-        if matches!(next, Some(Err(_))) {
-            // The status may wait behind unread messages, and the requests should not run on meanwhile.
-            self.requests = None;
-            self.open.clear();
-            self.listening.clear();
-        }
-        Poll::Ready(next)
+        self.poll_response(context)
     }
 }

@@ -8,13 +8,14 @@ use tonic::Status;
 use super::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
 use super::{AnyRequest, AnyResponse};
 use crate::api::Standing;
+use crate::memory::HostReservation;
 use crate::recording::{Recorder, Topic};
 
 /// The most that the field `seed` takes.
 const SEED_BYTES: usize = 11;
 
 /// Where one call's requests are recorded. The default is nowhere.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Tap {
     recorder: Option<Arc<Recorder>>,
     stream: u64,
@@ -33,21 +34,22 @@ impl Tap {
     pub fn copy<M: Default + Recordable<AnyRequest>>(&self, message: &mut M) -> Draft {
         let Some(recorder) = &self.recorder else { return Draft::default() };
         let number = recorder.number_request();
-        let data = recorder.has_room().then(|| {
-            message.lend(|request| {
+        let data = recorder.reserve(message.encoded_len()).map(|memory| {
+            let data = message.lend(|request| {
                 let record =
                     RecordedRequest { number, stream: self.stream, seed: None, request: Some(request) };
                 let mut data = Vec::with_capacity(record.encoded_len() + SEED_BYTES);
                 record.encode(&mut data).expect("a vector has room");
                 (data, record.request)
-            })
+            });
+            (data, memory)
         });
         Draft(Some((recorder.clone(), number, data)))
     }
 }
 
 /// A message that can stand in a record for a moment, which spares a deep copy.
-pub trait Recordable<Any> {
+pub trait Recordable<Any>: Message {
     fn lend(&mut self, encode: impl FnOnce(Any) -> (Vec<u8>, Option<Any>)) -> Vec<u8>;
 }
 
@@ -72,17 +74,19 @@ recordable!(super::proto::v1::GenerateResponse, AnyResponse::Generate);
 
 /// A request that waits only for its seed. It has no data if the recorder had no room.
 #[derive(Default)]
-pub struct Draft(Option<(Arc<Recorder>, u64, Option<Vec<u8>>)>);
+pub struct Draft(Option<(Arc<Recorder>, u64, Option<Encoded>)>);
+
+type Encoded = (Vec<u8>, HostReservation);
 
 impl Draft {
     pub fn record(self, seed: Option<u64>) -> Track {
         let Some((recorder, number, data)) = self.0 else { return Track(None) };
         let is_in_file = data.is_some();
         match data {
-            Some(mut data) => {
+            Some((mut data, memory)) => {
                 // Protobuf reads two messages end to end as one.
                 RecordedRequest { seed, ..Default::default() }.encode(&mut data).expect("a vector has room");
-                recorder.push(Topic::Requests, data);
+                recorder.push(Topic::Requests, data, Some(memory));
             }
             None => recorder.leave_out(Topic::Requests),
         }
@@ -105,7 +109,8 @@ impl Track {
         let Some(Open { recorder, end, .. }) = &mut self.0 else { return };
         end.position = position;
         // Once one is missing, later ones could not be told from it.
-        end.responses_dropped |= !recorder.has_room();
+        let memory = if end.responses_dropped { None } else { recorder.reserve(message.encoded_len()) };
+        end.responses_dropped = memory.is_none();
         if end.responses_dropped {
             recorder.leave_out(Topic::Responses);
         } else {
@@ -113,7 +118,7 @@ impl Track {
                 let record = RecordedResponse { number: end.number, response: Some(response) };
                 (record.encode_to_vec(), record.response)
             });
-            recorder.push(Topic::Responses, data);
+            recorder.push(Topic::Responses, data, memory);
         }
         if last {
             self.end(|| Status::ok(""));
@@ -131,7 +136,7 @@ impl Track {
         if let Some(Open { recorder, is_in_file: true, end }) = self.0.take() {
             let status = status();
             let end = RecordedEnd { code: status.code().into(), message: status.message().to_owned(), ..end };
-            recorder.push(Topic::Ends, end.encode_to_vec());
+            recorder.push(Topic::Ends, end.encode_to_vec(), None);
         }
     }
 }

@@ -12,8 +12,8 @@ use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 /// A prompt up to this size is prepared in less time than a change of thread would cost.
 const QUICK_BYTES: usize = 512;
-/// Tokenizing takes about this many times a text's size in memory.
-const TOKENIZER_EXPANSION: usize = 100;
+/// Tokenizing takes up to this many times a text's size in memory, when every byte is a word of its own.
+const TOKENIZER_EXPANSION: usize = 400;
 /// One logprob in a response, apart from its token's text.
 const LOGPROB_BYTES: usize = 80;
 

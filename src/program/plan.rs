@@ -9,7 +9,7 @@ use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid,
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 const MAX_ROWS: usize = 1 << 20;
-/// The worker's bookkeeping for each row of a request.
+/// The worker's bookkeeping for each row of a request. That for its state counts in `--memory`.
 const ROW_OVERHEAD_BYTES: usize = 64;
 
 /// An input's value as the request gives it.
@@ -167,8 +167,12 @@ impl Plan {
                 signature.describe(&["rows"])
             ));
         }
-        self.held_bytes = self.rows * ROW_OVERHEAD_BYTES
-            + given.iter().flatten().map(|given| given.tensor.data().len()).sum::<usize>();
+        // The request keeps what it sent beside any padded copy.
+        let sent = request.inputs.iter().map(|(_, tensor)| tensor.data().len());
+        let padded = request.inputs.iter().filter_map(|(name, tensor)| {
+            inputs().find(|input| input.signature.name == *name)?.padded_bytes(tensor)
+        });
+        self.held_bytes = self.rows * ROW_OVERHEAD_BYTES + sent.chain(padded).sum::<usize>();
         self.start_given = Some(given.split_off(step_inputs.len())).filter(|_| runs_start);
         self.given = given;
         Ok(())
@@ -229,7 +233,8 @@ impl Plan {
         let messages =
             self.steps.div_ceil(self.every).div_ceil(self.steps_per_message.max(1)).max(1) as usize;
         let whole_bytes = (message_bytes + MESSAGE_OVERHEAD_BYTES).saturating_mul(messages);
-        self.held_bytes += whole_bytes.min(WINDOW_BYTES + message_bytes);
+        // One message is filled while the one before it is being sent.
+        self.held_bytes += whole_bytes.min(WINDOW_BYTES + 2 * message_bytes);
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::api::units::show_size;
 use crate::api::{Advertise, DType, Error, Number, Result, Shape, Tensor, TensorInfo, invalid};
 use crate::torch::Mode;
 
@@ -148,14 +149,18 @@ impl Input {
         Some(grown.collect::<Shape>()).filter(|grown| grown[..] != *shape)
     }
 
+    /// The size of the copy that [`Self::accept`] makes of a value, if it pads it.
+    pub fn padded_bytes(&self, value: &Tensor) -> Option<usize> {
+        let (outer, row) =
+            value.shape().split_at(value.shape().len().checked_sub(self.signature.dims.len())?);
+        let row_bytes = self.signature.bytes_of(&self.padded_shape(row)?);
+        Some(outer.iter().fold(row_bytes, |bytes, &size| bytes.saturating_mul(size)))
+    }
+
     /// The first element of `data` that lies outside `range`.
     pub fn stray(&self, data: &[u8]) -> Option<Number> {
-        let (low, high) = self.range?;
-        let allowed = |value: &Number| {
-            (low..=high).contains(value)
-                || value.is_nan() && self.padding.as_ref().is_some_and(|padding| padding.is_nan)
-        };
-        self.signature.dtype.read(data).find(|value| !allowed(value))
+        let allows_nan = self.padding.as_ref().is_some_and(|padding| padding.is_nan);
+        self.signature.dtype.first_outside(data, self.range?, allows_nan)
     }
 
     pub fn out_of_range(&self, value: Number) -> Error {
@@ -189,8 +194,17 @@ impl Input {
         };
         let shape: Shape = outer.iter().chain(row).copied().collect();
         if signature.bytes_of(&shape) > limit_bytes {
+            let (needed, limit) = (show_size(signature.bytes_of(&shape)), show_size(limit_bytes));
+            let (row_bytes, step_bytes) = (signature.bytes_of(&shape[1..]), signature.bytes_of(row));
+            let advice = if row_bytes <= limit_bytes {
+                format!("send fewer rows, at most {}", limit_bytes / row_bytes)
+            } else if step_bytes <= limit_bytes {
+                format!("one row needs {}, so send fewer steps", show_size(row_bytes))
+            } else {
+                format!("one row needs {}, so raise --max-message or change `pad_to`", show_size(step_bytes))
+            };
             return Err(Error::TooLarge(format!(
-                "padded to {shape:?} it is larger than --max-message; send fewer rows"
+                "padded to {shape:?} it needs {needed}, and --max-message gives {limit}; {advice}"
             )));
         }
         Ok(value.padded(shape, &padding.element, padding.at_start))

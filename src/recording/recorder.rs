@@ -14,6 +14,7 @@ use parking_lot::{Condvar, Mutex};
 use super::files::Files;
 use super::{Dropped, Topic, now_ns};
 use crate::api::{Error, Result, invalid};
+use crate::memory::{HostBudget, HostReservation};
 use crate::telemetry::RecordingMetrics;
 
 /// The most that a crash loses.
@@ -22,6 +23,8 @@ const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
 const EAGER_BYTES: usize = 128 << 10;
 /// What a message takes beyond its data, in the queue and in the file.
 const OVERHEAD_BYTES: usize = 48;
+/// Records take no more of the host budget, so that a slow disk leaves the rest to requests.
+const HOST_SHARE_DIVISOR: usize = 2;
 /// How long a disk that has stopped answering may hold up the server's exit.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -29,10 +32,11 @@ pub struct Settings {
     pub path: PathBuf,
     pub file_bytes: usize,
     pub queue_bytes: usize,
+    pub host: Arc<HostBudget>,
 }
 
 enum Entry {
-    Message { topic: Topic, time_ns: u64, data: Vec<u8> },
+    Message { topic: Topic, time_ns: u64, data: Vec<u8>, _memory: Option<HostReservation> },
     Gap(Dropped),
 }
 
@@ -48,6 +52,9 @@ pub struct Recorder {
     changed: Condvar,
     queued_bytes: AtomicUsize,
     limit_bytes: usize,
+    /// What is queued, and what the thread has taken but not yet written.
+    unwritten_bytes: AtomicUsize,
+    host: Arc<HostBudget>,
     stopped: AtomicBool,
     /// Times count on from this pair, so that setting the clock does not change a recording's pace.
     began: (Instant, u64),
@@ -76,6 +83,8 @@ impl Recorder {
             changed: Condvar::new(),
             queued_bytes: AtomicUsize::new(0),
             limit_bytes: settings.queue_bytes,
+            unwritten_bytes: AtomicUsize::new(0),
+            host: settings.host.clone(),
             stopped: AtomicBool::new(false),
             began: (Instant::now(), now_ns()),
             requests: AtomicU64::new(0),
@@ -98,18 +107,24 @@ impl Recorder {
         self.streams.fetch_add(1, Relaxed) + 1
     }
 
-    /// Whether to [`Self::push`] a request or a response. If not, [`Self::leave_out`] counts it.
-    pub fn has_room(&self) -> bool {
-        self.queued_bytes.load(Relaxed) < self.limit_bytes && !self.stopped.load(Relaxed)
+    /// Room to [`Self::push`] a request or a response of `bytes`. Without it, [`Self::leave_out`] counts it.
+    pub fn reserve(&self, bytes: usize) -> Option<HostReservation> {
+        let has_room = self.queued_bytes.load(Relaxed) < self.limit_bytes && !self.stopped.load(Relaxed);
+        // The file's writer copies a record into its chunk.
+        let needed = 2 * (bytes + OVERHEAD_BYTES);
+        let fits =
+            2 * self.unwritten_bytes.load(Relaxed) + needed <= self.host.largest_bytes() / HOST_SHARE_DIVISOR;
+        (has_room && fits).then(|| self.host.reserve_lasting(needed).ok())?
     }
 
     /// Never waits for the disk. Ends need no room: there is only one for each request that had some.
-    pub fn push(&self, topic: Topic, data: Vec<u8>) {
+    pub fn push(&self, topic: Topic, data: Vec<u8>, memory: Option<HostReservation>) {
         let mut queue = self.queue.lock();
         if !queue.closed {
             let bytes = data.len() + OVERHEAD_BYTES;
+            self.unwritten_bytes.fetch_add(bytes, Relaxed);
             let time_ns = self.began.1 + self.began.0.elapsed().as_nanos() as u64;
-            queue.entries.push_back(Entry::Message { topic, time_ns, data });
+            queue.entries.push_back(Entry::Message { topic, time_ns, data, _memory: memory });
             if self.queued_bytes.fetch_add(bytes, Relaxed) + bytes >= EAGER_BYTES {
                 self.changed.notify_all();
             }
@@ -169,13 +184,17 @@ impl Recorder {
 
     /// After a failure, `taken` holds the entries that were not written.
     fn write_all(&self, files: &mut Files, taken: &mut VecDeque<Entry>) -> io::Result<()> {
+        // The file's writer keeps a buffer as large as its largest record.
+        let chunk = self.host.empty();
         loop {
             let closing = self.take(taken);
             let (mut dropped, flush) = (0, !taken.is_empty());
             while let Some(entry) = taken.front() {
                 match *entry {
-                    Entry::Message { topic, time_ns, ref data } => {
+                    Entry::Message { topic, time_ns, ref data, .. } => {
                         files.with_room(data.len() + OVERHEAD_BYTES)?.write(topic, time_ns, data)?;
+                        chunk.resize(chunk.bytes().max(data.len()));
+                        self.unwritten_bytes.fetch_sub(data.len() + OVERHEAD_BYTES, Relaxed);
                         self.metrics.bytes.inc_by(data.len() as u64);
                     }
                     Entry::Gap(gap) => {

@@ -21,7 +21,6 @@ use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::{Reload, TextSettings};
 use crate::program::{self, ProgramExecutor, Site};
 use crate::telemetry::Metrics;
-use crate::worker::reply::Answers;
 use crate::worker::{Intake, Port, Worker};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -110,11 +109,6 @@ impl Registry {
             }
             None => Err(Error::NotFound(unknown_name("model", name, entries.keys().map(String::as_str)))),
         }
-    }
-
-    pub fn submit(&self, model: &str, incoming: Incoming) -> Result<Answers> {
-        let model = self.model(model).map_err(|error| error.about_any(incoming.sequence.as_ref()))?;
-        model.submit(incoming, &self.intake, self.phase() == Phase::Draining)
     }
 
     /// Blocks until every model is warm, or one fails.

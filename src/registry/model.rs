@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Language;
+use super::{Language, Phase, Registry};
 use crate::api::{Error, Request, Result, SequenceId, invalid, quoted};
+use crate::memory::HostReservation;
 use crate::program::{self, Job, ProgramExecutor, Submission};
 use crate::telemetry::{ModelMetrics, Statistics};
 use crate::worker::reply::Answers;
-use crate::worker::{Intake, Port};
+use crate::worker::{Intake, Permit, Port};
 
 /// Never changed: a reload makes a new one.
 pub struct Model {
@@ -75,33 +76,119 @@ impl Model {
     pub(super) fn is_language(&self) -> bool {
         self.version("").is_ok_and(|version| version.language().is_some())
     }
+}
 
-    pub(super) fn submit(&self, incoming: Incoming, intake: &Arc<Intake>, draining: bool) -> Result<Answers> {
+impl Registry {
+    /// Finds the step program that a request is for.
+    pub fn find_program(&self, model: &str, incoming: Incoming) -> Result<Unchecked> {
         let Incoming { version, sequence, request } = incoming;
+        let model = self.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
         let pinned = version.parse().ok();
         let continues =
             sequence.is_some() && request.as_ref().is_ok_and(|request| !request.options.sequence_start);
-        let found = match self.version(&version) {
+        let found = match model.version(&version) {
             // A reload may have dropped the version that a live sequence began on, and still holds.
-            Err(Error::NotFound(_)) if continues && pinned.is_some() => self.version(""),
+            Err(Error::NotFound(_)) if continues && pinned.is_some() => model.version(""),
             found => found,
         };
         let Version::Program(version, port) = found? else {
             // The caller found no language model here a moment ago.
-            return Err(Error::Unavailable(format!("model {} was loading", quoted(&self.name))));
+            return Err(Error::Unavailable(format!("model {} was loading", quoted(&model.name))));
         };
-        let queued =
-            Submission::new(version.clone(), pinned, sequence.clone(), request).and_then(|submission| {
-                if draining && submission.begins_sequence() {
-                    return Err(Error::draining());
-                }
-                let permit = intake.admit(submission.held_bytes())?;
-                port.submit(permit, self.metrics.wait(), |replier| Job { submission, replier })
-            });
-        queued.map_err(|error| {
-            version.statistics.failed(Duration::ZERO);
-            self.metrics.failed(&error);
-            error.about_any(sequence.as_ref())
+        let (version, port) = (version.clone(), port.clone());
+        Ok(Unchecked { target: Target { model, version, port, pinned, sequence }, request })
+    }
+}
+
+/// Where a request for a step program is going.
+struct Target {
+    model: Arc<Model>,
+    version: Arc<program::Version>,
+    port: Arc<Port<ProgramExecutor>>,
+    pinned: Option<u64>,
+    sequence: Option<SequenceId>,
+}
+
+impl Target {
+    fn submission(&self, request: Result<Request>) -> Result<Submission> {
+        Submission::new(self.version.clone(), self.pinned, self.sequence.clone(), request)
+    }
+
+    fn send(&self, submission: Submission, permit: Permit) -> Result<Answers> {
+        self.port.submit(permit, self.model.metrics.wait(), |replier| Job { submission, replier })
+    }
+
+    /// A sequence whose client is being refused is not idle, so the worker is the one to give it the refusal.
+    fn refuse(&self, refusal: Error, intake: &Intake) -> Result<Answers> {
+        match self.sequence.as_ref().and_then(|_| intake.admit_refusal().ok()) {
+            Some(permit) => self.send(self.submission(Err(refusal))?, permit),
+            None => Err(refusal),
+        }
+    }
+
+    /// Counts a request that never reached the worker.
+    fn fail(&self, error: Error) -> Error {
+        self.version.statistics.failed(Duration::ZERO);
+        self.model.metrics.failed(&error);
+        error.about_any(self.sequence.as_ref())
+    }
+}
+
+pub struct Unchecked {
+    target: Target,
+    request: Result<Request>,
+}
+
+impl Unchecked {
+    /// The bytes of its inputs, and of the padded copies that [`Self::check`] would make.
+    pub fn input_bytes(&self) -> (usize, usize) {
+        let (version, inputs) =
+            (&self.target.version, self.request.iter().flat_map(|request| &request.inputs));
+        inputs.fold((0, 0), |(sent, padded), (name, tensor)| {
+            let input = version.manifest.inputs().find(|input| input.signature.name == *name);
+            let copy = input.and_then(|input| input.padded_bytes(tensor));
+            // A larger copy is refused before it is made.
+            let copy = copy.filter(|&bytes| bytes <= version.site.max_message_bytes);
+            (sent + tensor.data().len(), padded + copy.unwrap_or(0))
         })
+    }
+
+    pub fn refuse(&mut self, refusal: Error) {
+        self.request = Err(refusal);
+    }
+
+    /// It takes time in proportion to [`Self::input_bytes`].
+    pub fn check(self) -> Result<Checked> {
+        let (sent_bytes, padded_bytes) = self.input_bytes();
+        let Self { target, request } = self;
+        let submission = target.submission(request).map_err(|error| target.fail(error))?;
+        Ok(Checked { target, submission, input_bytes: sent_bytes + padded_bytes })
+    }
+}
+
+pub struct Checked {
+    target: Target,
+    submission: Submission,
+    input_bytes: usize,
+}
+
+impl Checked {
+    /// What it needs of the host budget until it has been answered.
+    pub fn host_bytes(&self) -> usize {
+        Intake::charge_for(self.submission.held_bytes())
+    }
+
+    /// Queues it in the `memory` that was found for it, or refuses it.
+    pub fn submit(self, registry: &Registry, memory: Result<HostReservation>) -> Result<Answers> {
+        let (Self { target, submission, input_bytes }, intake) = (self, &registry.intake);
+        if registry.phase() == Phase::Draining && submission.begins_sequence() {
+            return Err(target.fail(Error::draining()));
+        }
+        let queued =
+            match memory.and_then(|memory| intake.admit_in(memory, submission.held_bytes(), input_bytes)) {
+                Ok(permit) => target.send(submission, permit),
+                Err(refusal) => target.refuse(refusal, intake),
+            };
+        queued.map_err(|error| target.fail(error))
     }
 }

@@ -1,4 +1,4 @@
-//! The bound on host memory held for accepted requests and their answers, or for large messages in transit.
+//! A cap inside the host budget: on accepted requests and their answers, or on large messages in transit.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -9,13 +9,19 @@ use parking_lot::Mutex;
 
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
+use crate::memory::{HostBudget, HostReservation, Reclaim};
 
 /// A request's own bookkeeping, so that tiny requests are bounded too.
 const REQUEST_OVERHEAD_BYTES: usize = 4096;
 
-/// A new request must find this share of the queue free, however small it is. Otherwise a queue that is kept
-/// full would take small requests as fast as room appeared, and never a large one.
-const HEADROOM_DIVISOR: usize = 4;
+/// A request that holds more than this share of the queue is large.
+///
+/// Any other must find the share free, however small it is, or a queue that is kept full would take small
+/// requests as fast as room appeared. Neither kind can shut the other out: a large one gets in if it is the
+/// only one, and the others can always have this share between them.
+const SHARE_DIVISOR: usize = 4;
+/// For refusals on their way to the worker. It is enough for several hundred.
+const REFUSALS_BYTES: usize = 4 << 20;
 
 /// Something that holds room only because its client is slow.
 pub(super) trait Unread: Send + Sync {
@@ -27,7 +33,11 @@ type Expiry = (Instant, u64);
 
 pub struct Intake {
     held_bytes: AtomicUsize,
+    /// The part of `held_bytes` that large permits hold. It changes under its lock, as they do.
+    large_bytes: Mutex<usize>,
     limit_bytes: usize,
+    host: Arc<HostBudget>,
+    refusals: OnceLock<Arc<Intake>>,
     /// The transport never polls a stream whose client has stopped reading, so nothing else would free these.
     unread: Mutex<BTreeMap<Expiry, Weak<dyn Unread>>>,
     expiries: AtomicU64,
@@ -37,30 +47,77 @@ pub struct Intake {
 pub struct Permit {
     intake: Arc<Intake>,
     bytes: AtomicUsize,
+    /// The part of `bytes` that is not for the answer.
+    request_bytes: usize,
+    memory: HostReservation,
     expiry: OnceLock<Expiry>,
 }
 
 impl Intake {
+    /// In a host budget of its own.
     pub fn new(limit_bytes: usize) -> Arc<Self> {
-        let (held_bytes, unread, expiries) = Default::default();
-        Arc::new(Self { held_bytes, limit_bytes, unread, expiries })
+        Self::within(&HostBudget::new(), limit_bytes)
+    }
+
+    pub fn within(host: &Arc<HostBudget>, limit_bytes: usize) -> Arc<Self> {
+        let (held_bytes, large_bytes, refusals, unread, expiries) = Default::default();
+        let intake = Arc::new(Self {
+            held_bytes,
+            large_bytes,
+            limit_bytes,
+            host: host.clone(),
+            refusals,
+            unread,
+            expiries,
+        });
+        host.add_reclaimer(Arc::<Self>::downgrade(&intake));
+        intake
+    }
+
+    pub fn host(&self) -> &Arc<HostBudget> {
+        &self.host
+    }
+
+    /// What a request that holds `bytes` is charged.
+    pub fn charge_for(bytes: usize) -> usize {
+        bytes.saturating_add(REQUEST_OVERHEAD_BYTES)
     }
 
     pub fn admit(self: &Arc<Self>, bytes: usize) -> Result<Permit> {
-        let (permit, bytes) = (self.empty_permit(), bytes.saturating_add(REQUEST_OVERHEAD_BYTES));
-        permit.grow(bytes, self.limit_bytes / HEADROOM_DIVISOR).map_err(Error::Unavailable)?;
+        self.admit_in(self.host.empty(), bytes, 0)
+    }
+
+    /// Admits a request that has brought its `memory`. Of its `bytes`, `input_bytes` are not for its answer.
+    pub fn admit_in(
+        self: &Arc<Self>,
+        memory: HostReservation,
+        bytes: usize,
+        input_bytes: usize,
+    ) -> Result<Permit> {
+        let bytes = Self::charge_for(bytes);
+        memory.grow_to(bytes)?;
+        memory.resize(bytes);
+        let permit = self.empty_permit(memory, input_bytes);
+        permit.grow(bytes, self.share_bytes()).map_err(Error::Unavailable)?;
         Ok(permit)
     }
 
-    /// Needs only `bytes` free.
-    pub fn take(self: &Arc<Self>, bytes: usize) -> Option<Permit> {
-        Some(self.empty_permit()).filter(|permit| permit.grow_to(bytes).is_ok())
+    /// Room for a request that carries nothing but its refusal, however full the queue is.
+    pub fn admit_refusal(&self) -> Result<Permit> {
+        self.refusals.get_or_init(|| Self::new(REFUSALS_BYTES)).admit(0)
     }
 
-    /// For memory that is in use already, whatever the limit says.
+    /// Needs only `bytes` free, or to be alone. It is for memory that the host budget covers already.
+    pub fn take(self: &Arc<Self>, bytes: usize) -> Option<Permit> {
+        let fits = |held: usize| held == 0 || bytes <= self.limit_bytes.saturating_sub(held);
+        let permit = self.empty_permit(self.host.empty(), 0);
+        permit.set_if(bytes, |held, _| fits(held)).ok().map(|()| permit)
+    }
+
+    /// For memory that is in use already, whatever the limits say.
     pub fn count(self: &Arc<Self>, bytes: usize) -> Permit {
-        let permit = self.empty_permit();
-        permit.count_at_least(bytes);
+        let permit = self.empty_permit(self.host.empty(), 0);
+        permit.settle(bytes);
         permit
     }
 
@@ -72,12 +129,24 @@ impl Intake {
         self.limit_bytes
     }
 
-    fn empty_permit(self: &Arc<Self>) -> Permit {
-        Permit { intake: self.clone(), bytes: AtomicUsize::new(0), expiry: OnceLock::new() }
+    fn share_bytes(&self) -> usize {
+        self.limit_bytes / SHARE_DIVISOR
     }
 
-    /// False when no unread answer has expired.
-    fn discard_one(&self) -> bool {
+    fn empty_permit(self: &Arc<Self>, memory: HostReservation, request_bytes: usize) -> Permit {
+        Permit {
+            intake: self.clone(),
+            bytes: AtomicUsize::new(0),
+            request_bytes,
+            memory,
+            expiry: OnceLock::new(),
+        }
+    }
+}
+
+impl Reclaim for Intake {
+    /// Discards one unread answer that has expired.
+    fn reclaim(&self) -> bool {
         let expired = self
             .unread
             .lock()
@@ -103,39 +172,70 @@ impl Permit {
         revocable
     }
 
-    pub(super) fn grow_to(&self, bytes: usize) -> Result<(), String> {
+    /// Covers an answer of `bytes` beside the request.
+    pub(super) fn cover_answer(&self, bytes: usize) -> Result<(), String> {
+        let bytes = bytes.saturating_add(self.request_bytes);
+        self.memory.grow_to(bytes).map_err(|error| error.to_string())?;
         self.grow(bytes, 0)
     }
 
-    /// A request that is alone may have any size, since `--max-message` has bounded it already.
+    /// The only large request may have any size, since `--max-message` and the host budget have bounded it.
     fn grow(&self, bytes: usize, least_free_bytes: usize) -> Result<(), String> {
-        let (own, Intake { held_bytes, limit_bytes, .. }) = (self.bytes(), &*self.intake);
+        let (own, limit_bytes, share) = (self.bytes(), self.intake.limit_bytes, self.intake.share_bytes());
         if bytes <= own {
             return Ok(());
         }
         let needed = (bytes - own).max(least_free_bytes);
-        let add = |held: usize| {
-            held.checked_add(bytes - own)
-                .filter(|_| held == own || needed <= limit_bytes.saturating_sub(held))
+        let fits = |held: usize, other_large_bytes: &dyn Fn() -> usize| {
+            needed <= limit_bytes.saturating_sub(held)
+                || if bytes > share {
+                    other_large_bytes() == 0
+                } else {
+                    held.saturating_sub(other_large_bytes()) + (bytes - own) <= share
+                }
         };
-        while let Err(held) = held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, add) {
-            if !self.intake.discard_one() {
-                return Err(format!(
-                    "the queue is full: it holds {} of its {} (--max-queue), and this request needs {} free",
-                    show_size(held),
-                    show_size(*limit_bytes),
-                    show_size(needed)
-                ));
-            }
-        }
-        self.bytes.store(bytes, Ordering::Relaxed);
-        Ok(())
+        self.set_if(bytes, fits).map_err(|held| {
+            format!(
+                "the queue is full: it holds {} of its {} (--max-queue), and this request needs {} free",
+                show_size(held),
+                show_size(limit_bytes),
+                show_size(needed)
+            )
+        })
     }
 
-    /// For memory that is in use already, whatever the limit says.
-    pub(super) fn count_at_least(&self, bytes: usize) {
-        let before = self.bytes.fetch_max(bytes, Ordering::Relaxed);
-        self.intake.held_bytes.fetch_add(bytes.saturating_sub(before), Ordering::Relaxed);
+    /// Holds `bytes` if `fits` agrees, given what all permits hold and what other large ones do. Unread answers
+    /// that have expired make way. The error is what all hold.
+    fn set_if(&self, bytes: usize, fits: impl Fn(usize, &dyn Fn() -> usize) -> bool) -> Result<(), usize> {
+        let intake = &*self.intake;
+        let large_part = |bytes: usize| if bytes > intake.share_bytes() { bytes } else { 0 };
+        loop {
+            // A small permit takes no lock unless the queue is full.
+            let mut large = (large_part(bytes.max(self.bytes())) > 0).then(|| intake.large_bytes.lock());
+            let own = self.bytes.swap(0, Ordering::Relaxed);
+            let other_large_bytes = || match &large {
+                Some(large) => **large - large_part(own),
+                None => *intake.large_bytes.lock(),
+            };
+            let change =
+                |held: usize| (held - own).checked_add(bytes).filter(|_| fits(held, &other_large_bytes));
+            let outcome = intake.held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, change);
+            let now = if outcome.is_ok() { bytes } else { own };
+            self.bytes.fetch_add(now, Ordering::Relaxed);
+            if let Some(mut large) = large.take() {
+                *large = *large - large_part(own) + large_part(now);
+            }
+            match outcome {
+                Err(_) if intake.reclaim() => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+
+    /// Holds just the `bytes` that are in use, whatever the limits say.
+    pub(super) fn settle(&self, bytes: usize) {
+        _ = self.set_if(bytes, |_, _| true);
+        self.memory.resize(bytes);
     }
 
     /// From `when` on, the answer is discarded if another request needs its room.
@@ -145,7 +245,9 @@ impl Permit {
     }
 
     pub(super) fn release(&self) {
-        self.intake.held_bytes.fetch_sub(self.bytes.swap(0, Ordering::Relaxed), Ordering::Relaxed);
+        if self.bytes() > 0 {
+            self.settle(0);
+        }
     }
 }
 
@@ -187,5 +289,18 @@ mod tests {
             assert!(intake.admit(0).is_err() && intake.held_bytes() <= intake.limit_bytes());
             drop(large);
         }
+    }
+
+    #[test]
+    fn one_large_request_and_small_ones_never_shut_each_other_out() {
+        let intake = Intake::new(1 << 20);
+        let fill = || std::iter::from_fn(|| intake.admit(0).ok()).collect::<Vec<_>>();
+        let small = fill();
+        let large = intake.admit(5 << 20).unwrap();
+        assert!(intake.admit(300 << 10).is_err());
+        drop(small);
+        assert_eq!(fill().len() * REQUEST_OVERHEAD_BYTES, 256 << 10);
+        drop(large);
+        assert_eq!((intake.held_bytes(), *intake.large_bytes.lock(), intake.host.held_bytes()), (0, 0, 0));
     }
 }

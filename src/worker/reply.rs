@@ -12,9 +12,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::Permit;
 use super::handle::Address;
 use super::intake::Unread;
+use super::{Intake, Permit};
 use crate::api::{Error, Message, Result};
 use crate::schedule::RequestKey;
 use crate::telemetry::Waiting;
@@ -145,14 +145,19 @@ impl<P: Parcel> Replier<P> {
         !self.full
     }
 
-    /// Has `--max-queue` cover an answer whose size was not known when it was admitted.
+    /// Has `--max-queue` and the host budget cover an answer whose size was not known when it was admitted.
     pub fn reserve(&self, bytes: usize) -> Result<(), String> {
-        self.shared.permit.grow_to(bytes)
+        self.shared.permit.cover_answer(bytes)
     }
 
     /// Sends the last event. What is still unread at `give_up` stays only until its room is needed.
     pub fn finish(mut self, event: Result<P>, give_up: Instant) {
-        self.shared.permit.count_at_least(weight(&event));
+        // The inputs are gone, and a large request's are worth giving back before its answer has been read.
+        let (permit, bytes) = (&self.shared.permit, weight(&event));
+        if bytes > permit.bytes() || permit.bytes() > 2 * WINDOW_BYTES {
+            let unread_bytes = self.shared.state.lock().unread_bytes;
+            permit.settle(Intake::charge_for(unread_bytes + bytes));
+        }
         self.send(event);
         self.shared.permit.expire(give_up, Arc::<Shared<P>>::downgrade(&self.shared));
     }

@@ -86,10 +86,11 @@ def test_a_first_file_that_was_renamed_says_that_its_recording_went_on(models, s
         recording(models / "drift", tmp_path / "a.mcap", "--record-size", "20kB") as source,
         Wire(source) as wire,
     ):
-        drive(wire, 100)
+        # Enough that the requests alone fill a file, should they all arrive before any response.
+        drive(wire, 300)
     renamed = (tmp_path / "a.mcap").rename(tmp_path / "yesterday.mcap")
     summary = replay(renamed, "--target", server.target, "--speed", "max", "--verify")
-    assert summary["requests"] < 100 and "was continued in another file" in summary["stderr"]
+    assert summary["requests"] < 300 and "was continued in another file" in summary["stderr"]
 
 
 def test_the_name_given_is_used_though_it_is_empty_or_has_a_dated_neighbour(models, tmp_path):

@@ -63,9 +63,9 @@ def test_answer_with_a_free_dimension_counts_against_the_queue_once_its_size_sho
     large = {"inputs": wide(1, 1000), "steps": 1500}
     assert infer(client, "free", **large)["y"].shape == (1, 1500, 1000)
     wait_for_empty_queue(server)
-    other = wire.begin(request("free", wide(1, 1), steps=10_000_000, every=10_000_000))
+    other = wire.begin(request("free", wide(1, 200_000), steps=10_000_000, every=10_000_000))
     wait_for_sequences(server, "free", 1)
-    with fails("ABORTED", "--max-queue"):
+    with fails("UNAVAILABLE", "--max-queue"):
         infer(client, "free", **large)
     other.cancel()
     wait_for_sequences(server, "free", 0)

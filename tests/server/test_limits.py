@@ -201,14 +201,15 @@ def test_unary_answer_counts_against_the_queue_until_it_has_been_sent(cramped):
         with unread_answer(cramped):
             assert queued_bytes(cramped) >= 200 * 32768
             with fails("UNAVAILABLE", "--max-queue"):
-                wire.infer(request("counter", ONE))
+                wire.infer(request("clock", steps=50))
+            wire.infer(request("counter", ONE))
         wait_for_empty_queue(cramped)
-        wire.infer(request("counter", ONE))
+        wire.infer(request("clock", steps=50))
 
 
 def test_reader_that_has_stalled_loses_its_connection_once_its_room_is_needed(impatient):
     with Wire(impatient) as wire, unread_answer(impatient) as peer:
-        wait_until(lambda: not failure(wire, request("counter", ONE)), "a request to run")
+        wait_until(lambda: not failure(wire, request("clock", steps=50)), "a request to run")
         assert peer.first(http2.PING) is None
 
 

@@ -9,7 +9,9 @@ use tokio::task::spawn_blocking;
 use tokio::time::timeout_at;
 
 use crate::api::{Error, Result};
+use crate::grpc::wait;
 use crate::llm::{LanguageModel, Piece, Submission, TextRequest};
+use crate::memory::HostReservation;
 use crate::registry::{Language, Registry};
 use crate::worker::Permit;
 use crate::worker::reply::Answers;
@@ -22,6 +24,8 @@ pub struct Admitted {
     language: Language,
     request: TextRequest,
     permit: Permit,
+    /// Empty until its turn to be tokenized.
+    tokenizing: HostReservation,
     arrived: Instant,
 }
 
@@ -31,7 +35,7 @@ impl Admitted {
         let admitted = request.and_then(|request| Ok((registry.admit_text(&language, &request)?, request)));
         let (permit, request) =
             admitted.inspect_err(|error| language.model.count_failure(error, arrived.elapsed()))?;
-        Ok(Self { language, request, permit, arrived })
+        Ok(Self { language, request, permit, tokenizing: registry.intake.host().empty(), arrived })
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -39,32 +43,41 @@ impl Admitted {
     }
 
     pub async fn start(self) -> Result<Generation> {
-        let Self { language, request, permit, arrived } = self;
+        let Self { language, request, permit, tokenizing, arrived } = self;
         let waiting = language.model.metrics.wait();
-        let started = prepare(language.model.clone(), request, arrived).await.and_then(|submission| {
-            let (seed, prompt_tokens, start_by) =
-                (submission.seed, submission.prompt.len(), submission.start_by);
-            let pieces = language.submit(submission, permit, waiting)?;
-            Ok(Generation {
-                model: language.model.clone(),
-                seed,
-                prompt_tokens,
-                generated_tokens: 0,
-                pieces,
-                start_by,
-            })
-        });
+        let started =
+            prepare(language.model.clone(), request, tokenizing, arrived).await.and_then(|submission| {
+                let (seed, prompt_tokens, start_by) =
+                    (submission.seed, submission.prompt.len(), submission.start_by);
+                let pieces = language.submit(submission, permit, waiting)?;
+                Ok(Generation {
+                    model: language.model.clone(),
+                    seed,
+                    prompt_tokens,
+                    generated_tokens: 0,
+                    pieces,
+                    start_by,
+                })
+            });
         started.inspect_err(|error| language.model.count_failure(error, arrived.elapsed()))
     }
 }
 
-async fn prepare(model: Arc<LanguageModel>, request: TextRequest, arrived: Instant) -> Result<Submission> {
+async fn prepare(
+    model: Arc<LanguageModel>,
+    request: TextRequest,
+    memory: HostReservation,
+    arrived: Instant,
+) -> Result<Submission> {
     if request.is_quick() {
         return model.prepare(request, arrived);
     }
     let turn = TOKENIZERS.acquire().await.expect("it is never closed");
-    // The turn goes with the work, which a cancelled call cannot stop.
-    let prepared = spawn_blocking(move || (model.prepare(request, arrived), turn).0).await;
+    wait::for_memory(&memory, request.tokenizing_bytes())
+        .await
+        .map_err(|error| error.about("tokenizing the prompt"))?;
+    // The turn and the memory go with the work, which a cancelled call cannot stop.
+    let prepared = spawn_blocking(move || (model.prepare(request, arrived), turn, memory).0).await;
     prepared.unwrap_or_else(|_| Err(Error::Internal("the tokenizer failed; see the server's log".into())))
 }
 

@@ -1,0 +1,350 @@
+//! The budget for host memory outside tensors: messages, answers, streams, tokenizing and records.
+//!
+//! It is what the process's limit leaves beside its base and its tensors. An eighth is set aside for small
+//! reservations, so that they go on whatever large ones hold. The rest is the general share. A large
+//! reservation that finds it full waits in line, and nobody may take the room that the first in line needs.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::api::Error;
+use crate::api::units::show_size;
+
+/// Covers a streamed request with small tensors, and all of its unread answer.
+const SMALL_BYTES: usize = 512 << 10;
+const SMALL_SHARE_DIVISOR: usize = 8;
+/// The heap keeps freed pages for a while. Less than this is not worth a purge.
+const LEAST_PURGE_BYTES: usize = 8 << 20;
+/// The base grows when a model loads.
+const MEASURE_INTERVAL: Duration = Duration::from_secs(10);
+/// A waiter that has not asked for this long is no longer being polled, and loses its claim.
+const CLAIM_LIFETIME: Duration = Duration::from_secs(1);
+const UNLIMITED_BYTES: usize = usize::MAX / 4;
+
+/// Holds memory that it gives up when others need it, such as answers that nobody reads.
+pub trait Reclaim: Send + Sync {
+    /// False when it has nothing to give.
+    fn reclaim(&self) -> bool;
+}
+
+/// Purges the heap, and gives the budget's size. It is told how much of the process the budget holds.
+type Measure = Box<dyn Fn(usize) -> usize + Send + Sync>;
+
+pub struct HostBudget {
+    limit_bytes: AtomicUsize,
+    small_bytes: AtomicUsize,
+    general_bytes: AtomicUsize,
+    /// Released since the last purge, and so perhaps still resident.
+    freed_bytes: AtomicUsize,
+    measure: OnceLock<Measure>,
+    measured_at: Mutex<Option<Instant>>,
+    line: Mutex<Line>,
+    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
+}
+
+#[derive(Default)]
+struct Line {
+    /// The bytes that each waiter lacks, and when it last asked.
+    claims: BTreeMap<u64, (usize, Instant)>,
+    joined: u64,
+}
+
+/// The number of the one waiter that may already hold much. It goes first, since the others wait for that too.
+const FRONT: u64 = 0;
+
+impl HostBudget {
+    /// It has no limit until [`Self::set_limit`].
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            limit_bytes: UNLIMITED_BYTES.into(),
+            small_bytes: 0.into(),
+            general_bytes: 0.into(),
+            freed_bytes: 0.into(),
+            measure: OnceLock::new(),
+            measured_at: Mutex::default(),
+            line: Mutex::default(),
+            reclaimers: Mutex::default(),
+        })
+    }
+
+    pub fn set_limit(&self, measure: impl Fn(usize) -> usize + Send + Sync + 'static) {
+        self.limit_bytes.store(measure(0).min(UNLIMITED_BYTES), Relaxed);
+        _ = self.measure.set(Box::new(measure));
+    }
+
+    pub fn add_reclaimer(&self, reclaimer: Weak<dyn Reclaim>) {
+        self.reclaimers.lock().push(reclaimer);
+    }
+
+    pub fn limit_bytes(&self) -> usize {
+        self.limit_bytes.load(Relaxed)
+    }
+
+    /// The most that one reservation can have.
+    pub fn largest_bytes(&self) -> usize {
+        self.limit_bytes() - self.limit_bytes() / SMALL_SHARE_DIVISOR
+    }
+
+    /// The size of a budget in which one reservation can have `bytes`.
+    pub const fn limit_for(bytes: usize) -> usize {
+        bytes.div_ceil(SMALL_SHARE_DIVISOR - 1) * SMALL_SHARE_DIVISOR
+    }
+
+    pub fn held_bytes(&self) -> usize {
+        self.small_bytes.load(Relaxed) + self.general_bytes.load(Relaxed)
+    }
+
+    pub fn empty(self: &Arc<Self>) -> HostReservation {
+        HostReservation { budget: self.clone(), small_bytes: 0.into(), general_bytes: 0.into() }
+    }
+
+    /// For memory that is in use already, whatever the limit says.
+    pub fn count(self: &Arc<Self>, bytes: usize) -> HostReservation {
+        let reservation = self.empty();
+        reservation.resize(bytes);
+        reservation
+    }
+
+    /// For what may be held indefinitely, such as an open stream. It leaves requests half of the small share.
+    pub fn reserve_lasting(self: &Arc<Self>, bytes: usize) -> Result<HostReservation, Error> {
+        let reservation = self.empty();
+        if !reservation.take_small(bytes, self.limit_bytes() / SMALL_SHARE_DIVISOR / 2) {
+            reservation.grow_general(bytes, 0, None)?;
+        }
+        Ok(reservation)
+    }
+
+    /// Makes sure that the pages of what was released do not stay beside `bytes` of new ones.
+    fn purge_for(&self, bytes: usize) {
+        let Some(measure) = self.measure.get() else { return };
+        let freed = self.freed_bytes.load(Relaxed);
+        let is_tight = freed >= LEAST_PURGE_BYTES && self.held_bytes() + freed + bytes > self.limit_bytes();
+        if !is_tight && bytes <= SMALL_BYTES {
+            return;
+        }
+        let mut measured_at = self.measured_at.lock();
+        if is_tight || measured_at.is_none_or(|when| when.elapsed() >= MEASURE_INTERVAL) {
+            self.freed_bytes.store(0, Relaxed);
+            let held = self.held_bytes();
+            let limit = measure(held).min(UNLIMITED_BYTES);
+            // What is reserved may not have been written yet, which makes the base look smaller than it is.
+            if held <= LEAST_PURGE_BYTES || limit < self.limit_bytes() {
+                self.limit_bytes.store(limit, Relaxed);
+            }
+            *measured_at = Some(Instant::now());
+        }
+    }
+
+    fn reclaim(&self) -> bool {
+        let reclaimers: Vec<_> = self.reclaimers.lock().iter().filter_map(Weak::upgrade).collect();
+        reclaimers.iter().any(|reclaimer| reclaimer.reclaim())
+    }
+
+    fn too_large(&self, bytes: usize) -> Error {
+        Error::TooLarge(format!(
+            "it needs {} of host memory, and the memory limit leaves {} beside --memory and the server itself; \
+             send or ask for less at once, lower --memory, or raise the limit",
+            show_size(bytes),
+            show_size(self.largest_bytes())
+        ))
+    }
+
+    fn full(&self, bytes: usize) -> Error {
+        Error::Unavailable(format!(
+            "host memory is full: it needs {}, and others hold or wait for the {} that the memory limit leaves \
+             beside --memory and the server itself",
+            show_size(bytes),
+            show_size(self.largest_bytes())
+        ))
+    }
+}
+
+/// Holds its bytes until dropped. One thread at a time may grow it.
+pub struct HostReservation {
+    budget: Arc<HostBudget>,
+    small_bytes: AtomicUsize,
+    general_bytes: AtomicUsize,
+}
+
+impl HostReservation {
+    pub fn bytes(&self) -> usize {
+        self.small_bytes.load(Relaxed) + self.general_bytes.load(Relaxed)
+    }
+
+    /// The error is `TooLarge` if it can never fit, and otherwise `Unavailable`.
+    pub fn grow_to(&self, bytes: usize) -> Result<(), Error> {
+        self.grow_in_turn(bytes, 0, None)
+    }
+
+    /// The same, from a place in line if it has one. It also wants `spare_bytes` free, as far as they can be.
+    pub fn grow_in_turn(&self, bytes: usize, spare_bytes: usize, turn: Option<&Turn>) -> Result<(), Error> {
+        let more = bytes.saturating_sub(self.bytes());
+        let small_share = self.budget.limit_bytes() / SMALL_SHARE_DIVISOR;
+        if more == 0 || bytes <= SMALL_BYTES && self.take_small(more, small_share) {
+            return Ok(());
+        }
+        self.grow_general(bytes, spare_bytes, turn)
+    }
+
+    /// Sets it to what is in use, whatever the limit says.
+    pub fn resize(&self, bytes: usize) {
+        let (budget, own) = (&*self.budget, self.bytes());
+        if bytes > own {
+            let small_share = budget.limit_bytes() / SMALL_SHARE_DIVISOR;
+            if bytes > SMALL_BYTES || !self.take_small(bytes - own, small_share) {
+                budget.general_bytes.fetch_add(bytes - own, Relaxed);
+                self.general_bytes.fetch_add(bytes - own, Relaxed);
+            }
+            return;
+        }
+        let give = |own: &AtomicUsize, total: &AtomicUsize, most: usize| {
+            let less = |held: usize| (held.min(most) > 0).then(|| held.saturating_sub(most));
+            let Ok(held) = own.try_update(Relaxed, Relaxed, less) else { return 0 };
+            total.fetch_sub(held.min(most), Relaxed);
+            held.min(most)
+        };
+        let freed = give(&self.general_bytes, &budget.general_bytes, own - bytes);
+        if freed > 0 {
+            budget.freed_bytes.fetch_add(freed, Relaxed);
+        }
+        give(&self.small_bytes, &budget.small_bytes, own - bytes - freed);
+    }
+
+    /// A place in line for growing to `bytes`. Small reservations get none, since refusing them loses little.
+    /// Nor does a second one that holds much already: the two could wait for each other.
+    pub fn join_line(&self, bytes: usize) -> Option<Turn> {
+        let mut line = self.budget.line.lock();
+        line.joined += 1;
+        let number = if self.bytes() > SMALL_BYTES { FRONT } else { line.joined };
+        if bytes <= SMALL_BYTES || line.claims.contains_key(&number) {
+            return None;
+        }
+        line.claims.insert(number, (bytes.saturating_sub(self.bytes()), Instant::now()));
+        Some(Turn { budget: self.budget.clone(), number })
+    }
+
+    fn take_small(&self, more: usize, limit_bytes: usize) -> bool {
+        let add = |held: usize| held.checked_add(more).filter(|&held| held <= limit_bytes);
+        let is_taken = self.budget.small_bytes.try_update(Relaxed, Relaxed, add).is_ok();
+        if is_taken {
+            self.small_bytes.fetch_add(more, Relaxed);
+        }
+        is_taken
+    }
+
+    fn grow_general(&self, bytes: usize, spare_bytes: usize, turn: Option<&Turn>) -> Result<(), Error> {
+        let (budget, more) = (&*self.budget, bytes.saturating_sub(self.bytes()));
+        if bytes <= budget.largest_bytes() {
+            budget.purge_for(more);
+        }
+        let largest = budget.largest_bytes();
+        let slack = largest.checked_sub(bytes).ok_or_else(|| budget.too_large(bytes))?;
+        let needed = more + spare_bytes.min(slack / 2);
+        let claimed = {
+            let (mut line, now) = (budget.line.lock(), Instant::now());
+            line.claims.extend(turn.map(|turn| (turn.number, (needed, now))));
+            // One that holds much came before all who wait, and frees it soonest by going on.
+            let own_number = turn.map_or(u64::MAX, |turn| turn.number);
+            let mut ahead = line.claims.range(..if self.bytes() > SMALL_BYTES { FRONT } else { own_number });
+            ahead.find(|(_, (_, asked))| now - *asked < CLAIM_LIFETIME).map_or(0, |(_, (bytes, _))| *bytes)
+        };
+        let add = |held: usize| (held + needed + claimed <= largest).then_some(held + more);
+        let take = || budget.general_bytes.try_update(Relaxed, Relaxed, add).is_ok();
+        if !(take() || budget.reclaim() && take()) {
+            return Err(budget.full(bytes));
+        }
+        self.general_bytes.fetch_add(more, Relaxed);
+        Ok(())
+    }
+}
+
+impl Drop for HostReservation {
+    fn drop(&mut self) {
+        self.resize(0);
+    }
+}
+
+/// A place in line, which is given up when dropped.
+pub struct Turn {
+    budget: Arc<HostBudget>,
+    number: u64,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.budget.line.lock().claims.remove(&self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    /// Its general share is 70 MiB.
+    fn budget() -> Arc<HostBudget> {
+        let budget = HostBudget::new();
+        budget.set_limit(|_| 80 * MIB);
+        budget
+    }
+
+    fn reserve(budget: &Arc<HostBudget>, bytes: usize) -> Result<HostReservation, Error> {
+        let reservation = budget.empty();
+        reservation.grow_to(bytes).map(|()| reservation)
+    }
+
+    #[test]
+    fn small_reservations_go_on_beside_the_largest() {
+        let budget = budget();
+        assert!(matches!(reserve(&budget, 70 * MIB + 1), Err(Error::TooLarge(_))));
+        let large = reserve(&budget, 70 * MIB).unwrap();
+        assert!(matches!(reserve(&budget, MIB), Err(Error::Unavailable(_))));
+        let small: Vec<_> = std::iter::from_fn(|| reserve(&budget, MIB / 4).ok()).collect();
+        assert_eq!((small.len(), budget.held_bytes()), (40, 80 * MIB));
+        drop((large, small));
+        assert_eq!(budget.held_bytes(), 0);
+    }
+
+    #[test]
+    fn the_first_in_line_gets_the_room_that_others_free() {
+        let budget = budget();
+        let mut others: Vec<_> = std::iter::from_fn(|| reserve(&budget, 10 * MIB).ok()).collect();
+        let large = budget.empty();
+        let turn = large.join_line(60 * MIB).unwrap();
+        while large.grow_in_turn(60 * MIB, 0, Some(&turn)).is_err() {
+            others.pop();
+            assert!(reserve(&budget, 10 * MIB).is_err());
+        }
+        assert_eq!(others.len(), 1);
+    }
+
+    #[test]
+    fn only_one_that_holds_much_may_wait_for_more() {
+        let budget = budget();
+        let [first, second] = [(); 2].map(|()| reserve(&budget, 30 * MIB).unwrap());
+        let _earlier = budget.empty().join_line(70 * MIB).unwrap();
+        let turn = first.join_line(60 * MIB).unwrap();
+        assert!(second.join_line(60 * MIB).is_none());
+        drop(second);
+        assert_eq!(first.grow_in_turn(60 * MIB, 0, Some(&turn)), Ok(()));
+    }
+
+    #[test]
+    fn freed_pages_are_purged_before_new_ones_would_pass_the_limit() {
+        let (budget, purges) = (HostBudget::new(), Arc::new(AtomicUsize::new(0)));
+        let counter = purges.clone();
+        budget.set_limit(move |_| (counter.fetch_add(1, Relaxed), 80 * MIB).1);
+        drop(reserve(&budget, 30 * MIB));
+        let before = purges.load(Relaxed);
+        drop(reserve(&budget, 30 * MIB));
+        assert_eq!(purges.load(Relaxed), before);
+        drop(reserve(&budget, 30 * MIB));
+        assert_eq!(purges.load(Relaxed), before + 1);
+    }
+}

@@ -1,0 +1,21 @@
+"""Tells a server that its cgroup has a memory limit. Nothing enforces it, so tests read the peak."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+
+def limited_to(size, folder):
+    """The environment for such a server."""
+    library, file = folder / "memory_limit.so", folder / "memory.max"
+    file.write_text(f"{size}\n")
+    source = Path(__file__).with_suffix(".cpp")
+    compiler = [os.environ.get("CXX", "g++"), "-std=c++20", "-shared", "-fPIC"]
+    subprocess.run([*compiler, source, "-o", library, "-ldl"], check=True)
+    return {"LD_PRELOAD": library, "MEMORY_LIMIT_FILE": file}
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10

@@ -23,10 +23,11 @@ impl fmt::Display for Fault {
         // It must fit a status, which travels in a header.
         const LONGEST: usize = 600;
         let text = self.text.split("\nException raised from").next().unwrap_or_default();
-        // TorchScript puts the cause after its last marked line of source, behind the exception's name.
+        // TorchScript puts the cause after its last marked line of source, behind the exception's name. For a traced
+        // program a stack comes in between, whose lines read `/path/model.py(12): forward`.
         let is_exception = |line: &&str| {
             line.split_once(": ").is_some_and(|(name, _)| {
-                !name.contains(' ')
+                name.chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter))
                     && (name.ends_with("Error") || name.ends_with("Exception") || name.contains('.'))
             })
         };
@@ -59,6 +60,14 @@ mod tests {
         let text = "The following operation failed in the TorchScript interpreter.\nTraceback:\n  File \"a.py\"\n    \
                     raise ValueError(\"no\")\n    ~~~~~ <--- HERE\n    y: int = 1\nbuiltins.ValueError: row is\nnegative\n";
         assert_eq!(Fault::new(text).to_string(), "builtins.ValueError: row is negative");
+    }
+
+    #[test]
+    fn the_stack_of_a_traced_program_is_not_taken_for_its_cause() {
+        let stack = "/lib/torch/nn/modules/module.py(1790): _call_impl\n".repeat(30);
+        let text =
+            format!("  ~~~ <--- HERE\n\nTraceback of TorchScript, original code:\n{stack}RuntimeError: no\n");
+        assert_eq!(Fault::new(text).to_string(), "RuntimeError: no");
     }
 
     #[test]

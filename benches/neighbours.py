@@ -1,6 +1,7 @@
-"""Rollouts beside processes that want the same cores, under several settings of OpenMP's spinning."""
+"""Rollouts beside processes that want the same cores: the default threads against fixed settings."""
 
 import contextlib
+import os
 import statistics
 import sys
 import time
@@ -11,40 +12,50 @@ from rig import BINARY, CORES, gru
 from rig.process import launch
 from rig.server import HOST, Server, free_ports, serve
 
-SPIN_COUNTS = sys.argv[1:] or ["0", "1000", "3000", "10000", "300000"]
+# A server that is given a spin count keeps to it, and to its count of threads.
+SETTINGS: dict[str, dict[str, str]] = {
+    "Default": {},
+    "One thread": {"STEPSERVE_THREADS": "1"},
+    **{f"{count:,} spins": {"GOMP_SPINCOUNT": str(count)} for count in (0, 1_000, 300_000)},
+}
 NEIGHBOURS = sorted({0, 1, CORES})
-ROUNDS = 31
-SECONDS = 0.2
+ROWS = (gru.BATCH, 1)
+ROUNDS = 7
+SECONDS = 0.4
 STEPS = 100
 
 
-def stepserve(spin_count: str) -> contextlib.AbstractContextManager[Server]:
+def stepserve(index: int, variables: dict[str, str]) -> contextlib.AbstractContextManager[Server]:
     port, metrics = free_ports(2)
     command = [BINARY, "serve", gru.folder(), "--listen", f"{HOST}:{port}", "--metrics", f"{HOST}:{metrics}"]
-    return serve(f"spin-{spin_count}", command, port, gru.NAME, {"GOMP_SPINCOUNT": spin_count})
+    return serve(f"threads-{index}", command, port, gru.NAME, variables)
 
 
-def steps_per_second(server: Server) -> float:
-    x = grpcclient.InferInput("x", [gru.BATCH, 64], "FP32")
+def steps_per_second(server: Server, rows: int) -> float:
+    x = grpcclient.InferInput("x", [rows, 64], "FP32")
     x.set_data_from_numpy(np.ones(x.shape(), np.float32))
     began, requests = time.perf_counter(), 0
     while (seconds := time.perf_counter() - began) < SECONDS:
         server.client.infer(gru.NAME, [x], parameters={"steps": STEPS, "every": STEPS})
         requests += 1
-    return requests * STEPS * gru.BATCH / seconds
+    return requests * STEPS * rows / seconds
 
 
 def main() -> None:
-    print("| Busy neighbours |", " | ".join(SPIN_COUNTS), "|")
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "STEPSERVE_THREADS"):
+        os.environ.pop(name, None)
+    print("| Busy neighbours | Rows |", " | ".join(SETTINGS), "|")
+    print("|---" * (2 + len(SETTINGS)) + "|")
     with contextlib.ExitStack() as held:
-        servers = [held.enter_context(stepserve(spin_count)) for spin_count in SPIN_COUNTS]
+        servers = [held.enter_context(stepserve(*setting)) for setting in enumerate(SETTINGS.values())]
         for count in NEIGHBOURS:
             with contextlib.ExitStack() as neighbours:
                 for _ in range(count):
                     neighbours.enter_context(launch("neighbour", [sys.executable, "-c", "while True: pass"]))
-                rounds = [[steps_per_second(server) for server in servers] for _ in range(ROUNDS)]
-            medians = map(statistics.median, zip(*rounds, strict=True))
-            print(f"| {count} |", " | ".join(f"{median:,.0f}" for median in medians), "|", flush=True)
+                for rows in ROWS:
+                    rounds = [[steps_per_second(server, rows) for server in servers] for _ in range(ROUNDS)]
+                    medians = [f"{statistics.median(rates):,.0f}" for rates in zip(*rounds, strict=True)]
+                    print(f"| {count} | {rows} |", " | ".join(medians), "|", flush=True)
 
 
 if __name__ == "__main__":

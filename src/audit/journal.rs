@@ -17,6 +17,8 @@ const PULSE: Duration = Duration::from_millis(20);
 pub struct Job {
     pub mode: Mode,
     pub task: Task,
+    /// Which of the usable devices the model runs on, once a probe has found that out.
+    pub device: Option<usize>,
     /// Shared by one survey's probes.
     pub folder: PathBuf,
 }
@@ -39,6 +41,8 @@ pub enum Note {
     },
     /// The model or the samples are wrong, whatever the mode.
     Refused(String),
+    /// It had a choice of devices, and did nothing but try them. The last such note names the one to use.
+    Placed(usize),
     Loaded(Facts),
     Failed(String),
     Measured {

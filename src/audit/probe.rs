@@ -31,13 +31,17 @@ impl Probe {
         env::var(JOB_VARIABLE).ok().map(open)
     }
 
-    pub fn run(self, subject: &Subject, device: Result<Device>, read: Reader<'_>) {
+    pub fn run(self, subject: &Subject, devices: Result<Vec<Device>>, read: Reader<'_>) {
         thread::spawn(|| {
             _ = io::copy(&mut io::stdin(), &mut io::sink());
             torch::exit(1)
         });
-        let done = device.and_then(|device| {
-            let site = Site { device, max_message_bytes: usize::MAX, cuda_graphs: false };
+        let done = devices.and_then(|devices| {
+            let Some(index) = self.job.device.or((devices.len() == 1).then_some(0)) else {
+                self.place(subject, &devices);
+                return Ok(());
+            };
+            let site = site(devices[index]);
             self.journal.doing("loading", true);
             let began = Instant::now();
             let mut version = subject.open(site)?;
@@ -56,6 +60,17 @@ impl Probe {
             self.journal.note(Note::Refused(error.to_string()));
         }
         self.journal.note(Note::Finished);
+    }
+
+    /// In a process of its own, since it warms the model up and would spoil the figures of a cold start.
+    fn place(&self, subject: &Subject, devices: &[Device]) {
+        // The probes that follow will meet any error again, and say more about it.
+        _ = subject.place(devices, |device| {
+            self.journal
+                .note(Note::Placed(devices.iter().take_while(|other| other.kind() != device.kind()).count()));
+            // The CPU is the last resort, so there is nothing to find out there.
+            if device.is_cpu() { Ok(()) } else { subject.warm_up(site(device)) }
+        });
     }
 
     fn measure(
@@ -161,6 +176,10 @@ impl Probe {
         sweep::run(lab);
         Ok(())
     }
+}
+
+fn site(device: Device) -> Site {
+    Site { device, max_message_bytes: usize::MAX, cuda_graphs: false }
 }
 
 fn facts(version: &Version) -> Facts {

@@ -1,17 +1,18 @@
 //! The one version of one model that is audited.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use crate::api::{Result, invalid, quoted};
+use crate::api::{Error, Result, invalid, quoted};
+use crate::llm::BackendChoice;
 use crate::program::{Site, Version};
-use crate::registry::{Roots, versions};
+use crate::registry::{Roots, VersionFolder, place, versions};
+use crate::torch::Device;
 
 pub struct Subject {
     pub(super) name: String,
     pub(super) number: u64,
     pub(super) other_versions: Vec<u64>,
-    manifest: PathBuf,
-    folder: PathBuf,
+    found: VersionFolder,
 }
 
 impl Subject {
@@ -45,16 +46,23 @@ impl Subject {
             return Err(language_model(name));
         }
         numbers.retain(|&other| other != number);
-        Ok(Self {
-            name: name.clone(),
-            number,
-            other_versions: numbers,
-            manifest: found.manifest,
-            folder: found.folder,
-        })
+        Ok(Self { name: name.clone(), number, other_versions: numbers, found })
     }
 
     pub(super) fn open(&self, site: Site) -> Result<Version> {
-        Version::open(&self.name, self.number, &self.manifest, &self.folder, site)
+        Version::open(&self.name, self.number, &self.found.manifest, &self.found.folder, site)
+    }
+
+    /// Tries the devices in the order that a server would.
+    pub(super) fn place(&self, devices: &[Device], load: impl FnMut(Device) -> Result<()>) -> Result<()> {
+        place(&self.name, &self.found, devices, BackendChoice::Auto, load)
+    }
+
+    pub(super) fn warm_up(&self, site: Site) -> Result<()> {
+        match Version::load(&self.name, self.number, &self.found.manifest, &self.found.folder, site) {
+            // Nothing else holds memory here, so no room will come.
+            Err(Error::Unavailable(message)) => Err(Error::TooLarge(message)),
+            loaded => loaded.map(drop),
+        }
     }
 }

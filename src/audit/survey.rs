@@ -20,7 +20,7 @@ pub fn survey(subject: &Subject, patience: Duration, progress: &dyn Fn(&str)) ->
     let folder =
         folder.map_err(|error| Error::Internal(format!("cannot make a temporary folder: {error}")))?;
     let report = Report { model: subject.name.clone(), version: subject.number, ..Report::default() };
-    let mut survey = Survey { folder: folder.path(), patience, report, runs: Vec::new() };
+    let mut survey = Survey { folder: folder.path(), patience, device: None, report, runs: Vec::new() };
     for mode in Mode::ALL {
         progress(&format!("trying {mode}"));
         survey.measure(mode)?;
@@ -52,15 +52,23 @@ struct Run {
 struct Survey<'a> {
     folder: &'a Path,
     patience: Duration,
+    device: Option<usize>,
     report: Report,
     /// Beside `report.modes`.
     runs: Vec<Run>,
 }
 
 impl Survey<'_> {
-    fn probe(&self, mode: Mode, task: Task) -> Result<Outcome> {
-        let outcome = process::run(&Job { mode, task, folder: self.folder.to_owned() }, self.patience)
+    fn probe(&mut self, mode: Mode, task: Task) -> Result<Outcome> {
+        let job = Job { mode, task, device: self.device, folder: self.folder.to_owned() };
+        let outcome = process::run(&job, self.patience)
             .map_err(|error| Error::Internal(format!("cannot run a process for the check: {error}")))?;
+        if let Some(&Note::Placed(device)) =
+            outcome.notes.iter().rfind(|note| matches!(note, Note::Placed(_)))
+        {
+            self.device = Some(device);
+            return self.probe(mode, task);
+        }
         let refusal = outcome.notes.iter().find_map(|note| match note {
             Note::Refused(message) => Some(Error::Invalid(message.clone())),
             _ => None,
@@ -204,15 +212,12 @@ impl Survey<'_> {
             Some(false) => (1, "since it is not safe in a batch"),
             _ => (enough.unwrap_or(largest).rows, "the smallest batch within 10% of the best rate"),
         };
-        let mut message = format!(
+        let message = format!(
             "`max_batch = {rows}` is suggested, {why}; the manifest has {}. A batch of {} fits in {}, and {sweep_end}",
             facts.max_batch,
             largest.rows,
             show_size(facts.memory_bytes),
         );
-        if facts.format == "aoti" {
-            message += ". A package's weights are not counted";
-        }
         let status = if largest.rows < facts.max_batch { Status::Warning } else { Status::Note };
         self.report.suggested_max_batch = Some(rows);
         self.add("max_batch", status, message);

@@ -1,4 +1,4 @@
-//! The flags that say how models run, and the worker and registry that they make.
+//! The flags that say how models run, and the workers and registry that they make.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -15,8 +15,8 @@ use crate::kernels;
 use crate::llm::{BackendChoice, TextSettings};
 use crate::program::Site;
 use crate::registry::{Registry, Roots};
-use crate::torch::{self, DeviceChoice};
-use crate::worker::{Fatal, Intake, Settings, Worker};
+use crate::torch::{self, Device, DeviceChoice, Devices};
+use crate::worker::{Fatal, Intake, Settings, Workers};
 
 const CROWDED_CPUS: usize = 4;
 
@@ -25,7 +25,7 @@ pub type WorkerExit = oneshot::Receiver<Result<(), Fatal>>;
 #[derive(Args)]
 #[command(next_help_heading = "Running models")]
 pub struct EngineFlags {
-    /// auto, cpu, cuda or cuda:N
+    /// cpu, cuda, cuda:N, or auto: the GPU for each model that has a program for one
     #[arg(long, env = "STEPSERVE_DEVICE", default_value = "auto")]
     device: DeviceChoice,
     /// Compute threads [default: the cgroup's CPU quota]
@@ -77,23 +77,38 @@ fn step_tokens() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=1 << 20)
 }
 
+/// The devices that models may be placed on, the preferred one first.
+pub(super) fn usable(devices: Devices, choice: DeviceChoice) -> Vec<Device> {
+    match devices.gpu {
+        Some(gpu) if choice == DeviceChoice::Auto => vec![gpu, devices.cpu],
+        _ => vec![devices.preferred()],
+    }
+}
+
 impl EngineFlags {
     /// Finds the models, but loads none.
     pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
         let threads = self.threads.map_or(host.cpus, usize::from);
-        let device = torch::prepare(self.device, threads, self.memory, host.tensor_share())
-            .map_err(Failure::Input)?
-            .preferred();
+        let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
+        let devices = usable(devices.map_err(Failure::Input)?, self.device);
+        let device = devices[0];
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
 
         let settings = Settings {
             low_memory: self.low_memory,
             crowded: host.cpus <= CROWDED_CPUS && threads >= host.cpus,
+            adapts_threads: !torch::spinning_is_set_by_user(),
         };
         let (exited, worker_exit) = oneshot::channel();
-        let worker = Worker::spawn(device, settings, move |outcome| _ = exited.send(outcome))
+        let worker = Workers::spawn(&devices, settings, move |outcome| _ = exited.send(outcome))
             .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
+        if !device.is_cpu() {
+            let worker = worker.of(device).clone();
+            torch::survive_poisoned_frees(device, move |fault| {
+                worker.fail(Fatal(format!("the device failed: {fault}")));
+            });
+        }
         let site = Site {
             device,
             max_message_bytes: self.max_message,

@@ -94,7 +94,11 @@ impl Lifecycle {
             let phase = self.registry.phase();
             tokio::select! {
                 loaded = &mut loading, if phase == Phase::Loading => {
-                    loaded.map_err(|error| Failure::Job(error.to_string()))??;
+                    match loaded.map_err(|error| Failure::Job(error.to_string()))? {
+                        // The device is to blame, and not the model.
+                        Err(error) if self.registry.worker.has_failed() => return Err(Failure::Job(error.to_string())),
+                        loaded => loaded?,
+                    }
                     self.registry.set_phase(Phase::Ready);
                     tracing::info!("ready");
                     if let Some((interval, watcher)) = self.watch.zip(watcher.take()) {
@@ -156,15 +160,15 @@ mod tests {
     use crate::program::Site;
     use crate::registry::Roots;
     use crate::torch::Device;
-    use crate::worker::{Fatal, Intake, Settings, Worker};
+    use crate::worker::{Fatal, Intake, Settings, Workers};
 
     #[tokio::test]
     async fn a_worker_that_dies_turns_health_off_and_fails_the_server() {
         let (folder, device) = (tempfile::tempdir().unwrap(), Device::PLAIN_CPU);
         let (max_message_bytes, long) = (1 << 20, Duration::from_secs(600));
         let (stopped, has_stopped) = oneshot::channel();
-        let settings = Settings { low_memory: false, crowded: false };
-        let worker = Worker::spawn(device, settings, move |_| _ = stopped.send(())).unwrap();
+        let settings = Settings { low_memory: false, crowded: false, adapts_threads: false };
+        let worker = Workers::spawn(&[device], settings, move |_| _ = stopped.send(())).unwrap();
         let text = TextSettings {
             backend: BackendChoice::Auto,
             step_tokens: None,

@@ -141,9 +141,12 @@ impl Replay {
         let (registry, worker_exit) = self.engine.start(roots, &Host::detect())?;
         let outcome = self.local(&registry).and_then(play);
         registry.worker.stop("the replay is over");
-        _ = worker_exit.blocking_recv();
+        let exit = worker_exit.blocking_recv();
         registry.clear();
-        outcome
+        match exit {
+            Ok(Err(fatal)) => Err(Failure::Job(format!("the worker has died: {fatal}"))),
+            _ => outcome,
+        }
     }
 
     fn local(&self, registry: &Arc<Registry>) -> Result<Responder, Failure> {

@@ -42,6 +42,7 @@ fn report(status: &StatusResponse) -> String {
             model.requests_waiting.to_string(),
             model.steps.to_string(),
             format!("{:.1}", model.rows as f64 / model.steps.max(1) as f64),
+            model.device.clone(),
         ]
     });
     format!(
@@ -52,7 +53,7 @@ fn report(status: &StatusResponse) -> String {
         size(status.queue_bytes),
         size(status.queue_limit_bytes),
         table(["DEVICE", "THREADS", "ACTIVE", "PEAK", "RESERVED", "LIMIT"], devices),
-        table(["MODEL", "VERSIONS", "SEQUENCES", "WAITING", "STEPS", "MEAN BATCH"], models),
+        table(["MODEL", "VERSIONS", "SEQUENCES", "WAITING", "STEPS", "MEAN BATCH", "DEVICE"], models),
     )
 }
 

@@ -11,6 +11,7 @@ use super::proto::v1::admin_service_server::AdminService;
 use super::proto::v1::{DeviceStatus, ModelStatus, StatusRequest, StatusResponse, TrimRequest, TrimResponse};
 use crate::api::Error;
 use crate::registry::{Phase, Registry};
+use crate::torch::Device;
 use crate::worker::Trimmed;
 
 pub struct Admin {
@@ -32,12 +33,22 @@ impl Client {
     }
 }
 
+fn device_status(device: Device) -> DeviceStatus {
+    let memory = device.memory();
+    DeviceStatus {
+        name: device.to_string(),
+        threads: device.threads() as u32,
+        active_bytes: memory.active_bytes as u64,
+        peak_bytes: memory.peak_bytes as u64,
+        reserved_bytes: memory.reserved_bytes as u64,
+        limit_bytes: memory.limit_bytes as u64,
+    }
+}
+
 #[tonic::async_trait]
 impl AdminService for Admin {
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
         let registry = &self.registry;
-        let device = registry.worker.device();
-        let memory = device.memory();
         let models = registry.models().map(|model| ModelStatus {
             name: model.name.clone(),
             versions: model.versions.keys().copied().collect(),
@@ -45,6 +56,7 @@ impl AdminService for Admin {
             requests_waiting: model.metrics.requests_waiting.get() as u64,
             steps: model.metrics.steps.get(),
             rows: model.metrics.rows.get(),
+            device: model.device.to_string(),
         });
         let state = match registry.phase() {
             Phase::Loading => "loading",
@@ -55,14 +67,7 @@ impl AdminService for Admin {
             version: env!("CARGO_PKG_VERSION").into(),
             state: state.into(),
             uptime_seconds: registry.started.elapsed().as_secs_f64(),
-            devices: vec![DeviceStatus {
-                name: device.to_string(),
-                threads: device.threads() as u32,
-                active_bytes: memory.active_bytes as u64,
-                peak_bytes: memory.peak_bytes as u64,
-                reserved_bytes: memory.reserved_bytes as u64,
-                limit_bytes: memory.limit_bytes as u64,
-            }],
+            devices: registry.worker.devices().into_iter().map(device_status).collect(),
             models: models.collect(),
             queue_bytes: registry.intake.held_bytes() as u64,
             queue_limit_bytes: registry.intake.limit_bytes() as u64,
@@ -73,13 +78,20 @@ impl AdminService for Admin {
         if !self.may_trim {
             return Err(Error::Forbidden("trimming is off; start the server with --admin".into()).into());
         }
-        let (turn, (done, trimmed)) = (self.trimming.clone().lock_owned().await, oneshot::channel());
-        self.registry.worker.trim(move |trimmed| {
-            _ = done.send(trimmed);
-            drop(turn);
-        });
-        let Trimmed { reserved_bytes, resident_bytes, took } =
-            trimmed.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))?;
+        let turn = Arc::new(self.trimming.clone().lock_owned().await);
+        let mut total: Option<Trimmed> = None;
+        // The CPU goes first, since a GPU's trim empties the host's cache too.
+        for worker in self.registry.worker.iter().rev() {
+            let (turn, (done, trimmed)) = (turn.clone(), oneshot::channel());
+            worker.trim(move |trimmed| {
+                _ = done.send(trimmed);
+                drop(turn);
+            });
+            let trimmed =
+                trimmed.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))?;
+            total = Some(total.map_or(trimmed, |earlier| earlier.then(trimmed)));
+        }
+        let Trimmed { reserved_bytes, resident_bytes, took } = total.expect("a server has a worker");
         tracing::info!(?reserved_bytes, ?resident_bytes, ?took, "trimmed");
         Ok(Response::new(TrimResponse {
             reserved_bytes_before: reserved_bytes[0] as u64,

@@ -4,24 +4,29 @@ mod discover;
 mod hub;
 mod language;
 mod model;
+mod placement;
+mod router;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use discover::{Roots, versions};
-use discover::{Source, VersionFolder};
+use discover::Source;
+pub use discover::{Roots, VersionFolder, versions};
 pub use language::Language;
 pub use model::{Incoming, Model, Version};
 use parking_lot::{Mutex, RwLock};
+pub use placement::place;
+pub use router::Router;
 pub use watch::Watcher;
 
 use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::{Reload, TextSettings};
 use crate::program::{self, ProgramExecutor, Site};
 use crate::telemetry::Metrics;
-use crate::worker::{Intake, Port, Worker};
+use crate::torch::Device;
+use crate::worker::{Fatal, Intake, Worker, Workers};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -39,10 +44,11 @@ pub enum Entry {
 }
 
 pub struct Registry {
-    pub worker: Arc<Worker>,
+    pub worker: Workers,
     pub intake: Arc<Intake>,
     pub metrics: Metrics,
     pub started: Instant,
+    /// Its device is the preferred one. Each version is placed for itself.
     site: Site,
     text: TextSettings,
     roots: Roots,
@@ -61,12 +67,14 @@ impl Registry {
         roots: Roots,
         site: Site,
         text: TextSettings,
-        worker: Arc<Worker>,
+        worker: Workers,
         intake: Arc<Intake>,
     ) -> Result<Self> {
         let entries = roots.models()?.into_keys().map(|name| (name, Entry::Loading)).collect();
+        let metrics =
+            worker.devices().into_iter().skip(1).fold(Metrics::new(site.device), Metrics::with_device);
         Ok(Self {
-            metrics: Metrics::new(site.device),
+            metrics,
             started: Instant::now(),
             entries: RwLock::new(entries),
             phase: RwLock::new(Phase::Loading),
@@ -138,7 +146,10 @@ impl Registry {
     /// Lets go of every model, so that packages remove the files that they unpacked.
     pub fn clear(&self) {
         let entries = std::mem::take(&mut *self.entries.write());
-        drop(entries);
+        if self.worker.has_failed() {
+            // Freeing a tensor on a poisoned GPU can abort the process.
+            std::mem::forget(entries);
+        }
     }
 
     fn load_from(&self, name: &str, source: &Source) -> Result<()> {
@@ -163,36 +174,44 @@ impl Registry {
             Err(Error::Unavailable(_)) => awaiting_room.insert(name.to_owned()),
             _ => awaiting_room.remove(name),
         };
-        let versions = versions.inspect_err(|error| {
+        let (versions, device) = versions.inspect_err(|error| {
             if serving.is_none() {
                 self.replace(name, Entry::Unavailable(error.to_string()));
             }
         })?;
-        let model = Model { name: name.to_owned(), versions, metrics: self.metrics.of_model(name) };
+        let model = Model { name: name.to_owned(), versions, device, metrics: self.metrics.of_model(name) };
         self.replace(name, Entry::Ready(Arc::new(model)));
         Ok(())
     }
 
     /// On a thread of its own, whose end takes the compute threads and buffers of the warm-up with it.
+    /// Also gives the newest version's device.
     fn load_versions(
         &self,
         name: &str,
         source: &Source,
         serving: Option<&Model>,
-    ) -> Result<BTreeMap<u64, Version>> {
+    ) -> Result<(BTreeMap<u64, Version>, Device)> {
         let load = || {
-            let found = discover::versions(&source.folder()?)?;
-            let mut port = serving.and_then(|model| model.versions.values().find_map(Version::program_port));
+            let mut found = discover::versions(&source.folder()?)?;
+            found.sort_by_key(|found| found.number);
+            let router = serving.and_then(|model| model.versions.values().find_map(Version::router));
+            let router = router.unwrap_or_else(|| Arc::new(Router::new(self.worker.clone())));
             let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
             let mut reload = Reload::replacing(old.map(|language| &*language.model));
-            let mut sharers = found.len() + self.others_needing_room(name);
-            let versions = found.into_iter().map(|found| {
-                let version =
-                    self.beside_traffic(|| self.load_version(name, &found, &mut port, &mut reload, sharers))?;
-                sharers -= usize::from(version.language().is_some());
-                Ok((found.number, version))
-            });
-            versions.collect()
+            let (mut versions, mut newest_device) = (BTreeMap::new(), self.site.device);
+            let (devices, mut unsettled) = (self.worker.devices(), found.len());
+            for found in &found {
+                let version = place(name, found, &devices, self.text.backend, |device| {
+                    newest_device = device;
+                    let sharers = unsettled + self.others_needing_room(name, device);
+                    let load = || self.load_version(name, found, device, &router, &mut reload, sharers);
+                    self.unless_poisoned(name, device, self.beside_traffic(device, load))
+                })?;
+                unsettled -= usize::from(version.language().is_some());
+                versions.insert(found.number, version);
+            }
+            Ok((versions, newest_device))
         };
         let loaded = std::thread::scope(|scope| {
             let loader = std::thread::Builder::new()
@@ -210,40 +229,44 @@ impl Registry {
         &self,
         name: &str,
         found: &VersionFolder,
-        port: &mut Option<Arc<Port<ProgramExecutor>>>,
+        device: Device,
+        router: &Arc<Router>,
         reload: &mut Reload,
         sharers: usize,
     ) -> Result<Version> {
         let VersionFolder { number, manifest, folder } = found;
         if found.is_language_model() {
+            let worker = self.worker.of(device);
             let trim = || {
                 let (done, trimmed) = std::sync::mpsc::channel();
-                self.worker.trim(move |_| _ = done.send(()));
+                worker.trim(move |_| _ = done.send(()));
                 _ = trimmed.recv();
             };
-            let (model, executor) = reload.load(
-                (name, *number),
-                folder,
-                (self.site.device, self.text),
-                sharers,
-                &self.metrics,
-                trim,
-            )?;
-            return Ok(Version::Language(Language { model, port: Arc::new(self.worker.install(executor)) }));
+            let (model, executor) =
+                reload.load((name, *number), folder, (device, self.text), sharers, &self.metrics, trim)?;
+            return Ok(Version::Language(Language { model, port: Arc::new(worker.install(executor)) }));
         }
-        let version = Arc::new(program::Version::load(name, *number, manifest, folder, self.site)?);
-        let install = || {
-            Arc::new(self.worker.install(ProgramExecutor::new(name.to_owned(), self.metrics.of_model(name))))
-        };
-        Ok(Version::Program(version, port.get_or_insert_with(install).clone()))
+        let site = Site { device, ..self.site };
+        let version = Arc::new(program::Version::load(name, *number, manifest, folder, site)?);
+        router.open(device, || ProgramExecutor::new(name.to_owned(), self.metrics.of_model(name)));
+        Ok(Version::Program(version, router.clone()))
+    }
+
+    /// A load that has poisoned the device, or found it so, ends the server as a step would.
+    fn unless_poisoned(&self, name: &str, device: Device, loaded: Result<Version>) -> Result<Version> {
+        let Err(fault) = device.synchronize() else { return loaded };
+        let message = format!("the device failed in the load of {}: {fault}", quoted(name));
+        std::mem::forget(loaded);
+        self.worker.of(device).fail(Fatal(message.clone()));
+        Err(Error::Internal(message))
     }
 
     /// A lack of room can pass only if requests or sequences took some of it. Otherwise models hold it all.
-    fn beside_traffic(&self, load: impl FnOnce() -> Result<Version>) -> Result<Version> {
-        let steps = || self.models().map(|model| model.metrics.steps.get()).sum::<u64>();
-        let (held_work, steps_before) = (self.worker.holds_work(), steps());
+    fn beside_traffic(&self, device: Device, load: impl FnOnce() -> Result<Version>) -> Result<Version> {
+        let worker = self.worker.of(device);
+        let (held_work, steps_before) = (worker.holds_work(), worker.steps());
         load().map_err(|error| match error {
-            Error::Unavailable(_) if held_work || self.worker.holds_work() || steps() != steps_before => {
+            Error::Unavailable(_) if held_work || worker.holds_work() || worker.steps() != steps_before => {
                 error.about("there may be room once live sequences have ended")
             }
             Error::Unavailable(message) => Error::TooLarge(message),
@@ -251,9 +274,9 @@ impl Registry {
         })
     }
 
-    /// A language model takes all its memory as it loads. Every other model still has some to take.
-    fn others_needing_room(&self, name: &str) -> usize {
-        let settled = |entry: &Entry| matches!(entry, Entry::Ready(model) if model.is_language());
+    /// A language model takes all its memory as it loads. Every other model on the device still has some to take.
+    fn others_needing_room(&self, name: &str, device: Device) -> usize {
+        let settled = |entry: &Entry| matches!(entry, Entry::Ready(model) if model.is_language() || model.device.kind() != device.kind());
         self.entries.read().iter().filter(|&(other, entry)| other != name && !settled(entry)).count()
     }
 

@@ -4,25 +4,27 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Language, Phase, Registry};
+use super::{Language, Phase, Registry, Router};
 use crate::api::{Error, Request, Result, SequenceId, invalid, quoted};
 use crate::memory::HostReservation;
-use crate::program::{self, Job, ProgramExecutor, Submission};
+use crate::program::{self, Submission};
 use crate::telemetry::{ModelMetrics, Statistics};
+use crate::torch::Device;
 use crate::worker::reply::Answers;
-use crate::worker::{Intake, Permit, Port};
+use crate::worker::{Intake, Permit};
 
 /// Never changed: a reload makes a new one.
 pub struct Model {
     pub name: String,
     /// Never empty.
     pub versions: BTreeMap<u64, Version>,
+    /// Where its newest version runs.
+    pub device: Device,
     pub metrics: Arc<ModelMetrics>,
 }
 
 pub enum Version {
-    /// A step model's versions and reloads share one port, so that live sequences carry on.
-    Program(Arc<program::Version>, Arc<Port<ProgramExecutor>>),
+    Program(Arc<program::Version>, Arc<Router>),
     Language(Language),
 }
 
@@ -45,8 +47,8 @@ impl Version {
         if let Self::Language(language) = self { Some(language) } else { None }
     }
 
-    pub(super) fn program_port(&self) -> Option<Arc<Port<ProgramExecutor>>> {
-        if let Self::Program(_, port) = self { Some(port.clone()) } else { None }
+    pub(super) fn router(&self) -> Option<Arc<Router>> {
+        if let Self::Program(_, router) = self { Some(router.clone()) } else { None }
     }
 }
 
@@ -91,12 +93,12 @@ impl Registry {
             Err(Error::NotFound(_)) if continues && pinned.is_some() => model.version(""),
             found => found,
         };
-        let Version::Program(version, port) = found? else {
+        let Version::Program(version, router) = found? else {
             // The caller found no language model here a moment ago.
             return Err(Error::Unavailable(format!("model {} was loading", quoted(&model.name))));
         };
-        let (version, port) = (version.clone(), port.clone());
-        Ok(Unchecked { target: Target { model, version, port, pinned, sequence }, request })
+        let (version, router) = (version.clone(), router.clone());
+        Ok(Unchecked { target: Target { model, version, router, pinned, sequence }, request })
     }
 }
 
@@ -104,7 +106,7 @@ impl Registry {
 struct Target {
     model: Arc<Model>,
     version: Arc<program::Version>,
-    port: Arc<Port<ProgramExecutor>>,
+    router: Arc<Router>,
     pinned: Option<u64>,
     sequence: Option<SequenceId>,
 }
@@ -115,7 +117,8 @@ impl Target {
     }
 
     fn send(&self, submission: Submission, permit: Permit) -> Result<Answers> {
-        self.port.submit(permit, self.model.metrics.wait(), |replier| Job { submission, replier })
+        let (sequence, device) = (self.sequence.as_ref(), self.version.site.device);
+        self.router.submit(submission, sequence, device, permit, self.model.metrics.wait())
     }
 
     /// A sequence whose client is being refused is not idle, so the worker is the one to give it the refusal.

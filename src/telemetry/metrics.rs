@@ -111,8 +111,9 @@ pub(super) fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: 
 pub struct Metrics {
     pub recording: RecordingMetrics,
     registry: Registry,
-    device: Device,
+    devices: Vec<Device>,
     memory: [Family<Labels, Gauge>; 4],
+    model_memory: Family<Labels, Gauge>,
     sequences_active: Family<Labels, Gauge>,
     requests_waiting: Family<Labels, Gauge>,
     steps: Family<Labels, Counter>,
@@ -137,7 +138,7 @@ impl Metrics {
         let mut registry = Registry::with_prefix("stepserve");
         let to = &mut registry;
         Self {
-            device,
+            devices: vec![device],
             memory: [
                 add(to, "memory_active_bytes", "Bytes in live tensors", Family::default()),
                 add(to, "memory_peak_bytes", "The most bytes that live tensors have held", Family::default()),
@@ -149,6 +150,12 @@ impl Metrics {
                 ),
                 add(to, "memory_limit_bytes", "The budget for tensors", Family::default()),
             ],
+            model_memory: add(
+                to,
+                "model_memory_bytes",
+                "Bytes that a model holds, by purpose",
+                Family::default(),
+            ),
             sequences_active: add(to, "sequences_active", "Rows that hold state", Family::default()),
             requests_waiting: add(
                 to,
@@ -197,6 +204,12 @@ impl Metrics {
         }
     }
 
+    /// Reports the memory of a further device.
+    pub fn with_device(mut self, device: Device) -> Self {
+        self.devices.push(device);
+        self
+    }
+
     /// The same for every version and reload of a model.
     pub fn of_model(&self, name: &str) -> Arc<ModelMetrics> {
         let labels = vec![("model", name.to_owned())];
@@ -231,13 +244,21 @@ impl Metrics {
 
     /// Every metric as OpenMetrics text, with memory read from the allocator just now.
     pub fn render(&self) -> String {
-        let memory = self.device.memory();
-        let figures = [memory.active_bytes, memory.peak_bytes, memory.reserved_bytes, memory.limit_bytes];
-        for (gauge, bytes) in self.memory.iter().zip(figures) {
-            gauge.get_or_create(&vec![("device", self.device.to_string())]).set(bytes as i64);
-        }
+        self.devices.iter().for_each(|&device| self.read_memory(device));
         let mut page = String::new();
         text::encode(&mut page, &self.registry).expect("writing to a string cannot fail");
         page
+    }
+
+    fn read_memory(&self, device: Device) {
+        let (memory, label) = (device.memory(), ("device", device.to_string()));
+        let figures = [memory.active_bytes, memory.peak_bytes, memory.reserved_bytes, memory.limit_bytes];
+        for (gauge, bytes) in self.memory.iter().zip(figures) {
+            gauge.get_or_create(&vec![label.clone()]).set(bytes as i64);
+        }
+        for (model, purpose, bytes) in device.ledger().balances() {
+            let labels = vec![("model", model), label.clone(), ("purpose", purpose.name().to_owned())];
+            self.model_memory.get_or_create(&labels).set(bytes as i64);
+        }
     }
 }

@@ -5,15 +5,42 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <charconv>
+#include <chrono>
 #include <cstring>
 #include <string_view>
 
 namespace {
 
-// How many times an OpenMP thread looks for its partners before it sleeps. With libgomp's 300,000, one that
-// shares a core with them spends its whole time slice waiting. docs/kernels.md has the measurements.
-constexpr const char* SPIN_COUNT = "1000";
+// How long an OpenMP thread looks for work before it sleeps. It covers the gaps within and between small steps,
+// since waking a thread can cost as much as one. libgomp's own count lasts for whole time slices, which threads
+// that share a core take from each other. worker/thread_policy.rs deals with what is left of that.
+constexpr std::chrono::nanoseconds SPIN_TIME = std::chrono::microseconds(400);
+constexpr long FEWEST_SPINS = 2'000, MOST_SPINS = 100'000;
+
+// libgomp takes a count of pauses, and one pause lasts ten times as long on some processors as on others.
+long spins_in(std::chrono::nanoseconds time) {
+  constexpr long SAMPLE = 200;
+  auto shortest = time;
+  for (int round = 0; round < 5; ++round) {
+    const auto began = std::chrono::steady_clock::now();
+    for (long spin = 0; spin < SAMPLE; ++spin) {
+#ifdef __x86_64__
+      __builtin_ia32_pause();
+#endif
+    }
+    shortest = std::min(shortest, std::chrono::steady_clock::now() - began);
+  }
+  return std::clamp(time.count() * SAMPLE / (shortest.count() + 1), FEWEST_SPINS, MOST_SPINS);
+}
+
+const char* spin_count() {
+  static char digits[24];
+  [[maybe_unused]] static const auto written = std::to_chars(digits, std::end(digits), spins_in(SPIN_TIME));
+  return digits;
+}
 
 std::atomic<const char*> cuda_allocator_settings;
 
@@ -29,7 +56,7 @@ const char* value_of(std::string_view name) {
   // Otherwise a package given the wrong shape or type reads out of bounds.
   if (name == "AOTI_RUNTIME_CHECK_INPUTS") return "1";
   if (name == "PYTORCH_CUDA_ALLOC_CONF" && cuda_allocator_settings) return cuda_allocator_settings;
-  if (name == "GOMP_SPINCOUNT" && !inherited(name) && !inherited("OMP_WAIT_POLICY")) return SPIN_COUNT;
+  if (name == "GOMP_SPINCOUNT" && !inherited(name) && !inherited("OMP_WAIT_POLICY")) return spin_count();
   return inherited(name);
 }
 

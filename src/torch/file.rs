@@ -18,8 +18,24 @@ pub enum Format {
     TorchScript,
 }
 
+/// What Inductor records about the machine that a package was compiled on.
+type Metadata = HashMap<String, String>;
+
 /// The error says what the file is instead, and how to get one that loads.
 pub fn identify(path: &Path, device: Device) -> Result<Format, String> {
+    let Some(metadata) = read_metadata(path)? else { return Ok(Format::TorchScript) };
+    check_target(&metadata, device.kind(), &fs::read_to_string("/proc/cpuinfo").unwrap_or_default())?;
+    device.capability().map_or(Ok(()), |capability| check_capability(&metadata, capability))?;
+    Ok(Format::AotInductor)
+}
+
+/// The kind of device that a package records, such as `cuda`. `None` for any other file.
+pub fn compiled_for(path: &Path) -> Option<String> {
+    read_metadata(path).ok()??.remove("AOTI_DEVICE_KEY")
+}
+
+/// `None` for TorchScript.
+fn read_metadata(path: &Path) -> Result<Option<Metadata>, String> {
     let unreadable = |error| format!("cannot be read: {error}");
     let mut head = Vec::new();
     let file = File::open(path).map_err(unreadable)?;
@@ -44,12 +60,11 @@ pub fn identify(path: &Path, device: Device) -> Result<Format, String> {
         |part: &str, suffix: &str| names.iter().find(|name| name.contains(part) && name.ends_with(suffix));
 
     if let Some(name) = find("data/aotinductor/", "metadata.json") {
-        let metadata = serde_json::from_reader(archive.by_name(name).map_err(damaged)?)
-            .map_err(|error| format!("has damaged metadata ({error}); export it again"))?;
-        let flags = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-        check_target(&metadata, device.kind(), &flags).map(|()| Format::AotInductor)
+        serde_json::from_reader(archive.by_name(name).map_err(damaged)?)
+            .map(Some)
+            .map_err(|error| format!("has damaged metadata ({error}); export it again"))
     } else if find("", "/constants.pkl").is_some() {
-        Ok(Format::TorchScript)
+        Ok(None)
     } else if find("models/", ".json").or(find("serialized_exported_program", "")).is_some() {
         Err(format!(
             "is a torch.export program that was never compiled; pass it to \
@@ -62,7 +77,20 @@ pub fn identify(path: &Path, device: Device) -> Result<Format, String> {
     }
 }
 
-fn check_target(metadata: &HashMap<String, String>, device_kind: &str, cpu_info: &str) -> Result<(), String> {
+/// Inductor writes 8.6 as `86`. A package without that record is left for the driver to judge.
+fn check_capability(metadata: &Metadata, (major, minor): (u8, u8)) -> Result<(), String> {
+    let recorded = metadata.get("AOTI_COMPUTE_CAPABILITY").and_then(|digits| digits.parse::<u32>().ok());
+    match recorded.map(|number| (number / 10, number % 10)) {
+        Some(there) if there != (major.into(), minor.into()) => Err(format!(
+            "was compiled for compute capability {}.{} (sm_{0}{1}), but this GPU has {major}.{minor} \
+             (sm_{major}{minor}); export it on a GPU like this one",
+            there.0, there.1
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn check_target(metadata: &Metadata, device_kind: &str, cpu_info: &str) -> Result<(), String> {
     let differs = |key: &str, here: &str| metadata.get(key).filter(|&value| value != here);
     if let Some(device) = differs("AOTI_DEVICE_KEY", device_kind) {
         return Err(format!(
@@ -107,5 +135,17 @@ mod tests {
         assert!(check("AOTI_CPU_ISA", "AVX512 AMX_TILE").unwrap_err().contains("AMX_TILE"));
         assert!(check("AOTI_DEVICE_KEY", "cuda").unwrap_err().contains("--device cuda"));
         assert!(check("AOTI_MACHINE", "s390x").unwrap_err().contains("s390x"));
+    }
+
+    #[test]
+    fn package_must_have_the_gpus_compute_capability_if_it_records_one() {
+        let check = |recorded: &str| {
+            check_capability(&HashMap::from([("AOTI_COMPUTE_CAPABILITY".into(), recorded.into())]), (9, 0))
+        };
+        assert_eq!(
+            [check("90"), check(""), check_capability(&HashMap::new(), (9, 0))],
+            [Ok(()), Ok(()), Ok(())]
+        );
+        assert!(check("120").unwrap_err().contains("capability 12.0 (sm_120), but this GPU has 9.0 (sm_90)"));
     }
 }

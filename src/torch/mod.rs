@@ -12,6 +12,7 @@ mod graph;
 mod heap;
 pub mod memcheck;
 mod meter;
+mod poison;
 mod program;
 mod rows;
 mod shim;
@@ -19,15 +20,21 @@ mod state;
 mod training;
 
 pub use allocator::Charge;
-pub use clock::thread_time;
+pub use clock::{CoreTime, spinning_is_set_by_user, team_core_time, thread_time};
 pub use device::{Device, DeviceChoice, Devices, Memory, exit, prepare};
 pub use fault::Fault;
-pub use file::Format;
+pub use file::{Format, compiled_for};
 pub use graph::Graph;
 pub use heap::resident_bytes;
 pub use meter::Meter;
+<<<<<<< HEAD
 pub use program::{Effects, Mode, Output, Program, load_operators};
 pub use rows::{HostRows, Rows, Source, scalar, supports};
+=======
+pub use poison::survive_poisoned_frees;
+pub use program::{Mode, Output, Program, load_operators};
+pub use rows::{HostRows, Rows, Source, supports};
+>>>>>>> 61626b5 (Run a worker for each device, and adapt threads to shared cores)
 pub use shim::torch_version;
 pub use state::{Group, Row, StateStore};
 pub use training::Training;

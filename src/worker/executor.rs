@@ -27,7 +27,7 @@ impl Context {
 }
 
 /// The device can no longer be trusted. The worker fails every request and stops.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Fatal(pub String);
 

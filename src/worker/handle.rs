@@ -2,13 +2,14 @@
 
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Sender, TrySendError};
 use parking_lot::Mutex;
 
+use super::callers::Callers;
 use super::executor::{AnyJob, Erased};
 use super::loads::{Loading, Loads};
 use super::reply::{self, Answers, Parcel, Replier};
@@ -31,12 +32,15 @@ pub(super) enum Mail {
     Wake,
 }
 
+pub(super) type OnTrimmed = Box<dyn FnOnce(Trimmed) + Send>;
+type OnExit = Box<dyn FnOnce(Result<(), Fatal>) + Send>;
+
 /// What must never be refused. There are at most a few for each accepted request or model.
 pub(super) enum Order {
     Install(ExecutorId, Box<dyn Executor<Job = AnyJob>>),
     Retire(ExecutorId),
     Notice(ExecutorId, RequestKey),
-    Trim(Box<dyn FnOnce(Trimmed) + Send>),
+    Trim(OnTrimmed),
     Stop(String),
 }
 
@@ -45,8 +49,27 @@ pub(super) enum Order {
 pub(super) struct Pulse {
     pub step_began: Mutex<Option<Instant>>,
     pub holds_work: AtomicBool,
+    pub steps: AtomicU64,
     pub stopped: AtomicBool,
     pub loads: Loads,
+    pub failure: OnceLock<Fatal>,
+    callers: Mutex<Callers>,
+    on_exit: Mutex<Option<OnExit>>,
+}
+
+impl Pulse {
+    fn fail(&self, fatal: Fatal) {
+        let first = self.failure.get_or_init(|| fatal);
+        self.stopped.store(true, Ordering::Relaxed);
+        self.callers.lock().fail_all();
+        self.exit(Err(first.clone()));
+    }
+
+    fn exit(&self, outcome: Result<(), Fatal>) {
+        if let Some(on_exit) = self.on_exit.lock().take() {
+            on_exit(outcome);
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -54,6 +77,8 @@ pub struct Settings {
     pub low_memory: bool,
     /// There are so few cores that compute threads and the front end take them from each other.
     pub crowded: bool,
+    /// A model may use fewer threads while other processes share the cores.
+    pub adapts_threads: bool,
 }
 
 /// Memory before and after a trim, in that order, and how long it held the worker.
@@ -62,6 +87,17 @@ pub struct Trimmed {
     pub reserved_bytes: [usize; 2],
     pub resident_bytes: [usize; 2],
     pub took: Duration,
+}
+
+impl Trimmed {
+    /// Together with another device's trim that came after it. The two share the process's resident memory.
+    pub fn then(self, later: Self) -> Self {
+        Self {
+            reserved_bytes: [0, 1].map(|index| self.reserved_bytes[index] + later.reserved_bytes[index]),
+            resident_bytes: [self.resident_bytes[0], later.resident_bytes[1]],
+            took: self.took.max(later.took),
+        }
+    }
 }
 
 pub struct Worker {
@@ -76,19 +112,31 @@ impl Worker {
     /// For threads that run programs: TorchScript recurses, and was written for a main thread's stack.
     pub const STACK_BYTES: usize = 8 << 20;
 
-    /// Starts the device's thread. `on_exit` is its last act, when every request has had its answer.
-    pub fn spawn(
+    /// Starts the device's thread. `on_exit` is called once, when every request has had its answer.
+    pub(super) fn spawn(
+        name: String,
         device: Device,
         settings: Settings,
         on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static,
     ) -> std::io::Result<Arc<Self>> {
         let (inbox, mail) = crossbeam_channel::bounded(INBOX_JOBS);
         let (orders, ordered) = crossbeam_channel::unbounded();
-        let pulse = Arc::new(Pulse::default());
-        let thread = Thread::new(device, settings, mail, ordered, pulse.clone());
-        std::thread::Builder::new().name("worker".into()).stack_size(Self::STACK_BYTES).spawn(move || {
+        let pulse = Arc::new(Pulse { on_exit: Mutex::new(Some(Box::new(on_exit))), ..Pulse::default() });
+        let (mut thread, its_pulse) =
+            (Thread::new(device, settings, mail, ordered, pulse.clone()), pulse.clone());
+        std::thread::Builder::new().name(name).stack_size(Self::STACK_BYTES).spawn(move || {
             let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
-            on_exit(outcome.unwrap_or_else(|_| Err(Fatal("the worker panicked".into()))));
+            match outcome.unwrap_or_else(|_| Err(Fatal("the worker panicked".into()))) {
+                Ok(()) => {
+                    drop(thread);
+                    its_pulse.exit(Ok(()));
+                }
+                Err(fatal) => {
+                    // Freeing a tensor on a poisoned GPU can abort the process, which is about to end anyway.
+                    std::mem::forget(thread);
+                    its_pulse.fail(fatal);
+                }
+            }
         })?;
         Ok(Arc::new(Self { inbox, orders, pulse, installed: AtomicU64::new(0), device }))
     }
@@ -108,7 +156,17 @@ impl Worker {
         self.order(Order::Stop(reason.to_owned()));
     }
 
-    /// Gives cached memory back before the next step. A worker that stops first drops `done` uncalled.
+    /// For another thread that has found the device poisoned. Every caller fails at once, whatever the worker is doing.
+    pub fn fail(&self, fatal: Fatal) {
+        self.pulse.fail(fatal);
+    }
+
+    /// After that, nothing on the device may be freed.
+    pub fn has_failed(&self) -> bool {
+        self.pulse.failure.get().is_some()
+    }
+
+    /// Gives cached memory back before the next step. A worker that stops first never calls `done`.
     pub fn trim(&self, done: impl FnOnce(Trimmed) + Send + 'static) {
         self.order(Order::Trim(Box::new(done)));
     }
@@ -125,6 +183,11 @@ impl Worker {
     /// Whether any request or sequence is live.
     pub fn holds_work(&self) -> bool {
         self.pulse.holds_work.load(Ordering::Relaxed)
+    }
+
+    /// How many steps it has begun.
+    pub fn steps(&self) -> u64 {
+        self.pulse.steps.load(Ordering::Relaxed)
     }
 
     /// How long the current step has taken so far.
@@ -169,14 +232,16 @@ impl<E: Executor> Port<E> {
     ) -> Result<Answers<P>> {
         let Address { worker, id } = &self.address;
         let (replier, answers) = reply::channel(self.address.clone(), permit, waiting);
+        let shutting_down = || Error::Unavailable("the server is shutting down".into());
+        if !worker.pulse.callers.lock().add(answers.caller()) {
+            return Err(shutting_down());
+        }
         match worker.inbox.try_send(Mail::Job(*id, Box::new(job(replier)))) {
             Ok(()) => Ok(answers),
             Err(TrySendError::Full(_)) => Err(Error::Unavailable(format!(
                 "the queue is full: {INBOX_JOBS} requests arrived during one step"
             ))),
-            Err(TrySendError::Disconnected(_)) => {
-                Err(Error::Unavailable("the server is shutting down".into()))
-            }
+            Err(TrySendError::Disconnected(_)) => Err(shutting_down()),
         }
     }
 }

@@ -5,8 +5,8 @@
 //! the client has caught up.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
@@ -64,6 +64,28 @@ impl<P: Parcel> Unread for Shared<P> {
         }
         self.permit.release();
     }
+}
+
+/// A request, for failing it without its `Replier`.
+pub(super) trait Caller: Send + Sync {
+    fn fail(&self);
+}
+
+impl<P: Parcel> Caller for Shared<P> {
+    fn fail(&self) {
+        let mut state = self.state.lock();
+        if !std::mem::replace(&mut state.ended, true) {
+            let failure = Err(worker_stopped());
+            state.unread_bytes += weight(&failure);
+            state.events.push_back(failure);
+            state.waiting = None;
+            state.reader.take().into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+fn worker_stopped() -> Error {
+    Error::Internal("the worker has stopped; see the server's log".into())
 }
 
 struct State<P> {
@@ -183,7 +205,7 @@ impl<P: Parcel> Replier<P> {
 impl<P: Parcel> Drop for Replier<P> {
     fn drop(&mut self) {
         if !self.ended {
-            self.send(Err(Error::Internal("the worker has stopped; see the server's log".into())));
+            self.send(Err(worker_stopped()));
         }
     }
 }
@@ -204,6 +226,10 @@ impl<P: Parcel> Answers<P> {
             self.0.address.notify(state.key);
         }
         Poll::Ready(event)
+    }
+
+    pub(super) fn caller(&self) -> Weak<dyn Caller> {
+        Arc::<Shared<P>>::downgrade(&self.0)
     }
 
     /// Takes the request back if it has not begun. This lets a timeout fire while the worker is busy.

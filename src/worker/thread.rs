@@ -1,6 +1,5 @@
 //! The loop of the device's thread: take in what has arrived, choose a model, run one of its steps.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -8,11 +7,12 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::executor::AnyJob;
-use super::handle::{ExecutorId, Mail, Order, Pulse, Settings, Trimmed};
-use super::heft::Heft;
+use super::handle::{ExecutorId, Mail, OnTrimmed, Order, Pulse, Settings, Trimmed};
+use super::roster::{Roster, Verdict};
+use super::thread_policy::ThreadPolicy;
 use super::{Context, Executor, Fatal, Launch};
 use crate::schedule::{Account, Room, Turns};
-use crate::torch::{Device, resident_bytes, thread_time};
+use crate::torch::{Device, resident_bytes, team_core_time, thread_time};
 
 /// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
 const TRIM_AFTER: Duration = Duration::from_millis(50);
@@ -26,7 +26,10 @@ struct Tenant {
     executor: Box<dyn Executor<Job = AnyJob>>,
     account: Account,
     can_step: bool,
-    heft: Heft,
+    in_flight: bool,
+    /// It held a request or a sequence when it was last polled.
+    holds_work: bool,
+    thread_policy: ThreadPolicy,
     /// Its port is gone, so it goes too once it is empty.
     retired: bool,
 }
@@ -37,11 +40,14 @@ pub(super) struct Thread {
     inbox: Receiver<Mail>,
     orders: Receiver<Order>,
     pulse: Arc<Pulse>,
-    tenants: BTreeMap<ExecutorId, Tenant>,
+    tenants: Roster<Tenant>,
+    tenants_with_work: usize,
     turns: Turns,
     context: Context,
     /// When to empty the allocator's cache, if no step comes first.
     trim_at: Option<Instant>,
+    /// They wait here while a step is in flight.
+    trims: Vec<OnTrimmed>,
     stop_reason: Option<String>,
 }
 
@@ -54,38 +60,40 @@ impl Thread {
         pulse: Arc<Pulse>,
     ) -> Self {
         let (now, loads) = (Instant::now(), pulse.loads.clone());
-        let context = Context {
-            room: Room::default(),
-            now,
-            traffic_at: now,
-            wants_memory: false,
-            mark: loads.mark(),
-            loads,
-        };
-        let (tenants, turns) = Default::default();
+        let (room, mark) = (Room::default(), loads.mark());
         Self {
             device,
             settings,
             inbox,
             orders,
             pulse,
-            tenants,
-            turns,
-            context,
+            tenants: Roster::new(),
+            tenants_with_work: 0,
+            turns: Turns::default(),
+            context: Context { room, now, traffic_at: now, wants_memory: false, mark, loads },
             trim_at: None,
+            trims: Vec::new(),
             stop_reason: None,
         }
     }
 
-    /// After an error or a panic, dropping `self` fails the requests that it still holds.
-    pub fn run(mut self) -> Result<(), Fatal> {
+    pub fn run(&mut self) -> Result<(), Fatal> {
         self.device.attach_worker().map_err(|fault| Fatal(fault.to_string()))?;
         let mut woken_by = None;
         loop {
+            if let Some(fatal) = self.pulse.failure.get() {
+                return Err(fatal.clone());
+            }
             self.receive(woken_by.take());
+            while let Some(done) = self.trims.pop() {
+                done(self.trim());
+            }
+            self.measure_room();
             let wake = self.poll();
             if let Some(reason) = &self.stop_reason {
-                self.tenants.values_mut().for_each(|tenant| tenant.executor.abort(reason, &mut self.context));
+                self.tenants
+                    .activate_all()
+                    .for_each(|tenant| tenant.executor.abort(reason, &mut self.context));
                 return Ok(());
             }
             if !self.step()? {
@@ -103,7 +111,7 @@ impl Thread {
         for _ in 0..queued + usize::from(first.is_some()) {
             match first.take().or_else(|| self.inbox.try_recv().ok()) {
                 Some(Mail::Job(id, job)) => {
-                    let tenant = self.tenants.get_mut(&id).expect("an executor outlives the jobs sent to it");
+                    let tenant = self.tenants.activate(id).expect("an executor outlives the jobs sent to it");
                     tenant.executor.submit(job, &mut self.context);
                     self.context.traffic_at = self.context.now;
                 }
@@ -121,47 +129,54 @@ impl Thread {
                         executor,
                         account: Account::default(),
                         can_step: false,
-                        heft: Heft::default(),
+                        in_flight: false,
+                        holds_work: false,
+                        thread_policy: ThreadPolicy::new(self.device.threads()),
                         retired: false,
                     };
                     self.tenants.insert(id, tenant);
                 }
-                Order::Retire(id) => self.tenants.get_mut(&id).expect("a port retires once").retired = true,
+                Order::Retire(id) => self.tenants.activate(id).expect("a port retires once").retired = true,
                 Order::Notice(id, key) => {
-                    if let Some(tenant) = self.tenants.get_mut(&id) {
+                    if let Some(tenant) = self.tenants.activate(id) {
                         tenant.executor.notice(key, &mut self.context);
                     }
                 }
-                Order::Trim(done) => done(self.trim()),
+                Order::Trim(done) => self.trims.push(done),
                 Order::Stop(reason) => self.stop_reason = Some(reason),
             }
         }
     }
 
-    /// Lets each executor attend to its deadlines, and returns the soonest time that one needs again.
+    /// Polls the executors that have a request, news or a due deadline, and returns when one next needs that.
     fn poll(&mut self) -> Option<Instant> {
-        self.measure_room();
         let context = &mut self.context;
-        let (mut wake, mut holds_work) = (None, false);
-        let held_bytes = context.room.held_bytes();
-        self.tenants.retain(|_, tenant| {
+        let (mut wake, changes) = (None, context.room.changes());
+        self.tenants.review(context.now, |tenant| {
             if tenant.retired {
                 tenant.executor.drop_idle(context);
             }
             let outlook = tenant.executor.poll(context);
             tenant.can_step = outlook.next_step.is_some_and(|due| due <= context.now);
-            wake = [wake, outlook.next_step, outlook.next_deadline].into_iter().flatten().min();
-            holds_work |= !outlook.empty;
-            // Jobs for a retired executor may still be in the inbox.
-            !(tenant.retired && outlook.empty && self.inbox.is_empty())
+            self.tenants_with_work -= usize::from(tenant.holds_work);
+            tenant.holds_work = !outlook.empty;
+            self.tenants_with_work += usize::from(tenant.holds_work);
+            let due = outlook.next_step.into_iter().chain(outlook.next_deadline).min();
+            match (outlook.has_requests || tenant.in_flight, tenant.retired) {
+                (false, false) => return Verdict::IdleUntil(due),
+                // Jobs for a retired executor may still be in the inbox.
+                (false, true) if outlook.empty && self.inbox.is_empty() => return Verdict::Remove,
+                _ => wake = wake.into_iter().chain(due).min(),
+            }
+            Verdict::Active
         });
-        self.pulse.holds_work.store(holds_work, Ordering::Relaxed);
-        if context.room.held_bytes() < held_bytes {
-            // One model may have freed the room that another, polled before it, is waiting for.
+        self.pulse.holds_work.store(self.tenants_with_work > 0, Ordering::Relaxed);
+        if context.room.changes() != changes {
+            // One model may have given up the room, or the turn, that another, polled before it, is waiting for.
             wake = Some(context.now);
             self.expect_idle();
         }
-        wake
+        wake.into_iter().chain(self.tenants.next_deadline()).min()
     }
 
     /// Between steps, whatever is active and not state is weights, or belongs to a load and may come back.
@@ -174,42 +189,64 @@ impl Thread {
 
     /// False when no model has anything to run.
     fn step(&mut self) -> Result<bool, Fatal> {
-        let ready = self.tenants.values_mut().filter(|tenant| tenant.can_step);
-        let Some(tenant) = self.turns.pick(ready.map(|tenant| (tenant.account, tenant))) else {
+        let ready = self.tenants.active().filter(|(_, tenant)| tenant.can_step);
+        let Some(id) = self.turns.pick(ready.map(|(id, tenant)| (tenant.account, id))) else {
             return Ok(false);
         };
         let began = self.context.now;
-        let cores_are_wanted = self.settings.crowded && began - self.context.traffic_at < BUSY_AFTER_TRAFFIC;
-        let cpu_before = cores_are_wanted.then(thread_time);
-        let threads = if cores_are_wanted && tenant.heft.is_light() { 1 } else { self.device.threads() };
+        let beside_traffic = self.settings.crowded && began - self.context.traffic_at < BUSY_AFTER_TRAFFIC;
+        let cpu_before = beside_traffic.then(thread_time);
+        let threads = stepping(&mut self.tenants, id).thread_policy.threads(beside_traffic);
         self.device.use_threads(threads);
+
+        self.pulse.steps.fetch_add(1, Ordering::Relaxed);
         *self.pulse.step_began.lock() = Some(began);
-        let outcome = match tenant.executor.launch(&mut self.context) {
-            Ok(Launch::InFlight) => tenant.executor.complete(&mut self.context),
-            launched => launched.map(drop),
-        };
+        self.launch_and_complete(id)?;
         *self.pulse.step_began.lock() = None;
+
         self.context.now = Instant::now();
-        if let Some(before) = cpu_before {
-            tenant.heft.stepped(threads, thread_time() - before);
+        let (tenant, took) = (stepping(&mut self.tenants, id), self.context.now - began);
+        // On a GPU, a step's time says nothing about the host's threads.
+        if self.settings.adapts_threads && self.device.is_cpu() {
+            tenant.thread_policy.stepped(threads, took, self.context.now, team_core_time);
         }
-        self.turns.charge(&mut tenant.account, self.context.now - began);
+        if let Some(before) = cpu_before {
+            tenant.thread_policy.stepped_beside_traffic(threads, thread_time() - before);
+        }
+        self.turns.charge(&mut tenant.account, took);
         if std::mem::take(&mut self.context.wants_memory) {
             self.release_memory();
         }
         self.expect_idle();
-        outcome.map(|()| true)
+        Ok(true)
+    }
+
+    /// While the device works, the host takes in and opens the requests that have arrived.
+    fn launch_and_complete(&mut self, id: ExecutorId) -> Result<(), Fatal> {
+        let tenant = stepping(&mut self.tenants, id);
+        if tenant.executor.launch(&mut self.context)? == Launch::Complete {
+            return Ok(());
+        }
+        tenant.in_flight = true;
+        if !self.inbox.is_empty() {
+            self.receive(None);
+            self.poll();
+        }
+        let tenant = stepping(&mut self.tenants, id);
+        tenant.in_flight = false;
+        tenant.executor.complete(&mut self.context)
     }
 
     fn release_memory(&mut self) {
-        self.tenants.values_mut().for_each(|tenant| tenant.executor.release_memory());
+        self.tenants.activate_all().for_each(|tenant| tenant.executor.release_memory());
     }
 
     fn trim(&mut self) -> Trimmed {
-        self.release_memory();
-        let read = || (self.device.memory().reserved_bytes, resident_bytes());
+        let device = self.device;
+        let read = || (device.memory().reserved_bytes, resident_bytes());
         let (before, began) = (read(), Instant::now());
-        self.device.trim();
+        self.release_memory();
+        device.trim();
         let (took, after) = (began.elapsed(), read());
         // Or the next step would be charged for it.
         self.context.now = Instant::now();
@@ -235,6 +272,10 @@ impl Thread {
         }
         mail.ok()
     }
+}
+
+fn stepping(tenants: &mut Roster<Tenant>, id: ExecutorId) -> &mut Tenant {
+    tenants.activate(id).expect("an executor stays until its step is complete")
 }
 
 impl Drop for Thread {

@@ -1,0 +1,107 @@
+//! Takes a step model's requests to its executors, of which it has one on each device that it has used.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+
+use crate::api::{Result, SequenceId};
+use crate::program::{Job, ProgramExecutor, Submission};
+use crate::telemetry::Waiting;
+use crate::torch::Device;
+use crate::worker::reply::Answers;
+use crate::worker::{Permit, Port, Workers};
+
+type Routes = Mutex<HashMap<SequenceId, Weak<Route>>>;
+
+/// Shared by a model's versions and reloads, so that live sequences carry on where they began.
+pub struct Router {
+    workers: Workers,
+    cpu: OnceLock<Port<ProgramExecutor>>,
+    gpu: OnceLock<Port<ProgramExecutor>>,
+    /// Absent on a server with one device.
+    routes: Option<Arc<Routes>>,
+}
+
+/// Where a sequence is. Its requests and its state hold this, so it lasts exactly as long as they do.
+struct Route {
+    id: SequenceId,
+    on_cpu: AtomicBool,
+    routes: Arc<Routes>,
+}
+
+impl Router {
+    pub(super) fn new(workers: Workers) -> Self {
+        let routes = (workers.iter().count() > 1).then(Arc::default);
+        Self { workers, cpu: OnceLock::new(), gpu: OnceLock::new(), routes }
+    }
+
+    /// Readies it for a version on `device`.
+    pub(super) fn open(&self, device: Device, executor: impl FnOnce() -> ProgramExecutor) {
+        self.port(device.is_cpu()).get_or_init(|| self.workers.of(device).install(executor()));
+    }
+
+    /// `device` is that of the version which the request names. A live sequence may be on the other.
+    pub(super) fn submit(
+        &self,
+        mut submission: Submission,
+        sequence: Option<&SequenceId>,
+        device: Device,
+        permit: Permit,
+        waiting: Waiting,
+    ) -> Result<Answers> {
+        let mut on_cpu = device.is_cpu();
+        if let Some((routes, id)) = self.routes.as_ref().zip(sequence) {
+            let route = Route::find(routes, id, on_cpu);
+            if submission.begins_sequence() {
+                // State that the same name still has on the other device is out of reach now, and expires.
+                route.on_cpu.store(on_cpu, Ordering::Relaxed);
+            }
+            on_cpu = route.on_cpu.load(Ordering::Relaxed);
+            submission.route = Some(route);
+        }
+        let port = self.port(on_cpu).get().expect("loading a version opens its device's port");
+        port.submit(permit, waiting, |replier| Job { submission, replier })
+    }
+
+    fn port(&self, on_cpu: bool) -> &OnceLock<Port<ProgramExecutor>> {
+        if on_cpu { &self.cpu } else { &self.gpu }
+    }
+}
+
+impl Route {
+    fn find(routes: &Arc<Routes>, id: &SequenceId, on_cpu: bool) -> Arc<Self> {
+        let mut known = routes.lock();
+        known.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let route = Arc::new(Self { id: id.clone(), on_cpu: on_cpu.into(), routes: routes.clone() });
+            known.insert(id.clone(), Arc::downgrade(&route));
+            route
+        })
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        let mut known = self.routes.lock();
+        // A new sequence may have taken the name since the last holder let go.
+        if known.get(&self.id).is_some_and(|route| route.strong_count() == 0) {
+            known.remove(&self.id);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_route_stays_while_it_is_held_and_leaves_nothing_behind() {
+        let (routes, id) = (Arc::default(), SequenceId::Number(7));
+        let held = Route::find(&routes, &id, true);
+        assert!(Route::find(&routes, &id, false).on_cpu.load(Ordering::Relaxed));
+        drop(held);
+        assert!(routes.lock().is_empty());
+        assert!(!Route::find(&routes, &id, false).on_cpu.load(Ordering::Relaxed));
+    }
+}

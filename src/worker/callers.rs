@@ -1,0 +1,36 @@
+//! Every request that a worker has accepted, so that all can be failed without the help of its thread.
+
+use std::sync::Weak;
+
+use super::reply::Caller;
+
+const FEWEST_SLOTS: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Callers {
+    accepted: Vec<Weak<dyn Caller>>,
+    failed: bool,
+}
+
+impl Callers {
+    /// False once the worker has failed.
+    pub fn add(&mut self, caller: Weak<dyn Caller>) -> bool {
+        if self.failed {
+            return false;
+        }
+        // Those that have gone are cleared out in bulk, so that ending a request costs nothing here.
+        if self.accepted.len() == self.accepted.capacity() {
+            self.accepted.retain(|caller| caller.strong_count() > 0);
+            let slots = FEWEST_SLOTS.max(2 * self.accepted.len());
+            self.accepted.shrink_to(slots);
+            self.accepted.reserve_exact(slots - self.accepted.len());
+        }
+        self.accepted.push(caller);
+        true
+    }
+
+    pub fn fail_all(&mut self) {
+        self.failed = true;
+        self.accepted.drain(..).filter_map(|caller| caller.upgrade()).for_each(|caller| caller.fail());
+    }
+}

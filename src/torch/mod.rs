@@ -27,14 +27,9 @@ pub use file::{Format, compiled_for};
 pub use graph::Graph;
 pub use heap::resident_bytes;
 pub use meter::Meter;
-<<<<<<< HEAD
+pub use poison::survive_poisoned_frees;
 pub use program::{Effects, Mode, Output, Program, load_operators};
 pub use rows::{HostRows, Rows, Source, scalar, supports};
-=======
-pub use poison::survive_poisoned_frees;
-pub use program::{Mode, Output, Program, load_operators};
-pub use rows::{HostRows, Rows, Source, supports};
->>>>>>> 61626b5 (Run a worker for each device, and adapt threads to shared cores)
 pub use shim::torch_version;
 pub use state::{Group, Row, StateStore};
 pub use training::Training;

@@ -140,7 +140,10 @@ impl Serve {
         let max_connections = host.connections(self.max_connections).map_err(Failure::Input)?;
         let roots = Roots::new(self.models, self.name).may_be_empty(self.watch);
         let (registry, worker_exit) = self.engine.start(roots, &host)?;
-        host.limit(registry.intake.host(), Some(registry.worker.device()).filter(|device| device.is_cpu()));
+        host.limit(
+            registry.intake.host(),
+            registry.worker.devices().into_iter().find(|device| device.is_cpu()),
+        );
         let serve = async {
             let recorder = self.recording.start(&registry, self.engine.max_message)?;
             let transit = Transit::new(&registry.intake, self.engine.max_message, self.engine.stall_timeout);

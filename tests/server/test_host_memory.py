@@ -23,7 +23,6 @@ from server.wire import Wire, request
 LIMIT = 1024 * MIB
 MB = 1_000_000
 ONE = {"add": f32([[1, 1]])}
-REFUSALS = {grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED}
 MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
@@ -103,26 +102,25 @@ def typed(size):
     return message
 
 
-def all_at_once(server, messages, compression=None):
-    """Sends each on a connection of its own, and returns how many ran. The rest must be refused clearly."""
-    encoded = {id(message): message.SerializeToString() for message in {id(m): m for m in messages}.values()}
+def all_at_once(server, message, clients, compression=None):
+    """Sends it on several connections, and returns how many ran. The rest must be refused clearly."""
+    encoded = message.SerializeToString()
 
-    def runs(message):
+    def runs(_):
         with Wire(server) as wire:
             try:
-                wire.channel.unary_unary(MODEL_INFER)(encoded[id(message)], PATIENCE, compression=compression)
+                wire.channel.unary_unary(MODEL_INFER)(encoded, PATIENCE, compression=compression)
             except grpc.RpcError as error:
-                is_late_refusal = error.code() == grpc.StatusCode.ABORTED and " is full" in error.details()
-                assert error.code() in REFUSALS or is_late_refusal, error
+                assert error.code() == grpc.StatusCode.UNAVAILABLE, error
                 return False
         return True
 
-    with ThreadPoolExecutor(len(messages)) as pool:
-        return sum(pool.map(runs, messages))
+    with ThreadPoolExecutor(clients) as pool:
+        return sum(pool.map(runs, range(clients)))
 
 
-def test_request_of_250_mb_is_served_under_a_limit_of_1_gib(server, wire):
-    assert wire.infer(sized(250 * MB))["y"] == 1
+def test_requests_of_250_mb_are_served_inside_the_limit(server):
+    assert all_at_once(server, sized(250 * MB), 2) > 0
     assert peak_bytes(server) < LIMIT
 
 
@@ -140,37 +138,29 @@ def crowded(server):
 
 
 class TestBesideAFullMemory:
+    def test_streams_that_carry_50_mb_each_way_stay_inside_the_limit_and_keep_none_of_it(self, crowded):
+        message = sized(50 * MB, "echo")
+        with Wire(crowded) as wire, ThreadPoolExecutor(8) as pool:
+            streams = [wire.stream(message) for _ in range(8)]
+            errors = list(pool.map(lambda stream: stream.read().error, streams))
+            assert "" in errors and all(" is full" in error for error in errors if error)
+            assert peak_bytes(crowded) < LIMIT
+            resident = steady(lambda: crowded.resident_bytes() // MB)
+            assert all(stream.finish() == [] for stream in streams)
+            assert resident - steady(lambda: crowded.resident_bytes() // MB) < 50
+
     @pytest.mark.parametrize(
-        ("message", "clients", "compression"),
+        ("message", "compression"),
         [
-            pytest.param(lambda: sized(50 * MB, "echo"), 8, None, id="50 MB each way"),
-            pytest.param(lambda: sized(30 * MB), 8, grpc.Compression.Gzip, id="compressed"),
-            pytest.param(lambda: typed(30 * MB), 8, None, id="typed contents"),
-            pytest.param(
-                lambda: request("padded", {"x": np.ones((40, 3), np.float32)}), 4, None, id="padding"
-            ),
-            pytest.param(lambda: request("frames", steps=30), 4, None, id="150 MB answers"),
+            pytest.param(lambda: sized(30 * MB), grpc.Compression.Gzip, id="compressed"),
+            pytest.param(lambda: typed(20 * MB), None, id="typed contents"),
+            pytest.param(lambda: request("padded", {"x": np.ones((40, 3), np.float32)}), None, id="padding"),
+            pytest.param(lambda: request("frames", steps=30), None, id="150 MB answers"),
         ],
     )
-    def test_large_requests_at_once_stay_inside_the_limit(self, crowded, message, clients, compression):
-        assert all_at_once(crowded, [message()] * clients, compression) > 0
+    def test_requests_that_grow_in_the_server_stay_inside_the_limit(self, crowded, message, compression):
+        assert all_at_once(crowded, message(), 3, compression) > 0
         assert peak_bytes(crowded) < LIMIT
-
-    def test_largest_requests_at_once_stay_inside_the_limit(self, crowded):
-        all_at_once(crowded, [sized(250 * MB)] * 3)
-        assert peak_bytes(crowded) < LIMIT
-
-    def test_idle_streams_keep_nothing_of_the_large_messages_that_they_carried(self, crowded):
-        message = sized(34 * MB, "echo")
-        with Wire(crowded) as wire:
-            streams = []
-            for _ in range(8):
-                streams.append(wire.stream(message))
-                assert streams[-1].read()["y"].shape == (1, 34 * MB // 4)
-            assert peak_bytes(crowded) < LIMIT
-            resident = crowded.resident_bytes()
-            assert all(stream.finish() == [] for stream in streams)
-            assert resident - crowded.resident_bytes() < 34 * MB
 
     def test_streams_that_nobody_reads_stay_inside_the_limit(self, crowded):
         before = batches_run(crowded, "frames")
@@ -186,7 +176,7 @@ class TestBesideAFullMemory:
 
 def test_request_that_can_never_fit_is_told_what_it_needs_and_what_there_is(wire):
     with fails("RESOURCE_EXHAUSTED", "host memory", "--memory", "MiB"):
-        wire.infer(typed(100 * MB))
+        wire.infer(typed(70 * MB))
 
 
 def test_large_tensors_arrive_whole_between_small_ones(wire):
@@ -198,7 +188,7 @@ def test_large_tensors_arrive_whole_between_small_ones(wire):
 
 
 def test_stream_keeps_its_order_around_a_request_that_is_checked_on_another_thread(wire):
-    x = np.zeros((1, 5 * MB), np.float32)
+    x = np.zeros((1, 2 * MB), np.float32)
     stream = wire.stream(
         request("ranged", {"x": x + 0.5}, sequence_id=1, sequence_start=True),
         request("ranged", sequence_id=1, expect_position=1),

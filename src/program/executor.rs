@@ -309,9 +309,7 @@ impl ProgramExecutor {
             }
             return rollout.take_message(version, true).map(Some);
         }
-        replier
-            .reserve(rollout.answer.allocated_bytes())
-            .map_err(|full| Error::interrupted(rollout.committed, full))?;
+        replier.reserve(rollout.answer.allocated_bytes(), rollout.committed)?;
         if rollout.answer.is_full() {
             rollout.emit(version, replier)?;
             context.traffic_at = context.now;
@@ -492,7 +490,7 @@ fn reserve(replier: &Replier, bytes: usize, max_message_bytes: usize, committed:
     if bytes > max_message_bytes {
         return Ok(());
     }
-    replier.reserve(bytes).map_err(|full| Error::interrupted(committed, full))
+    replier.reserve(bytes, committed)
 }
 
 /// What holds the memory that no request can have, naming a program that has kept a noticeable share of it.

@@ -173,10 +173,10 @@ impl Permit {
     }
 
     /// Covers an answer of `bytes` beside the request.
-    pub(super) fn cover_answer(&self, bytes: usize) -> Result<(), String> {
+    pub(super) fn cover_answer(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.saturating_add(self.request_bytes);
-        self.memory.grow_to(bytes).map_err(|error| error.to_string())?;
-        self.grow(bytes, 0)
+        self.memory.grow_to(bytes)?;
+        self.grow(bytes, 0).map_err(Error::Unavailable)
     }
 
     /// The only large request may have any size, since `--max-message` and the host budget have bounded it.

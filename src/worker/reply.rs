@@ -168,8 +168,12 @@ impl<P: Parcel> Replier<P> {
     }
 
     /// Has `--max-queue` and the host budget cover an answer whose size was not known when it was admitted.
-    pub fn reserve(&self, bytes: usize) -> Result<(), String> {
-        self.shared.permit.cover_answer(bytes)
+    /// A lack of room that may pass is `Aborted` if the request has `committed` a step.
+    pub fn reserve(&self, bytes: usize, committed: bool) -> Result<()> {
+        self.shared.permit.cover_answer(bytes).map_err(|error| match error {
+            Error::Unavailable(full) => Error::interrupted(committed, full),
+            other => other,
+        })
     }
 
     /// Sends the last event. What is still unread at `give_up` stays only until its room is needed.

@@ -177,6 +177,9 @@ class TestBesideAFullMemory:
 def test_request_that_can_never_fit_is_told_what_it_needs_and_what_there_is(wire):
     with fails("RESOURCE_EXHAUSTED", "host memory", "--memory", "MiB"):
         wire.infer(typed(70 * MB))
+    # The answer's size shows only at the first step. It would just fit --max-message.
+    with fails("RESOURCE_EXHAUSTED", "host memory", "--memory", "MiB"):
+        wire.infer(sized(4 * MB, "echo", steps=67))
 
 
 def test_large_tensors_arrive_whole_between_small_ones(wire):

@@ -26,11 +26,19 @@ def test_weights_and_cache_count_as_active_memory_until_the_model_is_unloaded(fo
         client, loaded = server.client(), server.active_bytes()
         weight_bytes = (folder / "random/model.safetensors").stat().st_size
         assert 1 <= loaded / (weight_bytes * 0.9 + 50000 * KV_VALUES_PER_TOKEN * value_bytes) < 1.5
+        weights, cache, working = (
+            server.metric("stepserve_model_memory_bytes", model="random", purpose=purpose)
+            for purpose in ("weights", "kv_cache", "working")
+        )
+        assert weights == pytest.approx(weight_bytes, rel=0.05)
+        # The portable back end's scratch is active only during a step.
+        assert weights + cache + working * (backend == "tuned") == pytest.approx(loaded, abs=1024)
         complete(client, "random", "a" * 500, GREEDY)
         assert server.active_bytes() == loaded
         client.unload_model("random")
         wait_until(lambda: server.active_bytes() == 0, "the model's memory to be freed")
         wait_until(lambda: server.metric("stepserve_kv_capacity_tokens") == 0, "its cache to go")
+        wait_until(lambda: server.metric("stepserve_model_memory_bytes") == 0, "its ledger to be empty")
 
 
 def test_default_caches_share_a_small_budget_and_leave_room(folder, tmp_path):

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from harness import Server
-from server.artifacts import _cached
+from server.artifacts import cached
 
 HERE = Path(__file__).parent
 TORCH = Path(torch.__file__).parent
@@ -32,7 +32,7 @@ def _library(part, name, *flags):
         subprocess.run([*compiler, f"-Wl,-soname,{name}", source, "-o", path, *flags], check=True)
 
     sources = [path.read_text() for path in sorted((HERE / part).iterdir())]
-    return _cached(f"{part}.so", "".join([*sources, *flags]), build)
+    return cached(f"{part}.so", "".join([*sources, *flags]), build)
 
 
 @functools.cache

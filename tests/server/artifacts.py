@@ -14,7 +14,7 @@ from harness import ROOT
 CACHE = ROOT / "target/test-models"
 
 
-def _cached(name, source, build):
+def cached(name, source, build):
     recipe = (source + torch.__version__ + torch.backends.cpu.get_cpu_capability()).encode()
     path = CACHE / f"{hashlib.sha256(recipe).hexdigest()[:16]}-{name}"
     CACHE.mkdir(parents=True, exist_ok=True)
@@ -41,7 +41,7 @@ def package(module):
         torch._inductor.aoti_compile_and_package(export(module), package_path=str(path))
 
     source = inspect.getsource(inspect.getmodule(module)) + inspect.getsource(export)
-    return _cached(f"{type(module).__name__.lower()}.pt2", source, build)
+    return cached(f"{type(module).__name__.lower()}.pt2", source, build)
 
 
 @functools.cache
@@ -55,6 +55,6 @@ def ops_library():
         libraries = [f"-L{home}/lib", "-lc10", "-ltorch_cpu"]
         subprocess.run([*compiler, source, "-o", path, *libraries], check=True)
 
-    path = _cached("libtesting.so", source.read_text(), build)
+    path = cached("libtesting.so", source.read_text(), build)
     torch.ops.load_library(path)
     return path

@@ -5,6 +5,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/jit/ir/alias_analysis.h>
 #include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/passes/lower_tuples.h>
 
 #include <algorithm>
 
@@ -70,8 +71,11 @@ Effects effects_of(torch::jit::Graph& forward) {
   torch::jit::Inline(*graph);
   const AliasDb aliases(graph);
   Effects effects{may_write_unseen(*graph->block(), aliases), may_change_attributes(*graph->block(), aliases)};
+  // A tensor that passes through a tuple would count as an alias of every input.
+  torch::jit::LowerSimpleTuples(graph);
+  const AliasDb lowered(graph);
   // The first input is the module itself.
-  for (const auto* input : graph->inputs().slice(1)) effects.writes_inputs |= aliases.hasWriters(input);
+  for (const auto* input : graph->inputs().slice(1)) effects.writes_inputs |= lowered.hasWriters(input);
   return effects;
 }
 

@@ -12,6 +12,9 @@ use tch::{Kind, TchError, Tensor};
 use super::{Device, Fault, Output, Row, shim};
 use crate::api::{DType, Number, Shape};
 
+/// libtorch shares a larger copy among its threads.
+const LARGEST_BYTE_COPY: usize = 128 << 10;
+
 type Sizes = SmallVec<[i64; 8]>;
 
 fn kind_of(dtype: DType) -> Option<Kind> {
@@ -254,6 +257,9 @@ impl Rows {
 
     /// A program's argument, with its rows along `batch_axis`. One that it may write into is shared with nothing.
     pub fn into_argument(self, batch_axis: usize, writable: bool) -> Result<Tensor, Fault> {
+        if batch_axis == 0 && writable && !self.exclusive {
+            return Ok(self.copy()?.tensor);
+        }
         let mut sizes: Sizes = self.shape.iter().map(|&size| size as i64).collect();
         sizes.insert(batch_axis, self.count as i64);
         let moved =
@@ -315,7 +321,12 @@ impl Rows {
 
     pub fn copy(&self) -> Result<Self, Fault> {
         let mut copy = Self::allocate(self.device, self.dtype, self.count, &self.shape)?;
-        copy.copy_from(self).map(|()| copy)
+        if self.host.is_null() || self.bytes() > LARGEST_BYTE_COPY {
+            return copy.copy_from(self).map(|()| copy);
+        }
+        // SAFETY: both are contiguous, this long and in host memory, and the copy is new.
+        unsafe { ptr::copy_nonoverlapping(self.host, copy.host, self.bytes()) };
+        Ok(copy)
     }
 
     pub fn copy_from(&mut self, source: &Self) -> Result<(), Fault> {

@@ -103,6 +103,18 @@ class Total(nn.Module):
         return total, total[:, -1]
 
 
+class InPlace(Total):
+    """Writes into a tensor of its own, which passes through a tuple."""
+
+    def forward(self, x, total):
+        total, last = self.both(x, total)
+        return total, last
+
+    def both(self, x, total):
+        total = (total + x).mul_(1)
+        return total, total[:, -1]
+
+
 class Slice(Total):
     """Its state is a view of something eight times as large."""
 
@@ -162,9 +174,10 @@ def test_package_that_is_declared_read_only_gives_the_same_rollout(client):
         assert_close(answer["y"][:, step], x)
 
 
-def test_steady_rollout_holds_only_its_inputs_and_its_output(tmp_path):
+@pytest.mark.parametrize("program", [Total, InPlace])
+def test_steady_rollout_holds_only_its_inputs_and_its_output(tmp_path, program):
     # Its own server, since the peak is never reset. The warm-up's is no higher.
-    with Server(write_model(tmp_path / "total", Total(), max_batch=8), args=["--device", "cpu"]) as server:
+    with Server(write_model(tmp_path / "total", program(), max_batch=8), args=["--device", "cpu"]) as server:
         baseline, x = steady(server.active_bytes), normal(1, 8, 262144)
         assert_same(infer(server.client(), "total", {"x": x}, steps=4, every=4)["last"][:, 0], 4 * x[:, -1])
         assert server.metric("stepserve_memory_peak_bytes") - baseline < (3 * 8 + 1) * MIB

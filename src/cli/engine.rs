@@ -31,7 +31,7 @@ pub struct EngineFlags {
     /// Compute threads [default: the cgroup's CPU quota]
     #[arg(long, env = "STEPSERVE_THREADS", value_name = "N")]
     threads: Option<NonZeroUsize>,
-    /// Budget for tensors, such as 512MiB or 2Gi [default: 60% of the cgroup's limit, or 90% of what is free on the GPU]
+    /// Budget for tensors, such as 512MiB or 2Gi [default: up to 60% of the cgroup's limit, or 90% of what is free on the GPU]
     #[arg(long, env = "STEPSERVE_MEMORY", value_name = "SIZE", value_parser = parse_size)]
     memory: Option<usize>,
     /// The largest request or response

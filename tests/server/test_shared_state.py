@@ -64,8 +64,9 @@ class ThroughDropout(Adder):
     """In evaluation `dropout` returns its argument, and its schema does not say so."""
 
     def spoil(self, pace, total):
-        torch.dropout(pace, 0.5, False).sub_(1000)
-        total.type_as(pace).sub_(1000)
+        # The result is used, or TorchScript would drop the writes as dead code.
+        spoilt = torch.dropout(pace, 0.5, False).sub_(1000) + torch.dropout(total, 0.5, False).sub_(1000)
+        assert not bool(spoilt.isnan().any())
 
 
 class EarlierInput(Adder):

@@ -1,6 +1,5 @@
 //! The decoder's parts as tensors on a device.
 
-use tch::kind::Element;
 use tch::{Device, Kind, TchError, Tensor};
 
 use crate::kernels::Dtype;
@@ -8,6 +7,7 @@ use crate::llm::model::ModelError;
 use crate::llm::model::checkpoint::{Checkpoint, TensorSpec};
 use crate::llm::model::rope::Rope;
 use crate::llm::model::weights::{LinearSpec, NormSpec};
+use crate::torch::scalar;
 
 pub fn kind_of(dtype: Dtype) -> Kind {
     match dtype {
@@ -15,13 +15,6 @@ pub fn kind_of(dtype: Dtype) -> Kind {
         Dtype::F16 => Kind::Half,
         Dtype::Bf16 => Kind::BFloat16,
     }
-}
-
-/// A number as a tensor on the host, which any device's operation takes by value.
-///
-/// Use it in place of tch's `Scalar`: a call that takes one panics when it fails, even for lack of memory.
-pub fn constant<T: Element>(value: T) -> Result<Tensor, TchError> {
-    Tensor::f_from_slice(&[value])?.f_squeeze()
 }
 
 pub struct Loader<'a> {
@@ -116,7 +109,7 @@ impl Rotary {
     pub fn turns(&self, positions: &Tensor, kind: Kind) -> Result<Turns, TchError> {
         let angles = positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1])?.f_mul(&self.frequencies)?;
         let angles = Tensor::f_cat(&[angles.f_neg()?, angles], 2)?;
-        let scaled = |unit: Tensor| unit.f_mul(&constant(self.magnitude)?)?.f_to_kind(kind);
+        let scaled = |unit: Tensor| unit.f_mul(&scalar(self.magnitude)?)?.f_to_kind(kind);
         let (cosines, sines) = (scaled(angles.f_cos()?)?, scaled(angles.f_sin()?)?);
         Ok(Turns { cosines, sines, half: self.frequencies.size1()? })
     }

@@ -4,11 +4,11 @@ use std::collections::btree_map::{BTreeMap, Entry};
 
 use tch::{Device, TchError, Tensor};
 
-use super::layers::constant;
 use super::ragged::{self, Ragged};
 use crate::kernels::Slot;
 use crate::llm::model::architecture::Architecture;
 use crate::llm::model::{PAGE_TOKENS, Segment};
+use crate::torch::scalar;
 
 /// Bounds the copy of the cache that one attention call reads.
 pub fn max_gathered_tokens(architecture: &Architecture) -> usize {
@@ -136,8 +136,9 @@ impl Padded {
             if let Entry::Vacant(entry) = self.masks.entry(window) {
                 let causal = keys.f_le_tensor(&queries)?;
                 entry.insert(match window {
-                    Some(tokens) => causal
-                        .f_logical_and(&keys.f_gt_tensor(&queries.f_sub(&constant(tokens as i64)?)?)?)?,
+                    Some(tokens) => {
+                        causal.f_logical_and(&keys.f_gt_tensor(&queries.f_sub(&scalar(tokens as i64)?)?)?)?
+                    }
                     None => causal,
                 });
             }

@@ -9,10 +9,10 @@ use std::iter::repeat_n;
 
 use tch::{Device, Kind, TchError, Tensor};
 
-use super::layers::constant;
 use super::plan::{slot_index, upload};
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::Architecture;
+use crate::torch::scalar;
 
 const BLOCK_TOKENS: usize = 64;
 
@@ -66,14 +66,13 @@ impl Ragged {
 
     /// Works out on the device what every layer will need.
     pub fn prepare(&mut self, architecture: &Architecture) -> Result<(), TchError> {
-        let firsts = self.slots.f_mul(&constant(2 * architecture.kv_heads as i64)?)?;
+        let firsts = self.slots.f_mul(&scalar(2 * architecture.kv_heads as i64)?)?;
         self.vectors = Some(firsts.f_add(&self.heads)?.f_view([-1])?);
         for &window in &architecture.windows {
             if let Entry::Vacant(entry) = self.hidden.entry(window) {
-                let too_far = self
-                    .distances
-                    .f_ge_tensor(&constant(window.map_or(i64::MAX, |tokens| tokens as i64))?)?;
-                entry.insert(self.distances.f_lt_tensor(&constant(0i64)?)?.f_logical_or(&too_far)?);
+                let too_far =
+                    self.distances.f_ge_tensor(&scalar(window.map_or(i64::MAX, |tokens| tokens as i64))?)?;
+                entry.insert(self.distances.f_lt_tensor(&scalar(0i64)?)?.f_logical_or(&too_far)?);
             }
         }
         Ok(())
@@ -94,13 +93,12 @@ impl Ragged {
         let (keys, values) = (seen.f_select(0, 0)?, seen.f_select(0, 1)?);
         let queries = queries
             .f_narrow(0, self.first_row, rows)?
-            .f_mul(&constant((head_dim as f64).powf(-0.5))?)?
+            .f_mul(&scalar((head_dim as f64).powf(-0.5))?)?
             .f_index_select(0, &self.rows)?
             .f_reshape([blocks, both_heads / 2, -1, head_dim])?;
 
         let mut scores = queries.f_matmul(&keys.f_transpose(2, 3)?)?.f_to_kind(Kind::Float)?;
-        let mut scores =
-            scores.f_masked_fill_tensor_(&self.hidden[&window], &constant(f32::NEG_INFINITY)?)?;
+        let mut scores = scores.f_masked_fill_tensor_(&self.hidden[&window], &scalar(f32::NEG_INFINITY)?)?;
         let highest = self.across_blocks(&scores.f_amax(-1, true)?, "amax")?;
         let weights = scores.f_sub_(&highest.f_index_select(0, &self.rows)?)?.f_exp_()?;
         let totals = self.across_blocks(&weights.f_sum_dim_intlist(-1, true, Kind::Float)?, "sum")?;

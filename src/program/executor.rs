@@ -10,7 +10,7 @@ use super::version::{Stage, Version};
 use crate::api::units::show_size;
 use crate::api::{Error, Message, Result, quoted};
 use crate::memory::Purpose;
-use crate::schedule::{Arrival, Batch, Demand, Due, Parked, Refusal, RequestKey, Scheduler};
+use crate::schedule::{Arrival, Batch, Due, Parked, Refusal, RequestKey, Scheduler};
 use crate::telemetry::{ModelMetrics, Share, Timing};
 use crate::torch::Device;
 use crate::worker::reply::Replier;
@@ -219,13 +219,14 @@ impl ProgramExecutor {
         task.open(sequence)?;
         let (version, rollout) =
             (task.submission.version(), task.rollout.as_mut().expect("it has just been opened"));
-        let least = rollout.demand(version);
-        let expected = Demand { step_bytes: least.step_bytes.max(rollout.working_bytes(version)), ..least };
-        rollout.limit_batches(version, &least, context.room.capacity_bytes);
+        let needs = rollout.needs(version);
+        rollout.limit_batches(version, &needs, context.room.capacity_bytes);
         let work = rollout.work(version)?;
         // What other requests took is reason enough to wait, but not to be refused.
         let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.room, context.now);
-        admit(expected).or_else(|_| admit(least)).map_err(|refusal| self.explain(key, refusal, context))
+        admit(needs.expected)
+            .or_else(|_| admit(needs.least))
+            .map_err(|refusal| self.explain(key, refusal, context))
     }
 
     /// The size of an output with a free dimension is known only now. A request whose answer has no room is named.
@@ -397,7 +398,8 @@ impl ProgramExecutor {
     fn explain(&mut self, key: RequestKey, refusal: Refusal, context: &Context) -> Error {
         let task = self.task(key);
         let manifest = &task.version().manifest;
-        let demand = task.rollout.as_ref().map(|rollout| rollout.demand(task.version())).unwrap_or_default();
+        let demand =
+            task.rollout.as_ref().map(|rollout| rollout.needs(task.version()).least).unwrap_or_default();
         let (needed, free) =
             (show_size(demand.state_bytes + demand.step_bytes), show_size(context.room.capacity_bytes));
         let most = manifest.max_sequences;

@@ -6,7 +6,7 @@ use rustc_hash::FxHasher;
 
 use super::answer::Answer;
 use super::plan::{Given, Plan};
-use super::spec::{Dim, Fill, Input};
+use super::spec::{Dim, Fill, Input, Signature};
 use super::version::{Stage, Version};
 use crate::api::{Error, Number, Result, invalid};
 use crate::schedule::{Class, Demand, Work};
@@ -62,6 +62,21 @@ pub struct Value<'a> {
     pub source: Source<'a>,
     pub shape: &'a [usize],
     stray: Option<Number>,
+}
+
+pub struct Needs {
+    /// With the least working memory that a step of the model has been seen to take.
+    pub least: Demand,
+    /// With what the latest steps of this size took.
+    pub expected: Demand,
+    /// One row's state.
+    row_bytes: usize,
+}
+
+fn least_bytes(signature: &Signature) -> usize {
+    let fixed =
+        signature.dims.iter().filter_map(|dim| if let Dim::Fixed(size) = dim { Some(size) } else { None });
+    fixed.product::<usize>() * signature.dtype.size()
 }
 
 pub struct Rollout {
@@ -146,45 +161,39 @@ impl Rollout {
         self.rows[0].done || succeeded && self.plan.options.sequence_end
     }
 
-    /// The size of one row of each input. A value that does not exist yet counts at its smallest.
-    fn input_bytes<'a>(&'a self, version: &'a Version) -> impl Iterator<Item = (&'a Input, usize)> {
-        version.manifest.step.inputs.iter().enumerate().map(|(index, input)| {
+    /// The room that it needs. A value that does not exist yet counts at its smallest.
+    pub fn needs(&self, version: &Version) -> Needs {
+        let step = &version.manifest.step;
+        let (mut row_bytes, mut footprint_bytes, mut tensor_bytes) = (0usize, 0usize, 0usize);
+        for (index, input) in step.inputs.iter().enumerate() {
             let known = self.plan.given[index]
                 .as_ref()
                 .map(Given::shape)
                 .or_else(|| Some(self.held(version, 0, index)?.shape));
-            (input, input.signature.bytes_of(known.unwrap_or(&input.signature.shape_near(1))))
-        })
-    }
-
-    /// The size of each of one row's values that is state.
-    fn state_bytes<'a>(&'a self, version: &'a Version) -> impl Iterator<Item = usize> {
-        self.input_bytes(version).filter(|(input, _)| input.fill.is_none()).map(|(_, bytes)| bytes)
-    }
-
-    /// The least room in which it could run.
-    pub fn demand(&self, version: &Version) -> Demand {
-        let outputs = version.manifest.step.outputs.iter();
-        let outputs = outputs.map(|output| output.signature.bytes_of(&output.signature.shape_near(1)));
-        let tensor_bytes: usize = self.input_bytes(version).map(|(_, bytes)| bytes).chain(outputs).sum();
-        let rows = if self.outlives_step() { self.plan.rows } else { 0 };
-        Demand {
-            rows,
-            state_bytes: self.state_bytes(version).map(Row::footprint).sum::<usize>().saturating_mul(rows),
-            step_bytes: tensor_bytes.max(version.usage.lock().least_working_bytes()),
-            max_sequences: version.manifest.max_sequences,
+            let signature = &input.signature;
+            let bytes = known.map_or_else(|| least_bytes(signature), |shape| signature.bytes_of(shape));
+            tensor_bytes += bytes;
+            if input.fill.is_none() {
+                row_bytes += bytes;
+                footprint_bytes += Row::footprint(bytes);
+            }
         }
-    }
-
-    /// What a step of one of its rows is expected to take.
-    pub fn working_bytes(&self, version: &Version) -> usize {
-        version.usage.lock().working_bytes(self.state_bytes(version).sum(), self.stage == Stage::Start)
+        tensor_bytes += step.outputs.iter().map(|output| least_bytes(&output.signature)).sum::<usize>();
+        let (rows, usage) = (if self.outlives_step() { self.plan.rows } else { 0 }, version.usage.lock());
+        let least = Demand {
+            rows,
+            state_bytes: footprint_bytes.saturating_mul(rows),
+            step_bytes: tensor_bytes.max(usage.least_working_bytes()),
+            max_sequences: version.manifest.max_sequences,
+        };
+        let step_bytes = least.step_bytes.max(usage.working_bytes(row_bytes, self.stage == Stage::Start));
+        Needs { least, expected: Demand { step_bytes, ..least }, row_bytes }
     }
 
     /// Rows that step together share a buffer, so copying them out must fit in the room that state leaves free.
-    pub fn limit_batches(&mut self, version: &Version, demand: &Demand, capacity_bytes: usize) {
-        let free_bytes = (capacity_bytes / 4).min(capacity_bytes.saturating_sub(demand.state_bytes));
-        let rows = (free_bytes / self.state_bytes(version).sum::<usize>().max(1)).max(1);
+    pub fn limit_batches(&mut self, version: &Version, needs: &Needs, capacity_bytes: usize) {
+        let free_bytes = (capacity_bytes / 4).min(capacity_bytes.saturating_sub(needs.least.state_bytes));
+        let rows = (free_bytes / needs.row_bytes.max(1)).max(1);
         if rows < version.manifest.max_batch {
             // Only requests with the same limit share a batch, so it must not follow every change in the room.
             self.max_batch = 1 << rows.ilog2();

@@ -166,7 +166,8 @@ impl Task {
         };
         let position = rollout.position(0);
         let ended = rollout.ends_sequence(succeeded);
-        let seat_bytes = rollout.demand(self.version()).state_bytes.max(rollout.rows[0].state.footprint());
+        let seat_bytes =
+            rollout.needs(self.version()).least.state_bytes.max(rollout.rows[0].state.footprint());
         let state = mem::take(&mut rollout.rows[0].state);
         state.rest();
         (

@@ -11,6 +11,9 @@ use crate::torch::CoreTime;
 const BRIEF_STEP: Duration = Duration::from_millis(2);
 /// One slow step may only have met cold memory, so it takes this much in a row to show a heavy model.
 const SLOW_STREAK: Duration = Duration::from_millis(20);
+/// A brief step takes back only its own share of that, since a heavy model has them too: its start program, or a
+/// request that reads state. This bounds how many it takes to show that a model has become light.
+const LONGEST_STREAK: Duration = Duration::from_millis(200);
 
 /// A count of threads is timed over this much stepping, which is several of the system's time slices.
 const WINDOW: Duration = Duration::from_millis(30);
@@ -54,7 +57,7 @@ pub(super) struct ThreadPolicy {
     next_trial: Option<Instant>,
     pause: Duration,
     core_time: CoreTime,
-    /// The CPU time of steps on one thread beside traffic, since the last brief one.
+    /// The CPU time of steps on one thread beside traffic, less the brief ones since.
     slow_streak: Duration,
 }
 
@@ -85,10 +88,10 @@ impl ThreadPolicy {
     /// `cpu_time` is that of the worker's own thread.
     pub fn stepped_beside_traffic(&mut self, threads: usize, cpu_time: Duration) {
         if cpu_time * (threads as u32) < BRIEF_STEP {
-            self.slow_streak = Duration::ZERO;
+            self.slow_streak = self.slow_streak.saturating_sub(BRIEF_STEP);
         } else if threads == 1 {
             // A shared step proves nothing by being slow: it may have spun for a thread that had lost its core.
-            self.slow_streak += cpu_time;
+            self.slow_streak = LONGEST_STREAK.min(self.slow_streak + cpu_time);
         }
     }
 
@@ -264,6 +267,16 @@ mod tests {
         policy.stepped_beside_traffic(2, BRIEF_STEP / 2);
         assert_eq!(policy.threads(true), 2);
         policy.stepped_beside_traffic(2, BRIEF_STEP / 4);
+        assert_eq!(policy.threads(true), 1);
+    }
+
+    #[test]
+    fn a_brief_start_program_does_not_cost_a_heavy_model_its_threads() {
+        let mut policy = ThreadPolicy::new(2);
+        policy.stepped_beside_traffic(1, SLOW_STREAK * 100);
+        policy.stepped_beside_traffic(2, BRIEF_STEP / 100);
+        assert_eq!(policy.threads(true), 2);
+        (0..100).for_each(|_| policy.stepped_beside_traffic(2, BRIEF_STEP / 100));
         assert_eq!(policy.threads(true), 1);
     }
 }

@@ -4,15 +4,13 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use super::members::Member;
+use super::refusal::{explain, out_of_memory};
 use super::step::{self, Failure, Launched};
 use super::task::{Job, Sequence, Task};
 use super::version::{Stage, Version};
-use crate::api::units::show_size;
-use crate::api::{Error, Message, Result, quoted};
-use crate::memory::Purpose;
-use crate::schedule::{Arrival, Batch, Due, Parked, Refusal, RequestKey, Scheduler};
+use crate::api::{Error, Message, Result};
+use crate::schedule::{Arrival, Batch, Due, Parked, RequestKey, Scheduler};
 use crate::telemetry::{ModelMetrics, Share, Timing};
-use crate::torch::Device;
 use crate::worker::reply::Replier;
 use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
 
@@ -90,7 +88,7 @@ impl Executor for ProgramExecutor {
                     }
                 }
                 Due::Refused(key, refusal) => {
-                    let error = self.explain(key, refusal, context);
+                    let error = explain(self.task(key), refusal, context);
                     self.finish(key, Err(error), context);
                 }
                 Due::Expired(id) => {
@@ -226,7 +224,7 @@ impl ProgramExecutor {
         let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.room, context.now);
         admit(needs.expected)
             .or_else(|_| admit(needs.least))
-            .map_err(|refusal| self.explain(key, refusal, context))
+            .map_err(|refusal| explain(self.task(key), refusal, context))
     }
 
     /// The size of an output with a free dimension is known only now. A request whose answer has no room is named.
@@ -359,7 +357,9 @@ impl ProgramExecutor {
                 self.scheduler.retry(batch);
                 return Ok(());
             }
-            Failure::OutOfMemory { shortfall_bytes } => self.out_of_memory(key, shortfall_bytes, context),
+            Failure::OutOfMemory { shortfall_bytes } => {
+                out_of_memory(self.task(key), shortfall_bytes, context)
+            }
             Failure::Mismatch { problem, .. } => Error::Internal(problem),
             Failure::Raised(fault) => {
                 tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
@@ -368,61 +368,6 @@ impl ProgramExecutor {
         };
         self.finish(key, Err(error), context);
         Ok(())
-    }
-
-    /// One row alone did not fit. Whether it ever could depends on how much is others' for a while.
-    fn out_of_memory(&mut self, key: RequestKey, shortfall_bytes: usize, context: &Context) -> Error {
-        let task = self.task(key);
-        let own_bytes: usize =
-            task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
-        let device = task.version().site.device;
-        let (memory, ledger) = (device.memory(), device.ledger());
-        let limit = show_size(memory.limit_bytes);
-        let holder = if context.is_beside_a_load() {
-            "a model that is loading holds"
-        } else if ledger.total_bytes(Purpose::State).saturating_sub(own_bytes) > shortfall_bytes {
-            "other sequences hold"
-        } else {
-            let needed = show_size(memory.free_bytes() + own_bytes + shortfall_bytes);
-            return Error::TooLarge(format!(
-                "out of memory: a step of one row needs at least {needed} with its request's state, and the {limit} of \
-                 --memory leaves {} beside {}",
-                show_size(context.room.capacity_bytes),
-                lasting_holders(device)
-            ));
-        };
-        let message = format!("out of memory: {holder} what a step needs of the {limit} of --memory");
-        Error::interrupted(task.committed(), message)
-    }
-
-    fn explain(&mut self, key: RequestKey, refusal: Refusal, context: &Context) -> Error {
-        let task = self.task(key);
-        let manifest = &task.version().manifest;
-        let demand =
-            task.rollout.as_ref().map(|rollout| rollout.needs(task.version()).least).unwrap_or_default();
-        let (needed, free) =
-            (show_size(demand.state_bytes + demand.step_bytes), show_size(context.room.capacity_bytes));
-        let most = manifest.max_sequences;
-        match refusal {
-            Refusal::TimedOut => Error::timed_out(),
-            Refusal::Stalled => Error::Aborted(format!(
-                "the client stayed behind for {:?} (stall_timeout)",
-                manifest.stall_timeout
-            )),
-            Refusal::RowsHeld => Error::Unavailable(format!(
-                "no room: client-driven sequences hold the {most} rows of max_sequences"
-            )),
-            Refusal::BytesHeld => Error::Unavailable(format!(
-                "no room: it needs {needed}, and client-driven sequences hold what --memory allows"
-            )),
-            Refusal::NeverRows => {
-                Error::TooLarge(format!("it has {} rows, and max_sequences is {most}", demand.rows))
-            }
-            Refusal::NeverBytes => {
-                let holders = lasting_holders(task.version().site.device);
-                Error::TooLarge(format!("it needs {needed}, and --memory leaves {free} beside {holders}"))
-            }
-        }
     }
 
     fn cancel(&mut self, key: RequestKey, context: &mut Context) {
@@ -493,23 +438,4 @@ fn reserve(replier: &Replier, bytes: usize, max_message_bytes: usize, committed:
         return Ok(());
     }
     replier.reserve(bytes, committed)
-}
-
-/// What holds the memory that no request can have, naming a program that has kept a noticeable share of it.
-fn lasting_holders(device: Device) -> String {
-    let ledger = device.ledger();
-    let retained = ledger
-        .balances()
-        .into_iter()
-        .filter(|&(_, purpose, bytes)| purpose == Purpose::Retained && bytes > ledger.limit_bytes() / 16);
-    match retained.max_by_key(|&(_, _, bytes)| bytes) {
-        Some((model, _, bytes)) => {
-            format!(
-                "the weights and the {} that model {} has kept from its steps",
-                show_size(bytes),
-                quoted(&model)
-            )
-        }
-        None => "the weights".into(),
-    }
 }

@@ -16,6 +16,7 @@ pub(crate) mod manifest;
 mod members;
 mod noise;
 pub(crate) mod plan;
+mod refusal;
 mod rollout;
 mod spec;
 mod step;

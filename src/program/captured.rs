@@ -101,7 +101,8 @@ pub struct Captured {
     uploads: Vec<Option<Rows>>,
     /// A step that downloads is always waited for, so one buffer serves.
     downloads: Option<Rows>,
-    reservation: Reservation,
+    bytes: usize,
+    _reservation: Reservation,
 }
 
 /// An output that is fed back as it stands is kept once, as that input.
@@ -190,7 +191,8 @@ impl Set {
         staging: &mut Option<Rows>,
     ) -> Result<Vec<Transfer>, Fault> {
         let span = |slot: usize| &self.slots[slot].span;
-        slots.sort_by_key(|&slot| span(slot).start);
+        // An empty slot begins where the next one does.
+        slots.sort_by_key(|&slot| (span(slot).start, span(slot).end));
         let runs = || slots.chunk_by(|&first, &second| span(second).start <= span(first).end + gap_bytes);
         let whole = |run: &[usize]| span(run[0]).start..span(run[run.len() - 1]).end;
         let (size, mut offset) = (runs().map(|run| whole(run).len()).sum(), 0);
@@ -273,9 +275,28 @@ impl Captured {
         account: &Account,
     ) -> Result<Result<Self, Uncapturable>, Failure> {
         let (device, meter) = (version.site.device, Meter::start(version.site.device));
-        let inputs =
-            values.iter().map(|values| values.gather(version, count)).collect::<Result<Vec<_>, _>>()?;
-        let (expected, layout) = results(version, inputs.iter().map(Rows::share).collect(), sent, count)?;
+        let too_large = |bytes| {
+            let (needed, room) = (show_size(bytes), show_size(room_bytes));
+            Uncapturable::Batch(format!(
+                "a graph would hold at least {needed}, and {room} is left for graphs"
+            ))
+        };
+        let input_bytes = 2 * count * values.iter().map(Values::row_bytes).sum::<usize>();
+        if input_bytes > room_bytes {
+            return Ok(Err(too_large(input_bytes)));
+        }
+        let uncaptured = || -> Result<_, Failure> {
+            let inputs =
+                values.iter().map(|values| values.gather(version, count)).collect::<Result<Vec<_>, _>>()?;
+            Ok((results(version, inputs.iter().map(Rows::share).collect(), sent, count)?, inputs))
+        };
+        let ((expected, layout), inputs) = match uncaptured() {
+            // It holds more than a plain step does, which may still fit.
+            Err(_) if meter.shortfall_bytes(None).is_some() => {
+                return Ok(Err(Uncapturable::Batch("out of memory".into())));
+            }
+            outcome => outcome?,
+        };
         let written = || layout.written.iter().copied().zip(&expected);
         if written().any(|(slot, rows)| inputs.get(slot).is_some_and(|input| input.shape() != rows.shape())) {
             return Ok(Err(Uncapturable::Batch("its state changes shape".into())));
@@ -283,13 +304,11 @@ impl Captured {
         let others = written().filter(|&(slot, _)| slot >= inputs.len()).map(|(_, rows)| rows);
         let tensors: Vec<&Rows> = inputs.iter().chain(others).collect();
         let spans = spans(version, &layout, &tensors);
-        // The graphs keep the temporaries of a step too.
-        let bytes = 2 * spans.iter().map(Range::len).sum::<usize>() + meter.peak_bytes();
+        let set_bytes = 2 * spans.iter().map(Range::len).sum::<usize>();
+        // The graphs keep the temporaries of a step too, which the allocator counts as reserved and not as active.
+        let bytes = set_bytes + meter.peak_bytes();
         if bytes > room_bytes {
-            let (needed, room) = (show_size(bytes), show_size(room_bytes));
-            return Ok(Err(Uncapturable::Batch(format!(
-                "a graph would hold {needed}, and {room} is left for graphs"
-            ))));
+            return Ok(Err(too_large(bytes)));
         }
 
         let capture = || -> Result<_, Failure> {
@@ -312,7 +331,8 @@ impl Captured {
                 current: 0,
                 uploads: Vec::new(),
                 downloads: None,
-                reservation: account.reserve(bytes),
+                bytes,
+                _reservation: account.reserve(set_bytes),
             };
             Ok(captured.agrees(&inputs, &expected)?.then_some(captured))
         });
@@ -355,7 +375,7 @@ impl Captured {
     }
 
     pub fn bytes(&self) -> usize {
-        self.reservation.bytes()
+        self.bytes
     }
 
     pub fn launch(

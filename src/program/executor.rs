@@ -168,6 +168,10 @@ impl Executor for ProgramExecutor {
     }
 
     fn release_memory(&mut self) {
+        for key in self.scheduler.keys().collect::<Vec<_>>() {
+            // No request has room reserved for its batch's padding.
+            self.task(key).rollout.iter().flat_map(|rollout| &rollout.rows).for_each(|row| row.state.rest());
+        }
         for version in self.versions() {
             // An error here shows again in the next step.
             _ = version.site.device.synchronize();

@@ -226,13 +226,14 @@ impl Device {
         Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, ..Memory::default() }
     }
 
-    /// The budget that is left for state and steps. It is right only between steps.
+    /// The budget that is left for state and steps, for which graphs make way. It is right only between steps.
     pub fn capacity_bytes(self) -> usize {
         let memory = self.memory();
-        let limited_bytes = memory.active_bytes - memory.exempt_bytes;
+        let passing_bytes =
+            self.ledger.total_bytes(Purpose::State) + self.ledger.total_bytes(Purpose::Graphs);
         memory
             .limit_bytes
-            .saturating_sub(limited_bytes.saturating_sub(self.ledger.total_bytes(Purpose::State)))
+            .saturating_sub((memory.active_bytes - memory.exempt_bytes).saturating_sub(passing_bytes))
     }
 
     /// Lets the peak begin again from what is active now.

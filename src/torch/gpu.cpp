@@ -5,6 +5,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/headeronly/version.h>
 
 #include <dlfcn.h>
 
@@ -19,6 +20,11 @@ Function* find(const char* symbol) {
   return reinterpret_cast<Function*>(address);
 }
 
+// A mode of capture in which other threads, such as a loader's, may go on using the GPU.
+constexpr int THREAD_LOCAL_MODE = 1;
+// In older releases a capture that fails leaves the allocators and the random generator waiting for its end.
+constexpr bool FAILED_CAPTURES_LINGER = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 15;
+
 // at::cuda::CUDAGraph, whose header needs CUDA's. Its methods are called as the C++ ABI calls them.
 class Graph {
  public:
@@ -28,13 +34,24 @@ class Graph {
 
   void begin(uint64_t pool) {
     using PoolId = std::pair<unsigned long long, unsigned long long>;
-    // Other threads, such as a loader's, may go on using the GPU.
-    constexpr int THREAD_LOCAL_MODE = 1;
     find<void(void*, PoolId, int)>("_ZN2at4cuda9CUDAGraph13capture_beginESt4pairIyyE21cudaStreamCaptureMode")(
         object, {0, pool}, THREAD_LOCAL_MODE);
   }
 
-  void end() { find<void(void*)>("_ZN2at4cuda9CUDAGraph11capture_endEv")(object); }
+  void end() {
+    const auto end_capture = find<void(void*)>("_ZN2at4cuda9CUDAGraph11capture_endEv");
+    try {
+      end_capture(object);
+    } catch (...) {
+      if (FAILED_CAPTURES_LINGER) {
+        // So it is given an empty capture to end.
+        const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
+        void* stream = cuda.getStream(cuda.getDevice()).native_handle();
+        if (find<int(void*, int)>("cudaStreamBeginCapture")(stream, THREAD_LOCAL_MODE) == 0) end_capture(object);
+      }
+      throw;
+    }
+  }
 
   void replay() { launch(object); }
 

@@ -30,12 +30,7 @@ impl Graph {
     ) -> Result<Vec<Self>, E> {
         let _turn = CAPTURING.lock();
         let pool = new_pool();
-        let graphs: Result<_, E> = (0..count).map(|index| Self::record(pool, || work(index))).collect();
-        if graphs.is_err() {
-            // A failed capture leaves PyTorch's random generator expecting its end.
-            _ = Self::record(new_pool(), || Ok::<_, Fault>(()));
-        }
-        graphs
+        (0..count).map(|index| Self::record(pool, || work(index))).collect()
     }
 
     fn record<E: From<Fault>>(pool: u64, work: impl FnOnce() -> Result<(), E>) -> Result<Self, E> {

@@ -16,15 +16,23 @@ use crate::memory::{Account, Purpose, Reservation};
 /// libtorch's and our own bookkeeping for a row, which the allocator does not see.
 const ROW_OVERHEAD_BYTES: usize = 768;
 
+/// CUDA's allocator counts a tensor as a multiple of this.
+const GPU_GRAIN_BYTES: usize = 512;
+
 /// Counts one model's state, and keeps it from pinning memory that no row uses.
 pub struct StateStore {
     account: Account,
+    grain_bytes: usize,
     sparse: Mutex<Vec<Weak<Group>>>,
 }
 
 impl StateStore {
     pub fn new(device: Device, model: &str) -> Arc<Self> {
-        Arc::new(Self { account: device.ledger().account(model, Purpose::State), sparse: Mutex::default() })
+        Arc::new(Self {
+            account: device.ledger().account(model, Purpose::State),
+            grain_bytes: if device.is_cpu() { 1 } else { GPU_GRAIN_BYTES },
+            sparse: Mutex::default(),
+        })
     }
 
     /// Of all the model's versions.
@@ -51,7 +59,10 @@ impl StateStore {
     }
 
     fn own(&self, rows: Rows) -> Buffer {
-        Buffer { reservation: Some(self.account.reserve(rows.bytes())), rows }
+        Buffer {
+            reservation: Some(self.account.reserve(rows.bytes().next_multiple_of(self.grain_bytes))),
+            rows,
+        }
     }
 
     fn group(self: &Arc<Self>, buffer: Buffer, real_rows: usize) -> Arc<Group> {

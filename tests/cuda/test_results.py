@@ -105,6 +105,35 @@ class Tally(nn.Module):
         return x + self.calls
 
 
+class Odometer(Tally):
+    """Counts its calls on the device, which only the comparison at capture can show."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(1))
+
+    def forward(self, x):
+        return x + self.count.add_(1)
+
+
+class Emptied(nn.Module):
+    """`cache` may be sent empty, and then takes no room beside `level` in a graph's buffers."""
+
+    tensors = """
+        input = [
+            { name = "level", dtype = "float32", shape = [4], init = "zeros" },
+            { name = "cache", dtype = "float32", shape = [-1], max_shape = [8], feed = "same" },
+        ]
+        output = [
+            { name = "y", dtype = "float32", shape = [4] },
+            { name = "same", dtype = "float32", shape = [-1], send = false },
+        ]
+    """
+
+    def forward(self, level, cache):
+        return level + 1, cache + 1
+
+
 class Caching(Drift):
     """Builds a table again whenever the batch's size changes, which frees the one that a graph would read."""
 
@@ -134,6 +163,8 @@ def models(tmp_path_factory):
         Swap,
         Decoder,
         Tally,
+        Odometer,
+        Emptied,
         Caching,
         Gru,
         Lookup,
@@ -364,10 +395,17 @@ def test_a_program_that_reads_on_the_host_runs_uncaptured_and_the_log_says_why(s
     assert all("capturing" in cause for cause in causes(server, "peeker"))
 
 
-def test_a_program_whose_replay_differs_runs_uncaptured(server, client, graphs):
-    counts = infer(client, "tally", {"x": f32([[0]])}, steps=9)["y"].ravel()
+@pytest.mark.parametrize(("model", "words"), [("tally", "assigns"), ("odometer", "differs")])
+def test_a_program_that_keeps_state_runs_uncaptured(server, client, graphs, model, words):
+    counts = infer(client, model, {"x": f32([[0]])}, steps=9)["y"].ravel()
     assert (np.diff(counts) > 0).all(), counts
-    assert bool(causes(server, "tally")) == (graphs == "auto")
+    assert [words in cause for cause in causes(server, model)] == [True] * (graphs == "auto")
+
+
+def test_an_empty_input_does_not_hide_its_neighbour(client):
+    for seed in range(4):
+        level = normal(seed, 1, 4)
+        assert_same(infer(client, "emptied", {"level": level, "cache": f32([[]])})["y"], level + 1)
 
 
 def test_a_program_that_replaces_a_tensor_of_its_own_leaves_no_stale_pointer(client):

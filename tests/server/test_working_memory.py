@@ -49,6 +49,30 @@ def test_rollouts_that_each_fit_alone_all_finish(tmp_path, gate):
         assert server.metric("stepserve_memory_peak_bytes") <= 77 * MIB
 
 
+class Ragged(nn.Module):
+    tensors = """
+        input = [{ name = "state", dtype = "float32", shape = [-1], max_shape = [300000], feed = "next" }]
+        output = [
+            { name = "next", dtype = "float32", shape = [-1], send = false },
+            { name = "level", dtype = "float32", shape = [] },
+        ]
+    """
+
+    def forward(self, state):
+        state = state + 1
+        return state, state[:, -1]
+
+
+def test_padding_of_batches_does_not_crowd_out_the_rollouts_that_were_admitted(tmp_path, gate):
+    write_model(tmp_path / "ragged", Ragged(), batch_sizes=[8])
+    gate.write_model(tmp_path / "gate")
+    with Server(tmp_path, args=limited("48MiB")) as server, Wire(server) as wire:
+        # No two share a batch, so each MB of state is padded to eight.
+        messages = [request("ragged", {"state": f32([[0] * (250_000 + n)])}, steps=3) for n in range(12)]
+        for call in gate.together(server, wire, messages):
+            assert_same(Answer(call.result())["level"], f32([[1, 2, 3]]))
+
+
 class Noisy(nn.Module):
     tensors = """
         input = [

@@ -24,8 +24,9 @@ const CLEAR_GAIN: f64 = 0.9;
 /// The pause between trials doubles from the first of these to the second while they change nothing.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(200);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1600);
-/// It is also this many times what the last trial lost, which bounds the cost of trying.
-const PAUSE_PER_LOSS: u32 = 40;
+/// The model must also step for this many times what the last trial lost, which bounds the cost of trying. Idle
+/// time does not count, or each short request to a slow model could pay for a trial.
+const STEPPING_PER_LOSS: u32 = 40;
 /// Fewer threads are not tried if a step might then take longer than this.
 const LONGEST_TRIAL_STEP: Duration = Duration::from_secs(1);
 
@@ -56,6 +57,7 @@ pub(super) struct ThreadPolicy {
     trials: usize,
     next_trial: Option<Instant>,
     pause: Duration,
+    stepping_before_trial: Duration,
     core_time: CoreTime,
     /// The CPU time of steps on one thread beside traffic, less the brief ones since.
     slow_streak: Duration,
@@ -71,6 +73,7 @@ impl ThreadPolicy {
             trials: 0,
             next_trial: None,
             pause: SHORTEST_PAUSE,
+            stepping_before_trial: Duration::ZERO,
             core_time: CoreTime::default(),
             slow_streak: Duration::ZERO,
         }
@@ -106,6 +109,7 @@ impl ThreadPolicy {
         if self.all == 1 || threads != self.threads(false) {
             return;
         }
+        self.stepping_before_trial = self.stepping_before_trial.saturating_sub(took);
         self.window = Window { time: self.window.time + took, steps: self.window.steps + 1 };
         if self.window.time < WINDOW {
             return;
@@ -113,7 +117,7 @@ impl ThreadPolicy {
         let window = std::mem::take(&mut self.window);
         if let Some(trial) = self.trial.take() {
             self.judge(trial, window, now);
-        } else if self.next_trial.is_none_or(|due| due <= now) {
+        } else if self.stepping_before_trial.is_zero() && self.next_trial.is_none_or(|due| due <= now) {
             self.next_trial = Some(now + SHORTEST_PAUSE);
             if self.chosen < self.all || self.cores_are_shared(core_time()) {
                 self.trial = self.plan_trial(window.mean());
@@ -153,7 +157,8 @@ impl ThreadPolicy {
             self.pause = LONGEST_PAUSE.min(self.pause * 2);
         }
         let lost = window.time.saturating_sub(to_beat * window.steps);
-        self.next_trial = Some(now + self.pause.max(lost * PAUSE_PER_LOSS));
+        self.next_trial = Some(now + self.pause);
+        self.stepping_before_trial = lost * STEPPING_PER_LOSS;
     }
 }
 
@@ -268,6 +273,19 @@ mod tests {
         assert_eq!(policy.threads(true), 2);
         policy.stepped_beside_traffic(2, BRIEF_STEP / 4);
         assert_eq!(policy.threads(true), 1);
+    }
+
+    #[test]
+    fn short_requests_to_a_slow_model_do_not_each_pay_for_a_trial() {
+        let (mut policy, mut now, mut trials) = (ThreadPolicy::new(2), Instant::now(), 0);
+        for step in 0..400 {
+            let threads = policy.threads(false);
+            let took = Duration::from_millis(200) / threads as u32;
+            now += took + Duration::from_secs(if step % 8 == 0 { 60 } else { 0 });
+            policy.stepped(threads, took, now, || None);
+            trials += usize::from(threads == 1);
+        }
+        assert!((1..=10).contains(&trials), "{trials}");
     }
 
     #[test]

@@ -1,8 +1,5 @@
 """What a step needs while it runs is measured and kept free, and all that a model holds is counted."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from harness import Server
@@ -13,6 +10,7 @@ from server.calls import Answer, assert_same, f32, fails, i64, infer
 from server.compilable import Lookup
 from server.folders import write_model
 from server.gauges import MIB, steady
+from server.memory_limit import peak_bytes
 from server.wire import Wire, request
 
 
@@ -91,8 +89,7 @@ def test_noise_for_many_rows_stays_within_the_budget(tmp_path):
         resident = server.resident_bytes()
         answer = infer(server.client(), "noisy", {"scale": f32([1] * 64)})
         assert len(set(answer["first"])) == 64
-        peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1]) << 10
-        assert peak - resident < 48 * MIB
+        assert peak_bytes(server) - resident < 48 * MIB
 
 
 class Leaky(nn.Module):

@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use tokio::time::{Sleep, sleep};
 
@@ -142,16 +143,18 @@ async fn submit(
     incoming: Incoming,
     memory: HostReservation,
 ) -> Result<Answers> {
+    let timeout = incoming.request.as_ref().ok().and_then(|request| request.timeout);
+    let start_by = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     let mut unchecked = registry.find_program(model, incoming)?;
     let (sent_bytes, padded_bytes) = unchecked.input_bytes();
     if padded_bytes > 0
-        && let Err(refusal) = wait::for_memory(&memory, sent_bytes + padded_bytes).await
+        && let Err(refusal) = wait::for_memory_by(&memory, sent_bytes + padded_bytes, start_by).await
     {
         unchecked.refuse(refusal);
     }
     let work_bytes = if memory.bytes() > 0 { sent_bytes + padded_bytes } else { 0 };
     let (checked, memory) = wait::offload(work_bytes, move || (unchecked.check(), memory)).await?;
     let checked = checked?;
-    let reserved = wait::for_memory(&memory, checked.host_bytes()).await;
+    let reserved = wait::for_memory_by(&memory, checked.host_bytes(), start_by).await;
     checked.submit(registry, reserved.map(|()| memory))
 }

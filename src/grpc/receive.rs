@@ -103,7 +103,7 @@ impl Reader {
         &mut self,
     ) -> Result<Option<Received<M>>, Status> {
         let received = match self.next().await {
-            Ok(Some(received)) => received.decode().await.map(Some).map_err(Status::from),
+            Ok(Some(received)) => received.decode(self.method).await.map(Some).map_err(Status::from),
             other => other.map(|_| None),
         };
         let has_read_one = std::mem::replace(&mut self.has_read_one, true);
@@ -175,7 +175,7 @@ impl Reader {
         if size > limit {
             return Err(self.too_large("once it is decompressed"));
         }
-        wait::for_memory(&packed.memory, packed.size + size).await?;
+        wait::for_decoding(&packed.memory, packed.size + size, self.method).await?;
         let unpack = move || {
             let mut data = Vec::with_capacity(size);
             compression.unpack(&packed.message, size, &mut data)?;
@@ -213,19 +213,19 @@ impl Reader {
 
 impl Received<Bytes> {
     /// Grows the reservation to cover the message once decoded, and `copies` more of its bytes.
-    pub async fn reserve_decoded<M: 'static>(self, copies: usize) -> Result<Self, Error> {
+    pub async fn reserve_decoded<M: 'static>(self, copies: usize, method: Method) -> Result<Self, Error> {
         if self.size <= SMALL_BYTES {
             return Ok(self);
         }
         let size = self.size;
         let tally = move || (codec::decoding_bytes::<M>(&self.message), self);
         let (decoding_bytes, received) = wait::offload(size, tally).await?;
-        wait::for_memory(&received.memory, size * (1 + copies) + decoding_bytes?).await?;
+        wait::for_decoding(&received.memory, size * (1 + copies) + decoding_bytes?, method).await?;
         Ok(received)
     }
 
-    pub async fn decode<M: Message + Default + 'static>(self) -> Result<Received<M>, Error> {
-        let Self { message, size, memory, lease } = self.reserve_decoded::<M>(0).await?;
+    pub async fn decode<M: Message + Default + 'static>(self, method: Method) -> Result<Received<M>, Error> {
+        let Self { message, size, memory, lease } = self.reserve_decoded::<M>(0, method).await?;
         wait::offload(size, move || Ok(Received { message: codec::decode(message)?, size, memory, lease }))
             .await?
     }

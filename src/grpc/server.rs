@@ -146,7 +146,8 @@ impl Front {
         let (trace, tap) =
             (Trace::of(&MetadataMap::from_headers(head.headers)), Tap::single(&self.options.recorder));
         let mut call =
-            Call::start(&self.registry, received.decode().await?, Delivery::Unary, &trace, &tap).await?;
+            Call::start(&self.registry, received.decode(Method::Unary).await?, Delivery::Unary, &trace, &tap)
+                .await?;
         let event = poll_fn(|context| call.poll_event(context)).await;
         writer.unary(call.respond(event)?)
     }
@@ -159,8 +160,8 @@ impl Front {
         generates: bool,
     ) -> Result<Response<Body>, Status> {
         let Received { message, size, memory: _memory, .. } = match generates {
-            true => received.reserve_decoded::<GenerateRequest>(1).await?,
-            false => received.reserve_decoded::<()>(1).await?,
+            true => received.reserve_decoded::<GenerateRequest>(1, Method::Unary).await?,
+            false => received.reserve_decoded::<()>(1, Method::Unary).await?,
         };
         head.headers.remove("grpc-encoding");
         let prefix = Bytes::from([&[0][..], &(size as u32).to_be_bytes()].concat());

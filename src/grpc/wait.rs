@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use tokio::task::spawn_blocking;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout_at};
 
+use super::transit::Method;
 use crate::api::{Error, Result};
 use crate::memory::HostReservation;
 
@@ -19,6 +20,26 @@ pub async fn for_memory(memory: &HostReservation, bytes: usize) -> Result<()> {
     match memory.grow_to(bytes) {
         Err(full @ Error::Unavailable(_)) => Box::pin(in_line(memory, bytes, 0, full)).await,
         outcome => outcome,
+    }
+}
+
+/// As [`for_memory`], for a request whose `timeout` passes at `start_by`.
+pub async fn for_memory_by(memory: &HostReservation, bytes: usize, start_by: Option<Instant>) -> Result<()> {
+    let Some(start_by) = start_by else { return for_memory(memory, bytes).await };
+    let in_time = Box::pin(timeout_at(start_by.into(), for_memory(memory, bytes))).await;
+    in_time.unwrap_or_else(|_| Err(Error::timed_out()))
+}
+
+/// As [`for_memory`], but a stream goes on asking where that is refused at once, since a refusal ends all its requests.
+pub async fn for_decoding(memory: &HostReservation, bytes: usize, method: Method) -> Result<()> {
+    let began = Instant::now();
+    loop {
+        match for_memory(memory, bytes).await {
+            Err(Error::Unavailable(_)) if method == Method::Stream && began.elapsed() < PATIENCE => {
+                sleep(RETRY_INTERVAL).await
+            }
+            outcome => return outcome,
+        }
     }
 }
 

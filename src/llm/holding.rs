@@ -71,7 +71,7 @@ impl Holding {
             cache: reserve(Purpose::KvCache, 0),
             _weights_and_scratch: [
                 reserve(Purpose::Weights, weight_bytes),
-                reserve(Purpose::Working, scratch_bytes),
+                reserve(if is_tuned { Purpose::Scratch } else { Purpose::Working }, scratch_bytes),
             ],
             is_tuned,
             limits,

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::holding::{CacheLimits, Holding};
@@ -25,7 +26,7 @@ pub struct LanguageModel {
     pub tokenizer: Arc<Tokenizer>,
     pub vocab_size: usize,
     pub(super) name: String,
-    pub(super) device: Device,
+    pub device: Device,
     pub(super) settings: TextSettings,
     pub(super) limits: Arc<CacheLimits>,
     pub(super) context_tokens: usize,
@@ -41,6 +42,11 @@ impl LanguageModel {
     /// Refuses an architecture or option that isn't supported, before its weights are downloaded.
     pub fn check_config(folder: &Path) -> Result<()> {
         Model::check_config(folder).map_err(|error| invalid!("{error}"))
+    }
+
+    /// What it holds of the device's budget.
+    pub fn loaded_bytes(&self) -> usize {
+        self.limits.held_bytes.load(Relaxed)
     }
 
     /// Counts a request that failed after `total`, on the worker or on its way there.

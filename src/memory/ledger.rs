@@ -17,6 +17,8 @@ pub enum Purpose {
     PackageWeights,
     State,
     KvCache,
+    /// Working memory that a model keeps to itself between steps.
+    Scratch,
     /// What a step needs while it runs. Models take turns, so they share these bytes.
     Working,
     Graphs,
@@ -34,6 +36,7 @@ impl Purpose {
             Self::PackageWeights => "package_weights",
             Self::State => "state",
             Self::KvCache => "kv_cache",
+            Self::Scratch => "scratch",
             Self::Working => "working",
             Self::Graphs => "graphs",
             Self::Retained => "retained",
@@ -79,6 +82,14 @@ impl Ledger {
     /// Across all models.
     pub fn total_bytes(&self, purpose: Purpose) -> usize {
         self.totals[purpose as usize].load(Relaxed)
+    }
+
+    /// What loaded models hold of the budget.
+    pub fn loaded_bytes(&self) -> usize {
+        let package_bytes = if self.limits_packages { self.total_bytes(Purpose::PackageWeights) } else { 0 };
+        let own =
+            [Purpose::Weights, Purpose::KvCache, Purpose::Scratch].map(|purpose| self.total_bytes(purpose));
+        own.iter().sum::<usize>() + package_bytes
     }
 
     /// Each account that has ever been opened, by model, with its bytes.

@@ -145,25 +145,42 @@ fn results(
     Ok((results, Layout { outputs, fed: fed_slots, suspects: suspect_slots, written }))
 }
 
-/// Places the slots so that those which a steady step uploads are adjacent, and so are those which it downloads.
+/// The order of slots in a set. Those that a steady step uploads are adjacent, and so are those that it downloads.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Region {
+    FillKeys,
+    SentEachStep,
+    Sent,
+    /// It has an `init`, so it may never be sent.
+    Optional,
+    State,
+    ReadState,
+    ReadResult,
+    UnreadResult,
+}
+
 fn spans(version: &Version, layout: &Layout, tensors: &[&Rows]) -> Vec<Range<usize>> {
     let step = &version.manifest.step;
-    let rank = |slot: usize| {
+    let region = |slot: usize| {
         let mut outputs =
             step.outputs.iter().enumerate().filter(|&(output, _)| layout.outputs[output] == slot);
         let is_read = layout.suspects.contains(&Some(slot))
             || outputs.any(|(index, output)| output.send || version.manifest.done == Some(index));
         match step.inputs.get(slot) {
-            Some(input) if input.fill.is_some() => 0,
-            Some(input) if layout.fed[slot] != Some(slot) => {
-                1 + u8::from(!input.per_step) + u8::from(input.init.is_some())
-            }
-            Some(_) => 4 + u8::from(is_read),
-            None => 7 - u8::from(is_read),
+            None if is_read => Region::ReadResult,
+            None => Region::UnreadResult,
+            Some(input) if input.fill.is_some() => Region::FillKeys,
+            Some(_) if layout.fed[slot] == Some(slot) && is_read => Region::ReadState,
+            Some(_) if layout.fed[slot] == Some(slot) => Region::State,
+            Some(input) => match (input.per_step, input.init.is_some()) {
+                (true, false) => Region::SentEachStep,
+                (false, true) => Region::Optional,
+                _ => Region::Sent,
+            },
         }
     };
     let mut order: Vec<usize> = (0..tensors.len()).collect();
-    order.sort_by_key(|&slot| rank(slot));
+    order.sort_by_key(|&slot| region(slot));
     let (mut spans, mut end) = (vec![0..0; tensors.len()], 0);
     for slot in order {
         spans[slot] = end..end + tensors[slot].bytes().next_multiple_of(ALIGNMENT);

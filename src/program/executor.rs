@@ -14,10 +14,10 @@ use crate::telemetry::{ModelMetrics, Share, Timing};
 use crate::worker::reply::Replier;
 use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
 
-/// A load's warm-up may take all the memory for a moment, so a row that does not fit beside it is tried again.
-/// Not for long: it holds up its model, and may never fit.
+/// A load may take all the memory for a while, so a row that does not fit beside it is tried again after this.
+const LOAD_PAUSE: Duration = Duration::from_millis(20);
+/// After this long, a request that can still be resent is refused: another replica may have room.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
-const LOAD_PAUSE: Duration = Duration::from_millis(10);
 /// A GPU may be given this many steps whose results nobody reads before the host waits for it. So other models get
 /// their turns on time, and the pinned buffers of those steps are bounded.
 const MOST_QUEUED_STEPS: usize = 16;
@@ -30,19 +30,13 @@ struct Step {
     began: Instant,
 }
 
-/// A row that does not fit, and is to be tried again.
-#[derive(Clone, Copy)]
-struct Shortage {
-    since: Instant,
-    retry_at: Instant,
-}
-
 pub struct ProgramExecutor {
     name: String,
     scheduler: Scheduler<Task, Sequence>,
     metrics: Arc<ModelMetrics>,
     sequences_active: Share,
-    shortage: Option<Shortage>,
+    /// Its last batch was one row that did not fit, so every model has since released what it can.
+    has_asked_for_memory: bool,
     in_flight: Option<(Step, Launched)>,
     /// Notices that came while a step was in flight.
     late_notices: Vec<RequestKey>,
@@ -60,7 +54,7 @@ impl Executor for ProgramExecutor {
         let arrival = Arrival {
             sequence: sequence.as_ref(),
             rank: request.and_then(|request| request.priority).into(),
-            start_by: request.and_then(|request| job.submission.arrived.checked_add(request.timeout?)),
+            start_by: job.submission.start_by(),
         };
         let key = self.scheduler.submit(arrival, Task::new(job));
         self.task(key).replier.bind(key);
@@ -99,8 +93,7 @@ impl Executor for ProgramExecutor {
         }
         self.publish();
         let scheduler = &self.scheduler;
-        let not_before = self.shortage.map_or(context.now, |shortage| shortage.retry_at);
-        let next_step = scheduler.next_batch(context.now).map(|due| due.max(not_before));
+        let next_step = scheduler.next_batch(context.now);
         if self.in_flight.is_none() && next_step != Some(context.now) {
             self.versions().for_each(|version| version.store.compact());
         }
@@ -200,7 +193,7 @@ impl ProgramExecutor {
             scheduler: Scheduler::new(),
             metrics,
             sequences_active,
-            shortage: None,
+            has_asked_for_memory: false,
             in_flight: None,
             late_notices: Vec::new(),
             queued_steps: 0,
@@ -277,7 +270,7 @@ impl ProgramExecutor {
             }
             Ok(_) => {}
         }
-        self.shortage = None;
+        self.has_asked_for_memory = false;
         if stage == Stage::Step {
             self.metrics.stepped(batch.rows(), context.now - began);
             version.statistics.ran_batch();
@@ -317,7 +310,7 @@ impl ProgramExecutor {
             rollout.emit(version, replier)?;
             context.traffic_at = context.now;
         }
-        let work = rollout.work(version)?;
+        let (work, grown_bytes) = (rollout.work(version)?, rollout.grown_state_bytes(version));
         if replier.has_room() {
             self.scheduler.proceed(key, work, context.now);
         } else {
@@ -325,12 +318,16 @@ impl ProgramExecutor {
             let give_up = context.now + version.manifest.stall_timeout;
             self.scheduler.pause(key, work, give_up);
         }
+        if let Some(bytes) = grown_bytes {
+            self.scheduler.grow(key, bytes, &mut context.room);
+        }
         Ok(None)
     }
 
     /// Nothing was committed, so smaller batches can start from the same state.
     fn recover(&mut self, batch: Batch, failure: Failure, context: &mut Context) -> Result<(), Fatal> {
-        let (key, now, shortage) = (batch.parts[0].key, context.now, self.shortage.take());
+        let (key, has_asked_for_memory) =
+            (batch.parts[0].key, std::mem::take(&mut self.has_asked_for_memory));
         if matches!(failure, Failure::OutOfMemory { .. }) {
             self.metrics.out_of_memory.inc();
         }
@@ -347,23 +344,15 @@ impl ProgramExecutor {
                 self.scheduler.bisect(batch);
                 return Ok(());
             }
-            // Once after every model has released what it can, and then for as long as a load may be the cause.
-            Failure::OutOfMemory { .. }
-                if shortage.is_none_or(|shortage| {
-                    context.is_beside_a_load() && now - shortage.since < LOAD_PATIENCE
-                }) =>
-            {
-                context.wants_memory = true;
-                let first = Shortage { since: now, retry_at: now };
-                self.shortage = Some(
-                    shortage.map_or(first, |shortage| Shortage { retry_at: now + LOAD_PAUSE, ..shortage }),
-                );
+            Failure::OutOfMemory { .. } if !has_asked_for_memory => {
+                (context.wants_memory, self.has_asked_for_memory) = (true, true);
                 self.scheduler.retry(batch);
                 return Ok(());
             }
-            Failure::OutOfMemory { shortfall_bytes } => {
-                out_of_memory(self.task(key), shortfall_bytes, context)
-            }
+            Failure::OutOfMemory { shortfall_bytes } => match self.defer(&batch, shortfall_bytes, context) {
+                Ok(()) => return Ok(()),
+                Err(error) => error,
+            },
             Failure::Mismatch { problem, .. } => Error::Internal(problem),
             Failure::Raised(fault) => {
                 tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
@@ -372,6 +361,25 @@ impl ProgramExecutor {
         };
         self.finish(key, Err(error), context);
         Ok(())
+    }
+
+    /// Lets a row that did not fit alone wait for a load or for rollouts to end, or says why it cannot.
+    fn defer(&mut self, batch: &Batch, shortfall_bytes: usize, context: &mut Context) -> Result<()> {
+        let (key, now) = (batch.parts[0].key, context.now);
+        let task = self.task(key);
+        let start_by = task.submission.start_by().filter(|_| !task.committed());
+        if start_by.is_some_and(|start_by| start_by <= now) {
+            return Err(Error::timed_out());
+        }
+        if context.is_beside_a_load() {
+            if task.committed() || now - *task.first_shortage.get_or_insert(now) < LOAD_PATIENCE {
+                self.scheduler.defer(batch, Some(now + LOAD_PAUSE));
+                return Ok(());
+            }
+        } else if self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.room) {
+            return Ok(());
+        }
+        Err(out_of_memory(self.task(key), shortfall_bytes, context))
     }
 
     fn cancel(&mut self, key: RequestKey, context: &mut Context) {

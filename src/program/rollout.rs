@@ -6,7 +6,7 @@ use rustc_hash::FxHasher;
 
 use super::answer::Answer;
 use super::plan::{Given, Plan};
-use super::spec::{Dim, Fill, Input, Signature};
+use super::spec::{Dim, Fill, Input};
 use super::version::{Stage, Version};
 use crate::api::{Error, Number, Result, invalid};
 use crate::schedule::{Class, Demand, Work};
@@ -71,12 +71,6 @@ pub struct Needs {
     pub expected: Demand,
     /// One row's state.
     row_bytes: usize,
-}
-
-fn least_bytes(signature: &Signature) -> usize {
-    let fixed =
-        signature.dims.iter().filter_map(|dim| if let Dim::Fixed(size) = dim { Some(size) } else { None });
-    fixed.product::<usize>() * signature.dtype.size()
 }
 
 pub struct Rollout {
@@ -171,14 +165,14 @@ impl Rollout {
                 .map(Given::shape)
                 .or_else(|| Some(self.held(version, 0, index)?.shape));
             let signature = &input.signature;
-            let bytes = known.map_or_else(|| least_bytes(signature), |shape| signature.bytes_of(shape));
+            let bytes = known.map_or_else(|| signature.least_bytes(), |shape| signature.bytes_of(shape));
             tensor_bytes += bytes;
             if input.fill.is_none() {
                 row_bytes += bytes;
                 footprint_bytes += Row::footprint(bytes);
             }
         }
-        tensor_bytes += step.outputs.iter().map(|output| least_bytes(&output.signature)).sum::<usize>();
+        tensor_bytes += step.outputs.iter().map(|output| output.signature.least_bytes()).sum::<usize>();
         let (rows, usage) = (if self.outlives_step() { self.plan.rows } else { 0 }, version.usage.lock());
         let least = Demand {
             rows,
@@ -188,6 +182,12 @@ impl Rollout {
         };
         let step_bytes = least.step_bytes.max(usage.working_bytes(row_bytes, self.stage == Stage::Start));
         Needs { least, expected: Demand { step_bytes, ..least }, row_bytes }
+    }
+
+    /// Its state's size now, if that can differ from what [`Self::needs`] said at first.
+    pub fn grown_state_bytes(&self, version: &Version) -> Option<usize> {
+        let is_fixed = version.manifest.step.inputs.iter().all(|input| input.signature.is_fixed());
+        (!is_fixed).then(|| self.rows.iter().map(|row| row.state.footprint()).sum())
     }
 
     /// Rows that step together share a buffer, so copying them out must fit in the room that state leaves free.

@@ -97,6 +97,11 @@ impl Signature {
         shape.iter().fold(self.dtype.size(), |bytes, &size| bytes.saturating_mul(size))
     }
 
+    /// With each free dimension at 1.
+    pub fn least_bytes(&self) -> usize {
+        self.bytes_of(&self.shape_near(1))
+    }
+
     pub fn accepts(&self, shape: &[usize]) -> bool {
         let fits = |(dim, &size): (&Dim, &usize)| match *dim {
             Dim::Fixed(fixed) => size == fixed,

@@ -48,6 +48,11 @@ impl Submission {
         &self.version
     }
 
+    /// When its `timeout` passes.
+    pub(super) fn start_by(&self) -> Option<Instant> {
+        self.arrived.checked_add(self.request.as_ref().ok()?.timeout?)
+    }
+
     pub fn begins_sequence(&self) -> bool {
         self.sequence.is_none() || self.request.as_ref().is_ok_and(|request| request.options.sequence_start)
     }
@@ -84,11 +89,13 @@ pub struct Task {
     /// The sequence as it was. A restart keeps it until its own first step commits.
     pub previous: Option<Sequence>,
     pub first_step: Option<Instant>,
+    /// When a step of it first lacked memory beside a load.
+    pub first_shortage: Option<Instant>,
 }
 
 impl Task {
     pub fn new(Job { submission, replier }: Job) -> Self {
-        Self { submission, replier, rollout: None, previous: None, first_step: None }
+        Self { submission, replier, rollout: None, previous: None, first_step: None, first_shortage: None }
     }
 
     pub fn version(&self) -> &Arc<Version> {

@@ -1,13 +1,39 @@
-//! What a version's steps take of the device's memory, as measured: while they run, and for good.
+//! What a version takes of the device's memory, as measured: its weights, and its steps while they run and for good.
 
 use super::members::{Members, Values};
 use super::version::Stage;
 use crate::api::units::show_size;
 use crate::memory::{Purpose, Reservation};
-use crate::torch::{Device, Meter};
+use crate::torch::{Charge, Device, Meter};
 
 /// A program that has kept this much, or a sixteenth of the budget, is named in the log.
 const SUSPECT_RETAINED_BYTES: usize = 64 << 20;
+
+pub struct Weights {
+    device: Device,
+    tensors: Reservation,
+    /// A package allocates these for itself.
+    package: Reservation,
+    _charge: Option<Charge>,
+}
+
+impl Weights {
+    /// `None` when the package's weights do not fit.
+    pub fn reserve(model: &str, device: Device, tensor_bytes: usize, package_bytes: usize) -> Option<Self> {
+        let ledger = device.ledger();
+        let is_charged = device.is_cpu() && ledger.limits_packages();
+        Some(Self {
+            _charge: if is_charged { Some(Charge::new(package_bytes)?) } else { None },
+            tensors: ledger.account(model, Purpose::Weights).reserve(tensor_bytes),
+            package: ledger.account(model, Purpose::PackageWeights).reserve(package_bytes),
+            device,
+        })
+    }
+
+    pub fn budgeted_bytes(&self) -> usize {
+        self.tensors.bytes() + if self.device.ledger().limits_packages() { self.package.bytes() } else { 0 }
+    }
+}
 
 /// The memory of one step.
 pub struct StepUsage {

@@ -8,15 +8,12 @@ use parking_lot::Mutex;
 
 use super::graphs::Graphs;
 use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN};
-use super::usage::Usage;
+use super::usage::{Usage, Weights};
 use super::{manifest, warmup};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
-use crate::memory::{Purpose, Reservation};
 use crate::telemetry::Statistics;
-use crate::torch::{
-    self, Charge, Device, Fault, Format, Meter, Mode, Program, Row, Rows, Source, StateStore,
-};
+use crate::torch::{self, Device, Fault, Format, Meter, Mode, Program, Row, Rows, Source, StateStore};
 
 /// Where, and within what limit, every model of a server runs.
 #[derive(Debug, Clone, Copy)]
@@ -54,7 +51,7 @@ pub struct Version {
     pub min_rows: usize,
     pub(super) store: Arc<StateStore>,
     pub(super) usage: Mutex<Usage>,
-    _weights: ([Reservation; 2], Option<Charge>),
+    weights: Weights,
 }
 
 impl Version {
@@ -104,19 +101,8 @@ impl Version {
         let package_bytes: usize = packages
             .sum::<Result<_, _>>()
             .map_err(|fault| refuse(&manifest.step.program, fault.to_string()))?;
-        let ledger = device.ledger();
-        let charge = (device.is_cpu() && ledger.limits_packages()).then(|| {
-            Charge::new(package_bytes)
-                .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))
-        });
-        let weights = [
-            (Purpose::Weights, meter.growth_bytes().max(0) as usize),
-            (Purpose::PackageWeights, package_bytes),
-        ];
-        let weights = (
-            weights.map(|(purpose, bytes)| ledger.account(name, purpose).reserve(bytes)),
-            charge.transpose()?,
-        );
+        let weights = Weights::reserve(name, device, meter.growth_bytes().max(0) as usize, package_bytes)
+            .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))?;
 
         let (mut graphs, effects) =
             (Graphs::new(site, name), [Some(&step), start.as_ref()].map(|program| program?.effects()));
@@ -136,7 +122,7 @@ impl Version {
             graphs: Mutex::new(graphs),
             usage: Mutex::new(Usage::new(device, name)),
             store,
-            _weights: weights,
+            weights,
             number,
             statistics,
             serial,
@@ -155,6 +141,11 @@ impl Version {
         let line = self.manifest.mode.map_or(self.manifest.step.program.line, |(_, line)| line);
         self.manifest.mode = mode.map(|mode| (mode, line));
         warmup::warm(self)
+    }
+
+    /// What it holds of the device's budget for as long as it is loaded.
+    pub fn loaded_bytes(&self) -> usize {
+        self.weights.budgeted_bytes()
     }
 
     /// The state of all the model's sequences on this device.

@@ -5,6 +5,7 @@ mod hub;
 mod language;
 mod model;
 mod placement;
+mod room;
 mod router;
 mod watch;
 
@@ -18,6 +19,7 @@ pub use language::Language;
 pub use model::{Incoming, Model, Version};
 use parking_lot::{Mutex, RwLock};
 pub use placement::place;
+use room::beside_rollouts;
 pub use router::Router;
 pub use watch::Watcher;
 
@@ -163,12 +165,14 @@ impl Registry {
     }
 
     fn swap_in(&self, name: &str, source: &Source, awaiting_room: &mut AwaitingRoom) -> Result<()> {
-        let _loading = self.worker.loading();
+        let loaders = self.worker.loaders();
         let serving = self.model(name).ok();
         if serving.is_none() {
             self.replace(name, Entry::Loading);
         }
-        let versions = self.load_versions(name, source, serving.as_deref());
+        let load = || self.load_versions(name, source, serving.as_deref());
+        // The attempt lasts until the old versions have been freed.
+        let (versions, _loading) = beside_rollouts(name, &loaders, serving.as_deref(), load);
         self.metrics.loaded(name, versions.as_ref().err());
         match versions {
             Err(Error::Unavailable(_)) => awaiting_room.insert(name.to_owned()),
@@ -180,6 +184,7 @@ impl Registry {
             }
         })?;
         let model = Model { name: name.to_owned(), versions, device, metrics: self.metrics.of_model(name) };
+        drop(serving);
         self.replace(name, Entry::Ready(Arc::new(model)));
         Ok(())
     }

@@ -74,6 +74,20 @@ impl Model {
         })
     }
 
+    /// What its versions on `device` would free at once if it were replaced: those that no request or sequence holds.
+    pub(super) fn unused_bytes(&self, device: Device) -> usize {
+        let unused = self.versions.values().filter_map(|version| match version {
+            Version::Program(version, _) => {
+                (Arc::strong_count(version) == 1).then(|| (version.site.device, version.loaded_bytes()))
+            }
+            // Its executor has the other handle.
+            Version::Language(Language { model, .. }) => {
+                (Arc::strong_count(model) == 2).then(|| (model.device, model.loaded_bytes()))
+            }
+        });
+        unused.filter(|(own, _)| own.kind() == device.kind()).map(|(_, bytes)| bytes).sum()
+    }
+
     /// Going by its newest version.
     pub(super) fn is_language(&self) -> bool {
         self.version("").is_ok_and(|version| version.language().is_some())

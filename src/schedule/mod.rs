@@ -2,7 +2,7 @@
 //!
 //! A request passes three gates. It waits for the earlier requests of its sequence (`sequences`),
 //! then for room (`room`): first rows in its model's `line`, then bytes in the device's. Last it waits for a place
-//! in a batch (`queue`), where it lines up again after every step.
+//! in a batch (`queue`), where it lines up again after every step, or after a deferral if its step lacked memory.
 //! `Scheduler` joins the three for one model, and `Turns` shares a device
 //! among models. Language models are batched by the token instead, in `tokens`.
 

@@ -1,7 +1,8 @@
 //! The books of who holds state: bytes across a device, and rows within a model.
 //!
 //! Steps run one at a time and a batch can shrink to one row. So everything that has been admitted can finish as
-//! long as the state leaves free the largest step of one row that any of it needs.
+//! long as the state leaves free the largest step of one row that any of it needs. Those sizes are estimates, so a
+//! request whose step does not fit after all is deferred until rollouts have ended.
 
 use std::collections::BTreeMap;
 
@@ -44,6 +45,12 @@ impl Seat {
 pub(super) enum Holder {
     Rollout,
     Client,
+}
+
+impl Holder {
+    pub fn rollout_bytes(self, seat: Seat) -> usize {
+        if self == Self::Rollout { seat.bytes } else { 0 }
+    }
 }
 
 /// One figure for each kind of holder.
@@ -123,7 +130,11 @@ impl Bytes {
 pub struct Room {
     /// The device's budget less its weights.
     pub capacity_bytes: usize,
+    /// What a load in progress will take of the capacity. New state waits for these bytes as for a rollout's.
+    pub load_bytes: usize,
     pub(super) held: ByHolder<Bytes>,
+    /// The state of the rollouts that are deferred, which will not end unless others do.
+    pub(super) deferred_bytes: usize,
     /// The requests of every model that wait for bytes, each with the state that it would add.
     pub(super) line: Line<usize>,
     pub(super) changes: u64,
@@ -136,7 +147,12 @@ impl Room {
 
     /// What the capacity could lose with everything that was admitted still able to finish.
     pub fn spare_bytes(&self) -> usize {
-        self.capacity_bytes.saturating_sub(self.held_bytes() + self.largest_step())
+        self.unpromised_bytes().saturating_sub(self.load_bytes)
+    }
+
+    /// What a load may take without stopping a rollout. Sequences may never end, so they alone hold none back.
+    pub fn loadable_bytes(&self) -> usize {
+        if self.held.rollouts.state == 0 { usize::MAX } else { self.unpromised_bytes() }
     }
 
     /// Counts the times that seats have changed or the line has moved. After either, it may be the turn of a
@@ -164,7 +180,8 @@ impl Room {
         };
         let clients = &self.held.clients;
         if fits_beside(clients.state, clients.largest_step()) {
-            Ok(fits_beside(self.held_bytes(), self.largest_step()))
+            let load_bytes = if added > 0 { self.load_bytes } else { 0 };
+            Ok(fits_beside(self.held_bytes() + load_bytes, self.largest_step()))
         } else if added == 0 && own.rows > 0 {
             // Its step has grown or the room has shrunk. A live sequence may still try, and can always be ended.
             Ok(true)
@@ -178,6 +195,20 @@ impl Room {
         let Some((_, &wanted_bytes)) = self.line.head() else { return true };
         let left_bytes = self.capacity_bytes.saturating_sub(self.held.clients.state + wanted_bytes);
         demand.state_bytes <= own.bytes && demand.step_bytes <= own.step_bytes.max(left_bytes)
+    }
+
+    /// The seat with which to defer a request whose step was `shortfall_bytes` short, if waiting can help.
+    pub(super) fn deferred_seat(&self, holder: Holder, own: Seat, shortfall_bytes: usize) -> Option<Seat> {
+        let others_bytes = self.held.rollouts.state - holder.rollout_bytes(own);
+        let step_bytes = self.capacity_bytes.saturating_sub(self.held_bytes()) + shortfall_bytes.max(1);
+        (others_bytes >= shortfall_bytes && others_bytes > self.deferred_bytes)
+            .then(|| Seat { step_bytes: step_bytes.max(own.step_bytes), ..own })
+    }
+
+    /// Whether a deferred request's step now has its room, or there is no running rollout left to wait for.
+    pub(super) fn ends_deferral(&self, own: Seat) -> bool {
+        self.held_bytes() + own.step_bytes <= self.capacity_bytes
+            || self.held.rollouts.state == self.deferred_bytes
     }
 
     pub(super) fn join(&mut self, rank: Rank, demand: &Demand, own: Seat) -> Ticket {
@@ -195,6 +226,10 @@ impl Room {
             self.held.of(holder).add(after);
             self.changes += 1;
         }
+    }
+
+    fn unpromised_bytes(&self) -> usize {
+        self.capacity_bytes.saturating_sub(self.held_bytes() + self.largest_step())
     }
 
     fn largest_step(&self) -> usize {

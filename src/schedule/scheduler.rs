@@ -66,6 +66,11 @@ enum Stage {
         planned: usize,
     },
     Paused(Work),
+    /// Its step did not fit. It goes on from `first_row` at its deadline, if not before.
+    Deferred {
+        work: Work,
+        first_row: usize,
+    },
 }
 
 struct Request<R> {
@@ -75,8 +80,10 @@ struct Request<R> {
     rank: Rank,
     /// A request of a sequence uses the sequence's seat instead.
     seat: Seat,
+    /// Its seat's figure from before a deferral raised it, which is what its sequence keeps.
+    usual_step_bytes: Option<usize>,
     started: bool,
-    /// Before it has started, its `start_by`. Afterwards, when a pause becomes a stall.
+    /// Before it has started, its `start_by`. Afterwards, when a pause becomes a stall or a deferral ends.
     deadline: Option<Instant>,
 }
 
@@ -89,6 +96,8 @@ pub struct Scheduler<R, S> {
     awaiting_rows: Line<RequestKey>,
     /// By their tickets in the device's line.
     awaiting_bytes: BTreeMap<Ticket, RequestKey>,
+    /// The deferred requests that wait for rollouts to end, oldest first.
+    awaiting_rollouts: Vec<RequestKey>,
     queue: Queue,
     /// The pieces of a batch that failed, next on top.
     retries: Vec<Batch>,
@@ -104,6 +113,7 @@ impl<R, S> Scheduler<R, S> {
             opening: VecDeque::new(),
             awaiting_rows: Line::default(),
             awaiting_bytes: BTreeMap::new(),
+            awaiting_rollouts: Vec::new(),
             queue: Queue::default(),
             retries: Vec::new(),
             deadlines: BTreeSet::new(),
@@ -118,6 +128,7 @@ impl<R, S> Scheduler<R, S> {
             sequence: None,
             rank: arrival.rank,
             seat: Seat::default(),
+            usual_step_bytes: None,
             started: false,
             deadline: None,
         });
@@ -143,11 +154,17 @@ impl<R, S> Scheduler<R, S> {
                 return Some(Due::Open(key, state));
             }
         }
-        if let Some(&(_, key)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
-            return Some(Due::Refused(
-                key,
-                if self.requests[key].started { Refusal::Stalled } else { Refusal::TimedOut },
-            ));
+        while let Some(&(_, key)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
+            match &self.requests[key] {
+                Request { stage: Stage::Deferred { .. }, .. } => self.end_deferral(key, room, now),
+                Request { started: true, .. } => return Some(Due::Refused(key, Refusal::Stalled)),
+                _ => return Some(Due::Refused(key, Refusal::TimedOut)),
+            }
+        }
+        for key in self.awaiting_rollouts.clone() {
+            if room.ends_deferral(*self.seat_of(key).1) {
+                self.end_deferral(key, room, now);
+            }
         }
         self.serve_lines(room, now).err().map(|(key, refusal)| Due::Refused(key, refusal))
     }
@@ -216,6 +233,35 @@ impl<R, S> Scheduler<R, S> {
         self.retry(batch);
     }
 
+    /// Sets aside the request of a batch of one row, to be tried again at `until`.
+    pub fn defer(&mut self, batch: &Batch, until: Option<Instant>) {
+        let Part { key, ref rows } = batch.parts[0];
+        let Stage::Running { work, .. } = self.requests[key].stage else { unreachable!("it was planned") };
+        self.retries.iter_mut().for_each(|batch| batch.parts.retain(|part| part.key != key));
+        self.requests[key].stage = Stage::Deferred { work, first_row: rows.start };
+        self.set_deadline(key, until);
+    }
+
+    /// As `defer`, but it is also tried again once rollouts have given back the bytes that its step lacked. No new
+    /// state gets those bytes. False, with nothing changed, if no running rollout can give them.
+    pub fn defer_for_rollouts(
+        &mut self,
+        batch: &Batch,
+        shortfall_bytes: usize,
+        until: Option<Instant>,
+        room: &mut Room,
+    ) -> bool {
+        let key = batch.parts[0].key;
+        let (holder, &mut own) = self.seat_of(key);
+        let Some(seat) = room.deferred_seat(holder, own, shortfall_bytes) else { return false };
+        self.hold(key, seat, room);
+        self.requests[key].usual_step_bytes.get_or_insert(own.step_bytes);
+        room.deferred_bytes += holder.rollout_bytes(seat);
+        self.awaiting_rollouts.push(key);
+        self.defer(batch, until);
+        true
+    }
+
     pub fn succeeded(&mut self, batch: &Batch) {
         self.queue.limits.succeeded(&batch.class, batch.rows());
     }
@@ -234,6 +280,12 @@ impl<R, S> Scheduler<R, S> {
             self.enqueue(part.key, work, planned, now);
         }
         false
+    }
+
+    /// Records that a request's state has outgrown what it was admitted with. It must not be waiting for memory.
+    pub fn grow(&mut self, key: RequestKey, state_bytes: usize, room: &mut Room) {
+        let own = *self.seat_of(key).1;
+        self.hold(key, Seat { bytes: own.bytes.max(state_bytes), ..own }, room);
     }
 
     pub fn proceed(&mut self, key: RequestKey, work: Work, now: Instant) {
@@ -262,12 +314,9 @@ impl<R, S> Scheduler<R, S> {
         let sequence = request.sequence;
         if !matches!(request.stage, Stage::Unopened) {
             let kept = parked.as_ref().filter(|_| sequence.is_some());
-            let own = *self.seat_of(key).1;
-            self.hold(
-                key,
-                kept.map_or(Seat::default(), |parked| Seat { rows: 1, bytes: parked.bytes, ..own }),
-                room,
-            );
+            let step_bytes = request.usual_step_bytes.unwrap_or(self.seat_of(key).1.step_bytes);
+            let seat = kept.map(|parked| Seat { rows: 1, bytes: parked.bytes, step_bytes });
+            self.hold(key, seat.unwrap_or_default(), room);
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
                 (sequence.state, sequence.expires) =
                     parked.map(|parked| (parked.state, parked.expires)).unzip();
@@ -316,6 +365,15 @@ impl<R, S> Scheduler<R, S> {
 
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty() && self.sequences.all.is_empty()
+    }
+
+    fn end_deferral(&mut self, key: RequestKey, room: &mut Room, now: Instant) {
+        let Stage::Deferred { work, first_row } = self.requests[key].stage else {
+            unreachable!("it was deferred")
+        };
+        self.leave_line(key, room);
+        self.set_deadline(key, None);
+        self.enqueue(key, work, first_row, now);
     }
 
     /// Moves on whoever is at the head of a line and fits, until one must be refused.
@@ -369,6 +427,11 @@ impl<R, S> Scheduler<R, S> {
                 room.leave(ticket);
             }
             Stage::Queued(_, place) => self.queue.remove(place),
+            Stage::Deferred { .. } if self.awaiting_rollouts.contains(&key) => {
+                self.awaiting_rollouts.retain(|&other| other != key);
+                let (holder, &mut own) = self.seat_of(key);
+                room.deferred_bytes -= holder.rollout_bytes(own);
+            }
             _ => {}
         }
     }
@@ -427,6 +490,11 @@ impl<R, S> Scheduler<R, S> {
         let retried = retried.filter(|&key| self.requests.contains_key(key));
         assert_eq!(keys(|request| matches!(request.stage, Stage::Running { .. })), retried.collect());
         self.sequences.audit();
+        let deferred = keys(|request| matches!(request.stage, Stage::Deferred { .. }));
+        for key in deferred.iter().chain(&self.awaiting_rollouts) {
+            let can_wake = self.awaiting_rollouts.contains(key) || self.requests[*key].deadline.is_some();
+            assert!(deferred.contains(key) && can_wake);
+        }
 
         let (mut rows, mut awaiting_rows, mut awaiting_bytes) =
             (Rows::default(), BTreeSet::new(), BTreeMap::new());

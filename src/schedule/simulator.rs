@@ -95,6 +95,8 @@ struct Simulator {
     alive: Rc<()>,
     /// Batches with more rows than this run out of memory.
     memory_rows: usize,
+    /// A step has needed more than its estimate, so a seat may claim more than is free.
+    has_deferred: bool,
     submitted: u64,
     ended: BTreeMap<u64, Outcome>,
 }
@@ -115,6 +117,7 @@ impl Simulator {
             models: [model(), model()],
             alive: Rc::new(()),
             memory_rows: usize::MAX,
+            has_deferred: false,
             submitted: 0,
             ended: BTreeMap::new(),
         }
@@ -264,10 +267,22 @@ impl Simulator {
         }
         match (batch.rows(), batch.rows() > self.memory_rows, raised) {
             (_, false, false) => self.commit(index, &batch),
-            (1, true, _) => self.finish(index, batch.parts[0].key, Outcome::OutOfMemory),
+            (1, true, _) => self.lack_memory(index, &batch),
             (1, false, true) => self.finish(index, batch.parts[0].key, Outcome::Raised),
             (_, true, _) => scheduler.shrink(batch),
             (_, false, true) => scheduler.bisect(batch),
+        }
+    }
+
+    fn lack_memory(&mut self, index: usize, batch: &Batch) {
+        let (until, shortfall_bytes) = (self.one_in(3).then(|| self.now + TICK * 5), self.rng.usize(..20));
+        let (is_beside_a_load, scheduler) = (self.rng.bool(), &mut self.models[index].scheduler);
+        if until.is_some() && is_beside_a_load {
+            scheduler.defer(batch, until);
+        } else if scheduler.defer_for_rollouts(batch, shortfall_bytes, until, &mut self.room) {
+            self.has_deferred = true;
+        } else {
+            self.finish(index, batch.parts[0].key, Outcome::OutOfMemory);
         }
     }
 
@@ -307,10 +322,8 @@ impl Simulator {
             let clients = seats.iter().filter(|(holder, seat)| *holder == Holder::Client && seat.rows > 0);
             assert!(model.positions.len() <= clients.count(), "state without a seat");
             for (holder, seat) in seats {
-                assert!(
-                    self.room.held_bytes() + seat.step_bytes <= self.room.capacity_bytes,
-                    "no room to step"
-                );
+                let has_room = self.room.held_bytes() + seat.step_bytes <= self.room.capacity_bytes;
+                assert!(has_room || self.has_deferred, "no room to step");
                 held.of(holder).add(seat);
             }
             waiting.extend(tickets);
@@ -354,7 +367,7 @@ impl Simulator {
         }
         assert!((0..100_000).any(|_| !self.turn()), "never came to rest");
         assert!(self.models.iter().all(|model| model.scheduler.is_empty() && model.positions.is_empty()));
-        assert_eq!(self.room.held, ByHolder::default());
+        assert_eq!((&self.room.held, self.room.deferred_bytes), (&ByHolder::default(), 0));
         assert_eq!(self.ended.len() as u64, self.submitted);
         self.ended.into_values().collect()
     }

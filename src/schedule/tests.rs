@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::limits::RAISE_AFTER_BATCHES;
 use super::line::MOST_PASSES;
-use super::queue::RESCUE_AFTER_BATCHES;
+use super::queue::{Part, RESCUE_AFTER_BATCHES};
 use super::*;
 use crate::api::SequenceId;
 
@@ -289,4 +289,67 @@ fn urgent_requests_pass_a_waiting_one_only_so_often() {
         device.finish(std::mem::replace(&mut running, urgent));
         assert_eq!(device.admitted(), [if passes < MOST_PASSES { urgent } else { patient }]);
     }
+}
+
+impl Device {
+    /// Defers a running request whose step was `shortfall_bytes` short.
+    fn defer(&mut self, (model, key): Call, shortfall_bytes: usize) -> bool {
+        let class = Class { id: 0, max_batch: 9, max_wait: Duration::ZERO };
+        let batch = Batch { class, parts: vec![Part { key, rows: 0..1 }] };
+        self.models[model].defer_for_rollouts(&batch, shortfall_bytes, None, &mut self.room)
+    }
+}
+
+#[test]
+fn deferred_step_gets_the_bytes_that_rollouts_leave_ahead_of_newcomers() {
+    let mut device = Device::new();
+    let [short, a, b] = [0, 1, 1].map(|model| device.rollout(model, 0, [20, 1]));
+    assert_eq!(device.admitted(), [short, a, b]);
+    assert!(device.defer(short, 30));
+    let newcomer = device.rollout(1, 0, [15, 1]);
+    device.finish(a);
+    assert_eq!(device.admitted(), []);
+    device.finish(b);
+    assert_eq!(device.admitted(), [short]);
+    device.finish(short);
+    assert_eq!(device.admitted(), [newcomer]);
+}
+
+#[test]
+fn step_is_deferred_only_if_running_rollouts_can_make_room_for_it() {
+    let mut device = Device::new();
+    device.drive(0, 1, [30, 1]);
+    let [first, second] = [0, 1].map(|model| device.rollout(model, 0, [20, 1]));
+    assert_eq!(device.admitted(), [first, second]);
+    assert!(!device.defer(first, 21) && device.defer(first, 20));
+    assert!(!device.defer(second, 1));
+    device.finish(second);
+    assert_eq!(device.admitted(), [first]);
+}
+
+#[test]
+fn newcomer_waits_for_the_bytes_that_a_load_has_claimed() {
+    let mut device = Device::new();
+    assert_eq!(device.room.loadable_bytes(), usize::MAX);
+    let running = device.rollout(0, 0, [30, 10]);
+    assert_eq!(device.room.loadable_bytes(), 60);
+    device.room.load_bytes = 65;
+    let [stateless, waiting] = [[0, 10], [30, 10]].map(|bytes| device.rollout(1, 0, bytes));
+    assert_eq!(device.admitted(), [running, stateless]);
+    device.room.load_bytes = 0;
+    assert_eq!(device.admitted(), [waiting]);
+}
+
+#[test]
+fn sequence_does_not_keep_the_room_that_a_deferral_claimed() {
+    let mut device = Device::new();
+    let (id, rollout) = (SequenceId::Number(1), device.rollout(1, 0, [40, 1]));
+    let call = device.ask(0, arrival(Some(&id)), [10, 1]).unwrap();
+    assert_eq!(device.admitted(), [call, rollout]);
+    assert!(device.defer(call, 30));
+    let parked = Parked { state: (), bytes: 10, expires: device.now + NANOSECOND };
+    device.models[0].finish(call.1, Some(parked), &mut device.room);
+    device.finish(rollout);
+    let next = device.rollout(1, 0, [60, 1]);
+    assert_eq!(device.admitted(), [next]);
 }

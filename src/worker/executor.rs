@@ -1,6 +1,7 @@
 //! What the worker asks of a model.
 
 use std::any::Any;
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::loads::{Loads, Mark};
@@ -14,7 +15,7 @@ pub struct Context {
     pub traffic_at: Instant,
     /// Set by an executor whose step did not fit. Before the next step, all are asked to release memory.
     pub wants_memory: bool,
-    pub(super) loads: Loads,
+    pub(super) loads: Arc<Loads>,
     /// Taken at the start of each turn.
     pub(super) mark: Mark,
 }

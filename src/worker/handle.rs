@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::callers::Callers;
 use super::executor::{AnyJob, Erased};
-use super::loads::{Loading, Loads};
+use super::loads::{Loader, Loads};
 use super::reply::{self, Answers, Parcel, Replier};
 use super::thread::Thread;
 use super::{Executor, Fatal, Permit};
@@ -51,7 +51,7 @@ pub(super) struct Pulse {
     pub holds_work: AtomicBool,
     pub steps: AtomicU64,
     pub stopped: AtomicBool,
-    pub loads: Loads,
+    pub loads: Arc<Loads>,
     pub failure: OnceLock<Fatal>,
     callers: Mutex<Callers>,
     on_exit: Mutex<Option<OnExit>>,
@@ -172,8 +172,8 @@ impl Worker {
     }
 
     /// To be held while a model loads, by one thread at a time.
-    pub fn loading(&self) -> Loading {
-        self.pulse.loads.begin()
+    pub fn loader(&self) -> Loader {
+        self.pulse.loads.join(self.device, self.inbox.clone())
     }
 
     pub fn is_running(&self) -> bool {

@@ -16,4 +16,5 @@ mod workers;
 pub use executor::{Context, Executor, Fatal, Launch, Outlook};
 pub use handle::{Port, Settings, Trimmed, Worker};
 pub use intake::{Intake, Permit};
+pub use loads::{Loader, Loading};
 pub use workers::Workers;

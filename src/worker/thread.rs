@@ -171,6 +171,7 @@ impl Thread {
             Verdict::Active
         });
         self.pulse.holds_work.store(self.tenants_with_work > 0, Ordering::Relaxed);
+        context.loads.set_loadable_bytes(context.room.loadable_bytes());
         if context.room.changes() != changes {
             // One model may have given up the room, or the turn, that another, polled before it, is waiting for.
             wake = Some(context.now);
@@ -183,8 +184,13 @@ impl Thread {
     fn measure_room(&mut self) {
         let context = &mut self.context;
         context.mark = context.loads.mark();
-        let least_bytes = if context.is_beside_a_load() { context.room.capacity_bytes } else { 0 };
-        context.room.capacity_bytes = self.device.capacity_bytes().max(least_bytes);
+        context.room.load_bytes = context.loads.claimed_bytes();
+        let (loaded_bytes, capacity_bytes) =
+            (self.device.ledger().loaded_bytes(), self.device.capacity_bytes());
+        if capacity_bytes > context.room.capacity_bytes || !context.is_beside_a_load() {
+            context.room.capacity_bytes = capacity_bytes;
+            context.loads.set_known_bytes(loaded_bytes);
+        }
     }
 
     /// False when no model has anything to run.

@@ -19,6 +19,9 @@ const LONGEST_STREAK: Duration = Duration::from_millis(200);
 const WINDOW: Duration = Duration::from_millis(30);
 /// Cores count as shared when the threads spend this part of their time waiting for one.
 const SHARED_FROM: f64 = 0.1;
+/// Threads must also have waited for this many windows, which is more than a trial can lose. So a passing neighbour
+/// does not cost a slow model a trial.
+const WINDOWS_WAITED: u32 = 2;
 /// Fewer threads must take less than this part of the time that more took.
 const CLEAR_GAIN: f64 = 0.9;
 /// The pause between trials doubles from the first of these to the second while they change nothing.
@@ -59,6 +62,8 @@ pub(super) struct ThreadPolicy {
     pause: Duration,
     stepping_before_trial: Duration,
     core_time: CoreTime,
+    /// How long the threads have waited for cores since those last counted as idle.
+    waited: Duration,
     /// The CPU time of steps on one thread beside traffic, less the brief ones since.
     slow_streak: Duration,
 }
@@ -75,6 +80,7 @@ impl ThreadPolicy {
             pause: SHORTEST_PAUSE,
             stepping_before_trial: Duration::ZERO,
             core_time: CoreTime::default(),
+            waited: Duration::ZERO,
             slow_streak: Duration::ZERO,
         }
     }
@@ -119,18 +125,20 @@ impl ThreadPolicy {
             self.judge(trial, window, now);
         } else if self.stepping_before_trial.is_zero() && self.next_trial.is_none_or(|due| due <= now) {
             self.next_trial = Some(now + SHORTEST_PAUSE);
-            if self.chosen < self.all || self.cores_are_shared(core_time()) {
+            if self.chosen < self.all || self.cores_are_shared(core_time(), window.time) {
                 self.trial = self.plan_trial(window.mean());
             }
         }
     }
 
     /// Where the system does not say, only timing can tell.
-    fn cores_are_shared(&mut self, total: Option<CoreTime>) -> bool {
+    fn cores_are_shared(&mut self, total: Option<CoreTime>, window: Duration) -> bool {
         let Some(total) = total else { return true };
         let before = std::mem::replace(&mut self.core_time, total);
         let waited = total.waited.saturating_sub(before.waited);
-        waited > (waited + total.ran.saturating_sub(before.ran)).mul_f64(SHARED_FROM)
+        let is_shared = waited > (waited + total.ran.saturating_sub(before.ran)).mul_f64(SHARED_FROM);
+        self.waited = if is_shared { self.waited + waited } else { Duration::ZERO };
+        self.waited > window * WINDOWS_WAITED
     }
 
     /// Takes the other counts in turn. Half of the threads suits a large machine with a few busy cores.
@@ -220,6 +228,15 @@ mod tests {
         let mut simulation = Simulation::new(8);
         assert!(simulation.run(10, 0.02, idle).iter().all(|&threads| threads == 8));
         assert!(simulation.readings <= 50, "{}", simulation.readings);
+    }
+
+    #[test]
+    fn a_passing_neighbour_does_not_cost_a_slow_model_a_trial() {
+        let (mut simulation, micros) = (Simulation::new(2), |threads| 400_000 / threads as u64);
+        for waiting in [0.15, 0.0].repeat(10) {
+            assert!(simulation.run(1, waiting, micros).iter().all(|&threads| threads == 2));
+        }
+        assert!(simulation.run(10, 0.15, micros).contains(&1));
     }
 
     #[test]

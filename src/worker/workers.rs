@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::loads::Loading;
+use super::loads::Loader;
 use super::{Fatal, Settings, Worker};
 use crate::torch::Device;
 
@@ -73,7 +73,7 @@ impl Workers {
     }
 
     /// To be held while a model loads, by one thread at a time.
-    pub fn loading(&self) -> Vec<Loading> {
-        self.iter().map(|worker| worker.loading()).collect()
+    pub fn loaders(&self) -> Vec<Loader> {
+        self.iter().map(|worker| worker.loader()).collect()
     }
 }

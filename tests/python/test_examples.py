@@ -5,13 +5,13 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from harness import BINARY, ROOT, Server
+from server.memory_limit import peak_bytes
 
 
 def script(example, name):
@@ -152,8 +152,7 @@ def test_large_frames_roll_out_in_flat_memory(large_frames):
 
     def peak_after(steps):
         assert len(list(example.stream_frames(client, "frames", first, steps, every=steps))) == 1
-        status = Path(f"/proc/{large_frames.pid}/status").read_text()
-        return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+        return peak_bytes(large_frames)
 
     short = peak_after(10)
     # Keeping a frame from each step would add 200 MiB.

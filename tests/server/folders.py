@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from server.programs import Echo
+
 
 def write_model(folder, module, *, package=None, arrays=None, **settings):
     """Saves `module` as TorchScript, or copies its compiled `package`, beside a manifest.
@@ -24,6 +26,13 @@ def write_model(folder, module, *, package=None, arrays=None, **settings):
     for name, array in (arrays or {}).items():
         np.save(folder / name, array)
     return folder
+
+
+def write_heavy(folder, mebibytes):
+    """An echo with weights that it does not use."""
+    module = Echo()
+    module.register_buffer("weights", torch.zeros((mebibytes << 20) - 64, dtype=torch.uint8))
+    write_model(folder, module)
 
 
 def write_manifest(folder, tensors, **settings):

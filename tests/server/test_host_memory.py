@@ -23,6 +23,7 @@ from server.wire import Wire, request
 LIMIT = 1024 * MIB
 MB = 1_000_000
 ONE = {"add": f32([[1, 1]])}
+ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
 MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
@@ -182,6 +183,15 @@ def test_request_that_can_never_fit_is_told_what_it_needs_and_what_there_is(wire
         wire.infer(sized(4 * MB, "echo", steps=67))
 
 
+def test_timeout_applies_while_a_request_waits_for_host_memory(server, wire):
+    holder = wire.begin(sized(200 * MB, **ENDLESS))
+    wait_until(lambda: server.metric("stepserve_sequences_active", model="last"), "it to run")
+    with fails("UNAVAILABLE", "`timeout`"):
+        wire.infer(request("frames", steps=45, timeout=1000))
+    holder.cancel()
+    wait_for_empty_queue(server)
+
+
 def test_large_tensors_arrive_whole_between_small_ones(wire):
     stream = wire.stream(request("frames", steps=2, id="frames"))
     for step, answer in enumerate(stream.finish()):
@@ -228,9 +238,6 @@ def narrow(models, folder):
     with Server(*(folder / name for name in names), args=flags) as server:
         yield server
         server.assert_sound()
-
-
-ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
 
 
 def test_small_requests_go_on_while_one_large_request_fills_the_queue(narrow):

@@ -9,9 +9,8 @@ from harness import Server, wait_until
 from torch import nn
 
 from server.calls import Answer, Sequence, assert_same, fails, infer, normal
-from server.folders import write_model
+from server.folders import write_heavy, write_model
 from server.gate import Gated
-from server.programs import Echo
 from server.wire import Wire, request
 
 ARGS = ["--device", "cpu", "--memory", "32MiB", "--admin"]
@@ -28,12 +27,6 @@ class Hoard(nn.Module):
 
     def forward(self, kept):
         return kept + 1, kept[:, 0]
-
-
-def write_heavy(folder, mebibytes):
-    module = Echo()
-    module.register_buffer("weights", torch.zeros((mebibytes << 20) - 64, dtype=torch.uint8))
-    write_model(folder, module)
 
 
 @pytest.fixture

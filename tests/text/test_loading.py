@@ -26,13 +26,12 @@ def test_weights_and_cache_count_as_active_memory_until_the_model_is_unloaded(fo
         client, loaded = server.client(), server.active_bytes()
         weight_bytes = (folder / "random/model.safetensors").stat().st_size
         assert 1 <= loaded / (weight_bytes * 0.9 + 50000 * KV_VALUES_PER_TOKEN * value_bytes) < 1.5
-        weights, cache, working = (
+        weights, cache, scratch = (
             server.metric("stepserve_model_memory_bytes", model="random", purpose=purpose)
-            for purpose in ("weights", "kv_cache", "working")
+            for purpose in ("weights", "kv_cache", "scratch")
         )
         assert weights == pytest.approx(weight_bytes, rel=0.05)
-        # The portable back end's scratch is active only during a step.
-        assert weights + cache + working * (backend == "tuned") == pytest.approx(loaded, abs=1024)
+        assert weights + cache + scratch == pytest.approx(loaded, abs=1024)
         complete(client, "random", "a" * 500, GREEDY)
         assert server.active_bytes() == loaded
         client.unload_model("random")

@@ -72,10 +72,16 @@ async fn prepare(
     if request.is_quick() {
         return model.prepare(request, arrived);
     }
-    let turn = TOKENIZERS.acquire().await.expect("it is never closed");
-    wait::for_memory(&memory, request.tokenizing_bytes())
-        .await
-        .map_err(|error| error.about("tokenizing the prompt"))?;
+    let take_turn = async || TOKENIZERS.acquire().await.expect("it is never closed");
+    let (mut turn, bytes) = (take_turn().await, request.tokenizing_bytes());
+    if memory.grow_to(bytes).is_err() {
+        // Shorter prompts may have room meanwhile.
+        drop(turn);
+        let start_by = request.timeout.and_then(|timeout| arrived.checked_add(timeout));
+        let reserved = wait::for_memory_by(&memory, bytes, start_by).await;
+        reserved.map_err(|error| error.about("tokenizing the prompt"))?;
+        turn = take_turn().await;
+    }
     // The turn and the memory go with the work, which a cancelled call cannot stop.
     let prepared = spawn_blocking(move || (model.prepare(request, arrived), turn, memory).0).await;
     prepared.unwrap_or_else(|_| Err(Error::Internal("the tokenizer failed; see the server's log".into())))

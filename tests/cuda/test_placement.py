@@ -5,7 +5,7 @@ import re
 import zipfile
 
 import pytest
-from cuda.standins import Fake, Mock
+from cuda.standins import Fake
 from harness import run, wait_until
 from server.artifacts import package
 from server.calls import Sequence, assert_close, f32, fails, infer, normal
@@ -187,11 +187,11 @@ def test_a_drain_waits_for_the_sequences_of_both_devices(gpu, models):
         assert server.wait_for_exit() == 0
 
 
-def test_check_audits_a_model_where_a_server_would_run_it(tmp_path, models):
-    # The fake has no random generator for `check` to seed.
-    checked = run("check", models / "cpu_only", "--json", env=Mock(tmp_path).env)
+@pytest.mark.parametrize(("model", "device"), [("cpu_only", "cpu"), ("anywhere", "cuda:0")])
+def test_check_audits_a_model_where_a_server_would_run_it(gpu, models, model, device):
+    checked = run("check", models / model, "--json", env=gpu.env)
     assert checked.returncode == 0, checked.stderr
-    assert json.loads(checked.stdout)["device"] == "cpu"
+    assert json.loads(checked.stdout)["device"] == device
 
 
 def test_a_package_for_another_compute_capability_is_refused_by_name(gpu, tmp_path):

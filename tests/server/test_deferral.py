@@ -121,10 +121,10 @@ def test_reload_is_credited_with_the_idle_version_that_it_replaces(server, wire,
     write_heavy(tmp_path / "other", 8)
     client.load_model("other")
     with gate.held(ticket):
-        call = wire.begin(rollout(6, [0, 0, 0], tickets=[0, ticket, 0]))
+        call = wire.begin(rollout(5, [0, 0, 0], tickets=[0, ticket, 0]))
         gate.wait_for(ticket)
         client.load_model("other")
-    assert_same(Answer(call.result())["level"], f32([[1, 2, 3]] * 6))
+    assert_same(Answer(call.result())["level"], f32([[1, 2, 3]] * 5))
 
 
 class Growing(nn.Module):

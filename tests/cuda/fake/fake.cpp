@@ -2,6 +2,7 @@
 //
 // Its parts are headers, so that libtorch's own are compiled only once. The mock serves as its driver.
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <torch/library.h>
 
@@ -91,6 +92,7 @@ struct CUDAHooks final : CUDAHooksInterface {
   DeviceIndex deviceCount() const override { return 1; }
   DeviceIndex getCurrentDevice() const override { return 0; }
   int getNumGPUs() const override { return 1; }
+  const Generator& getDefaultGenerator(DeviceIndex) const override { return detail::getDefaultCPUGenerator(); }
   bool isPinnedPtr(const void* data) const override { return fake::PinnedMemory::get().holds(data); }
   Allocator* getPinnedMemoryAllocator() const override { return &fake::PinnedMemory::get(); }
 };

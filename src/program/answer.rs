@@ -262,9 +262,7 @@ impl Rollout {
                 let Source::Row(row) = value(row).source else {
                     unreachable!("what is held is on the device")
                 };
-                let host = row.read(|rows, index| rows.range(index..index + 1)?.download())?;
-                device.synchronize()?;
-                data.extend_from_slice(host.row(0));
+                row.append_to(&mut data, device)?;
             }
             Ok(data)
         };

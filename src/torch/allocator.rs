@@ -172,6 +172,34 @@ impl Drop for Charge {
     }
 }
 
+/// Bytes that count as a tensor's do, without the cost of making one.
+pub struct HostBytes(NonNull<[u8]>);
+
+// SAFETY: it is the only owner of its memory, which any thread may release.
+unsafe impl Send for HostBytes {}
+
+impl HostBytes {
+    /// `None` when the budget has no room.
+    pub fn copy_of(bytes: &[u8]) -> Option<Self> {
+        let data = NonNull::new(acquire(bytes.len()).cast::<u8>())?;
+        // SAFETY: the new memory is this long.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), data.as_ptr(), bytes.len()) };
+        Some(Self(NonNull::slice_from_raw_parts(data, bytes.len())))
+    }
+
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: it was written in full, and is never written again.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for HostBytes {
+    fn drop(&mut self) {
+        // SAFETY: it came from `acquire`.
+        unsafe { release(self.0.as_ptr().cast()) }
+    }
+}
+
 /// Null when the budget, or the system, has no room.
 pub extern "C" fn acquire(bytes: usize) -> *mut c_void {
     let Some(block) = POOL.lock().take(bytes) else { return ptr::null_mut() };

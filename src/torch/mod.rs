@@ -29,7 +29,7 @@ pub use heap::resident_bytes;
 pub use meter::Meter;
 pub use poison::survive_poisoned_frees;
 pub use program::{Effects, Mode, Output, Program, load_operators};
-pub use rows::{HostRows, Rows, Source, scalar, supports};
+pub use rows::{HostRows, Location, Rows, Source, scalar, supports};
 pub use shim::torch_version;
 pub use state::{Group, Row, StateStore};
 pub use training::Training;

@@ -9,6 +9,7 @@ use std::{ptr, slice};
 use smallvec::SmallVec;
 use tch::{Kind, TchError, Tensor};
 
+use super::allocator::HostBytes;
 use super::{Device, Fault, Output, Row, shim};
 use crate::api::{DType, Number, Shape};
 
@@ -61,6 +62,41 @@ fn bytes_of(dtype: DType, shape: &[usize]) -> usize {
 pub enum Source<'a> {
     Host(&'a [u8]),
     Row(&'a Row),
+}
+
+impl Source<'_> {
+    fn read<T>(self, look: impl FnOnce(Location<'_>) -> T) -> T {
+        match self {
+            Self::Host(bytes) => look(Location::Host(bytes)),
+            Self::Row(row) => row.read(look),
+        }
+    }
+
+    fn is_bytes(&self) -> bool {
+        self.read(|location| matches!(location, Location::Host(_)))
+    }
+}
+
+/// Where one row's value is.
+pub enum Location<'a> {
+    Host(&'a [u8]),
+    /// An index in a batch that is on a GPU, or is not contiguous.
+    Batch(&'a Rows, usize),
+}
+
+/// A copy of one row in memory of its own.
+pub(super) enum Single {
+    Host(HostBytes),
+    Batch(Box<Rows>),
+}
+
+impl Single {
+    pub fn locate(&self) -> Location<'_> {
+        match self {
+            Self::Host(bytes) => Location::Host(bytes.as_slice()),
+            Self::Batch(rows) => rows.locate(0),
+        }
+    }
 }
 
 /// A batch whose first axis is its rows.
@@ -166,11 +202,7 @@ impl Rows {
         if row_bytes > 0 && !sources.iter().all(fits) {
             return Err(Fault::new(format!("a batch of shape {shape:?} was given a row of another")));
         }
-        let is_bytes = |source: &Source<'_>| match source {
-            Source::Host(_) => true,
-            Source::Row(row) => row.read(|rows, _| !rows.host.is_null()),
-        };
-        if row_bytes == 0 || sources.iter().all(is_bytes) {
+        if row_bytes == 0 || sources.iter().all(Source::is_bytes) {
             Self::gather_bytes(device, dtype, shape, sources)
         } else {
             Self::gather_tensors(device, dtype, shape, sources)
@@ -185,10 +217,10 @@ impl Rows {
     ) -> Result<Self, Fault> {
         Self::written(device, dtype, sources.len(), shape, |bytes| {
             for (target, source) in bytes.chunks_exact_mut(bytes_of(dtype, shape)).zip(sources) {
-                match source {
-                    Source::Host(bytes) => target.copy_from_slice(bytes),
-                    Source::Row(row) => row.read(|rows, index| target.copy_from_slice(rows.host_row(index))),
-                }
+                source.read(|location| match location {
+                    Location::Host(bytes) => target.copy_from_slice(bytes),
+                    Location::Batch(..) => unreachable!("the sources are bytes"),
+                });
             }
         })
     }
@@ -200,34 +232,34 @@ impl Rows {
         shape: &[usize],
         sources: &[Source<'_>],
     ) -> Result<Self, Fault> {
-        let on_host: Vec<_> =
-            sources.iter().copied().filter(|source| matches!(source, Source::Host(_))).collect();
+        let on_host: Vec<_> = sources.iter().copied().filter(Source::is_bytes).collect();
         let (uploaded, mut next) = (Self::gather_bytes(device, dtype, shape, &on_host)?, 0..);
-        let parts = sources.iter().map(|source| match source {
-            Source::Host(_) => uploaded.tensor.f_select(0, next.next().unwrap_or_default()),
-            Source::Row(row) => row.read(|rows, index| rows.tensor.f_select(0, index as i64)),
+        let parts = sources.iter().map(|source| {
+            source.read(|location| match location {
+                Location::Host(_) => uploaded.tensor.f_select(0, next.next().unwrap_or_default()),
+                Location::Batch(rows, index) => rows.tensor.f_select(0, index as i64),
+            })
         });
         let tensor = Tensor::f_stack(&parts.collect::<Result<Vec<_>, _>>()?, 0)?;
         Ok(Self::wrap(tensor, device.to_tch(), dtype, sources.len(), shape.into()))
     }
 
-    /// Copies each of these rows into a batch of its own. On a GPU it is one kernel.
-    pub(super) fn split(&self, indexes: &[usize]) -> Result<Vec<Self>, Fault> {
-        let single = |_| Self::allocate(self.device, self.dtype, 1, &self.shape);
-        let mut singles: Vec<Self> = indexes.iter().map(single).collect::<Result<_, _>>()?;
-        if !self.host.is_null() {
-            for (single, &index) in singles.iter_mut().zip(indexes) {
-                single.write(|bytes| bytes.copy_from_slice(self.host_row(index)))?;
-            }
-            return Ok(singles);
+    /// Copies each of these rows out. On a GPU it is one kernel.
+    pub(super) fn split(&self, indexes: &[usize]) -> Result<Vec<Single>, Fault> {
+        if self.is_bytes() {
+            let copies =
+                indexes.iter().map(|&index| HostBytes::copy_of(self.host_row(index)).map(Single::Host));
+            return copies.collect::<Option<_>>().ok_or_else(|| Fault::new("out of memory for a row"));
         }
+        let single = |_| Self::allocate(self.device, self.dtype, 1, &self.shape);
+        let singles: Vec<Self> = indexes.iter().map(single).collect::<Result<_, _>>()?;
         let rows = indexes.iter().map(|&index| self.tensor.f_narrow(0, index as i64, 1));
         let rows = rows.collect::<Result<Vec<_>, _>>()?;
         let sources: Vec<_> = rows.iter().map(Tensor::as_ptr).collect();
         let targets: Vec<_> = singles.iter().map(|single| single.tensor.as_ptr()).collect();
         // SAFETY: the two lists are equally long, and their tensors outlive the call.
         unsafe { shim::stepserve_copy_each(targets.as_ptr(), sources.as_ptr(), targets.len()) }.check()?;
-        Ok(singles)
+        Ok(singles.into_iter().map(|rows| Single::Batch(Box::new(rows))).collect())
     }
 
     /// Takes a program's result, whose rows lie along `batch_axis`. The error says what came instead.
@@ -385,7 +417,7 @@ impl Rows {
 
     /// From a GPU, the bytes are there only once the device has been synchronised. A CPU copies nothing.
     pub fn download(&self) -> Result<HostRows, Fault> {
-        if !self.host.is_null() || self.bytes() == 0 {
+        if self.is_bytes() {
             return Ok(HostRows(self.share()));
         }
         if self.device == tch::Device::Cpu {
@@ -393,6 +425,15 @@ impl Rows {
         }
         let mut staging = Self::pinned(self.dtype, self.count, &self.shape)?;
         staging.copy_from(self).map(|()| HostRows(staging))
+    }
+
+    pub(super) fn locate(&self, index: usize) -> Location<'_> {
+        if self.is_bytes() { Location::Host(self.host_row(index)) } else { Location::Batch(self, index) }
+    }
+
+    /// Whether the host can read it where it is.
+    fn is_bytes(&self) -> bool {
+        !self.host.is_null() || self.bytes() == 0
     }
 
     fn host_row(&self, index: usize) -> &[u8] {
@@ -435,15 +476,15 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn the_gather_that_a_gpu_uses_agrees_with_the_byte_copies() {
-        let group = crate::torch::StateStore::new(CPU, "gather").borrow(batch(&[2], &[&[3, 4], &[5, 6]]), 2);
+    fn bytes_and_rows_of_a_strided_batch_are_gathered_in_order() {
+        let strided = batch(&[2], &[&[3, 5], &[4, 6]]).tensor.transpose(0, 1);
+        let strided = Rows::measure(strided, tch::Device::Cpu, DType::U8);
+        let group = crate::torch::StateStore::new(CPU, "gather").borrow(strided, 2);
         let [first, second] = [0, 1].map(|index| group.claim(index));
         let sources =
             [Source::Row(&second), Source::Host(&[7, 8]), Source::Row(&first), Source::Host(&[9, 0])];
-        for gather in [Rows::gather_bytes, Rows::gather_tensors] {
-            let gathered = gather(CPU, DType::U8, &[2], &sources).unwrap();
-            assert_eq!(read(&gathered), [[5, 6], [7, 8], [3, 4], [9, 0]]);
-        }
+        let gathered = Rows::gather(CPU, DType::U8, &[2], &sources).unwrap();
+        assert_eq!(read(&gathered), [[5, 6], [7, 8], [3, 4], [9, 0]]);
     }
 
     #[test]

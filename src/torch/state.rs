@@ -9,7 +9,8 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Device, Fault, Rows, Source, allocator};
+use super::rows::Single;
+use super::{Device, Fault, Location, Rows, Source, allocator};
 use crate::api::Shape;
 use crate::memory::{Account, Purpose, Reservation};
 
@@ -59,10 +60,11 @@ impl StateStore {
     }
 
     fn own(&self, rows: Rows) -> Buffer {
-        Buffer {
-            reservation: Some(self.account.reserve(rows.bytes().next_multiple_of(self.grain_bytes))),
-            rows,
-        }
+        Buffer { reservation: Some(self.reserve(rows.bytes())), rows }
+    }
+
+    fn reserve(&self, bytes: usize) -> Reservation {
+        self.account.reserve(bytes.next_multiple_of(self.grain_bytes))
     }
 
     fn group(self: &Arc<Self>, buffer: Buffer, real_rows: usize) -> Arc<Group> {
@@ -81,7 +83,7 @@ struct Buffer {
 
 enum Contents {
     Whole { buffer: Buffer, claimed: SmallVec<[bool; 16]>, is_sparse: bool, reusable: bool },
-    Split(BTreeMap<usize, Box<Buffer>>),
+    Split(BTreeMap<usize, (Single, Reservation)>),
 }
 
 /// One input's values for the rows of one batch.
@@ -143,7 +145,8 @@ impl Group {
         let mut contents = self.contents.lock();
         if let Contents::Whole { buffer, claimed, .. } = &*contents {
             let indexes: Vec<usize> = (0..claimed.len()).filter(|&index| claimed[index]).collect();
-            let singles = buffer.rows.split(&indexes)?.into_iter().map(|rows| Box::new(self.store.own(rows)));
+            let singles =
+                buffer.rows.split(&indexes)?.into_iter().map(|row| (row, self.store.reserve(self.row_bytes)));
             *contents = Contents::Split(indexes.into_iter().zip(singles).collect());
         }
         Ok(())
@@ -181,12 +184,27 @@ impl Row {
         allocator::block_bytes(bytes).saturating_add(ROW_OVERHEAD_BYTES)
     }
 
-    /// Gives `look` the batch that it is in now, and its index there.
-    pub fn read<T>(&self, look: impl FnOnce(&Rows, usize) -> T) -> T {
+    /// Its value does not move while `look` runs.
+    pub fn read<T>(&self, look: impl FnOnce(Location<'_>) -> T) -> T {
         match &*self.group.contents.lock() {
-            Contents::Whole { buffer, .. } => look(&buffer.rows, self.index),
-            Contents::Split(singles) => look(&singles[&self.index].rows, 0),
+            Contents::Whole { buffer, .. } => look(buffer.rows.locate(self.index)),
+            Contents::Split(singles) => look(singles[&self.index].0.locate()),
         }
+    }
+
+    /// Waits for the device, if the value is there.
+    pub fn append_to(&self, bytes: &mut Vec<u8>, device: Device) -> Result<(), Fault> {
+        self.read(|location| {
+            match location {
+                Location::Host(value) => bytes.extend_from_slice(value),
+                Location::Batch(rows, index) => {
+                    let host = rows.range(index..index + 1)?.download()?;
+                    device.synchronize()?;
+                    bytes.extend_from_slice(host.row(0));
+                }
+            }
+            Ok(())
+        })
     }
 
     /// It may not step for a while, so it should not keep its batch's padding.
@@ -216,7 +234,9 @@ mod tests {
     use super::*;
 
     fn value(row: &Row) -> Vec<u8> {
-        row.read(|rows, index| read(rows).remove(index))
+        let mut bytes = Vec::new();
+        row.append_to(&mut bytes, Device::PLAIN_CPU).unwrap();
+        bytes
     }
 
     #[test]

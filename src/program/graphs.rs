@@ -9,6 +9,7 @@ use super::version::{Site, Version};
 use crate::api::Shape;
 use crate::api::units::show_size;
 use crate::memory::{Account, Purpose};
+use crate::torch::between_captures;
 
 const MOST_GRAPHS: usize = 32;
 /// Clients choose the shapes, so only so many are remembered.
@@ -136,6 +137,15 @@ impl Graphs {
             tracing::info!(model, version = version.number, rows, cause, "running uncaptured");
         }
         Ok(Entry::Uncaptured)
+    }
+}
+
+impl Drop for Graphs {
+    /// A version may be freed on any thread.
+    fn drop(&mut self) {
+        if self.captured().next().is_some() {
+            between_captures(|| self.entries.clear());
+        }
     }
 }
 

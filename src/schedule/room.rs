@@ -47,12 +47,6 @@ pub(super) enum Holder {
     Client,
 }
 
-impl Holder {
-    pub fn rollout_bytes(self, seat: Seat) -> usize {
-        if self == Self::Rollout { seat.bytes } else { 0 }
-    }
-}
-
 /// One figure for each kind of holder.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct ByHolder<T> {
@@ -95,33 +89,40 @@ impl Rows {
     }
 }
 
+/// How many holders want each size of step, but zero.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct Steps(BTreeMap<usize, usize>);
+
+impl Steps {
+    pub fn exchange(&mut self, before_bytes: usize, after_bytes: usize) {
+        match self.0.get_mut(&before_bytes) {
+            Some(1) => _ = self.0.remove(&before_bytes),
+            Some(holders) => *holders -= 1,
+            None => assert_eq!(before_bytes, 0, "room for a step is given up once"),
+        }
+        if after_bytes > 0 {
+            *self.0.entry(after_bytes).or_default() += 1;
+        }
+    }
+
+    fn largest(&self) -> usize {
+        self.0.last_key_value().map_or(0, |(&bytes, _)| bytes)
+    }
+}
+
 /// The bytes of some seats.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Bytes {
     state: usize,
-    /// How many seats have each `step_bytes` but zero.
-    steps: BTreeMap<usize, usize>,
+    steps: Steps,
 }
 
 impl Bytes {
-    pub fn add(&mut self, seat: Seat) {
-        self.state += seat.bytes;
-        if seat.step_bytes > 0 {
-            *self.steps.entry(seat.step_bytes).or_default() += 1;
+    pub fn exchange(&mut self, before: Seat, after: Seat) {
+        self.state = self.state - before.bytes + after.bytes;
+        if before.step_bytes != after.step_bytes {
+            self.steps.exchange(before.step_bytes, after.step_bytes);
         }
-    }
-
-    fn remove(&mut self, seat: Seat) {
-        self.state -= seat.bytes;
-        match self.steps.get_mut(&seat.step_bytes) {
-            Some(1) => _ = self.steps.remove(&seat.step_bytes),
-            Some(seats) => *seats -= 1,
-            None => assert_eq!(seat.step_bytes, 0, "a seat is given up once"),
-        }
-    }
-
-    fn largest_step(&self) -> usize {
-        self.steps.last_key_value().map_or(0, |(&bytes, _)| bytes)
     }
 }
 
@@ -135,6 +136,8 @@ pub struct Room {
     pub(super) held: ByHolder<Bytes>,
     /// The state of the rollouts that are deferred, which will not end unless others do.
     pub(super) deferred_bytes: usize,
+    /// What steps that did not fit have turned out to need. Each claim ends with its request.
+    pub(super) claims: Steps,
     /// The requests of every model that wait for bytes, each with the state that it would add.
     pub(super) line: Line<usize>,
     pub(super) changes: u64,
@@ -179,7 +182,7 @@ impl Room {
             (state + added).saturating_add(headroom.max(demand.step_bytes)) <= self.capacity_bytes
         };
         let clients = &self.held.clients;
-        if fits_beside(clients.state, clients.largest_step()) {
+        if fits_beside(clients.state, clients.steps.largest()) {
             let load_bytes = if added > 0 { self.load_bytes } else { 0 };
             Ok(fits_beside(self.held_bytes() + load_bytes, self.largest_step()))
         } else if added == 0 && own.rows > 0 {
@@ -197,18 +200,25 @@ impl Room {
         demand.state_bytes <= own.bytes && demand.step_bytes <= own.step_bytes.max(left_bytes)
     }
 
-    /// The seat with which to defer a request whose step was `shortfall_bytes` short, if waiting can help.
-    pub(super) fn deferred_seat(&self, holder: Holder, own: Seat, shortfall_bytes: usize) -> Option<Seat> {
-        let others_bytes = self.held.rollouts.state - holder.rollout_bytes(own);
-        let step_bytes = self.capacity_bytes.saturating_sub(self.held_bytes()) + shortfall_bytes.max(1);
+    /// What a step that was `shortfall_bytes` short must have free, if waiting can help. `own_bytes` are its own
+    /// among the rollouts'.
+    pub(super) fn claim_for(&self, own_bytes: usize, shortfall_bytes: usize) -> Option<usize> {
+        let others_bytes = self.held.rollouts.state - own_bytes;
         (others_bytes >= shortfall_bytes && others_bytes > self.deferred_bytes)
-            .then(|| Seat { step_bytes: step_bytes.max(own.step_bytes), ..own })
+            .then(|| self.capacity_bytes.saturating_sub(self.held_bytes()) + shortfall_bytes.max(1))
     }
 
     /// Whether a deferred request's step now has its room, or there is no running rollout left to wait for.
-    pub(super) fn ends_deferral(&self, own: Seat) -> bool {
-        self.held_bytes() + own.step_bytes <= self.capacity_bytes
+    pub(super) fn ends_deferral(&self, claimed_bytes: usize) -> bool {
+        self.held_bytes() + claimed_bytes <= self.capacity_bytes
             || self.held.rollouts.state == self.deferred_bytes
+    }
+
+    pub(super) fn exchange_claim(&mut self, before_bytes: usize, after_bytes: usize) {
+        if before_bytes != after_bytes {
+            self.claims.exchange(before_bytes, after_bytes);
+            self.changes += 1;
+        }
     }
 
     pub(super) fn join(&mut self, rank: Rank, demand: &Demand, own: Seat) -> Ticket {
@@ -222,8 +232,7 @@ impl Room {
 
     pub(super) fn exchange(&mut self, holder: Holder, before: Seat, after: Seat) {
         if before != after {
-            self.held.of(holder).remove(before);
-            self.held.of(holder).add(after);
+            self.held.of(holder).exchange(before, after);
             self.changes += 1;
         }
     }
@@ -233,6 +242,6 @@ impl Room {
     }
 
     fn largest_step(&self) -> usize {
-        self.held.rollouts.largest_step().max(self.held.clients.largest_step())
+        self.held.rollouts.steps.largest().max(self.held.clients.steps.largest()).max(self.claims.largest())
     }
 }

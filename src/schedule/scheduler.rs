@@ -80,8 +80,8 @@ struct Request<R> {
     rank: Rank,
     /// A request of a sequence uses the sequence's seat instead.
     seat: Seat,
-    /// Its seat's figure from before a deferral raised it, which is what its sequence keeps.
-    usual_step_bytes: Option<usize>,
+    /// What its step has turned out to need, once it has been deferred for rollouts.
+    claimed_bytes: usize,
     started: bool,
     /// Before it has started, its `start_by`. Afterwards, when a pause becomes a stall or a deferral ends.
     deadline: Option<Instant>,
@@ -128,7 +128,7 @@ impl<R, S> Scheduler<R, S> {
             sequence: None,
             rank: arrival.rank,
             seat: Seat::default(),
-            usual_step_bytes: None,
+            claimed_bytes: 0,
             started: false,
             deadline: None,
         });
@@ -162,7 +162,7 @@ impl<R, S> Scheduler<R, S> {
             }
         }
         for key in self.awaiting_rollouts.clone() {
-            if room.ends_deferral(*self.seat_of(key).1) {
+            if room.ends_deferral(self.requests[key].claimed_bytes) {
                 self.end_deferral(key, room, now);
             }
         }
@@ -252,11 +252,10 @@ impl<R, S> Scheduler<R, S> {
         room: &mut Room,
     ) -> bool {
         let key = batch.parts[0].key;
-        let (holder, &mut own) = self.seat_of(key);
-        let Some(seat) = room.deferred_seat(holder, own, shortfall_bytes) else { return false };
-        self.hold(key, seat, room);
-        self.requests[key].usual_step_bytes.get_or_insert(own.step_bytes);
-        room.deferred_bytes += holder.rollout_bytes(seat);
+        let Request { seat, claimed_bytes, .. } = &mut self.requests[key];
+        let Some(claim) = room.claim_for(seat.bytes, shortfall_bytes) else { return false };
+        room.exchange_claim(mem::replace(claimed_bytes, claim), claim);
+        room.deferred_bytes += seat.bytes;
         self.awaiting_rollouts.push(key);
         self.defer(batch, until);
         true
@@ -312,9 +311,10 @@ impl<R, S> Scheduler<R, S> {
         self.leave_line(key, room);
         let request = &self.requests[key];
         let sequence = request.sequence;
+        room.exchange_claim(request.claimed_bytes, 0);
         if !matches!(request.stage, Stage::Unopened) {
             let kept = parked.as_ref().filter(|_| sequence.is_some());
-            let step_bytes = request.usual_step_bytes.unwrap_or(self.seat_of(key).1.step_bytes);
+            let step_bytes = self.seat_of(key).1.step_bytes;
             let seat = kept.map(|parked| Seat { rows: 1, bytes: parked.bytes, step_bytes });
             self.hold(key, seat.unwrap_or_default(), room);
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
@@ -429,8 +429,7 @@ impl<R, S> Scheduler<R, S> {
             Stage::Queued(_, place) => self.queue.remove(place),
             Stage::Deferred { .. } if self.awaiting_rollouts.contains(&key) => {
                 self.awaiting_rollouts.retain(|&other| other != key);
-                let (holder, &mut own) = self.seat_of(key);
-                room.deferred_bytes -= holder.rollout_bytes(own);
+                room.deferred_bytes -= self.requests[key].seat.bytes;
             }
             _ => {}
         }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::room::{ByHolder, Bytes, Holder};
+use super::room::{ByHolder, Bytes, Holder, Seat, Steps};
 use super::*;
 use crate::api::SequenceId;
 
@@ -95,8 +95,6 @@ struct Simulator {
     alive: Rc<()>,
     /// Batches with more rows than this run out of memory.
     memory_rows: usize,
-    /// A step has needed more than its estimate, so a seat may claim more than is free.
-    has_deferred: bool,
     submitted: u64,
     ended: BTreeMap<u64, Outcome>,
 }
@@ -117,7 +115,6 @@ impl Simulator {
             models: [model(), model()],
             alive: Rc::new(()),
             memory_rows: usize::MAX,
-            has_deferred: false,
             submitted: 0,
             ended: BTreeMap::new(),
         }
@@ -279,9 +276,7 @@ impl Simulator {
         let (is_beside_a_load, scheduler) = (self.rng.bool(), &mut self.models[index].scheduler);
         if until.is_some() && is_beside_a_load {
             scheduler.defer(batch, until);
-        } else if scheduler.defer_for_rollouts(batch, shortfall_bytes, until, &mut self.room) {
-            self.has_deferred = true;
-        } else {
+        } else if !scheduler.defer_for_rollouts(batch, shortfall_bytes, until, &mut self.room) {
             self.finish(index, batch.parts[0].key, Outcome::OutOfMemory);
         }
     }
@@ -323,8 +318,8 @@ impl Simulator {
             assert!(model.positions.len() <= clients.count(), "state without a seat");
             for (holder, seat) in seats {
                 let has_room = self.room.held_bytes() + seat.step_bytes <= self.room.capacity_bytes;
-                assert!(has_room || self.has_deferred, "no room to step");
-                held.of(holder).add(seat);
+                assert!(has_room, "no room to step");
+                held.of(holder).exchange(Seat::default(), seat);
             }
             waiting.extend(tickets);
         }
@@ -368,6 +363,7 @@ impl Simulator {
         assert!((0..100_000).any(|_| !self.turn()), "never came to rest");
         assert!(self.models.iter().all(|model| model.scheduler.is_empty() && model.positions.is_empty()));
         assert_eq!((&self.room.held, self.room.deferred_bytes), (&ByHolder::default(), 0));
+        assert_eq!(self.room.claims, Steps::default());
         assert_eq!(self.ended.len() as u64, self.submitted);
         self.ended.into_values().collect()
     }

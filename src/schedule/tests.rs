@@ -341,15 +341,15 @@ fn newcomer_waits_for_the_bytes_that_a_load_has_claimed() {
 }
 
 #[test]
-fn sequence_does_not_keep_the_room_that_a_deferral_claimed() {
+fn room_that_a_sequences_deferral_claims_is_waited_for_and_comes_back() {
     let mut device = Device::new();
     let (id, rollout) = (SequenceId::Number(1), device.rollout(1, 0, [40, 1]));
     let call = device.ask(0, arrival(Some(&id)), [10, 1]).unwrap();
     assert_eq!(device.admitted(), [call, rollout]);
     assert!(device.defer(call, 30));
+    let waiting = device.rollout(1, 0, [60, 1]);
     let parked = Parked { state: (), bytes: 10, expires: device.now + NANOSECOND };
     device.models[0].finish(call.1, Some(parked), &mut device.room);
     device.finish(rollout);
-    let next = device.rollout(1, 0, [60, 1]);
-    assert_eq!(device.admitted(), [next]);
+    assert_eq!(device.admitted(), [waiting]);
 }

@@ -10,8 +10,8 @@ use super::{Fault, shim};
 
 static CAPTURING: Mutex<()> = Mutex::new(());
 
-/// Runs something that waits for the whole GPU, which would spoil a capture on another thread.
-pub(super) fn between_captures<T>(run: impl FnOnce() -> T) -> T {
+/// Runs something that waits for the whole GPU, or frees the worker's pinned memory. Either would spoil a capture on another thread.
+pub fn between_captures<T>(run: impl FnOnce() -> T) -> T {
     let _turn = CAPTURING.lock();
     run()
 }
@@ -29,6 +29,8 @@ impl Graph {
         mut work: impl FnMut(usize) -> Result<(), E>,
     ) -> Result<Vec<Self>, E> {
         let _turn = CAPTURING.lock();
+        // A capture can neither use the allocator's cache nor free it.
+        shim::stepserve_gpu_empty_cache().check()?;
         let pool = new_pool();
         (0..count).map(|index| Self::record(pool, || work(index))).collect()
     }

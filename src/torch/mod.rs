@@ -24,7 +24,7 @@ pub use clock::{CoreTime, spinning_is_set_by_user, team_core_time, thread_time};
 pub use device::{Device, DeviceChoice, Devices, Memory, exit, prepare};
 pub use fault::Fault;
 pub use file::{Format, compiled_for};
-pub use graph::Graph;
+pub use graph::{Graph, between_captures};
 pub use heap::resident_bytes;
 pub use meter::Meter;
 pub use poison::survive_poisoned_frees;

@@ -187,7 +187,9 @@ impl Thread {
         context.room.load_bytes = context.loads.claimed_bytes();
         let (loaded_bytes, capacity_bytes) =
             (self.device.ledger().loaded_bytes(), self.device.capacity_bytes());
-        if capacity_bytes > context.room.capacity_bytes || !context.is_beside_a_load() {
+        // A load that is waiting for room may not have been freed yet.
+        let may_return = context.is_beside_a_load() || context.room.load_bytes > 0;
+        if capacity_bytes > context.room.capacity_bytes || !may_return {
             context.room.capacity_bytes = capacity_bytes;
             context.loads.set_known_bytes(loaded_bytes);
         }

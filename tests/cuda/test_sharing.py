@@ -105,3 +105,16 @@ def test_a_capture_that_fails_leaves_the_gpu_usable_and_its_memory_free(server_b
         assert (calls.count("replay") > 0) == is_captured
         client.unload_model(name)
         wait_for_value(server.active_bytes, before, "active bytes")
+
+
+def test_a_step_is_captured_although_the_allocators_cache_has_filled_the_budget(tmp_path):
+    models, gpu = (
+        [write_model(tmp_path / "sized", Sized()), write_model(tmp_path / "drift", Drift())],
+        Mock(tmp_path),
+    )
+    with gpu.serve(*models, args=["--memory", "263MiB"]) as server:
+        infer(server.client(), "sized", sized(scratch=250))
+        assert server.metric("stepserve_memory_reserved_bytes", device="cuda:0") > 261 * MIB
+        with gpu.watch() as calls:
+            infer(server.client(), "drift", {"push": f32([[1] * 4])}, steps=8)
+    assert calls.count("replay") >= 7

@@ -64,3 +64,18 @@ class Lookup(nn.Module):
             torch.zeros(2, 1, dtype=torch.int64),
             torch.zeros(2, 64, 64),
         )
+
+
+class Root(nn.Module):
+    """A square root, by an operator that raises if there is none."""
+
+    tensors = """
+        input = [{ name = "x", dtype = "float32", shape = [1, 1] }]
+        output = [{ name = "root", dtype = "float32", shape = [1, 1] }]
+    """
+
+    def forward(self, x):
+        return torch.linalg.cholesky(x)
+
+    def example(self):
+        return (torch.ones(2, 1, 1),)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from server.artifacts import package
-from server.calls import Answer, Sequence, assert_close, assert_same, fails, i64, infer, normal, streamed
-from server.compilable import Gru, Lookup
+from server.calls import Answer, Sequence, assert_close, assert_same, f32, fails, i64, infer, normal, streamed
+from server.compilable import Gru, Lookup, Root
 from server.folders import write_model
 from server.gauges import batches_run, rows_run
 from server.oracle import eager, gru_rollout
@@ -14,7 +14,7 @@ from server.wire import request
 
 @pytest.fixture(scope="module")
 def models(folder, gate):
-    for name, module in {"gru": Gru(), "lookup": Lookup()}.items():
+    for name, module in {"gru": Gru(), "lookup": Lookup(), "root": Root()}.items():
         write_model(folder / f"{name}-script", module, max_batch=8)
         write_model(folder / f"{name}-compiled", module, package=package(module), max_batch=8)
     gate.write_model(folder / "gate")
@@ -140,3 +140,10 @@ def test_step_that_leaves_the_range_commits_and_the_client_may_override_the_valu
     answer = sequence({"token": i64([[3] * 64])}, sequence_end=True)
     assert_same(answer["token_next"], i64([[5] * 64]))
     assert answer.parameters["position"] == 2
+
+
+@pytest.mark.parametrize("model", ["root-script", "root-compiled"])
+def test_error_of_an_operator_keeps_its_cause(client, model):
+    with fails("INTERNAL", "not positive-definite"):
+        infer(client, model, {"x": f32([[[-4]]])})
+    assert_same(infer(client, model, {"x": f32([[[4]]])})["root"], f32([[[2]]]))

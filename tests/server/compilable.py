@@ -66,16 +66,20 @@ class Lookup(nn.Module):
         )
 
 
-class Root(nn.Module):
-    """A square root, by an operator that raises if there is none."""
+class Bag(nn.Module):
+    """Its operator is not compiled but called, and raises on an index past 3."""
 
     tensors = """
-        input = [{ name = "x", dtype = "float32", shape = [1, 1] }]
-        output = [{ name = "root", dtype = "float32", shape = [1, 1] }]
+        input = [{ name = "ids", dtype = "int64", shape = [2], range = [0, 9] }]
+        output = [{ name = "sum", dtype = "float32", shape = [1] }]
     """
 
-    def forward(self, x):
-        return torch.linalg.cholesky(x)
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag.from_pretrained(torch.arange(4.0)[:, None], mode="sum")
+
+    def forward(self, ids):
+        return self.bag(ids)
 
     def example(self):
-        return (torch.ones(2, 1, 1),)
+        return (torch.zeros(2, 2, dtype=torch.int64),)

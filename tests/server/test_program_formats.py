@@ -5,7 +5,7 @@ import pytest
 
 from server.artifacts import package
 from server.calls import Answer, Sequence, assert_close, assert_same, f32, fails, i64, infer, normal, streamed
-from server.compilable import Gru, Lookup, Root
+from server.compilable import Bag, Gru, Lookup
 from server.folders import write_model
 from server.gauges import batches_run, rows_run
 from server.oracle import eager, gru_rollout
@@ -14,7 +14,7 @@ from server.wire import request
 
 @pytest.fixture(scope="module")
 def models(folder, gate):
-    for name, module in {"gru": Gru(), "lookup": Lookup(), "root": Root()}.items():
+    for name, module in {"gru": Gru(), "lookup": Lookup(), "bag": Bag()}.items():
         write_model(folder / f"{name}-script", module, max_batch=8)
         write_model(folder / f"{name}-compiled", module, package=package(module), max_batch=8)
     gate.write_model(folder / "gate")
@@ -142,8 +142,8 @@ def test_step_that_leaves_the_range_commits_and_the_client_may_override_the_valu
     assert answer.parameters["position"] == 2
 
 
-@pytest.mark.parametrize("model", ["root-script", "root-compiled"])
+@pytest.mark.parametrize("model", ["bag-script", "bag-compiled"])
 def test_error_of_an_operator_keeps_its_cause(client, model):
-    with fails("INTERNAL", "not positive-definite"):
-        infer(client, model, {"x": f32([[[-4]]])})
-    assert_same(infer(client, model, {"x": f32([[[4]]])})["root"], f32([[[2]]]))
+    with fails("INTERNAL", "not in the valid range"):
+        infer(client, model, {"ids": i64([[1, 7]])})
+    assert_same(infer(client, model, {"ids": i64([[1, 3]])})["sum"], f32([[4]]))

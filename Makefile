@@ -95,7 +95,8 @@ test-install: libtorch $(VENV)/.tests
 	$(PY) -m pytest tests/packages/slow_install.py
 	$(MAKE) test-gpu TORCH=$(OLDEST) PYTHON= LIBTORCH=
 	PYTHONPATH=$$(realpath target/torch-$(OLDEST)/libtorch/..) $(PY) -m pytest tests/python/test_export*.py \
-	  tests/server/test_program_formats.py tests/server/test_broken_programs.py
+	  tests/server/test_program_formats.py tests/server/test_broken_programs.py tests/cuda
+	PYTHONPATH=$$(realpath target/torch-$(OLDEST)/libtorch/..) $(PY) -m pytest tests/packages/test_bundle.py -k fake
 	$(MAKE) build
 
 # .cargo/config.toml points cargo at this link. Cargo cannot see that a link has changed, hence the clean.

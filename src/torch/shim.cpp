@@ -11,10 +11,6 @@
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/headeronly/version.h>
-#if __has_include(<torch/csrc/shim_exception_state.h>)
-#include <torch/csrc/shim_exception_state.h>
-#define KEEPS_OPERATOR_ERRORS
-#endif
 
 #include <dlfcn.h>
 
@@ -43,20 +39,9 @@ struct Listener final : std::streambuf {
   }
 };
 
-void forget_causes() {
-  printed.clear();
-#ifdef KEEPS_OPERATOR_ERRORS
-  torch::csrc::shim::details::set_torch_exception_what_without_backtrace("");
-#endif
-}
-
-// A package reports only which call failed. The error of an operator that it called says most.
+// The error of an operator that the package called says more than the package's own.
 const char* cause_of(const char* message) {
   if (!strstr(message, "API call failed")) return message;
-#ifdef KEEPS_OPERATOR_ERRORS
-  const auto& kept = torch::csrc::shim::details::get_torch_exception_what_without_backtrace();
-  if (!kept.empty()) return kept.c_str();
-#endif
   for (const std::string_view lead : {"Exception in aoti_torch: ", "Error: "}) {
     if (const auto at = printed.find(lead); at != printed.npos) return &printed[at + lead.size()];
   }
@@ -200,7 +185,7 @@ void stepserve_use_threads(int threads) {
 }
 
 char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) {
-  forget_causes();
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
   return guarded([&] {
     auto program = std::make_unique<Program>();
     if (is_package) {
@@ -239,7 +224,7 @@ char* stepserve_package_weights(void* program, size_t* bytes) {
 // new handle, contiguous and, unless it `keeps_graph`, detached, and says whether the caller alone has its memory.
 char* stepserve_run(void* program, Mode mode, bool keeps_graph, at::Tensor* const* inputs, size_t count,
                     void (*collect)(void*, at::Tensor*, bool), void* collector) {
-  forget_causes();
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
   return guarded([&] {
     // Both guards end with the call, and undo whatever the program did to this thread's modes.
     c10::InferenceMode inference(mode == Mode::Inference);

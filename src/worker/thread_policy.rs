@@ -3,6 +3,9 @@
 //! OpenMP's threads spin while they wait for each other. That is fastest on idle cores, but wastes the time that
 //! a partner needs on shared ones. So a model uses every thread until they are seen to wait for cores. Then it
 //! times fewer, and keeps the count that is faster. Time is an argument throughout.
+//!
+//! Threads that have just woken may share one core until the system spreads them. So the larger count always gets
+//! the better of two windows.
 
 use std::time::{Duration, Instant};
 
@@ -50,12 +53,16 @@ struct Trial {
     threads: usize,
     /// The mean step just before it.
     to_beat: Duration,
+    /// What an earlier window of this trial lost.
+    lost: Option<Duration>,
 }
 
 pub(super) struct ThreadPolicy {
     all: usize,
     chosen: usize,
     window: Window,
+    /// The mean step of the window before, if that had the same threads.
+    last_mean: Option<Duration>,
     trial: Option<Trial>,
     trials: usize,
     next_trial: Option<Instant>,
@@ -74,6 +81,7 @@ impl ThreadPolicy {
             all: threads,
             chosen: threads,
             window: Window::default(),
+            last_mean: None,
             trial: None,
             trials: 0,
             next_trial: None,
@@ -122,11 +130,14 @@ impl ThreadPolicy {
         }
         let window = std::mem::take(&mut self.window);
         if let Some(trial) = self.trial.take() {
-            self.judge(trial, window, now);
-        } else if self.stepping_before_trial.is_zero() && self.next_trial.is_none_or(|due| due <= now) {
+            self.last_mean = None;
+            return self.judge(trial, window, now);
+        }
+        let Some(last_mean) = self.last_mean.replace(window.mean()) else { return };
+        if self.stepping_before_trial.is_zero() && self.next_trial.is_none_or(|due| due <= now) {
             self.next_trial = Some(now + SHORTEST_PAUSE);
             if self.chosen < self.all || self.cores_are_shared(core_time(), window.time) {
-                self.trial = self.plan_trial(window.mean());
+                self.trial = self.plan_trial(window.mean().min(last_mean));
             }
         }
     }
@@ -149,11 +160,13 @@ impl ThreadPolicy {
         counts.retain(|&threads| threads > self.chosen || (threads < self.chosen && is_safe(threads)));
         let threads = *counts.get(self.trials.checked_rem(counts.len())?)?;
         self.trials += 1;
-        Some(Trial { threads, to_beat })
+        Some(Trial { threads, to_beat, lost: None })
     }
 
     /// A draw goes to more threads, so that a model returns to its usual count, and rounding, on idle cores.
-    fn judge(&mut self, Trial { threads, to_beat }: Trial, window: Window, now: Instant) {
+    fn judge(&mut self, trial: Trial, window: Window, now: Instant) {
+        let Trial { threads, to_beat, .. } = trial;
+        let lost = trial.lost.unwrap_or_default() + window.time.saturating_sub(to_beat * window.steps);
         let wins = match threads < self.chosen {
             true => window.mean() < to_beat.mul_f64(CLEAR_GAIN),
             false => window.mean().mul_f64(CLEAR_GAIN) <= to_beat,
@@ -161,12 +174,14 @@ impl ThreadPolicy {
         if wins {
             tracing::debug!(threads, step = ?window.mean(), before = ?to_beat, "changed a model's threads");
             (self.chosen, self.pause) = (threads, SHORTEST_PAUSE);
+        } else if threads > self.chosen && trial.lost.is_none() {
+            self.trial = Some(Trial { lost: Some(lost), ..trial });
+            return;
         } else {
             self.pause = LONGEST_PAUSE.min(self.pause * 2);
         }
-        let lost = window.time.saturating_sub(to_beat * window.steps);
         self.next_trial = Some(now + self.pause);
-        self.stepping_before_trial = lost * STEPPING_PER_LOSS;
+        self.stepping_before_trial = if wins { Duration::ZERO } else { lost * STEPPING_PER_LOSS };
     }
 }
 
@@ -303,6 +318,28 @@ mod tests {
             trials += usize::from(threads == 1);
         }
         assert!((1..=10).contains(&trials), "{trials}");
+    }
+
+    #[test]
+    fn a_slow_step_after_threads_wake_neither_loses_them_nor_keeps_them_away() {
+        for chosen in [2, 1] {
+            let (mut policy, mut now) = (ThreadPolicy { chosen, ..ThreadPolicy::new(2) }, Instant::now());
+            let mut are_awake = false;
+            for step in 0..200 {
+                let threads = policy.threads(false);
+                let millis = if threads == 1 {
+                    95
+                } else if are_awake {
+                    55
+                } else {
+                    165
+                };
+                are_awake = threads == 2 && step % 12 != 11;
+                now += Duration::from_millis(millis);
+                policy.stepped(threads, Duration::from_millis(millis), now, || None);
+                assert!(policy.chosen == 2 || chosen == 1 && step < 4, "step {step}");
+            }
+        }
     }
 
     #[test]

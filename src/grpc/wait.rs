@@ -15,7 +15,7 @@ pub const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 /// A rollout may hold its memory for hours, and the first in line holds up every other large request.
 pub const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Grows a reservation to `bytes`. A large one waits in line for a while, if it must.
+/// Grows a reservation to `bytes`. A large one waits in line if it must, while the line moves.
 pub async fn for_memory(memory: &HostReservation, bytes: usize) -> Result<()> {
     match memory.grow_to(bytes) {
         Err(full @ Error::Unavailable(_)) => Box::pin(in_line(memory, bytes, 0, full)).await,
@@ -35,7 +35,11 @@ pub async fn for_decoding(memory: &HostReservation, bytes: usize, method: Method
     let began = Instant::now();
     loop {
         match for_memory(memory, bytes).await {
-            Err(Error::Unavailable(_)) if method == Method::Stream && began.elapsed() < PATIENCE => {
+            Err(Error::Unavailable(_))
+                if method == Method::Stream
+                    && began.elapsed() < PATIENCE
+                    && !memory.would_deadlock(bytes) =>
+            {
                 sleep(RETRY_INTERVAL).await
             }
             outcome => return outcome,
@@ -45,10 +49,10 @@ pub async fn for_decoding(memory: &HostReservation, bytes: usize, method: Method
 
 /// For a reservation that has just been refused with `full`.
 pub async fn in_line(memory: &HostReservation, bytes: usize, spare_bytes: usize, full: Error) -> Result<()> {
-    let (turn, began) = (memory.join_line(bytes).ok_or(full)?, Instant::now());
+    let turn = memory.join_line(bytes).ok_or(full)?;
     loop {
         match memory.grow_in_turn(bytes, spare_bytes, Some(&turn)) {
-            Err(Error::Unavailable(_)) if began.elapsed() < PATIENCE => sleep(RETRY_INTERVAL).await,
+            Err(Error::Unavailable(_)) if turn.advanced().elapsed() < PATIENCE => sleep(RETRY_INTERVAL).await,
             outcome => return outcome,
         }
     }

@@ -49,9 +49,16 @@ pub struct HostBudget {
 
 #[derive(Default)]
 struct Line {
-    /// The bytes that each waiter lacks, and when it last asked.
-    claims: BTreeMap<u64, (usize, Instant)>,
+    claims: BTreeMap<u64, Claim>,
     joined: u64,
+}
+
+struct Claim {
+    held_bytes: usize,
+    lacking_bytes: usize,
+    asked: Instant,
+    /// When it joined, or when one that had joined before it last got its room.
+    advanced: Instant,
 }
 
 /// The number of the one waiter that may already hold much. It goes first, since the others wait for that too.
@@ -224,8 +231,21 @@ impl HostReservation {
         if bytes <= SMALL_BYTES || line.claims.contains_key(&number) {
             return None;
         }
-        line.claims.insert(number, (bytes.saturating_sub(self.bytes()), Instant::now()));
+        let (held_bytes, now) = (self.bytes(), Instant::now());
+        let lacking_bytes = bytes.saturating_sub(held_bytes);
+        line.claims.insert(number, Claim { held_bytes, lacking_bytes, asked: now, advanced: now });
         Some(Turn { budget: self.budget.clone(), number })
+    }
+
+    /// Whether it could grow to `bytes` only once the front of the line had gone, and that only once it had.
+    pub fn would_deadlock(&self, bytes: usize) -> bool {
+        let largest = self.budget.largest_bytes();
+        self.budget
+            .line
+            .lock()
+            .claims
+            .get(&FRONT)
+            .is_some_and(|front| front.held_bytes + (self.bytes() + front.lacking_bytes).min(bytes) > largest)
     }
 
     fn take_small(&self, more: usize, limit_bytes: usize) -> bool {
@@ -247,11 +267,14 @@ impl HostReservation {
         let needed = more + spare_bytes.min(slack / 2);
         let claimed = {
             let (mut line, now) = (budget.line.lock(), Instant::now());
-            line.claims.extend(turn.map(|turn| (turn.number, (needed, now))));
+            if let Some(claim) = turn.and_then(|turn| line.claims.get_mut(&turn.number)) {
+                (claim.lacking_bytes, claim.asked) = (needed, now);
+            }
             // One that holds much came before all who wait, and frees it soonest by going on.
             let own_number = turn.map_or(u64::MAX, |turn| turn.number);
             let mut ahead = line.claims.range(..if self.bytes() > SMALL_BYTES { FRONT } else { own_number });
-            ahead.find(|(_, (_, asked))| now - *asked < CLAIM_LIFETIME).map_or(0, |(_, (bytes, _))| *bytes)
+            let first = ahead.find(|(_, claim)| now - claim.asked < CLAIM_LIFETIME);
+            first.map_or(0, |(_, claim)| claim.lacking_bytes)
         };
         let add = |held: usize| (held + needed + claimed <= largest).then_some(held + more);
         let take = || budget.general_bytes.try_update(Relaxed, Relaxed, add).is_ok();
@@ -259,6 +282,11 @@ impl HostReservation {
             return Err(budget.full(bytes));
         }
         self.general_bytes.fetch_add(more, Relaxed);
+        // The front can be taken again and again, so that is no progress for the others.
+        if let Some(turn) = turn.filter(|turn| turn.number != FRONT) {
+            let now = Instant::now();
+            budget.line.lock().claims.range_mut(turn.number..).for_each(|(_, claim)| claim.advanced = now);
+        }
         Ok(())
     }
 }
@@ -273,6 +301,13 @@ impl Drop for HostReservation {
 pub struct Turn {
     budget: Arc<HostBudget>,
     number: u64,
+}
+
+impl Turn {
+    /// Since when the line ahead of it has stood still.
+    pub fn advanced(&self) -> Instant {
+        self.budget.line.lock().claims[&self.number].advanced
+    }
 }
 
 impl Drop for Turn {
@@ -333,6 +368,29 @@ mod tests {
         assert!(second.join_line(60 * MIB).is_none());
         drop(second);
         assert_eq!(first.grow_in_turn(60 * MIB, 0, Some(&turn)), Ok(()));
+    }
+
+    #[test]
+    fn two_holders_deadlock_only_if_each_is_in_the_others_way() {
+        let budget = budget();
+        let [first, second] = [(); 2].map(|()| reserve(&budget, 20 * MIB).unwrap());
+        assert!(!second.would_deadlock(60 * MIB));
+        let turn = first.join_line(51 * MIB).unwrap();
+        assert!(second.would_deadlock(51 * MIB) && !second.would_deadlock(50 * MIB));
+        drop(turn);
+        let _turn = first.join_line(50 * MIB).unwrap();
+        assert!(!second.would_deadlock(51 * MIB));
+    }
+
+    #[test]
+    fn a_waiter_advances_only_when_one_ahead_of_it_gets_its_room() {
+        let budget = budget();
+        let waiters = [(); 3].map(|()| budget.empty());
+        let turns = waiters.each_ref().map(|waiter| waiter.join_line(10 * MIB).unwrap());
+        let joined = turns.each_ref().map(Turn::advanced);
+        std::thread::sleep(Duration::from_millis(1));
+        waiters[1].grow_in_turn(10 * MIB, 0, Some(&turns[1])).unwrap();
+        assert!(turns[0].advanced() == joined[0] && turns[2].advanced() > joined[2]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::members::Member;
 use super::refusal::{explain, out_of_memory};
 use super::step::{self, Failure, Launched};
-use super::task::{Job, Sequence, Task};
+use super::task::{AwaitedAnswer, Job, Sequence, Task};
 use super::version::{Stage, Version};
 use crate::api::{Error, Message, Result};
 use crate::schedule::{Arrival, Batch, Due, Parked, RequestKey, Scheduler};
@@ -14,10 +14,12 @@ use crate::telemetry::{ModelMetrics, Share, Timing};
 use crate::worker::reply::Replier;
 use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
 
-/// A load may take all the memory for a while, so a row that does not fit beside it is tried again after this.
-const LOAD_PAUSE: Duration = Duration::from_millis(20);
-/// After this long, a request that can still be resent is refused: another replica may have room.
+/// Nothing tells the worker when a load or an answer gives memory back, so a request that lacks it asks this often.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// After this long beside a load, a request that can still be resent is refused: another replica may have room.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
+/// How long a request waits for others' answers to be sent. The room may instead be held by a rollout of hours.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
 /// A GPU may be given this many steps whose results nobody reads before the host waits for it. So other models get
 /// their turns on time, and the pinned buffers of those steps are bounded.
 const MOST_QUEUED_STEPS: usize = 16;
@@ -112,6 +114,10 @@ impl Executor for ProgramExecutor {
             self.scheduler.retry(batch);
             return Ok(Launch::Complete);
         }
+        if let Some(shortage) = batch.parts.iter().find_map(|part| self.lacks_answer_room(part.key)) {
+            self.await_answer_room(batch, shortage, context);
+            return Ok(Launch::Complete);
+        }
         let version = self.task(batch.parts[0].key).version().clone();
         if !self.versions.iter().any(|known| known.as_ptr() == Arc::as_ptr(&version)) {
             self.versions.retain(|known| known.strong_count() > 0);
@@ -131,12 +137,12 @@ impl Executor for ProgramExecutor {
                 self.recover(batch, failure, context)?;
             }
             Ok(launched) => match self.reserve_answers(&step, &launched) {
-                Err((key, error)) => {
+                Err(shortage) => {
                     self.queued_steps += 1;
                     drop(launched);
                     let batch = self.disband(step, context);
-                    self.finish(key, Err(error), context);
-                    self.scheduler.retry(batch);
+                    self.wait_for_queued_steps(shortage.0);
+                    self.await_answer_room(batch, shortage, context);
                 }
                 Ok(()) if step.version.site.device.is_cpu() => self.commit(step, launched, false, context)?,
                 Ok(()) if launched.must_wait() || self.queued_steps + 1 >= MOST_QUEUED_STEPS => {
@@ -232,13 +238,39 @@ impl ProgramExecutor {
         }
         for (part, (rollout, _)) in step.batch.parts.iter().zip(&step.members) {
             if rollout.stage == Stage::Step && rollout.is_scheduled(rollout.step) {
-                let (bytes, replier) =
-                    (rollout.answer.bytes_with(launched.outputs()), &self.task(part.key).replier);
-                reserve(replier, bytes, site.max_message_bytes, rollout.committed)
-                    .map_err(|error| (part.key, error))?;
+                let (bytes, task) = (rollout.answer.bytes_with(launched.outputs()), self.task(part.key));
+                if let Err(error) = reserve(&task.replier, bytes, site.max_message_bytes, rollout.committed) {
+                    task.awaited_answer = Some(AwaitedAnswer { bytes, since: Instant::now() });
+                    return Err((part.key, error));
+                }
             }
         }
         Ok(())
+    }
+
+    /// Spares a request that waits for its answer's room from running its step again to find out.
+    fn lacks_answer_room(&mut self, key: RequestKey) -> Option<(RequestKey, Error)> {
+        let task = self.task(key);
+        match task.replier.reserve(task.awaited_answer?.bytes, task.committed()) {
+            Ok(()) => task.awaited_answer = None,
+            Err(error) => return Some((key, error)),
+        }
+        None
+    }
+
+    /// Sets one request of a batch aside, or ends it once it has waited long enough. The others go on.
+    fn await_answer_room(&mut self, batch: Batch, (key, error): (RequestKey, Error), context: &mut Context) {
+        let (task, now) = (self.task(key), context.now);
+        let may_wait = !matches!(error, Error::TooLarge(_))
+            && task.awaited_answer.is_some_and(|answer| now - answer.since < ANSWER_PATIENCE)
+            && task.start_by().is_none_or(|start_by| now < start_by);
+        let part = batch.parts.iter().find(|part| part.key == key).expect("it is in the batch").clone();
+        self.scheduler.retry(batch);
+        if may_wait {
+            self.scheduler.defer(&part, Some(now + RETRY_PAUSE));
+        } else {
+            self.finish(key, Err(error), context);
+        }
     }
 
     /// Gives the rollouts back to their tasks.
@@ -367,19 +399,28 @@ impl ProgramExecutor {
     fn defer(&mut self, batch: &Batch, shortfall_bytes: usize, context: &mut Context) -> Result<()> {
         let (key, now) = (batch.parts[0].key, context.now);
         let task = self.task(key);
-        let start_by = task.submission.start_by().filter(|_| !task.committed());
+        let start_by = task.start_by();
         if start_by.is_some_and(|start_by| start_by <= now) {
-            return Err(Error::timed_out());
+            return Err(match out_of_memory(task, shortfall_bytes, context) {
+                never @ Error::TooLarge(_) => never,
+                _ => Error::timed_out(),
+            });
         }
-        if context.is_beside_a_load() {
-            if task.committed() || now - *task.first_shortage.get_or_insert(now) < LOAD_PATIENCE {
-                self.scheduler.defer(batch, Some(now + LOAD_PAUSE));
-                return Ok(());
-            }
-        } else if self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.room) {
+        let is_loading = context.is_beside_a_load();
+        if !is_loading
+            && self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.room)
+        {
             return Ok(());
         }
-        Err(out_of_memory(self.task(key), shortfall_bytes, context))
+        let task = self.task(key);
+        // A load that is waiting for room may not have been freed yet.
+        if (is_loading || context.room.load_bytes > 0)
+            && (task.committed() || now - *task.first_shortage.get_or_insert(now) < LOAD_PATIENCE)
+        {
+            self.scheduler.defer(&batch.parts[0], Some(now + RETRY_PAUSE));
+            return Ok(());
+        }
+        Err(out_of_memory(task, shortfall_bytes, context))
     }
 
     fn cancel(&mut self, key: RequestKey, context: &mut Context) {
@@ -389,10 +430,8 @@ impl ProgramExecutor {
 
     /// The one way out. Memory and metrics are settled before the client hears, so it never sees them stale.
     fn finish(&mut self, key: RequestKey, outcome: Result<Message>, context: &mut Context) {
-        if std::mem::take(&mut self.queued_steps) > 0 {
-            // Its version may now be freed, on any thread. An error here shows again in the next step.
-            _ = self.task(key).version().site.device.synchronize();
-        }
+        // Its version may now be freed, on any thread.
+        self.wait_for_queued_steps(key);
         let task = self.task(key);
         let (rows, timing) = task
             .rollout
@@ -437,6 +476,13 @@ impl ProgramExecutor {
         let give_up = context.now + submission.version().manifest.stall_timeout;
         drop(submission);
         replier.finish(outcome, give_up);
+    }
+
+    fn wait_for_queued_steps(&mut self, key: RequestKey) {
+        if std::mem::take(&mut self.queued_steps) > 0 {
+            // An error here shows again in the next step.
+            _ = self.task(key).version().site.device.synchronize();
+        }
     }
 
     fn publish(&mut self) {

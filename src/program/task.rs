@@ -91,11 +91,32 @@ pub struct Task {
     pub first_step: Option<Instant>,
     /// When a step of it first lacked memory beside a load.
     pub first_shortage: Option<Instant>,
+    pub awaited_answer: Option<AwaitedAnswer>,
+}
+
+/// An answer whose size showed only in its step, and which found no room then.
+#[derive(Clone, Copy)]
+pub struct AwaitedAnswer {
+    pub bytes: usize,
+    pub since: Instant,
 }
 
 impl Task {
     pub fn new(Job { submission, replier }: Job) -> Self {
-        Self { submission, replier, rollout: None, previous: None, first_step: None, first_shortage: None }
+        Self {
+            submission,
+            replier,
+            rollout: None,
+            previous: None,
+            first_step: None,
+            first_shortage: None,
+            awaited_answer: None,
+        }
+    }
+
+    /// When its `timeout` passes, unless it has committed a step.
+    pub fn start_by(&self) -> Option<Instant> {
+        self.submission.start_by().filter(|_| !self.committed())
     }
 
     pub fn version(&self) -> &Arc<Version> {

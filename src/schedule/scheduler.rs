@@ -233,16 +233,16 @@ impl<R, S> Scheduler<R, S> {
         self.retry(batch);
     }
 
-    /// Sets aside the request of a batch of one row, to be tried again at `until`.
-    pub fn defer(&mut self, batch: &Batch, until: Option<Instant>) {
-        let Part { key, ref rows } = batch.parts[0];
+    /// Sets aside the request of a part that did not run, to be tried again at `until`.
+    pub fn defer(&mut self, part: &Part, until: Option<Instant>) {
+        let Part { key, ref rows } = *part;
         let Stage::Running { work, .. } = self.requests[key].stage else { unreachable!("it was planned") };
         self.retries.iter_mut().for_each(|batch| batch.parts.retain(|part| part.key != key));
         self.requests[key].stage = Stage::Deferred { work, first_row: rows.start };
         self.set_deadline(key, until);
     }
 
-    /// As `defer`, but it is also tried again once rollouts have given back the bytes that its step lacked. No new
+    /// As `defer`, for a batch of one row. It is also tried again once rollouts have given back the bytes that its step lacked. No new
     /// state gets those bytes. False, with nothing changed, if no running rollout can give them.
     pub fn defer_for_rollouts(
         &mut self,
@@ -257,7 +257,7 @@ impl<R, S> Scheduler<R, S> {
         room.exchange_claim(mem::replace(claimed_bytes, claim), claim);
         room.deferred_bytes += seat.bytes;
         self.awaiting_rollouts.push(key);
-        self.defer(batch, until);
+        self.defer(&batch.parts[0], until);
         true
     }
 

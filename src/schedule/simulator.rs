@@ -275,7 +275,7 @@ impl Simulator {
         let (until, shortfall_bytes) = (self.one_in(3).then(|| self.now + TICK * 5), self.rng.usize(..20));
         let (is_beside_a_load, scheduler) = (self.rng.bool(), &mut self.models[index].scheduler);
         if until.is_some() && is_beside_a_load {
-            scheduler.defer(batch, until);
+            scheduler.defer(&batch.parts[0], until);
         } else if !scheduler.defer_for_rollouts(batch, shortfall_bytes, until, &mut self.room) {
             self.finish(index, batch.parts[0].key, Outcome::OutOfMemory);
         }

@@ -8,7 +8,7 @@ import pytest
 from harness import wait_until
 from torch import nn
 
-from server.calls import assert_names, assert_same, fails, infer
+from server.calls import Answer, assert_names, assert_same, fails, infer
 from server.folders import write_model
 from server.gauges import wait_for_empty_queue, wait_for_sequences
 from server.programs import Clock, Echo
@@ -66,9 +66,21 @@ def test_answer_with_a_free_dimension_counts_against_the_queue_once_its_size_sho
     other = wire.begin(request("free", wide(1, 200_000), steps=10_000_000, every=10_000_000))
     wait_for_sequences(server, "free", 1)
     with fails("UNAVAILABLE", "--max-queue"):
-        infer(client, "free", **large)
+        infer(client, "free", **large, timeout=500_000)
     other.cancel()
     wait_for_sequences(server, "free", 0)
+
+
+def test_accepted_request_waits_for_its_answers_room_while_its_batch_goes_on(server, wire):
+    holder = wire.begin(request("free", wide(1, 200_000), steps=10_000_000, every=10_000_000))
+    wait_for_sequences(server, "free", 1)
+    large = wire.begin(request("free", wide(2, 1000), steps=750))
+    wait_for_sequences(server, "free", 3)
+    small = wire.infer(request("free", wide(1, 1000), steps=20))
+    assert_same(small["y"][0, :, 0], np.arange(1, 21, dtype=np.float32))
+    assert not large.done()
+    holder.cancel()
+    assert_same(Answer(large.result())["y"][:, :, 0], np.tile(np.arange(1, 751, dtype=np.float32), (2, 1)))
 
 
 def test_streams_that_nobody_reads_give_up_their_room_to_others(server, wire):

@@ -1,5 +1,6 @@
 """A request that was admitted finishes, even when a step or a load needs more memory than was foreseen."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -92,6 +93,16 @@ def test_timeout_applies_while_a_first_step_waits_for_memory(server, wire):
     assert not holder.done()
 
 
+def test_step_that_can_never_fit_says_so_even_after_its_timeout(wire, gate):
+    ticket = gate.ticket()
+    with gate.held(ticket):
+        call = wire.begin(rollout(1, [40], tickets=[ticket], timeout=2_000_000))
+        gate.wait_for(ticket)
+        time.sleep(2)
+    with fails("RESOURCE_EXHAUSTED", "at least", "--memory"):
+        call.result()
+
+
 def test_one_gives_way_when_every_rollout_is_waiting_for_another(server, wire, gate):
     calls = gate.together(server, wire, [rollout(4, [0, 15, 0])] * 2)
     [failed], [finished] = (
@@ -114,6 +125,18 @@ def test_load_waits_for_the_rollout_whose_memory_it_would_take(server, wire, gat
         assert_same(Answer(call.result())["level"], f32([[1, 2, 3]] * 9))
         load.result()
     assert server.metric("stepserve_model_memory_bytes", model="other", purpose="weights") > 8 << 20
+
+
+def test_load_that_never_gets_its_room_is_refused_and_the_rollout_goes_on(server, wire, gate, tmp_path):
+    ticket = gate.ticket()
+    write_heavy(tmp_path / "other", 9)
+    with gate.held(ticket):
+        call = wire.begin(rollout(9, [0, 0, 0], tickets=[0, ticket, 0]))
+        gate.wait_for(ticket)
+        with fails("UNAVAILABLE", "`other`", "running rollouts"):
+            server.client().load_model("other")
+    assert_same(Answer(call.result())["level"], f32([[1, 2, 3]] * 9))
+    assert server.client().is_model_ready("other")
 
 
 def test_reload_is_credited_with_the_idle_version_that_it_replaces(server, wire, gate, tmp_path):

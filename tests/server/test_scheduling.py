@@ -187,7 +187,7 @@ def test_full_queue_refuses_excess_work_while_probes_answer(server, client, wire
         assert client.is_server_live(client_timeout=PATIENCE)
         assert client.get_model_metadata("echo", client_timeout=PATIENCE).name == "echo"
     accepted = [call for call in calls if call.code() == grpc.StatusCode.OK]
-    assert 4 <= len(accepted) <= 16
+    assert 10 <= len(accepted) <= 16
     assert batches_run(server, "echo") - batches == len(accepted)
     for call in calls:
         if call not in accepted:

@@ -172,4 +172,15 @@ mod tests {
         drop(second);
         assert_eq!((LEDGER.total_bytes(Purpose::State), LEDGER.total_bytes(Purpose::Weights)), (8, 0));
     }
+
+    #[test]
+    fn a_packages_weights_count_only_against_a_default_limit() {
+        static DEFAULT: Ledger = Ledger::new(100, true);
+        static EXPLICIT: Ledger = Ledger::new(100, false);
+        for (ledger, expected) in [(&DEFAULT, 11), (&EXPLICIT, 1)] {
+            let _held = [(Purpose::PackageWeights, 10), (Purpose::Weights, 1)]
+                .map(|(purpose, bytes)| ledger.account("a", purpose).reserve(bytes));
+            assert_eq!(ledger.loaded_bytes(), expected);
+        }
+    }
 }

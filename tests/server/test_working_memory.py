@@ -75,7 +75,7 @@ class Noisy(nn.Module):
     tensors = """
         input = [
             { name = "scale", dtype = "float32", shape = [] },
-            { name = "noise", dtype = "float32", shape = [1048576], fill = "uniform" },
+            { name = "noise", dtype = "float32", shape = [1048576], fill = "normal" },
         ]
         output = [{ name = "first", dtype = "float32", shape = [] }]
     """
@@ -149,3 +149,4 @@ def test_package_weights_are_counted(tmp_path, flags):
         first_grid = 64 * 64 * 4
         weights = sum(parameter.nbytes for parameter in module.parameters())
         assert steady(server.active_bytes) == weights + first_grid
+        assert server.metric("stepserve_model_memory_bytes", purpose="package_weights") == weights

@@ -26,12 +26,10 @@ def test_weights_and_cache_count_as_active_memory_until_the_model_is_unloaded(fo
         client, loaded = server.client(), server.active_bytes()
         weight_bytes = (folder / "random/model.safetensors").stat().st_size
         assert 1 <= loaded / (weight_bytes * 0.9 + 50000 * KV_VALUES_PER_TOKEN * value_bytes) < 1.5
-        weights, cache, scratch = (
-            server.metric("stepserve_model_memory_bytes", model="random", purpose=purpose)
-            for purpose in ("weights", "kv_cache", "scratch")
-        )
-        assert weights == pytest.approx(weight_bytes, rel=0.05)
-        assert weights + cache + scratch == pytest.approx(loaded, abs=1024)
+        held = {labels["purpose"]: size for labels, size in server.samples("stepserve_model_memory_bytes")}
+        assert held["weights"] == pytest.approx(weight_bytes, rel=0.05)
+        assert ("scratch" in held) == (backend == "tuned")
+        assert held["weights"] + held["kv_cache"] + held.get("scratch", 0) == pytest.approx(loaded, abs=1024)
         complete(client, "random", "a" * 500, GREEDY)
         assert server.active_bytes() == loaded
         client.unload_model("random")

@@ -16,7 +16,13 @@ use super::rows::{Rows, RowsMut};
 use super::simd::Avx2;
 
 /// With more rows, or shorter ones, MKL is as quick.
-const MOST_ROWS: i32 = 16;
+static MOST_ROWS: LazyLock<i32> = LazyLock::new(|| {
+    // Before Zen 5, AVX-512 does no more arithmetic in a cycle than AVX2.
+    let signature = __cpuid(1).eax;
+    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    if family >= ZEN_5_FAMILY && Linear::has_pairs() { 128 } else { 16 }
+});
+const ZEN_5_FAMILY: u32 = 26;
 const LEAST_DEPTH: i32 = 64;
 /// Less work than this does not repay waking other threads.
 const LEAST_SHARED_PRODUCTS: usize = 1 << 18;
@@ -61,7 +67,7 @@ unsafe extern "C" fn sgemm_(
 ) {
     let is_linear = op_a.eq_ignore_ascii_case(&b't') && op_b.eq_ignore_ascii_case(&b'n') && *alpha == 1.0;
     let is_dense = a_stride == k && (n == 1 || (b_stride, c_stride) == (k, m));
-    let is_worthwhile = (1..=MOST_ROWS).contains(&n) && k >= LEAST_DEPTH && m > 0;
+    let is_worthwhile = (1..=*MOST_ROWS).contains(&n) && k >= LEAST_DEPTH && m > 0;
     let [outputs, rows, depth] = [m, n, k].map(|size| size as usize);
     if is_linear
         && is_dense

@@ -1,6 +1,7 @@
 //! A few rows times weights that lie as PyTorch keeps them, one output after another.
 //!
 //! Nothing is packed: with so few rows, packing the weights takes longer than multiplying by them.
+//! With AVX-512 a register holds the eight sums of two rows, so the results have the same bits as with AVX2.
 
 use std::arch::x86_64::*;
 use std::ops::Range;
@@ -13,6 +14,8 @@ const LANES: usize = 8;
 /// Twelve registers of sums, three of inputs and one of weights.
 const TILE_ROWS: usize = 3;
 const TILE_OUTPUTS: usize = 4;
+/// With AVX-512: 24 registers of sums, four of weights and one of inputs.
+const TILE_PAIRS: usize = 6;
 /// This many weights stay in the L1 cache while every row passes over them.
 const STRIP_WEIGHTS: usize = 2048;
 
@@ -23,6 +26,8 @@ pub struct Linear<'a> {
     /// Where it is zero, `out` may hold anything.
     keep: f32,
     out: RowsMut<'a>,
+    /// True only on a CPU with AVX-512.
+    in_pairs: bool,
 }
 
 impl<'a> Linear<'a> {
@@ -31,10 +36,15 @@ impl<'a> Linear<'a> {
         outputs > 0 && outputs.is_multiple_of(TILE_OUTPUTS) && depth > 0 && depth.is_multiple_of(LANES)
     }
 
+    /// Whether this CPU multiplies two rows at once.
+    pub fn has_pairs() -> bool {
+        is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
+    }
+
     pub fn new(_: Avx2, input: Rows<'a>, weights: &'a [f32], keep: f32, out: RowsMut<'a>) -> Self {
         assert!(Self::fits(out.width, input.width));
         assert_eq!((input.count, weights.len()), (out.count, out.width * input.width));
-        Self { input, weights, keep, out }
+        Self { input, weights, keep, out, in_pairs: input.count > 1 && Self::has_pairs() }
     }
 
     /// Computes one of `parts` equal shares of the outputs.
@@ -46,16 +56,26 @@ impl<'a> Linear<'a> {
         let tiles = self.out.width / TILE_OUTPUTS;
         let (first, end) = (tiles * part / parts, tiles * (part + 1) / parts);
         let strip_tiles = STRIP_WEIGHTS.div_ceil(TILE_OUTPUTS * self.input.width);
-        let runs = even_runs(self.input.count, TILE_ROWS);
+        let runs = match self.in_pairs {
+            false => even_runs(self.input.count, TILE_ROWS),
+            true => even_runs(self.input.count.div_ceil(2), TILE_PAIRS),
+        };
         for first in (first..end).step_by(strip_tiles) {
-            for rows in runs.clone() {
+            for run in runs.clone() {
                 let tiles = first..end.min(first + strip_tiles);
-                // SAFETY: `new` was shown an `Avx2`, which proves the features. The tiles are this part's.
+                // SAFETY: `new` was shown an `Avx2`, which with `in_pairs` proves the features. The tiles are this
+                // part's.
                 unsafe {
-                    match rows.len() {
-                        1 => self.strip::<1>(rows.start, tiles),
-                        2 => self.strip::<2>(rows.start, tiles),
-                        _ => self.strip::<TILE_ROWS>(rows.start, tiles),
+                    match (self.in_pairs, run.len()) {
+                        (false, 1) => self.strip::<1>(run.start, tiles),
+                        (false, 2) => self.strip::<2>(run.start, tiles),
+                        (false, _) => self.strip::<TILE_ROWS>(run.start, tiles),
+                        (true, 1) => self.paired_strip::<1>(run.start, tiles),
+                        (true, 2) => self.paired_strip::<2>(run.start, tiles),
+                        (true, 3) => self.paired_strip::<3>(run.start, tiles),
+                        (true, 4) => self.paired_strip::<4>(run.start, tiles),
+                        (true, 5) => self.paired_strip::<5>(run.start, tiles),
+                        (true, _) => self.paired_strip::<TILE_PAIRS>(run.start, tiles),
                     }
                 }
             }
@@ -67,7 +87,7 @@ impl<'a> Linear<'a> {
     /// No other thread may have these tiles.
     #[target_feature(enable = "avx2,fma")]
     unsafe fn strip<const ROWS: usize>(&self, first_row: usize, tiles: Range<usize>) {
-        let (depth, keep) = (self.input.width, self.keep);
+        let depth = self.input.width;
         let rows: [_; ROWS] = array(|r| self.input.row(first_row + r).as_ptr());
         for first in tiles.map(|tile| tile * TILE_OUTPUTS) {
             let weights = self.weights[first * depth..][..TILE_OUTPUTS * depth].as_ptr();
@@ -85,13 +105,59 @@ impl<'a> Linear<'a> {
                 }
             }
             for (r, sums) in sums.into_iter().enumerate() {
-                // SAFETY: the part is four floats, and the caller promises that they are ours.
-                unsafe {
-                    let out = self.out.part(first_row + r, first..first + TILE_OUTPUTS).as_mut_ptr();
-                    let kept = if keep == 0.0 { _mm_setzero_ps() } else { _mm_loadu_ps(out) };
-                    _mm_storeu_ps(out, _mm_fmadd_ps(kept, _mm_set1_ps(keep), totals(sums)));
+                // SAFETY: the caller's promise.
+                unsafe { self.store(first_row + r, first, totals(sums)) }
+            }
+        }
+    }
+
+    /// An odd last row is paired with itself.
+    ///
+    /// # Safety
+    ///
+    /// No other thread may have these tiles.
+    #[target_feature(enable = "avx2,fma,avx512f,avx512dq")]
+    unsafe fn paired_strip<const PAIRS: usize>(&self, first_pair: usize, tiles: Range<usize>) {
+        let (depth, last_row) = (self.input.width, self.input.count - 1);
+        let row = |pair: usize, half: usize| last_row.min(2 * (first_pair + pair) + half);
+        let pairs: [[_; 2]; PAIRS] = array(|p| array(|half| self.input.row(row(p, half)).as_ptr()));
+        for first in tiles.map(|tile| tile * TILE_OUTPUTS) {
+            let weights = self.weights[first * depth..][..TILE_OUTPUTS * depth].as_ptr();
+            let mut sums = [[_mm512_setzero_ps(); TILE_OUTPUTS]; PAIRS];
+            for at in (0..depth / LANES).map(|vector| vector * LANES) {
+                // SAFETY: each row and each output has `depth` values, which is a whole number of vectors.
+                let load = |values: *const f32| unsafe { _mm256_loadu_ps(values.add(at)) };
+                let weights: [_; TILE_OUTPUTS] =
+                    array(|o| _mm512_broadcast_f32x8(load(weights.wrapping_add(o * depth))));
+                for (sums, [low, high]) in sums.iter_mut().zip(pairs) {
+                    let values = _mm512_insertf32x8::<1>(_mm512_castps256_ps512(load(low)), load(high));
+                    *sums = array(|o| _mm512_fmadd_ps(values, weights[o], sums[o]));
                 }
             }
+            for (p, sums) in sums.into_iter().enumerate() {
+                let [low, high] = paired_totals(sums);
+                // SAFETY: the caller's promise.
+                unsafe {
+                    self.store(row(p, 0), first, low);
+                    if row(p, 1) > row(p, 0) {
+                        self.store(row(p, 1), first, high);
+                    }
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// No other thread may have the tile that begins at `first`.
+    #[inline]
+    #[target_feature(enable = "avx2,fma")]
+    unsafe fn store(&self, row: usize, first: usize, totals: __m128) {
+        // SAFETY: the part is four floats, and the caller promises that they are ours.
+        unsafe {
+            let out = self.out.part(row, first..first + TILE_OUTPUTS).as_mut_ptr();
+            let kept = if self.keep == 0.0 { _mm_setzero_ps() } else { _mm_loadu_ps(out) };
+            _mm_storeu_ps(out, _mm_fmadd_ps(kept, _mm_set1_ps(self.keep), totals));
         }
     }
 }
@@ -106,6 +172,17 @@ fn totals([a, b, c, d]: [__m256; TILE_OUTPUTS]) -> __m128 {
     _mm_add_ps(_mm256_castps256_ps128(halves), _mm256_extractf128_ps::<1>(halves))
 }
 
+/// [`totals`] of each half of the vectors, added in the same order.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn paired_totals([a, b, c, d]: [__m512; TILE_OUTPUTS]) -> [__m128; 2] {
+    let pair = |a, b| _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+    let (ab, cd) = (pair(a, b), pair(c, d));
+    let quarters = _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+    let halves = _mm512_add_ps(quarters, _mm512_shuffle_f32x4::<0xb1>(quarters, quarters));
+    [_mm512_castps512_ps128(halves), _mm512_extractf32x4_ps::<2>(halves)]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -115,7 +192,7 @@ mod tests {
     fn any_number_of_parts_gives_a_scalar_loops_result() {
         let Some(avx2) = Avx2::detect() else { return };
         let mut rng = fastrand::Rng::with_seed(1);
-        for rows in 1..12 {
+        for rows in 1..28 {
             let (outputs, depth) = (TILE_OUTPUTS * rng.usize(1..20), LANES * rng.usize(1..80));
             let (input, weights) = (random(&mut rng, rows * depth), random(&mut rng, outputs * depth));
             let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).map(|(x, w)| x * w).sum::<f32>();
@@ -128,6 +205,25 @@ mod tests {
                 (0..parts).for_each(|part| unsafe { linear.run(part, parts) });
                 assert_close(&out, &dots().map(|dot| dot + added).collect::<Vec<_>>(), 1e-4);
             }
+        }
+    }
+
+    #[test]
+    fn a_row_has_the_same_bits_alone_as_in_any_batch() {
+        let Some(avx2) = Avx2::detect() else { return };
+        let (mut rng, outputs, depth) = (fastrand::Rng::with_seed(2), 3 * TILE_OUTPUTS, 9 * LANES);
+        let weights = random(&mut rng, outputs * depth);
+        let multiply = |input: &[f32]| {
+            let mut out = vec![0.3; input.len() / depth * outputs];
+            let linear =
+                Linear::new(avx2, Rows::new(input, depth), &weights, 1.0, RowsMut::new(&mut out, outputs));
+            // SAFETY: it is the only call.
+            unsafe { linear.run(0, 1) };
+            out
+        };
+        for rows in 2..28 {
+            let input = random(&mut rng, rows * depth);
+            assert_eq!(multiply(&input), input.chunks(depth).flat_map(multiply).collect::<Vec<_>>());
         }
     }
 }

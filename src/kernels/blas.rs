@@ -20,7 +20,7 @@ static MOST_ROWS: LazyLock<i32> = LazyLock::new(|| {
     // Before Zen 5, AVX-512 does no more arithmetic in a cycle than AVX2.
     let signature = __cpuid(1).eax;
     let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-    if family >= ZEN_5_FAMILY && Linear::has_pairs() { 128 } else { 16 }
+    if family >= ZEN_5_FAMILY && AMD.is_some_and(Avx2::has_avx512) { 128 } else { 16 }
 });
 const ZEN_5_FAMILY: u32 = 26;
 const LEAST_DEPTH: i32 = 64;

@@ -36,15 +36,10 @@ impl<'a> Linear<'a> {
         outputs > 0 && outputs.is_multiple_of(TILE_OUTPUTS) && depth > 0 && depth.is_multiple_of(LANES)
     }
 
-    /// Whether this CPU multiplies two rows at once.
-    pub fn has_pairs() -> bool {
-        is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
-    }
-
-    pub fn new(_: Avx2, input: Rows<'a>, weights: &'a [f32], keep: f32, out: RowsMut<'a>) -> Self {
+    pub fn new(avx2: Avx2, input: Rows<'a>, weights: &'a [f32], keep: f32, out: RowsMut<'a>) -> Self {
         assert!(Self::fits(out.width, input.width));
         assert_eq!((input.count, weights.len()), (out.count, out.width * input.width));
-        Self { input, weights, keep, out, in_pairs: input.count > 1 && Self::has_pairs() }
+        Self { input, weights, keep, out, in_pairs: input.count > 1 && avx2.has_avx512() }
     }
 
     /// Computes one of `parts` equal shares of the outputs.

@@ -53,9 +53,8 @@ impl Path {
     fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let paths = {
-            let avx2 = super::simd::Avx2::detect().map(|_| Self::Avx2);
-            let wide = is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq");
-            [avx2, avx2.and(wide.then_some(Self::Avx512))]
+            let avx2 = super::simd::Avx2::detect();
+            [avx2.map(|_| Self::Avx2), avx2.filter(|avx2| avx2.has_avx512()).map(|_| Self::Avx512)]
         };
         #[cfg(not(target_arch = "x86_64"))]
         let paths: [Option<Self>; 0] = [];

@@ -20,6 +20,7 @@ mod recording;
 mod registry;
 mod replay;
 mod schedule;
+mod sys;
 mod telemetry;
 mod text;
 mod torch;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 /// A module may import only from earlier lines.
 const LAYERS: &[&[&str]] = &[
     &["api"],
+    &["sys"],
     &["memory"],
     &["schedule"],
     &["torch"],
@@ -24,8 +25,8 @@ const LAYERS: &[&[&str]] = &[
 
 /// A word, and the only modules that may use it.
 const CONFINED: &[(&str, &[&str])] = &[
-    ("unsafe ", &["torch", "kernels"]),
-    ("unsafe_code", &["torch", "kernels"]),
+    ("unsafe ", &["sys", "torch", "kernels"]),
+    ("unsafe_code", &["sys", "torch", "kernels"]),
     ("torch_sys::", &["torch"]),
     ("tch::", &["torch", "program", "llm", "audit"]),
     ("std::arch::", &["kernels"]),
@@ -37,7 +38,7 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("opentelemetry::", &["telemetry"]),
     ("tonic::", &["grpc", "fuzzing"]),
     ("mcap::", &["recording", "fuzzing"]),
-    ("tokio::", &["telemetry", "grpc", "replay", "cli"]),
+    ("tokio::", &["sys", "telemetry", "grpc", "replay", "cli"]),
     ("clap::", &["cli"]),
 ];
 

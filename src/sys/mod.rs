@@ -1,0 +1,1 @@
+//! The operating system: the process's limits, clocks, memory, signals and environment.

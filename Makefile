@@ -1,9 +1,10 @@
 # make run           set up, build, and print a forecast served over gRPC
 # make build         target/release/stepserve
-# make test          every test
+# make test          every test, on a build with debug assertions and overflow checks
 # make lint          rustfmt, clippy, ruff and mypy
 # make bench         measure against the peers, and rewrite their tables in docs/
-# make soak          30 minutes of overload and faults, which rewrites the table in docs/testing.md
+# make simulate      the simulations with fresh seeds; repeat a run with STEPSERVE_SIMULATION_SEED=N
+# make soak          those, then 30 minutes of overload and faults, which rewrites the table in docs/testing.md
 # make fuzz          ten minutes of libFuzzer on each parser; choose with TARGETS=npy and FUZZ_SECONDS=60
 # make memcheck      the native code's tests and a server under valgrind
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
@@ -31,14 +32,16 @@ OTHER := $(if $(TCH),target/torch-$(RELEASE)/)
 MANIFEST := $(OTHER)Cargo.toml
 LINK := $(or $(OTHER),target/)libtorch
 VENV := $(OTHER).venv
-CARGO := $(if $(OTHER),LIBTORCH='$(CURDIR)/$(LINK)' CARGO_TARGET_DIR=target )cargo
+CARGO := $(if $(OTHER),LIBTORCH='$(CURDIR)/$(LINK)' CARGO_BUILD_TARGET_DIR=target )cargo
 CARGO_FLAGS := --release --locked$(if $(OTHER), --manifest-path $(MANIFEST))
+CHECKED_FLAGS := $(CARGO_FLAGS) --config .cargo/checked.toml
 
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
-.PHONY: run build test lint bench soak fuzz memcheck dist test-gpu test-install libtorch
+.PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck dist
+.PHONY: test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
 run: build $(VENV)/.examples
@@ -47,14 +50,20 @@ run: build $(VENV)/.examples
 build: libtorch
 	$(CARGO) build $(CARGO_FLAGS)
 
-# One profile throughout, so that tch's C++ is compiled once.
-test: build $(VENV)/.tests
-	$(CARGO) test $(CARGO_FLAGS)
-	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+build-checked: libtorch
+	$(CARGO) build $(CHECKED_FLAGS) --bins --tests
 
-lint: libtorch $(VENV)/.tests
+test: build-checked $(VENV)/.tests
+	$(CARGO) test $(CHECKED_FLAGS)
+	STEPSERVE_BINARY=target/checked/release/stepserve $(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: lint-rust lint-python
+
+lint-rust: libtorch
 	cargo fmt --check
 	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+
+lint-python: $(VENV)/.tests
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
@@ -62,7 +71,12 @@ lint: libtorch $(VENV)/.tests
 bench: build $(VENV)/.tests
 	@status=0; for bench in steps rollouts text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
-soak: build $(VENV)/.tests
+# Make prints the command, and with it the seed.
+STEPSERVE_SIMULATION_SEED ?= $(shell shuf -i 0-4294967295 -n 1)
+simulate: libtorch
+	STEPSERVE_SIMULATION_SEED=$(STEPSERVE_SIMULATION_SEED) $(CARGO) test $(CHECKED_FLAGS) --lib simulation
+
+soak: simulate build $(VENV)/.tests
 	$(PY) tests/soak/main.py
 
 # Stable Rust has no sanitizers, and the parsers are safe Rust. Our lock file keeps the versions that are tested.

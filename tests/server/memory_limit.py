@@ -1,5 +1,6 @@
 """Tells a server that its cgroup has a memory limit. Nothing enforces it, so tests read the peak."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -17,5 +18,16 @@ def limited_to(size, folder):
 
 
 def peak_bytes(server):
+    """The most resident memory that the server has had."""
     status = Path(f"/proc/{server.pid}/status").read_text()
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+
+@contextlib.contextmanager
+def grows_less_than(server, size):
+    """Resident memory must never rise by `size` during the block, even if it has fallen again by the end."""
+    # This lowers the kernel's record of the peak to what is resident now.
+    Path(f"/proc/{server.pid}/clear_refs").write_text("5")
+    before = peak_bytes(server)
+    yield
+    assert peak_bytes(server) - before < size

@@ -8,6 +8,7 @@ from torch import nn
 from server.calls import Sequence, assert_close, assert_names, f32, infer, normal
 from server.folders import write_model
 from server.gauges import MIB, steady, wait_for_value
+from server.memory_limit import grows_less_than
 from server.oracle import eager
 from server.refusals import refusal
 
@@ -95,10 +96,10 @@ def test_thousand_steps_that_call_autograd_equal_pytorch_in_flat_memory(server, 
     place = normal(2, 1, 64, 64)
     sequence = Sequence(client, model, 1)
     sequence({"place": place}, steps=100, every=100)
-    active, resident = steady(server.active_bytes), server.resident_bytes()
-    answer = sequence(steps=900, every=900)
+    active = steady(server.active_bytes)
+    with grows_less_than(server, 8 * MIB):  # The graphs would be over 50 MiB.
+        answer = sequence(steps=900, every=900)
     wait_for_value(server.active_bytes, active, "active bytes")
-    assert server.resident_bytes() - resident < 8 * MIB  # The graphs would be over 50 MiB.
     sequence.end()
 
     module = ForceField(enables_grad=False)

@@ -18,6 +18,7 @@ from server.folders import write_model
 from server.gate import enqueue
 from server.gauges import MIB, queued_bytes, wait_for_empty_queue, wait_for_sequences
 from server.http2 import Peer
+from server.memory_limit import grows_less_than
 from server.programs import Clock, Counter
 from server.refusals import refusal
 from server.wire import Wire, request
@@ -70,13 +71,6 @@ def two_seats(models, folder):
 def failure(wire, message):
     call = wire.begin(message)
     return None if call.code() == grpc.StatusCode.OK else call
-
-
-@contextlib.contextmanager
-def grows_less_than(server, size):
-    before = server.resident_bytes()
-    yield
-    assert server.resident_bytes() - before < size
 
 
 def test_connection_past_the_limit_gets_health_alone_until_another_closes(two_seats):

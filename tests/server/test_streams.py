@@ -17,6 +17,7 @@ from server.gauges import (
     wait_for_baseline,
     wait_for_sequences,
 )
+from server.memory_limit import grows_less_than
 from server.programs import Clock, Counter, Fragile
 from server.wire import STATUS_ERRORS, request
 
@@ -147,11 +148,11 @@ def wait_for_pause(server, model, since):
 
 
 def test_unread_stream_pauses_only_its_own_rollout_and_loses_no_step(server, client, wire):
-    resident, batches = server.resident_bytes(), batches_run(server, "clock")
-    stream = wire.stream(request("clock", steps=50_000))  # 1.5 GiB in all.
-    ran = wait_for_pause(server, "clock", batches)
+    batches = batches_run(server, "clock")
+    with grows_less_than(server, 64 * MIB):
+        stream = wire.stream(request("clock", steps=50_000))  # 1.5 GiB in all.
+        ran = wait_for_pause(server, "clock", batches)
     assert ran < 2000
-    assert server.resident_bytes() - resident < 64 * MIB
 
     assert_same(infer(client, "clock", steps=50)["frame"][0, :, 0], f32(range(1, 51)))
     assert_same(wire.infer(request("clock"))["frame"][0, :1], f32([1]))

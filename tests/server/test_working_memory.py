@@ -10,7 +10,7 @@ from server.calls import Answer, assert_same, f32, fails, i64, infer
 from server.compilable import Lookup
 from server.folders import write_model
 from server.gauges import MIB, steady
-from server.memory_limit import peak_bytes
+from server.memory_limit import grows_less_than
 from server.wire import Wire, request
 
 
@@ -86,10 +86,9 @@ class Noisy(nn.Module):
 
 def test_noise_for_many_rows_stays_within_the_budget(tmp_path):
     with Server(write_model(tmp_path / "noisy", Noisy(), max_batch=64), args=limited("24MiB")) as server:
-        resident = server.resident_bytes()
-        answer = infer(server.client(), "noisy", {"scale": f32([1] * 64)})
+        with grows_less_than(server, 48 * MIB):
+            answer = infer(server.client(), "noisy", {"scale": f32([1] * 64)})
         assert len(set(answer["first"])) == 64
-        assert peak_bytes(server) - resident < 48 * MIB
 
 
 class Leaky(nn.Module):

@@ -1,5 +1,6 @@
 """Rows, models and processes that share a GPU, on the mock, which runs libtorch's own allocator."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -44,6 +45,24 @@ def server_beside_others(gpu, models):
 def sized(scratch=1, keep=1):
     lengths = {"scratch": scratch, "keep": keep, "state": 1}
     return {name: np.zeros((1, length), np.uint8) for name, length in lengths.items()}
+
+
+def most_bytes_allocated(gpu):
+    """As the driver saw it, which does not depend on the server's own books."""
+    signs = {"allocate": 1, "free": -1}
+    return max(itertools.accumulate(signs[call.kind] * int(call.detail) for call in gpu.calls().of(*signs)))
+
+
+@pytest.mark.parametrize("variable", [None, "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_the_allocator_is_capped_at_the_budget_even_beside_the_users_own_settings(tmp_path, variable):
+    gpu, model = Mock(tmp_path), write_model(tmp_path / "sized", Sized())
+    env = {variable: "garbage_collection_threshold:0.9"} if variable else {}
+    with gpu.serve(model, args=["--memory", f"{BUDGET_MIB}MiB"], env=env) as server:
+        # The GPU has room for both, and only the allocator sees a program's scratch.
+        infer(server.client(), "sized", sized(scratch=BUDGET_MIB - 50))
+        with fails("RESOURCE_EXHAUSTED"):
+            infer(server.client(), "sized", sized(scratch=BUDGET_MIB + 10))
+    assert (BUDGET_MIB - 50) * MIB <= most_bytes_allocated(gpu) <= BUDGET_MIB * MIB
 
 
 @pytest.mark.parametrize("part", ["scratch", "keep"])

@@ -1,14 +1,17 @@
 """Set-up shared by every end-to-end test."""
 
 import os
+from unittest import mock
 
 import pytest
 
 # Servers are started while gRPC's threads run, and its fork handlers can hang the child.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-# Tests run side by side, and OpenMP's threads would spin on the cores that their partners need.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Tests run side by side, so this process's OpenMP threads must not spin on cores that the others need.
+# PyTorch reads the setting as it loads. It is then removed, so that no server inherits it.
+with mock.patch.dict(os.environ, OMP_WAIT_POLICY="PASSIVE"):
+    import torch  # noqa: F401
 
 # Here, since the folders import each other's helpers.
 pytest.register_assert_rewrite("harness", "clients", "deploy", "packages", "replay", "server", "text")

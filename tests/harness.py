@@ -44,7 +44,7 @@ def doubling(seconds):
 
 def environment(extra=None):
     """Next to nothing, so that the binary cannot lean on the caller's library or Python paths."""
-    names = ("CUDA_VISIBLE_DEVICES", "OMP_WAIT_POLICY", "TMPDIR")
+    names = ("CUDA_VISIBLE_DEVICES", "TMPDIR")
     kept = {name: os.environ[name] for name in names if name in os.environ}
     return {"PATH": os.defpath, **kept, **{name: str(value) for name, value in (extra or {}).items()}}
 

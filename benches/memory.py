@@ -6,23 +6,21 @@ It rewrites the figures in docs/memory.md and draws docs/flat-memory.svg, in und
 import math
 import multiprocessing
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
-from json import loads
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import psutil
 import torch
-from rig import BINARY, ROOT, WORK, BenchError, report
+from benchlib import ROOT, WORK, report
+from benchlib.command_line import run_main
 from torch import Tensor, nn
 
 import stepserve
 
 if TYPE_CHECKING:
-    from rig.server import Server
+    from benchlib.server import Server
 
 PAGE, FIGURE = ROOT / "docs/memory.md", ROOT / "docs/flat-memory.svg"
 FOLDER = WORK / "frames"
@@ -63,7 +61,7 @@ def naive_loop() -> list[int]:
 
 def serve(*flags: str) -> Any:
     # Not at the top, where gRPC would count towards the naive loop's memory.
-    from rig import server
+    from benchlib import server
 
     return server.stepserve(FOLDER, FOLDER.name, "--device", "cpu", *flags)
 
@@ -95,10 +93,6 @@ def served_loop() -> list[int]:
         return sizes
 
 
-def command(name: str, server: "Server") -> Any:
-    return loads(subprocess.check_output([str(BINARY), name, "--target", server.target, "--json"]))
-
-
 def controls() -> str:
     """Each round is a burst, a pause, and then one step of a full batch."""
     samples, pauses = report.Samples(), []
@@ -107,10 +101,10 @@ def controls() -> str:
         for turn in range(ROUNDS):
             for name, server in report.in_turn(list(servers.items()), turn):
                 samples.add("Busy step, ms", name, infer(server, MAX_BATCH, {"steps": 16}) / 16 * 1e3)
-            pauses.append(command("trim", trimmed)["pause_seconds"])
+            pauses.append(trimmed.ask("trim")["pause_seconds"])
             time.sleep(IDLE_SECONDS)
             for name, server in report.in_turn(list(servers.items()), turn):
-                reserved = command("status", server)["devices"][0]["reserved_bytes"]
+                reserved = server.ask("status")["devices"][0]["reserved_bytes"]
                 samples.add("Reserved when idle, MiB", name, reserved / MIB)
                 samples.add("Resident when idle, MiB", name, resident(server) / MIB)
                 samples.add("First step after the pause, ms", name, infer(server, MAX_BATCH, {}) * 1e3)
@@ -183,7 +177,7 @@ def show(section: str, text: str) -> None:
     report.publish(section, text, PAGE)
 
 
-def main() -> None:
+def main() -> int:
     stepserve.export(
         Predictor(),
         torch.ones(1, WINDOW, SIDE, SIDE),
@@ -203,10 +197,8 @@ def main() -> None:
         f"{size(naive[-1])}, and the server from {size(served[0])} to {size(served[-1])}.",
     )
     show("controls", controls())
+    return 0
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except BenchError as error:
-        sys.exit(f"error: {error}")
+    run_main(main)

@@ -8,9 +8,9 @@ import time
 
 import numpy as np
 import tritonclient.grpc as grpcclient
-from rig import BINARY, CORES, gru
-from rig.process import launch
-from rig.server import HOST, Server, free_ports, serve
+from benchlib import CORES, gru
+from benchlib.process import launch
+from benchlib.server import Server, stepserve
 
 # A server that is given a spin count keeps to it, and to its count of threads.
 SETTINGS: dict[str, dict[str, str]] = {
@@ -23,12 +23,6 @@ ROWS = (gru.BATCH, 1)
 ROUNDS = 7
 SECONDS = 0.4
 STEPS = 100
-
-
-def stepserve(index: int, variables: dict[str, str]) -> contextlib.AbstractContextManager[Server]:
-    port, metrics = free_ports(2)
-    command = [BINARY, "serve", gru.folder(), "--listen", f"{HOST}:{port}", "--metrics", f"{HOST}:{metrics}"]
-    return serve(f"threads-{index}", command, port, gru.NAME, variables)
 
 
 def steps_per_second(server: Server, rows: int) -> float:
@@ -47,7 +41,10 @@ def main() -> None:
     print("| Busy neighbours | Rows |", " | ".join(SETTINGS), "|")
     print("|---" * (2 + len(SETTINGS)) + "|")
     with contextlib.ExitStack() as held:
-        servers = [held.enter_context(stepserve(*setting)) for setting in enumerate(SETTINGS.values())]
+        servers = [
+            held.enter_context(stepserve(gru.folder(), gru.NAME, name=f"threads-{index}", env=variables))
+            for index, variables in enumerate(SETTINGS.values())
+        ]
         for count in NEIGHBOURS:
             with contextlib.ExitStack() as neighbours:
                 for _ in range(count):

@@ -4,16 +4,16 @@ A run with no options rewrites its table in docs/performance.md. Exits with 1 if
 missed, and with 2 if it could not measure.
 """
 
-import argparse
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from rig import BINARY, WORK, BenchError, gru, perf_analyzer, step_load
-from rig.report import Row, Samples, at_least, conclude, hardware, in_turn
-from rig.server import stepserve
+from benchlib import BINARY, WORK, BenchError, gru, perf_analyzer, step_load
+from benchlib.command_line import Parser, run_main
+from benchlib.report import Row, Samples, at_least, comparison, conclude, hardware, in_turn
+from benchlib.server import stepserve
 from steps import LOAD_FLAGS
 
 PLAIN, RECORDING, REPLAY, VERIFYING = "plain", "recording", "replay", "replay --verify"
@@ -54,34 +54,27 @@ def measure(rounds: int, seconds: float) -> Samples:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     # Many short rounds, since the cost of recording is less than the drift between two long ones.
-    parser.add_argument("--rounds", type=int, default=11, help="default: %(default)s")
-    parser.add_argument(
-        "--seconds", type=float, default=1.5, help="of each measurement (default: %(default)s)"
-    )
+    parser.add_rounds(11)
+    parser.add_seconds(1.5)
     options = parser.parse_args()
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be above 0")
-    try:
-        rates = measure(options.rounds, options.seconds).medians("steps")
-        labels = {
-            RECORDING: "Steps a second, serving with `--record`",
-            REPLAY: "Steps a second, `replay --speed max` in-process",
-            VERIFYING: "The same with `--verify`",
-        }
-        against = "Serving without recording", rates[PLAIN]
-        rows = [Row(label, rates[name], *against, at_least(0.9)) for name, label in labels.items()]
-        conditions = (
-            f"Medians of {options.rounds} interleaved rounds on {hardware()}. perf_analyzer drives "
-            f"{gru.BATCH} sequences for {options.seconds:g} s at a time. Each replay plays that round's "
-            f"recording with `--concurrency {gru.BATCH}`, and has no connection or load generator to pay for."
-        )
-        return conclude("replay", rows, [conditions], full_run=options == parser.parse_args([]))
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+
+    rates = measure(options.rounds, options.seconds).medians("steps")
+    labels = {
+        RECORDING: "Steps a second, serving with `--record`",
+        REPLAY: "Steps a second, `replay --speed max` in-process",
+        VERIFYING: "The same with `--verify`",
+    }
+    against = "Serving without recording", rates[PLAIN]
+    rows = [Row(label, rates[name], *against, at_least(0.9)) for name, label in labels.items()]
+    conditions = (
+        f"Medians of {options.rounds} interleaved rounds on {hardware()}. perf_analyzer drives "
+        f"{gru.BATCH} sequences for {options.seconds:g} s at a time. Each replay plays that round's "
+        f"recording with `--concurrency {gru.BATCH}`, and has no connection or load generator to pay for."
+    )
+    return conclude("replay", [comparison(rows), conditions], rows, full_run=options == parser.parse_args([]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

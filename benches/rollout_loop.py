@@ -1,6 +1,6 @@
 """The peer of rollouts.py: runs hand-written loops in a process of their own.
 
-Each line of standard input is an order in JSON, and is answered with the seconds that the loop took.
+Each line of standard input is a request in JSON, and is answered with the seconds that the loop took.
 """
 
 import functools
@@ -13,7 +13,7 @@ import warnings
 import numpy as np
 import numpy.typing as npt
 import torch
-from rig.workloads import SEED, WORKLOADS
+from benchlib.workloads import SEED, WORKLOADS
 from rollout_models import MODELS, Noise, Step
 from torch import Tensor
 

@@ -4,12 +4,10 @@ A run that changes no option but --cache rewrites its table in docs/performance.
 must-reach figure is missed, and with 2 if it could not measure.
 """
 
-import argparse
 import contextlib
 import importlib.metadata
 import json
 import os
-import shlex
 import sys
 import tempfile
 import time
@@ -20,25 +18,25 @@ from pathlib import Path
 
 import numpy as np
 import tritonclient.grpc as grpcclient
-from rig import BENCHES, CORES, ROOT, WORK, BenchError
-from rig.install import cached, run
-from rig.process import Child, launch
-from rig.report import (
+from benchlib import BENCHES, CORES, ROOT, WORK, BenchError
+from benchlib.command_line import Parser, run_main
+from benchlib.install import cached, run
+from benchlib.process import Child, launch
+from benchlib.report import (
     Goal,
     Row,
     Samples,
     at_least,
     at_most,
-    comparison,
+    conclude,
     cpu_name,
     hardware,
     in_turn,
     number,
-    publish,
     table,
 )
-from rig.server import Server, stepserve
-from rig.workloads import SEED, WORKLOADS, Floats
+from benchlib.server import Server, stepserve
+from benchlib.workloads import SEED, WORKLOADS, Floats
 
 VARIANTS = {"torchscript": "TorchScript", "aoti": "AOTInductor", "tuned": "AOTInductor, tuned"}
 EXAMPLES = {"frames": "frames", "chronos": "forecast"}
@@ -77,16 +75,16 @@ def program_in(folder: Path) -> Path:
 
 
 @dataclass(frozen=True)
-class Loops:
+class PythonLoops:
     """The process that runs the Python loops. A `program` of None stands for the eager module."""
 
     child: Child
 
     def seconds(self, workload: str, program: Path | None, steps: int, result: Path | None = None) -> float:
-        orders, answers = self.child.process.stdin, self.child.process.stdout
-        assert orders and answers
-        order = {"workload": workload, "program": program, "steps": steps, "result": result}
-        print(json.dumps(order, default=str), file=orders, flush=True)
+        requests, answers = self.child.process.stdin, self.child.process.stdout
+        assert requests and answers
+        request = {"workload": workload, "program": program, "steps": steps, "result": result}
+        print(json.dumps(request, default=str), file=requests, flush=True)
         if not (answer := answers.readline()):
             raise self.child.failure("stopped")
         return float(answer)
@@ -99,11 +97,11 @@ class Loops:
 
 
 @contextlib.contextmanager
-def python_loops() -> Iterator[Loops]:
+def python_loops() -> Iterator[PythonLoops]:
     with launch(
         "python-loop", [sys.executable, BENCHES / "rollout_loop.py"], ENVIRONMENT, pipes=True
     ) as child:
-        yield Loops(child)
+        yield PythonLoops(child)
 
 
 def roll_out(server: Server, workload: str, steps: int) -> tuple[float, Floats]:
@@ -135,7 +133,7 @@ def require_equal(what: str, found: Floats, expected: Floats) -> None:
 
 
 @dataclass
-class Contestant:
+class TimedLoop:
     """Runs as many steps as it can do in the time allowed, so that a slow one does not hold up the rest."""
 
     name: str
@@ -180,7 +178,7 @@ class Benchmark:
         if chosen:
             with python_loops() as loops:
                 for workload, folders in chosen.items():
-                    self.race(workload, folders, loops)
+                    self.compare(workload, folders, loops)
 
     @contextlib.contextmanager
     def serve(self, folder: Path) -> Iterator[Server]:
@@ -188,9 +186,9 @@ class Benchmark:
             self.version = server.version
             yield server
 
-    def race(self, workload: str, folders: dict[str, Path], loops: Loops) -> None:
+    def compare(self, workload: str, folders: dict[str, Path], loops: PythonLoops) -> None:
         expected = loops.last_output(workload, None, CHECK_STEPS)
-        contestants = [Contestant(EAGER, partial(loops.seconds, workload, None))]
+        timed_loops = [TimedLoop(EAGER, partial(loops.seconds, workload, None))]
         with contextlib.ExitStack() as stack:
             for variant, folder in folders.items():
                 server, program = stack.enter_context(self.serve(folder)), program_in(folder)
@@ -199,15 +197,15 @@ class Benchmark:
                 require_equal(
                     f"{folder.name}, in Python,", loops.last_output(workload, program, CHECK_STEPS), expected
                 )
-                contestants += [
-                    Contestant(f"served {variant}", partial(served_seconds, server, workload)),
-                    Contestant(f"loop {variant}", partial(loops.seconds, workload, program)),
+                timed_loops += [
+                    TimedLoop(f"served {variant}", partial(served_seconds, server, workload)),
+                    TimedLoop(f"loop {variant}", partial(loops.seconds, workload, program)),
                 ]
-            for contestant in contestants:
-                contestant.warm_up(self.seconds)
+            for timed in timed_loops:
+                timed.warm_up(self.seconds)
             for turn in range(self.rounds):
-                for contestant in in_turn(contestants, turn):
-                    self.samples.add(workload, contestant.name, contestant.steps_per_second(self.seconds))
+                for timed in in_turn(timed_loops, turn):
+                    self.samples.add(workload, timed.name, timed.steps_per_second(self.seconds))
 
     def peak_memory(self, folder: Path) -> None:
         """Both processes are new, since the kernel's record of a peak lasts as long as they do."""
@@ -227,7 +225,7 @@ class Benchmark:
                 if (served := medians.get(f"served {variant}")) is not None:
                     yield workload, variant, served, medians[f"loop {variant}"], medians[EAGER]
 
-    def verdicts(self) -> list[Row]:
+    def comparisons(self) -> list[Row]:
         rows = []
         for workload, variant, served, loop, eager in self.rates():
             label = f"{WORKLOADS[workload].label}, {VARIANTS[variant]}"
@@ -239,7 +237,7 @@ class Benchmark:
             rows.append(Row(label, peaks["served"], "The Python loop", peaks["loop"], at_most(1.0, 0.7)))
         return rows
 
-    def figures(self) -> str:
+    def figures(self) -> list[str]:
         header = [
             "Steps a second",
             "Program",
@@ -268,11 +266,11 @@ class Benchmark:
             "A step advances every row. A served time includes sending the first input and receiving "
             "the last output."
         )
-        return "\n\n".join(parts)
+        return parts
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument(
         "--workloads",
         nargs="+",
@@ -283,22 +281,16 @@ def main() -> int:
     parser.add_argument(
         "--programs", nargs="+", choices=VARIANTS, default=list(VARIANTS), help="default: all"
     )
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
-    parser.add_argument(
-        "--seconds", type=float, default=0.8, help="of each measurement (default: %(default)s)"
-    )
+    parser.add_rounds(5)
+    parser.add_seconds(0.8)
     parser.add_argument(
         "--cache",
         type=Path,
         default=WORK / "rollouts",
         help="where exported models are kept (default: %(default)s)",
     )
-    parser.add_argument(
-        "--server-flags", default="", help="for stepserve, as in --server-flags='--threads 1'"
-    )
+    parser.add_server_flags()
     options = parser.parse_args()
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be above 0")
 
     benchmark = Benchmark(
         workloads=list(dict.fromkeys(options.workloads)),
@@ -306,19 +298,12 @@ def main() -> int:
         cache=options.cache.resolve(),
         rounds=options.rounds,
         seconds=options.seconds,
-        server_flags=shlex.split(options.server_flags),
+        server_flags=options.server_flags,
     )
-    try:
-        benchmark.measure()
-        verdicts = benchmark.verdicts()
-        print(benchmark.figures(), comparison(verdicts), sep="\n\n", flush=True)
-        if options == parser.parse_args([f"--cache={options.cache}"]):
-            publish("rollouts", benchmark.figures())
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    return int(any(row.missed for row in verdicts))
+    benchmark.measure()
+    full_run = options == parser.parse_args([f"--cache={options.cache}"])
+    return conclude("rollouts", benchmark.figures(), benchmark.comparisons(), full_run=full_run)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

@@ -5,23 +5,20 @@ Name some dimensions, such as `rows`, to run only those and leave the page alone
 """
 
 import asyncio
-import json
-import re
 import resource
-import subprocess
 import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import grpc
 import torch
-from rig import BINARY, ROOT, WORK, BenchError, report
-from rig.server import Server, stepserve
+from benchlib import ROOT, WORK, BenchError, report
+from benchlib.command_line import run_main
+from benchlib.server import Server, stepserve
 from torch import Tensor, nn
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
@@ -126,17 +123,14 @@ async def connections(server: Server, count: int) -> None:
 
 
 def waiting_requests(server: Server) -> int:
-    status = subprocess.run(
-        [BINARY, "status", "--target", server.target, "--json"], capture_output=True, check=True
-    )
-    return sum(model["requests_waiting"] for model in json.loads(status.stdout)["models"])
+    return sum(model["requests_waiting"] for model in server.ask("status")["models"])
 
 
 async def queued_bytes(server: Server, mebibytes: int) -> None:
     """Requests wait behind a rollout that holds the model's only row, and is paused since nobody reads it."""
     count = mebibytes * MIB // (4 * QUEUED_VALUES)
-    async with connect(server) as deaf, connect(server) as channel:
-        blocker, stream = stub(deaf).ModelStreamInfer(), stub(channel).ModelStreamInfer()
+    async with connect(server) as unread, connect(server) as channel:
+        blocker, stream = stub(unread).ModelStreamInfer(), stub(channel).ModelStreamInfer()
         await blocker.write(request("single", 1, QUEUED_VALUES, steps=1_000_000))
         await read(blocker)
         for _ in range(count):
@@ -185,10 +179,6 @@ def settled_cpu_seconds(pid: int) -> float:
             return now
 
 
-def peak_bytes(pid: int) -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) << 10
-
-
 def measure(dimension: Dimension, size: int) -> Cost:
     """In a new server, since one that had grown already would hide the growth."""
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
@@ -198,11 +188,11 @@ def measure(dimension: Dimension, size: int) -> Cost:
             pid = server.child.process.pid
             asyncio.run(repeat(server, request("count", 1, 4), 3))
             cpu_before = settled_cpu_seconds(pid)
-            # This lowers the peak to what is resident now.
-            Path(f"/proc/{pid}/clear_refs").write_text("5")
-            bytes_before = peak_bytes(pid)
+            server.child.reset_peak()
+            bytes_before = server.child.peak_resident_bytes()
             asyncio.run(asyncio.wait_for(dimension.work(server, size), 60))
-            return Cost(settled_cpu_seconds(pid) - cpu_before, peak_bytes(pid) - bytes_before)
+            cpu_seconds = settled_cpu_seconds(pid) - cpu_before
+            return Cost(cpu_seconds, server.child.peak_resident_bytes() - bytes_before)
 
 
 def compare(dimension: Dimension) -> tuple[list[str], bool]:
@@ -225,7 +215,8 @@ def compare(dimension: Dimension) -> tuple[list[str], bool]:
     return row, max(ratios) > MOST_GROWTH
 
 
-def main(chosen: list[str]) -> int:
+def main() -> int:
+    chosen = sys.argv[1:]
     if unknown := set(chosen) - DIMENSIONS.keys():
         raise BenchError(f"unknown dimension {unknown.pop()}: expected one of {', '.join(DIMENSIONS)}")
     # The server inherits it, and each side holds a file for each connection.
@@ -243,7 +234,4 @@ def main(chosen: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(sys.argv[1:]))
-    except BenchError as error:
-        sys.exit(f"error: {error}")
+    run_main(main)

@@ -4,7 +4,6 @@ A run with no options rewrites its table in docs/performance.md. Exits with 1 if
 missed, and with 2 if it could not measure.
 """
 
-import argparse
 import contextlib
 import importlib.metadata
 import shlex
@@ -14,10 +13,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from rig import CORES, BenchError, bare_loop, gru, perf_analyzer, step_load, triton
-from rig.install import pinned
-from rig.report import Goal, Row, Samples, at_least, at_most, conclude, hardware, in_turn, table
-from rig.server import Server, stepserve
+from benchlib import CORES, bare_loop, gru, perf_analyzer, step_load, triton
+from benchlib.command_line import Parser, run_main
+from benchlib.install import pinned
+from benchlib.report import (
+    Goal,
+    Row,
+    Samples,
+    at_least,
+    at_most,
+    comparison,
+    conclude,
+    hardware,
+    in_turn,
+    table,
+)
+from benchlib.server import Server, stepserve
 
 ROWS = ["throughput", "latency", "rollouts", "memory", "startup", "idle"]
 # Streams serve Triton at least as well as unary calls do, and more threads only crowd the server out.
@@ -135,7 +146,7 @@ class Benchmark:
 
         def idle(kind: str, label: str) -> Row:
             label = f"µs a step with {IDLE_SEQUENCES:,} idle sequences, {label}"
-            return row(f"idle, {kind}", label, "None open", ["empty"], at_most(1.1, 1.0), ours="idle")
+            return row(f"idle, {kind}", label, "No idle sequences", ["empty"], at_most(1.1, 1.0), ours="idle")
 
         loops = {name: rate for name, rate in self.samples.medians("rollouts").items() if name != OURS}
         loop = max(loops, key=loops.__getitem__, default="")
@@ -151,7 +162,7 @@ class Benchmark:
             ],
             "rollouts": [row("rollouts", rollouts, loop, [loop], at_least(0.75, 0.9))],
             "memory": [
-                row("memory", "Resident memory after load, MiB", "Triton", [LEAN], at_most(0.4, 0.25))
+                row("memory", "Resident memory after serving, MiB", "Triton", [LEAN], at_most(0.4, 0.25))
             ],
             "startup": [row("startup", "Seconds from launch to ready", "Triton", [LEAN], at_most(0.5, 0.25))],
             "idle": [idle("rollout", "in a rollout"), idle("sequence", "driven from Python")],
@@ -182,10 +193,10 @@ class Benchmark:
         header = [
             "Server",
             "Steps a second",
-            "Its CPU share",
-            "perf_analyzer's",
-            "Its CPU µs a step",
-            "perf_analyzer's",
+            "Server's CPU share",
+            "perf_analyzer's CPU share",
+            "Server's CPU µs a step",
+            "perf_analyzer's CPU µs a step",
         ]
         return (
             f"With {gru.BATCH} sequences, the server and the load generator share the cores. "
@@ -205,38 +216,31 @@ class Benchmark:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument(
         "--rows", nargs="+", choices=ROWS, default=ROWS, help="what to measure (default: all)"
     )
-    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
-    parser.add_argument("--seconds", type=float, default=3, help="of each measurement (default: %(default)s)")
+    parser.add_rounds(7)
+    parser.add_seconds(3)
     parser.add_argument("--no-triton", action="store_true", help="leave Triton out")
     parser.add_argument("--load-flags", default=LOAD_FLAGS, help="for perf_analyzer (default: '%(default)s')")
-    parser.add_argument(
-        "--server-flags", default="", help="for stepserve, as in --server-flags='--threads 1'"
-    )
+    parser.add_server_flags()
     options = parser.parse_args()
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be above 0")
 
     benchmark = Benchmark(
         rows=set(options.rows),
         seconds=options.seconds,
         with_triton=not options.no_triton,
         load_flags=shlex.split(options.load_flags),
-        server_flags=shlex.split(options.server_flags),
+        server_flags=options.server_flags,
     )
-    try:
-        for turn in range(options.rounds):
-            print(f"round {turn + 1} of {options.rounds}", file=sys.stderr)
-            benchmark.round(turn)
-        notes = [benchmark.cpu_shares(), benchmark.conditions(options.rounds)]
-        return conclude("steps", benchmark.results(), notes, full_run=options == parser.parse_args([]))
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    for turn in range(options.rounds):
+        print(f"round {turn + 1} of {options.rounds}", file=sys.stderr)
+        benchmark.round(turn)
+    rows = benchmark.results()
+    parts = [comparison(rows), benchmark.cpu_shares(), benchmark.conditions(options.rounds)]
+    return conclude("steps", parts, rows, full_run=options == parser.parse_args([]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

@@ -4,19 +4,30 @@ A run with no options rewrites its table in docs/performance.md. Exits with 1 if
 missed, and with 2 if it could not measure.
 """
 
-import argparse
 import contextlib
 import dataclasses
-import shlex
 import sys
 import time
 from typing import NamedTuple
 
 import numpy as np
-from rig import BenchError, limits, llama_cpp, openvino_genai, smollm, text_contestant
-from rig.report import Goal, Row, Samples, at_least, at_most, conclude, hardware, in_turn, number, table
-from rig.smollm import Case
-from rig.text_contestant import Contestant
+from benchlib import BenchError, limits, llama_cpp, openvino_genai, smollm, text_engine
+from benchlib.command_line import Parser, run_main
+from benchlib.report import (
+    Goal,
+    Row,
+    Samples,
+    at_least,
+    at_most,
+    comparison,
+    conclude,
+    hardware,
+    in_turn,
+    number,
+    table,
+)
+from benchlib.smollm import Case
+from benchlib.text_engine import TextEngine
 
 OURS, LLAMA, OPENVINO = "stepserve", "llama.cpp", "openvino"
 TITLES = {OURS: OURS, LLAMA: LLAMA, OPENVINO: "OpenVINO GenAI"}
@@ -45,38 +56,38 @@ class Benchmark:
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
     random: np.random.Generator = dataclasses.field(default_factory=lambda: np.random.default_rng(0))
 
-    def start(self, name: str, case: Case) -> contextlib.AbstractContextManager[Contestant]:
+    def start(self, name: str, case: Case) -> contextlib.AbstractContextManager[TextEngine]:
         if name == LLAMA:
             return llama_cpp.start(case, llama_cpp.Settings())
         if name == OPENVINO:
             return openvino_genai.start(case, openvino_genai.Settings())
-        return text_contestant.stepserve(case, self.server_flags)
+        return text_engine.stepserve(case, self.server_flags)
 
     def run(self, case: Case, rounds: int) -> None:
         with contextlib.ExitStack() as stack:
-            contestants = {name: stack.enter_context(self.start(name, case)) for name in self.names}
-            check_agreement(contestants, case)
+            engines = {name: stack.enter_context(self.start(name, case)) for name in self.names}
+            check_agreement(engines, case)
             warm_up = Case(case.requests, min(case.input_tokens, 1024 // case.requests), 4)
-            for name, contestant in contestants.items():
-                self.versions[name] = contestant.version
+            for name, engine in engines.items():
+                self.versions[name] = engine.version
                 # OpenVINO reaches its pace only at the third run.
                 for _ in range(2):
-                    contestant.generate(smollm.random_prompts(self.random, warm_up), warm_up.output_tokens)
+                    engine.generate(smollm.random_prompts(self.random, warm_up), warm_up.output_tokens)
             for turn in range(rounds):
                 print(f"{case}: round {turn + 1} of {rounds}", file=sys.stderr)
                 prompts = smollm.random_prompts(self.random, case)
                 for name in in_turn(self.names, turn):
-                    self.time(name, contestants[name], case, prompts)
+                    self.time(name, engines[name], case, prompts)
 
-    def time(self, name: str, contestant: Contestant, case: Case, prompts: list[smollm.Tokens]) -> None:
-        # The last contestant's threads may spin for a while before they sleep.
+    def time(self, name: str, engine: TextEngine, case: Case, prompts: list[smollm.Tokens]) -> None:
+        # The last engine's threads may spin for a while before they sleep.
         time.sleep(0.25)
-        generation = contestant.generate(prompts, case.output_tokens)
+        generation = engine.generate(prompts, case.output_tokens)
         lengths = [len(tokens) for tokens in generation.tokens]
         if lengths != [case.output_tokens] * case.requests:
             raise BenchError(f"{name} made {lengths} tokens, not {case.output_tokens} for each prompt")
         self.samples.add(f"{SPEED}, {case}", name, sum(lengths) / generation.seconds)
-        self.samples.add(f"{MEMORY}, {case}", name, contestant.child.resident_bytes() / 2**20)
+        self.samples.add(f"{MEMORY}, {case}", name, engine.child.resident_bytes() / 2**20)
         if case.requests == 1:
             self.samples.add(f"{FIRST_TOKEN}, {case}", name, generation.first_token_seconds * 1000)
 
@@ -108,8 +119,9 @@ class Benchmark:
                     )
         return (
             f"{table(['Measure', *(TITLES[name] for name in self.names), 'Limit'], rows)}\n\n"
-            f"The limit follows from the measured {machine.bytes_per_second / 1e9:.0f} GB/s of memory reads "
-            f"and {machine.flops_per_second / 1e9:.0f} GFLOP/s of float32 multiply-adds."
+            "The limit is the most that this machine could do, given its measured "
+            f"{machine.bytes_per_second / 1e9:.0f} GB/s of memory reads and "
+            f"{machine.flops_per_second / 1e9:.0f} GFLOP/s of float32 multiply-adds."
         )
 
     def conditions(self, plans: list[Plan]) -> str:
@@ -120,10 +132,10 @@ class Benchmark:
             f"and timed in its own process: {describe(llama_cpp.Settings())}.",
             OPENVINO: f"OpenVINO GenAI {{}}, timed likewise: {describe(openvino_genai.Settings())}.",
         }
-        contestants = "\n".join(f"- {entries[name].format(self.versions[name])}" for name in self.names)
+        engines = "\n".join(f"- {entries[name].format(self.versions[name])}" for name in self.names)
         return (
             f"Medians of interleaved rounds on {hardware()}, with 16-bit weights. Times include the prompt."
-            f"\n\n{contestants}\n\n{table(['Workload', 'Rounds', 'KV cache, tokens'], rows)}"
+            f"\n\n{engines}\n\n{table(['Workload', 'Rounds', 'KV cache, tokens'], rows)}"
         )
 
 
@@ -131,47 +143,39 @@ def describe(settings: llama_cpp.Settings | openvino_genai.Settings) -> str:
     return ", ".join(f"`{key}={value}`".lower() for key, value in dataclasses.asdict(settings).items())
 
 
-def check_agreement(contestants: dict[str, Contestant], case: Case) -> None:
+def check_agreement(engines: dict[str, TextEngine], case: Case) -> None:
     """Random prompts give nonsense from anyone, so real ones show that all run the same model."""
     tokenizer = smollm.tokenizer()
     prompts = [tokenizer.encode(text).ids for text in smollm.REAL_PROMPTS[: case.requests]]
     texts = {
-        name: tuple(tokenizer.decode_batch(contestant.generate(prompts, smollm.REAL_TOKENS).tokens))
-        for name, contestant in contestants.items()
+        name: tuple(tokenizer.decode_batch(engine.generate(prompts, smollm.REAL_TOKENS).tokens))
+        for name, engine in engines.items()
     }
     if len(set(texts.values())) > 1:
-        raise BenchError(f"the contestants continue real prompts differently: {texts}")
+        raise BenchError(f"the engines continue real prompts differently: {texts}")
     print(f"real prompts continue with {next(iter(texts.values()))}", file=sys.stderr)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=PLANS, default=list(PLANS), help="default: all")
-    parser.add_argument("--contestants", nargs="+", choices=TITLES, default=list(TITLES), help="default: all")
-    parser.add_argument(
-        "--rounds", type=int, help="default: from 7 for the quickest row to 2 for the slowest"
-    )
-    parser.add_argument("--server-flags", default="", help="for stepserve: --server-flags='--threads 1'")
+    parser.add_argument("--engines", nargs="+", choices=TITLES, default=list(TITLES), help="default: all")
+    parser.add_rounds(None, "default: from 7 for the quickest row to 2 for the slowest")
+    parser.add_server_flags()
     options = parser.parse_args()
-    if options.rounds is not None and options.rounds < 1:
-        parser.error("--rounds must be above 0")
 
     plans = [
         plan._replace(rounds=options.rounds or plan.rounds)
         for name, plan in PLANS.items()
         if name in options.rows
     ]
-    names = [name for name in TITLES if name in options.contestants]
-    benchmark = Benchmark(names, shlex.split(options.server_flags))
-    try:
-        for case, rounds, _ in plans:
-            benchmark.run(case, rounds)
-        notes = [benchmark.details(plans, limits.measure()), benchmark.conditions(plans)]
-        return conclude("text", benchmark.results(plans), notes, full_run=options == parser.parse_args([]))
-    except BenchError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+    benchmark = Benchmark([name for name in TITLES if name in options.engines], options.server_flags)
+    for case, rounds, _ in plans:
+        benchmark.run(case, rounds)
+    rows = benchmark.results(plans)
+    parts = [comparison(rows), benchmark.details(plans, limits.measure()), benchmark.conditions(plans)]
+    return conclude("text", parts, rows, full_run=options == parser.parse_args([]))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_main(main)

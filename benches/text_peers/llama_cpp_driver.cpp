@@ -1,4 +1,4 @@
-// Generates with llama.cpp's batch API, speaking the protocol in rig/text_contestant.py.
+// Generates with llama.cpp's batch API, speaking the protocol in benchlib/text_engine.py.
 // It is C++ so that no interpreter counts toward llama.cpp's time or memory.
 
 #include <algorithm>

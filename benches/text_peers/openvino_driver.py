@@ -1,4 +1,4 @@
-"""Generates with OpenVINO GenAI's continuous batching, speaking the protocol in rig/text_contestant.py."""
+"""Generates with OpenVINO GenAI's continuous batching, speaking the protocol in benchlib/text_engine.py."""
 
 import itertools
 import json

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from benchlib import perf_analyzer
 from harness import Server, wait_until
-from rig import perf_analyzer
 
 REQUESTS = 120
 STREAMING = ["--async", "--streaming"]

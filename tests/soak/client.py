@@ -1,4 +1,4 @@
-"""Well-behaved clients, and the books that they and the badly behaved ones keep."""
+"""Well-behaved clients, and the counts of how their requests and the faulty ones ended."""
 
 import asyncio
 import collections
@@ -16,7 +16,7 @@ FULL_QUEUE = "the queue is full"
 RETRY_SECONDS = 0.02
 
 
-class Books:
+class Outcomes:
     def __init__(self):
         self.counts = collections.Counter()
         # Right answers, each weighed by its case's cost, so that serving only cheap ones gains nothing.
@@ -64,8 +64,8 @@ def copied(message):
 class Client:
     """Each kind of case has a method, which gives each request's responses, or None for one refused."""
 
-    def __init__(self, channel, books):
-        self.stub, self.books = stub(channel), books
+    def __init__(self, channel, outcomes):
+        self.stub, self.outcomes = stub(channel), outcomes
         self._sequence_ids = itertools.count(1)
 
     async def run_solo(self, case):
@@ -78,24 +78,24 @@ class Client:
         """Whether all of it was served."""
         answers = await getattr(self, case.kind)(case.requests)
         for sent, got, solo in zip(case.requests, answers, case.solo, strict=False):
-            if got is not None and self.books.compare(got, solo, f"{case.kind} to {sent.model_name}"):
-                self.books.work += case.cost / len(case.requests)
+            if got is not None and self.outcomes.compare(got, solo, f"{case.kind} to {sent.model_name}"):
+                self.outcomes.work += case.cost / len(case.requests)
         return None not in answers
 
-    async def infer(self, message, *, insist=False):
+    async def infer(self, message, *, retry=False):
         give_up = time.monotonic() + PATIENCE
         while True:
             try:
                 response = await self.stub.ModelInfer(message, timeout=PATIENCE)
             except grpc.aio.AioRpcError as error:
                 if error.code() != StatusCode.UNAVAILABLE or time.monotonic() > give_up:
-                    return self.books.failed(error)
-                self.books.note("refused")
-                if not insist:
+                    return self.outcomes.failed(error)
+                self.outcomes.note("refused")
+                if not retry:
                     return None
                 await asyncio.sleep(RETRY_SECONDS)
             else:
-                self.books.note("answered")
+                self.outcomes.note("answered")
                 return [contents(response)]
 
     async def unary(self, requests):
@@ -106,7 +106,7 @@ class Client:
         id, answers = next(self._sequence_ids), []
         for message in map(copied, requests):
             message.parameters["sequence_id"].int64_param = id
-            answers.append(await self.infer(message, insist=bool(answers)))
+            answers.append(await self.infer(message, retry=bool(answers)))
             if answers[-1] is None:
                 break
         return answers
@@ -121,20 +121,20 @@ class Client:
             async for message in self.stub.ModelStreamInfer(iter(requests), timeout=PATIENCE):
                 received[message.infer_response.id].append(message)
         except grpc.aio.AioRpcError as error:
-            return [self.books.failed(error)]
+            return [self.outcomes.failed(error)]
         answers = [self.conclude(received.pop(message.id, [])) for message in requests]
         if received:
-            self.books.fault("wrong answer", f"nobody sent the ids {list(received)}")
+            self.outcomes.fault("wrong answer", f"nobody sent the ids {list(received)}")
         return answers
 
     def conclude(self, messages):
         """The responses in all of one streamed request's messages."""
         finals = [is_final(message) for message in messages]
         if finals != [False] * (len(messages) - 1) + [True]:
-            return self.books.fault("not ended once", f"the final flags were {finals}")
+            return self.outcomes.fault("not ended once", f"the final flags were {finals}")
         if not (error := messages[-1].error_message):
-            self.books.note("answered")
+            self.outcomes.note("answered")
             return [contents(message.infer_response) for message in messages]
         if FULL_QUEUE in error and len(messages) == 1:
-            return self.books.note("refused")
-        return self.books.fault("unexpected error", error)
+            return self.outcomes.note("refused")
+        return self.outcomes.fault("unexpected error", error)

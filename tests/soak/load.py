@@ -15,19 +15,19 @@ class Load:
         self._client, self._cases, self._rng = client, cases, rng
         self._mean_cost = statistics.mean(case.cost for case in cases)
         self._arrivals = asyncio.Lock()
-        self._deck = []
+        self._undrawn = []
 
     def _draw(self):
-        """Dealt like cards, so that even a short stretch has the whole mix."""
-        self._deck = self._deck or self._rng.sample(self._cases, len(self._cases))
-        return self._deck.pop()
+        """Without replacement, so that even a short stretch has the whole mix."""
+        self._undrawn = self._undrawn or self._rng.sample(self._cases, len(self._cases))
+        return self._undrawn.pop()
 
     async def _served_rate(self, seconds):
         """In average cases a second."""
         await asyncio.sleep(SETTLING_SECONDS)
-        began, work = time.monotonic(), self._client.books.work
+        began, work = time.monotonic(), self._client.outcomes.work
         await asyncio.sleep(seconds)
-        return (self._client.books.work - work) / self._mean_cost / (time.monotonic() - began)
+        return (self._client.outcomes.work - work) / self._mean_cost / (time.monotonic() - began)
 
     async def closed(self, clients, seconds):
         """The rate served to clients that each wait for one case before they send the next."""
@@ -60,7 +60,7 @@ class Load:
         return offered, rate.result()
 
     @contextlib.asynccontextmanager
-    async def making_way(self):
+    async def pausing_arrivals(self):
         """Holds arrivals back, to be sent in a burst afterwards. A large request needs that to get in."""
         async with self._arrivals:
             yield

@@ -1,4 +1,4 @@
-"""Holds a server at twice its capacity, among faults, and exits with 1 if it falters. See docs/testing.md."""
+"""Holds a server at twice its capacity, among faults. docs/testing.md says when it exits with 1."""
 
 import argparse
 import asyncio
@@ -21,16 +21,16 @@ sys.path.append(str(Path(__file__).resolve().parents[2] / "benches"))
 from harness import Server, wait_until
 from server.gauges import steady
 
-from soak.client import Books, Client, connect
+from soak.client import Client, Outcomes, connect
+from soak.faults import FaultInjector
 from soak.load import Load
-from soak.mischief import Mischief
 from soak.models import draw_cases, write_models
-from soak.verdict import Figures, conclude
-from soak.watch import Watch
+from soak.monitor import Monitor
+from soak.report import Figures, conclude
 
 FULL_MINUTES = 30
 CLIENTS = (8, 24, 48)
-SPELL_SECONDS = 120
+PERIOD_SECONDS = 120
 TRIAL_SECONDS = 8
 # Above 2, so that it is still twice the peak if the machine speeds up.
 OVERLOAD = 2.3
@@ -52,10 +52,10 @@ def say(text):
     print(text, file=sys.stderr, flush=True)
 
 
-async def overload(load, watch, figures):
-    """The machine's speed drifts, so the peak is measured before, between and after spells of overload."""
+async def overload(load, monitor, figures):
+    """The machine's speed drifts, so the peak is measured before, between and after periods of overload."""
     seconds = figures.minutes * 60
-    spells = math.ceil(seconds / SPELL_SECONDS)
+    periods = math.ceil(seconds / PERIOD_SECONDS)
 
     async def trial(clients):
         rate = await load.closed(clients, TRIAL_SECONDS)
@@ -66,39 +66,39 @@ async def overload(load, watch, figures):
     best = max(CLIENTS, key=lambda best: sum(rate for clients, rate in tried if clients == best))
     peaks, rates = [await trial(best)], []
     began, cpu_seconds = time.monotonic(), time.process_time()
-    for spell in range(spells):
-        rates.append(await load.open(OVERLOAD * max(peaks[-3:]), seconds / spells))
-        say(f"spell {spell + 1} of {spells}: {rates[-1][0]:.1f} offered, {rates[-1][1]:.1f} served")
+    for period in range(periods):
+        rates.append(await load.open(OVERLOAD * max(peaks[-3:]), seconds / periods))
+        say(f"period {period + 1} of {periods}: {rates[-1][0]:.1f} offered, {rates[-1][1]:.1f} served")
         peaks.append(await trial(best))
     elapsed = time.monotonic() - began
     figures.peak = statistics.mean(peaks)
     figures.offered, figures.served = map(statistics.mean, zip(*rates, strict=True))
     figures.generator_cores = (time.process_time() - cpu_seconds) / elapsed
     figures.middle_resident_bytes, figures.last_resident_bytes = (
-        watch.mean_resident_bytes(began + elapsed * third / 3, began + elapsed * (third + 1) / 3)
+        monitor.mean_resident_bytes(began + elapsed * third / 3, began + elapsed * (third + 1) / 3)
         for third in (1, 2)
     )
 
 
-async def soak(server, watch, books, figures, seed):
+async def soak(server, monitor, outcomes, figures, seed):
     cases, rng = draw_cases(seed), random.Random(seed)
     async with connect(server.target) as channel:
-        client = Client(channel, books)
+        client = Client(channel, outcomes)
         for case in cases:
             await client.run_solo(case)
         figures.baseline_bytes = steady(server.active_bytes)
         load, stop = Load(client, cases, rng), asyncio.Event()
-        mischief = Mischief(server.target, channel, client, load, cases, rng)
-        work = asyncio.create_task(overload(load, watch, figures))
+        faults = FaultInjector(server.target, channel, client, load, cases, rng)
+        work = asyncio.create_task(overload(load, monitor, figures))
         work.add_done_callback(lambda _: stop.set())
-        both = asyncio.gather(work, mischief.run(stop))
+        both = asyncio.gather(work, faults.run(stop))
         while not (await asyncio.wait([both], timeout=1))[0]:
             if server.process.poll() is not None:
                 raise SystemExit(f"the server crashed, with the exit code {server.process.returncode}")
         await both
 
 
-def take_stock(server, watch, figures):
+def read_final_figures(server, monitor, figures):
     """Once the clients have gone, and the sequences that they left have had time to expire."""
 
     def left_over():
@@ -111,9 +111,9 @@ def take_stock(server, watch, figures):
     figures.counted_ok = int(server.metric("stepserve_requests_total", outcome="ok"))
     figures.recording = server.metric("stepserve_recording_active") == 1
     figures.crashed = server.process.poll() is not None or "panicked" in server.log_text
-    figures.probes, figures.failed_probes = watch.probes, watch.failed_probes
-    figures.slowest_probe_seconds = watch.slowest_probe_seconds
-    figures.counts["recording files"] = watch.full_recordings
+    figures.probes, figures.failed_probes = monitor.probes, monitor.failed_probes
+    figures.slowest_probe_seconds = monitor.slowest_probe_seconds
+    figures.counts["recording files"] = monitor.full_recordings
     for what, metric in COUNTED_BY_SERVER.items():
         figures.counts[what] = int(server.metric(metric))
 
@@ -126,16 +126,16 @@ def main():
     if options.minutes < 0.1:
         parser.error(f"--minutes: expected at least 0.1, got {options.minutes:g}")
     warnings.filterwarnings("ignore", r".*torch\.jit\.\w+.* (is|are) deprecated")
-    books = Books()
-    figures = Figures(options.minutes, books.counts)
+    outcomes = Outcomes()
+    figures = Figures(options.minutes, outcomes.counts)
     with tempfile.TemporaryDirectory(prefix="stepserve-soak-") as folder:
         models, recordings = Path(folder, "models"), Path(folder, "recordings")
         recordings.mkdir()
         write_models(models)
         with Server(models, args=[*FLAGS, "--record", recordings / "traffic.mcap"]) as server:
-            with Watch(server, recordings) as watch:
-                asyncio.run(soak(server, watch, books, figures, options.seed))
-            take_stock(server, watch, figures)
+            with Monitor(server, recordings) as monitor:
+                asyncio.run(soak(server, monitor, outcomes, figures, options.seed))
+            read_final_figures(server, monitor, figures)
     return conclude(figures, full_run=options.minutes >= FULL_MINUTES)
 
 

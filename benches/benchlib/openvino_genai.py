@@ -5,10 +5,10 @@ import dataclasses
 import json
 from pathlib import Path
 
-from rig import BENCHES, CORES, PEERS, smollm
-from rig.install import cached, environment, pinned, run
-from rig.smollm import Case
-from rig.text_contestant import Contestant, driver
+from benchlib import BENCHES, CORES, PEERS, smollm
+from benchlib.install import cached, environment, pinned, run
+from benchlib.smollm import Case
+from benchlib.text_engine import TextEngine, driver
 
 # The model is on disk by now, and nothing else may reach the network.
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
@@ -45,7 +45,7 @@ def install() -> tuple[Path, Path]:
     return venv / "bin/python", cached(PEERS / "openvino-model", recipe, convert)
 
 
-def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[Contestant]:
+def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[TextEngine]:
     python, model = install()
     arguments = [model, case.kv_tokens, json.dumps(dataclasses.asdict(settings))]
     return driver("openvino", [python, BENCHES / "text_peers/openvino_driver.py", *arguments], _OFFLINE)

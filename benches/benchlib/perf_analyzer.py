@@ -9,8 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig import PEERS, BenchError
-from rig.install import cached, environment, library_path, run, site_packages
+from benchlib import PEERS, BenchError
+from benchlib.install import cached, environment, library_path, run, site_packages
 
 _LIBB64 = "libb64.so.0d"
 

@@ -9,7 +9,7 @@ import huggingface_hub
 import numpy as np
 import tokenizers
 
-from rig.limits import Limits
+from benchlib.limits import Limits
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M"
 NAME = "SmolLM2-135M"
@@ -32,7 +32,7 @@ class Case:
 
     @property
     def kv_tokens(self) -> int:
-        """The cache that every contestant gets. llama.cpp rounds each sequence's share up to 256."""
+        """The cache that every engine gets. llama.cpp rounds each sequence's share up to 256."""
         return self.requests * -(-(self.input_tokens + self.output_tokens) // 256) * 256
 
     def __str__(self) -> str:

@@ -1,15 +1,15 @@
-"""What a soak measured, and the table that holds it against what is required."""
+"""What a soak measured. The terminal also shows what is required of each figure."""
 
 from dataclasses import dataclass
 
+from benchlib.report import hardware, publish, table
 from harness import ROOT
-from rig.report import hardware, publish, table
 
 PAGE = ROOT / "docs/testing.md"
 MIB = 1 << 20
 
 # A soak in which one of these never happened has not shown what it claims to.
-TRIALS = (
+EVENTS = (
     "refused",
     "cancelled",
     "past their deadline",
@@ -61,7 +61,7 @@ def rows(f):
     resident = (
         f"{f.last_resident_bytes / MIB:.1f} against {f.middle_resident_bytes / MIB:.1f} MiB: {drift:+.1%}"
     )
-    untried = [what for what in TRIALS if not f.counts[what]]
+    missing = [what for what in EVENTS if not f.counts[what]]
 
     def of_peak(name, rate, least):
         return (
@@ -78,8 +78,8 @@ def rows(f):
         none("Requests that did not end exactly once", f.counts["not ended once"] + f.left_over),
         (
             "Successes by the server's count",
-            f"{f.counted_ok:,}",
-            f"{answered:,} to {most_ok:,}",
+            f"{f.counted_ok:,}, against {answered:,} to {most_ok:,} by the clients'",
+            "in that range",
             answered <= f.counted_ok <= most_ok,
         ),
         of_peak("Cases offered a second, against the peak", f.offered, 2),
@@ -88,13 +88,13 @@ def rows(f):
         ("Slowest probe", f"{f.slowest_probe_seconds * 1e3:.0f} ms", "≤ 1 s", f.slowest_probe_seconds <= 1),
         (
             "Active bytes afterwards",
-            f"{f.active_bytes:,}",
-            f"{f.baseline_bytes:,}",
+            f"{f.active_bytes:,}, against {f.baseline_bytes:,} before",
+            "the same",
             f.active_bytes == f.baseline_bytes,
         ),
         ("Resident memory, last third against the one before", resident, "within 2%", abs(drift) <= 0.02),
         ("Still recording", "yes" if f.recording else "no", "yes", f.recording),
-        ("Trials that never came about", ", ".join(untried) or "none", "none", not untried),
+        ("Faults that never happened", ", ".join(missing) or "none", "none", not missing),
     ]
 
 
@@ -103,14 +103,13 @@ def conclude(figures, *, full_run):
     judged = rows(figures)
     cells = [[*row[:3], "met" if row[3] else "**missed**"] for row in judged]
     events = "; ".join(
-        f"{what} {figures.counts[what]:,}" for what in ("answered", *TRIALS, "reloads without room")
+        f"{what} {figures.counts[what]:,}" for what in ("answered", *EVENTS, "reloads without room")
     )
-    text = (
-        f"{table(['Figure', 'Measured', 'Required', 'Result'], cells)}\n\n"
+    notes = (
         f"{figures.minutes:g} minutes of overload on {hardware()}. "
         f"The clients took {figures.generator_cores:.2f} of a core.\nIn the whole run: {events}."
     )
-    print(text, flush=True)
+    print(table(["Figure", "Measured", "Required", "Result"], cells), notes, sep="\n\n", flush=True)
     if full_run:
-        publish("soak", text, PAGE)
+        publish("soak", f"{table(['Figure', 'Measured'], [row[:2] for row in judged])}\n\n{notes}", PAGE)
     return int(not all(row[3] for row in judged))

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rig import BENCHES, PEERS, BenchError
+from benchlib import BENCHES, PEERS, BenchError
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 

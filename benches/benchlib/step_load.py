@@ -9,8 +9,8 @@ import numpy as np
 import numpy.typing as npt
 import tritonclient.grpc as grpcclient
 
-from rig import BenchError, gru
-from rig.server import Server
+from benchlib import BenchError, gru
+from benchlib.server import Server
 
 Floats = npt.NDArray[np.float32]
 

@@ -5,11 +5,11 @@ import dataclasses
 import os
 from pathlib import Path
 
-from rig import BENCHES, CORES, PEERS, smollm
-from rig.install import cached, environment, run
-from rig.report import cpu_name
-from rig.smollm import Case
-from rig.text_contestant import Contestant, driver
+from benchlib import BENCHES, CORES, PEERS, smollm
+from benchlib.install import cached, environment, run
+from benchlib.report import cpu_name
+from benchlib.smollm import Case
+from benchlib.text_engine import TextEngine, driver
 
 PACKAGE_VERSION = "0.3.38"
 
@@ -72,7 +72,7 @@ def install() -> tuple[Path, Path]:
     return built / "driver", converted / "f16.gguf"
 
 
-def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[Contestant]:
+def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[TextEngine]:
     arguments = map(int, dataclasses.astuple(settings))
     return driver("llama.cpp", [*install(), case.kv_tokens, case.requests, *arguments])
 

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig import BENCHES, CORES, WORK
-from rig.install import cached, run
-from rig.report import cpu_name
+from benchlib import BENCHES, CORES, WORK
+from benchlib.install import cached, run
+from benchlib.report import cpu_name
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What goes wrong beside the load. Each act comes at its own pace, the same at the peak and in overload."""
+"""The faults injected beside the load. Each has its own rate, the same at the peak and in overload."""
 
 import asyncio
 import itertools
@@ -46,8 +46,8 @@ def malformed_requests():
     return [(message.SerializeToString(), code) for message, code in pairs] + [(b"\xff", StatusCode.INTERNAL)]
 
 
-class Cable:
-    """A relay to the server that resets its connections when it is left, with no goodbye in HTTP/2."""
+class ResettingProxy:
+    """A proxy that resets its TCP connections at the end of its `with` block, with no goodbye in HTTP/2."""
 
     def __init__(self, target):
         self._address, self._writers = target.rsplit(":", 1), []
@@ -76,15 +76,10 @@ class Cable:
         )
 
 
-class Mischief:
+class FaultInjector:
     def __init__(self, target, channel, client, load, cases, rng):
-        self._target, self._client, self._books, self._load, self._rng = (
-            target,
-            client,
-            client.books,
-            load,
-            rng,
-        )
+        self._target, self._load, self._rng = target, load, rng
+        self._client, self._outcomes = client, client.outcomes
         self._raw_infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         self._unary, self._streamed = (
             [
@@ -102,27 +97,27 @@ class Mischief:
     async def run(self, stop):
         """Until `stop` is set."""
 
-        async def repeat(act, pause_seconds):
+        async def repeat(inject, pause_seconds):
             while not stop.is_set():
                 try:
-                    await act()
+                    await inject()
                 except grpc.aio.AioRpcError as error:
-                    self._books.failed(error)
+                    self._outcomes.failed(error)
                 await asyncio.sleep(pause_seconds * self._rng.uniform(0.5, 1.5))
 
-        self._lasting = self._client.stub.ModelStreamInfer()
+        self._long_lived = self._client.stub.ModelStreamInfer()
         await asyncio.gather(
             repeat(self.cancel, 0.3),
-            repeat(self.hurry, 0.2),
-            repeat(self.drop, 1),
+            repeat(self.time_out, 0.2),
+            repeat(self.drop_connection, 1),
             repeat(self.stall, 2),
-            repeat(self.malform, 0.1),
+            repeat(self.send_malformed, 0.1),
             repeat(self.reload, 3),
-            repeat(self.use_lasting_stream, 0.05),
+            repeat(self.use_long_lived_stream, 0.05),
         )
-        await self._lasting.done_writing()
-        async for message in iter_rest(self._lasting):
-            self._books.fault("not ended once", f"the lasting stream had more: {message}")
+        await self._long_lived.done_writing()
+        async for message in iter_rest(self._long_lived):
+            self._outcomes.fault("not ended once", f"the long-lived stream had more: {message}")
 
     async def _begin(self, service, message, expected):
         """A streamed request whose first response has come, and is right. It is resent if refused."""
@@ -133,10 +128,10 @@ class Mischief:
             except grpc.aio.AioRpcError as error:
                 if error.code() != StatusCode.UNAVAILABLE:
                     raise
-                self._books.note("refused")
+                self._outcomes.note("refused")
                 await asyncio.sleep(RETRY_SECONDS)
             else:
-                self._books.compare(
+                self._outcomes.compare(
                     contents(first.infer_response), expected, f"{message.model_name}, at first"
                 )
                 return call
@@ -145,9 +140,9 @@ class Mischief:
     async def cancel(self):
         message, solo = self._rng.choice(self._streamed)
         (await self._begin(self._client.stub, message, solo[0])).cancel()
-        self._books.note("cancelled")
+        self._outcomes.note("cancelled")
 
-    async def hurry(self):
+    async def time_out(self):
         """A short deadline, or a short `timeout` for the wait."""
         message, solo = self._rng.choice(self._unary)
         message, seconds, deadline = copied(message), self._rng.uniform(0.001, 0.05), PATIENCE
@@ -159,28 +154,28 @@ class Mischief:
             response = await self._client.stub.ModelInfer(message, timeout=deadline)
         except grpc.aio.AioRpcError as error:
             if error.code() == StatusCode.UNAVAILABLE:
-                self._books.note("refused")
+                self._outcomes.note("refused")
             elif error.code() == StatusCode.DEADLINE_EXCEEDED and deadline < PATIENCE:
-                self._books.note("past their deadline")
+                self._outcomes.note("past their deadline")
             else:
                 raise
         else:
-            self._books.note("answered")
-            self._books.compare([contents(response)], solo, f"{message.model_name}, in a hurry")
+            self._outcomes.note("answered")
+            self._outcomes.compare([contents(response)], solo, f"{message.model_name}, with a short deadline")
 
-    async def drop(self):
+    async def drop_connection(self):
         """It leaves a request running, and a sequence that only `idle_timeout` can end."""
         orphan = request("counter", ONE, sequence_id=next(self._numbers), sequence_start=True)
-        await self._client.infer(orphan, insist=True)
+        await self._client.infer(orphan, retry=True)
         message, solo = self._rng.choice(self._streamed)
-        async with Cable(self._target) as target:
+        async with ResettingProxy(self._target) as target:
             channel = connect(target)
             call = await self._begin(stub(channel), message, solo[0])
         # The reset goes out first, or closing the channel would cancel the call politely.
         await asyncio.sleep(RETRY_SECONDS)
         call.cancel()
         await channel.close()
-        self._books.note("dropped connections")
+        self._outcomes.note("dropped connections")
 
     async def stall(self):
         """Reads nothing for longer than `stall_timeout`. What was sent before the end must be right."""
@@ -189,32 +184,32 @@ class Mischief:
             return [np.full(8192, step, np.float32).tobytes()]
 
         async with connect(self._target, SMALL_WINDOW) as channel:
-            async with self._load.making_way():
+            async with self._load.pausing_arrivals():
                 call = await self._begin(stub(channel), request("clock", steps=CLOCK_STEPS), frame(1))
             await asyncio.sleep(3)
             step = 1
             try:
                 async for message in iter_rest(call):
                     step += 1
-                    self._books.compare(contents(message.infer_response), frame(step), f"frame {step}")
+                    self._outcomes.compare(contents(message.infer_response), frame(step), f"frame {step}")
             except grpc.aio.AioRpcError as error:
                 if error.code() != StatusCode.ABORTED:
                     raise
-                self._books.note("stalled readers")
+                self._outcomes.note("stalled readers")
             else:
-                self._books.note("answered")
-                self._books.compare(step, CLOCK_STEPS, "the number of frames")
+                self._outcomes.note("answered")
+                self._outcomes.compare(step, CLOCK_STEPS, "the number of frames")
 
-    async def malform(self):
+    async def send_malformed(self):
         data, expected = next(self._malformed)
         try:
             await self._raw_infer(data, timeout=PATIENCE)
         except grpc.aio.AioRpcError as error:
             if error.code() not in (expected, StatusCode.UNAVAILABLE):
                 raise
-            self._books.note("malformed" if error.code() == expected else "refused")
+            self._outcomes.note("malformed" if error.code() == expected else "refused")
         else:
-            self._books.fault("wrong answer", f"{data[:60]} was accepted")
+            self._outcomes.fault("wrong answer", f"{data[:60]} was accepted")
 
     async def reload(self):
         """A reload needs room for two copies, so it may be refused. The old copy must then go on serving."""
@@ -224,20 +219,20 @@ class Mischief:
         except grpc.aio.AioRpcError as error:
             if "--memory" not in error.details():
                 raise
-            self._books.note("reloads without room")
+            self._outcomes.note("reloads without room")
         else:
-            self._books.note("reloads")
+            self._outcomes.note("reloads")
 
-    async def use_lasting_stream(self):
+    async def use_long_lived_stream(self):
         """One stream stays open from first to last, as a sidecar's would."""
         number = next(self._numbers)
         add = f32([[number, 1]])
-        await self._lasting.write(request("counter", {"add": add}, id=str(number)))
-        message = await asyncio.wait_for(self._lasting.read(), PATIENCE)
+        await self._long_lived.write(request("counter", {"add": add}, id=str(number)))
+        message = await asyncio.wait_for(self._long_lived.read(), PATIENCE)
         if message.infer_response.id != str(number):
-            self._books.fault("not ended once", f"{message.infer_response.id} came in place of {number}")
+            self._outcomes.fault("not ended once", f"{message.infer_response.id} came in place of {number}")
         elif answer := self._client.conclude([message]):
-            self._books.compare(answer, [[add.tobytes()]], "on the lasting stream")
+            self._outcomes.compare(answer, [[add.tobytes()]], "on the long-lived stream")
 
 
 async def iter_rest(call):

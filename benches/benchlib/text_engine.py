@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc as grpcclient
 
-from rig import server, smollm
-from rig.process import Child, launch
-from rig.smollm import Case, Generation, Tokens
+from benchlib import server, smollm
+from benchlib.process import Child, launch
+from benchlib.smollm import Case, Generation, Tokens
 
 _PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)
-class Contestant:
+class TextEngine:
     child: Child
     version: str
     # Greedy, for exactly this many tokens after each prompt, all of which are handed over at once.
@@ -29,7 +29,7 @@ class Contestant:
 @contextlib.contextmanager
 def driver(
     name: str, command: Sequence[object], env: Mapping[str, str] | None = None
-) -> Iterator[Contestant]:
+) -> Iterator[TextEngine]:
     """Runs a program of text_peers/. It times itself, so a peer pays nothing for transport.
 
     It prints its version when ready. Then, for each line `OUTPUT_TOKENS,PROMPT,PROMPT...` in which a prompt
@@ -48,11 +48,11 @@ def driver(
             print(output_tokens, *fields, sep=",", file=child.process.stdin, flush=True)
             return Generation(**json.loads(read_line()))
 
-        yield Contestant(child, read_line(), generate)
+        yield TextEngine(child, read_line(), generate)
 
 
 @contextlib.contextmanager
-def stepserve(case: Case, flags: Sequence[str]) -> Iterator[Contestant]:
+def stepserve(case: Case, flags: Sequence[str]) -> Iterator[TextEngine]:
     source = f"hf:{smollm.REPOSITORY}"
     with server.stepserve(source, smollm.NAME, "--kv-tokens", case.kv_tokens, *flags) as running:
         responses: queue.SimpleQueue[tuple[float, Any, Exception | None]] = queue.SimpleQueue()
@@ -83,7 +83,7 @@ def stepserve(case: Case, flags: Sequence[str]) -> Iterator[Contestant]:
             return Generation(tokens, arrivals[0], arrivals[-1])
 
         try:
-            yield Contestant(running.child, running.version, generate)
+            yield TextEngine(running.child, running.version, generate)
         finally:
             running.client.stop_stream(cancel_requests=True)
 

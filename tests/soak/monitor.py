@@ -14,7 +14,7 @@ PROBES = {"readiness": b"", "liveness": b"\x0a\x08liveness"}
 SERVING = b"\x08\x01"
 
 
-class Watch(threading.Thread):
+class Monitor(threading.Thread):
     """Probes, samples resident memory, and deletes full recordings, for the length of a `with` block."""
 
     def __init__(self, server, recordings):

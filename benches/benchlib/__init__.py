@@ -1,4 +1,4 @@
-"""What the benchmarks stand on: peers, servers, load and reports."""
+"""The code that the benchmarks share: peers, servers, load and reports."""
 
 import os
 from pathlib import Path

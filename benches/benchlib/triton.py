@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rig import BENCHES, BenchError, gru
-from rig.install import PYTHON_VERSION, environment, library_path, site_packages
-from rig.server import HOST, Server, free_ports, serve
+from benchlib import BENCHES, BenchError, gru
+from benchlib.install import PYTHON_VERSION, environment, library_path, site_packages
+from benchlib.server import HOST, Server, free_ports, serve
 
 
 @dataclass(frozen=True)

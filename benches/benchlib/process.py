@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from rig import WORK, BenchError
+from benchlib import WORK, BenchError
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Child:
     def resident_bytes(self) -> int:
         """Over all its processes, counting once a file or shared region that several of them map.
 
-        PSS would do that too, but would also discount the libraries that another contestant has loaded.
+        PSS would do that too, but would also discount the libraries that another server has loaded.
         """
         anonymous = 0
         mapped: dict[str, int] = defaultdict(int)
@@ -45,6 +45,10 @@ class Child:
         """The most that its first process has held at once: the kernel's VmHWM."""
         status = Path(f"/proc/{self.family()[0].pid}/status").read_text()
         return int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    def reset_peak(self) -> None:
+        """Lowers that peak to what is resident now."""
+        Path(f"/proc/{self.process.pid}/clear_refs").write_text("5")
 
     def cpu_seconds(self) -> float:
         return float(sum(sum(process.cpu_times()[:2]) for process in self.family()))

@@ -3,8 +3,8 @@
 import functools
 import json
 
-from rig import CORES, ROOT, BenchError, gru
-from rig.install import run
+from benchlib import CORES, ROOT, BenchError, gru
+from benchlib.install import run
 
 
 @functools.cache

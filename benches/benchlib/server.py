@@ -1,15 +1,18 @@
 """Servers of the Open Inference Protocol on loopback, all started and timed in the same way."""
 
 import contextlib
+import json
 import socket
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tritonclient.grpc as grpcclient
 
-from rig import BINARY, BenchError
-from rig.process import Child, launch
+from benchlib import BINARY, BenchError
+from benchlib.install import run
+from benchlib.process import Child, launch
 
 HOST = "127.0.0.1"
 # Long enough to download a model.
@@ -28,6 +31,10 @@ class Server:
     @property
     def version(self) -> str:
         return str(self.client.get_server_metadata().version)
+
+    def ask(self, subcommand: str) -> Any:
+        """The JSON that `stepserve SUBCOMMAND` prints about this server."""
+        return json.loads(run(BINARY, subcommand, "--target", self.target, "--json"))
 
 
 def free_ports(count: int) -> list[int]:
@@ -52,13 +59,13 @@ def serve(
 
 
 def stepserve(
-    source: object, model: str, *flags: object, name: str = "stepserve"
+    source: object, model: str, *flags: object, name: str = "stepserve", env: Mapping[str, str] | None = None
 ) -> contextlib.AbstractContextManager[Server]:
     if not BINARY.is_file():
         raise BenchError(f"{BINARY} is missing: run `make build`")
     port, metrics = free_ports(2)
     addresses = ["--listen", f"{HOST}:{port}", "--metrics", f"{HOST}:{metrics}"]
-    return serve(name, [BINARY, "serve", source, *addresses, *flags], port, model)
+    return serve(name, [BINARY, "serve", source, *addresses, *flags], port, model, env)
 
 
 def _is_open(port: int) -> bool:

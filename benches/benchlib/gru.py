@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from rig import BENCHES, WORK
-from rig.install import cached, run
-from rig.report import cpu_name
+from benchlib import BENCHES, WORK
+from benchlib.install import cached, run
+from benchlib.report import cpu_name
 
 NAME = "gru"
 BATCH = 32

@@ -1,4 +1,4 @@
-"""Samples from interleaved rounds, and the table that compares their medians with the goals."""
+"""Samples from interleaved rounds, and the tables of their medians. Goals appear only on the terminal."""
 
 import operator
 import os
@@ -14,28 +14,28 @@ from typing import TypeVar
 
 import psutil
 
-from rig import CORES, ROOT, BenchError
+from benchlib import CORES, ROOT, BenchError
 
 PAGE = ROOT / "docs/performance.md"
 
 T = TypeVar("T")
 
 
-def in_turn(contestants: Sequence[T], turn: int) -> list[T]:
+def in_turn(items: Sequence[T], turn: int) -> list[T]:
     """Rotates the order, so that nobody always follows the same neighbour."""
-    first = turn % len(contestants)
-    return [*contestants[first:], *contestants[:first]]
+    first = turn % len(items)
+    return [*items[first:], *items[:first]]
 
 
 class Samples:
-    """Values by measure and contestant."""
+    """Values by measure, and by the name of what was measured."""
 
     def __init__(self) -> None:
         self._values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
-    def add(self, measure: str, contestant: str, value: float) -> None:
-        self._values[measure][contestant].append(value)
-        print(f"  {measure}, {contestant}: {number(value)}", file=sys.stderr)
+    def add(self, measure: str, name: str, value: float) -> None:
+        self._values[measure][name].append(value)
+        print(f"  {measure}, {name}: {number(value)}", file=sys.stderr)
 
     def medians(self, measure: str) -> dict[str, float]:
         return {name: statistics.median(values) for name, values in self._values[measure].items()}
@@ -71,7 +71,7 @@ def at_most(must_reach: float, push_for: float | None = None) -> Goal:
 
 @dataclass(frozen=True)
 class Row:
-    """One comparison. A figure is None when its contestant was left out of the run."""
+    """One comparison. A figure is None when its side was left out of the run."""
 
     label: str
     ours: float | None
@@ -100,13 +100,18 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def comparison(rows: Iterable[Row]) -> str:
     def cells(row: Row) -> list[str]:
-        goal, ratio = row.goal, row.ratio
-        figures = [number(row.ours), row.against, number(row.theirs), number(ratio)]
-        verdict = "" if ratio is None else goal.verdict(ratio)
-        return [row.label, *figures, goal.show(goal.must_reach), goal.show(goal.push_for), verdict]
+        return [row.label, number(row.ours), row.against, number(row.theirs), number(row.ratio)]
 
-    header = ["Measure", "stepserve", "Against", "Its figure", "Ratio", "Must reach", "Push for", "Result"]
-    return table(header, map(cells, rows))
+    return table(["Measure", "stepserve", "Against", "Its figure", "Ratio"], map(cells, rows))
+
+
+def goals(rows: Iterable[Row]) -> str:
+    def cells(row: Row) -> list[str]:
+        goal, ratio = row.goal, row.ratio
+        bounds = map(goal.show, [goal.must_reach, goal.push_for])
+        return [row.label, row.against, number(ratio), *bounds, "" if ratio is None else goal.verdict(ratio)]
+
+    return table(["Measure", "Against", "Ratio", "Must reach", "Push for", "Result"], map(cells, rows))
 
 
 def cpu_name() -> str:
@@ -135,10 +140,10 @@ def publish(section: str, text: str, page: Path = PAGE) -> None:
     print(f"wrote {os.path.relpath(page)}", file=sys.stderr)
 
 
-def conclude(section: str, rows: Sequence[Row], notes: Iterable[str], *, full_run: bool) -> int:
-    """Prints the results, publishes those of a full run, and returns the exit code."""
-    text = "\n\n".join([comparison(rows), *filter(None, notes)])
-    print(text, flush=True)
+def conclude(section: str, parts: Iterable[str], rows: Sequence[Row], *, full_run: bool) -> int:
+    """Prints `parts` and the goals of `rows`, publishes a full run's `parts`, and returns the exit code."""
+    text = "\n\n".join(filter(None, parts))
+    print(text, goals(rows), sep="\n\n", flush=True)
     if full_run:
         publish(section, text)
     return int(any(row.missed for row in rows))

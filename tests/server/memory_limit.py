@@ -1,4 +1,4 @@
-"""Tells a server that its cgroup has a memory limit. Nothing enforces it, so tests read the peak."""
+"""Limits on a server's resident memory. Nothing enforces them, so tests read the peak."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def limited_to(size, folder):
-    """The environment for such a server."""
+    """The environment that tells a server that its cgroup has this memory limit."""
     library, file = folder / "memory_limit.so", folder / "memory.max"
     file.write_text(f"{size}\n")
     source = Path(__file__).with_suffix(".cpp")

@@ -11,7 +11,7 @@ from torch import nn
 from server.calls import Answer, assert_same, f32, fails, i64
 from server.folders import write_heavy, write_model
 from server.programs import Echo
-from server.wire import Wire, request
+from server.wire import request
 
 ENDLESS = 10_000_000
 
@@ -53,12 +53,6 @@ def server(tmp_path, gate):
     ) as server:
         yield server
         server.assert_sound()
-
-
-@pytest.fixture
-def wire(server):
-    with Wire(server) as wire:
-        yield wire
 
 
 def rollout(rows, scratch, tickets=None, **parameters):

@@ -25,7 +25,7 @@ from server.wire import Wire, request
 
 ONE = {"add": f32([[1, 1]])}
 CRAMPED = ["--device", "cpu", "--max-message", "8MiB", "--max-queue", "4MiB"]
-STANDING_ROOM = 64
+SPARE_CONNECTIONS = 64
 
 
 class Length(nn.Module):
@@ -63,7 +63,7 @@ def impatient(models, folder):
 
 
 @pytest.fixture
-def two_seats(models, folder):
+def two_connections(models, folder):
     with Server(folder / "counter", args=["--device", "cpu", "--max-connections", 2]) as server:
         yield server
 
@@ -73,30 +73,30 @@ def failure(wire, message):
     return None if call.code() == grpc.StatusCode.OK else call
 
 
-def test_connection_past_the_limit_gets_health_alone_until_another_closes(two_seats):
-    with Wire(two_seats) as first, Wire(two_seats) as late:
-        with Wire(two_seats) as second:
+def test_connection_past_the_limit_gets_health_alone_until_another_closes(two_connections):
+    with Wire(two_connections) as first, Wire(two_connections) as late:
+        with Wire(two_connections) as second:
             for wire in (first, second):
                 wire.infer(request("counter", ONE))
             with fails("UNAVAILABLE", "--max-connections", 2):
                 late.infer(request("counter", ONE))
-            assert run("health", "--target", two_seats.target).returncode == 0
-        wait_until(lambda: not failure(late, request("counter", ONE)), "the seat to come free")
+            assert run("health", "--target", two_connections.target).returncode == 0
+        wait_until(lambda: not failure(late, request("counter", ONE)), "a connection to come free")
 
 
-def test_silent_connections_are_closed_to_make_room_and_keep_nobody_out(two_seats):
-    process = psutil.Process(two_seats.pid)
-    with Wire(two_seats) as early, contextlib.ExitStack() as stack:
+def test_silent_connections_are_closed_to_make_room_and_keep_nobody_out(two_connections):
+    process = psutil.Process(two_connections.pid)
+    with Wire(two_connections) as early, contextlib.ExitStack() as stack:
         endless = early.stream(request("counter", ONE, id="before"))
         assert endless.read().id == "before"
         files = process.num_fds()
-        for target in (two_seats.target, two_seats.metrics_target):
-            for _ in range(3 * STANDING_ROOM):
+        for target in (two_connections.target, two_connections.metrics_target):
+            for _ in range(3 * SPARE_CONNECTIONS):
                 stack.enter_context(http2.connect(target))
-        with Wire(two_seats) as late:
+        with Wire(two_connections) as late:
             late.infer(request("counter", ONE))
-        assert "stepserve_requests_total" in two_seats.metrics_text()
-        wait_until(lambda: process.num_fds() <= files + 2 * STANDING_ROOM + 1, "the oldest to be closed")
+        assert "stepserve_requests_total" in two_connections.metrics_text()
+        wait_until(lambda: process.num_fds() <= files + 2 * SPARE_CONNECTIONS + 1, "the oldest to be closed")
         endless.send(request("counter", ONE, id="after"))
         assert endless.read().id == "after"
 

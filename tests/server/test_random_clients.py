@@ -1,4 +1,4 @@
-"""Many clients at once in a cramped server, each doing random things and checking its own books."""
+"""Many clients at once in a server with tight limits, each doing random things and checking its answers."""
 
 import random
 from concurrent.futures import ThreadPoolExecutor

@@ -2,11 +2,12 @@
 
 use std::io::{self, BufRead, Read};
 
-use crate::api::encoding::{BYTE_ORDER_MARK, decoded};
+use crate::api::encoding::decoded;
 use crate::api::units::show_size;
 use crate::api::{Result, invalid};
 
-/// Room for a tensor of 64 MiB written out in digits.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+/// Enough for a tensor of 64 MiB written out in digits.
 const MAX_LINE_BYTES: usize = if cfg!(any(test, fuzzing)) { 1 << 20 } else { 512 << 20 };
 
 pub struct Source {
@@ -14,24 +15,24 @@ pub struct Source {
     stream: Option<Box<dyn BufRead + Send>>,
     number: u64,
     /// The last line ended with CR, so an LF that follows belongs to it.
-    after_return: bool,
-    held: Option<(u64, Vec<u8>)>,
+    after_cr: bool,
+    unread: Option<(u64, Vec<u8>)>,
 }
 
 impl Source {
     pub fn new(file: impl Read + Send + 'static) -> Result<Self> {
         let stream = decoded(file).map_err(|error| invalid!("cannot read the file: {error}"))?;
-        Ok(Self { stream: Some(stream), number: 0, after_return: false, held: None })
+        Ok(Self { stream: Some(stream), number: 0, after_cr: false, unread: None })
     }
 
     pub fn put_back(&mut self, number: u64, line: Vec<u8>) {
-        self.held = Some((number, line));
+        self.unread = Some((number, line));
     }
 
     fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
         let Some(mut stream) = self.stream.take() else { return Ok(None) };
         self.number += 1;
-        if self.after_return && stream.fill_buf()?.starts_with(b"\n") {
+        if self.after_cr && stream.fill_buf()?.starts_with(b"\n") {
             stream.consume(1);
         }
         let mut line = Vec::new();
@@ -50,7 +51,7 @@ impl Source {
             }
             line.extend_from_slice(&buffer[..taken]);
             if let Some(end) = end {
-                self.after_return = buffer[end] == b'\r';
+                self.after_cr = buffer[end] == b'\r';
                 stream.consume(end + 1);
                 self.stream = Some(stream);
                 return Ok(Some(line));
@@ -64,8 +65,8 @@ impl Iterator for Source {
     type Item = Result<(u64, Vec<u8>)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if let Some(held) = self.held.take() {
-            return Some(Ok(held));
+        if let Some(unread) = self.unread.take() {
+            return Some(Ok(unread));
         }
         loop {
             let mut line = match self.read_line().transpose()? {
@@ -78,20 +79,20 @@ impl Iterator for Source {
                     return Some(Err(invalid!("line {}: cannot read on: {cause}", self.number)));
                 }
             };
-            // Files that were joined keep a mark each.
+            // When files are concatenated, each keeps its byte-order mark.
             if line.starts_with(BYTE_ORDER_MARK) {
                 line.drain(..BYTE_ORDER_MARK.len());
             }
-            if !is_remark(line.trim_ascii()) {
+            if !is_blank_or_comment(line.trim_ascii()) {
                 return Some(Ok((self.number, line)));
             }
         }
     }
 }
 
-fn is_remark(line: &[u8]) -> bool {
+fn is_blank_or_comment(line: &[u8]) -> bool {
     match line {
-        // In a table, `#` is a column's title, and `#####`, `#N/A` or `#REF!` stands where a value was.
+        // Not comments: `#` as a column's title, and a spreadsheet's `#####`, `#N/A` or `#REF!` in a cell.
         [b'#', b'#', b'#', b'#', ..] | [b'#', b',' | b';', ..] => false,
         [b'#', b'A'..=b'Z', b'A'..=b'Z' | b'/', ..] => !line.iter().any(|byte| b",;\t|".contains(byte)),
         [] | [b'#', ..] | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => true,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
-use super::hub::HubModel;
+use super::hub::{self, HubModel};
 use crate::api::{Result, invalid, quoted};
 use crate::llm::is_language_model;
 use crate::program::MANIFEST_FILE;
@@ -14,21 +14,21 @@ pub struct Roots {
     paths: Vec<PathBuf>,
     /// `--name`.
     name: Option<String>,
-    /// Models may come later, so a folder without any is no mistake.
+    /// Accept a folder without models, since they may be added later.
     may_be_empty: bool,
 }
 
-pub enum Source {
+pub enum ModelSource {
     Folder(PathBuf),
     Hub(HubModel),
 }
 
-impl Source {
+impl ModelSource {
     /// Blocks while it downloads.
     pub fn folder(&self) -> Result<PathBuf> {
         match self {
             Self::Folder(folder) => Ok(folder.clone()),
-            Self::Hub(model) => model.fetch(),
+            Self::Hub(model) => hub::fetch(model),
         }
     }
 
@@ -40,7 +40,7 @@ impl Source {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Folder(folder) => folder.display().fmt(f),
@@ -56,7 +56,7 @@ pub struct VersionFolder {
 }
 
 impl VersionFolder {
-    /// A manifest wins: a step program may keep the configuration of the model that it came from.
+    /// A manifest takes precedence, since a step program may keep the `config.json` of the model it came from.
     pub fn is_language_model(&self) -> bool {
         !self.manifest.is_file() && self.folder.join("config.json").is_file()
     }
@@ -72,20 +72,20 @@ impl Roots {
     }
 
     /// Every model, by name. A request's name is only ever looked up here, never joined to a path.
-    pub fn models(&self) -> Result<BTreeMap<String, Source>> {
+    pub fn models(&self) -> Result<BTreeMap<String, ModelSource>> {
         let mut found = Vec::new();
         for path in &self.paths {
             if let Some(model) = path.to_str().and_then(HubModel::parse) {
-                found.push(Source::Hub(model?));
+                found.push(ModelSource::Hub(model?));
                 continue;
             }
             let path = path.parent().filter(|_| path.ends_with(MANIFEST_FILE)).unwrap_or(path);
             let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
             let inner = subfolders(path)?;
             if is_model(path) {
-                found.push(Source::Folder(path.to_owned()));
+                found.push(ModelSource::Folder(path.to_owned()));
             } else if self.may_be_empty || inner.iter().any(|folder| is_model(folder)) {
-                found.extend(inner.into_iter().filter(|folder| is_model(folder)).map(Source::Folder));
+                found.extend(inner.into_iter().filter(|folder| is_model(folder)).map(ModelSource::Folder));
             } else {
                 return Err(invalid!(
                     "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, in it or in \
@@ -151,7 +151,7 @@ fn version_number(folder: &Path) -> Option<u64> {
     folder.file_name()?.to_str().filter(|name| name.bytes().all(|byte| byte.is_ascii_digit()))?.parse().ok()
 }
 
-/// The name as typed, so that a link keeps its own. Only `.` and `..` need resolving.
+/// The folder's name as typed, so that a link is not named after its target. Only `.` and `..` need resolving.
 fn name_of(folder: &Path) -> String {
     let resolved = folder.canonicalize().unwrap_or_default();
     folder.file_name().or(resolved.file_name()).unwrap_or_default().to_string_lossy().into_owned()

@@ -9,7 +9,7 @@ use crate::api::{Error, Result};
 use crate::llm::BackendChoice;
 use crate::torch::{self, Device};
 
-/// In order of precedence, for a model with both a step and a start program. Each has its reason.
+/// With the reason, for the log. If the step and start programs disagree, the earlier variant wins.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Placement {
     Cpu(&'static str),
@@ -20,7 +20,7 @@ enum Placement {
 
 /// Loads the version on the one of `devices` that suits it. With two, the GPU comes first.
 ///
-/// `load` gives `Unavailable` for a lack of room that may pass, and `Internal` if the device has failed.
+/// `load` gives `Unavailable` for a temporary lack of memory, and `Internal` if the device has failed.
 /// Neither is a reason to move a model to the CPU.
 pub fn place<T>(
     name: &str,

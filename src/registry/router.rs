@@ -1,4 +1,4 @@
-//! Takes a step model's requests to its executors, of which it has one on each device that it has used.
+//! Takes a step model's requests to the right executor. The model has one on each device that it has used.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,7 +24,7 @@ pub struct Router {
     routes: Option<Arc<Routes>>,
 }
 
-/// Where a sequence is. Its requests and its state hold this, so it lasts exactly as long as they do.
+/// The device that a sequence is on. Its requests and its state hold this, so it lasts as long as they do.
 struct Route {
     id: SequenceId,
     on_cpu: AtomicBool,
@@ -37,12 +37,12 @@ impl Router {
         Self { workers, cpu: OnceLock::new(), gpu: OnceLock::new(), routes }
     }
 
-    /// Readies it for a version on `device`.
+    /// Installs an executor on `device`, unless it has one.
     pub(super) fn open(&self, device: Device, executor: impl FnOnce() -> ProgramExecutor) {
         self.port(device.is_cpu()).get_or_init(|| self.workers.of(device).install(executor()));
     }
 
-    /// `device` is that of the version which the request names. A live sequence may be on the other.
+    /// `device` is where the requested version runs. A live sequence stays on the device where it began.
     pub(super) fn submit(
         &self,
         mut submission: Submission,
@@ -55,7 +55,7 @@ impl Router {
         if let Some((routes, id)) = self.routes.as_ref().zip(sequence) {
             let route = Route::find(routes, id, on_cpu);
             if submission.begins_sequence() {
-                // State that the same name still has on the other device is out of reach now, and expires.
+                // If an older sequence with this id has state on the other device, that is left to expire.
                 route.on_cpu.store(on_cpu, Ordering::Relaxed);
             }
             on_cpu = route.on_cpu.load(Ordering::Relaxed);

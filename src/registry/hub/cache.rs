@@ -1,4 +1,4 @@
-//! One repository's place in the cache:
+//! One repository's files in the cache:
 //!
 //! ```text
 //! models--ORG--NAME/blobs/ETAG              a file's contents
@@ -15,12 +15,12 @@ use std::path::{Path, PathBuf};
 
 use super::name::is_commit;
 
-pub struct Cache {
+pub struct RepoCache {
     pub folder: PathBuf,
     locks: PathBuf,
 }
 
-impl Cache {
+impl RepoCache {
     pub fn new(root: &Path, repo: &str) -> Self {
         let name = format!("models--{}", repo.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
@@ -48,25 +48,25 @@ impl Cache {
             return Ok(());
         }
         // Written outside `refs`, where every file counts as a revision.
-        let draft = self.folder.join(format!(".ref-{:x}", fastrand::u64(..)));
-        fs::write(&draft, commit)?;
-        fs::rename(draft, with_parent(&self.folder.join("refs").join(revision))?)
+        let temporary = self.folder.join(format!(".ref-{:x}", fastrand::u64(..)));
+        fs::write(&temporary, commit)?;
+        fs::rename(temporary, with_parent(&self.folder.join("refs").join(revision))?)
     }
 
     pub fn is_known_absent(&self, commit: &str, file: &str) -> bool {
-        self.absence(commit, file).exists()
+        self.absence_marker(commit, file).exists()
     }
 
     pub fn mark_absent(&self, commit: &str, file: &str) {
         // It only saves a request next time, so a read-only cache does without.
-        let _ = with_parent(&self.absence(commit, file)).and_then(File::create);
+        let _ = with_parent(&self.absence_marker(commit, file)).and_then(File::create);
     }
 
-    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+    fn absence_marker(&self, commit: &str, file: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(file)
     }
 
-    /// Waits until no other process writes this blob. Dropping the file lets go.
+    /// Waits until no other process writes this blob. Dropping the file releases the lock.
     /// `None` on a file system without locks.
     pub fn lock(&self, etag: &str) -> io::Result<Option<File>> {
         let path = self.locks.join(format!("{etag}.lock"));
@@ -99,7 +99,7 @@ impl Cache {
     }
 }
 
-/// Makes the folder that `path` lies in.
+/// Creates the parent folder of `path`, and returns `path`.
 pub fn with_parent(path: &Path) -> io::Result<&Path> {
     path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
 }

@@ -5,7 +5,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
 use super::name::{is_commit, is_plain_path};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use crate::api::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
@@ -20,21 +20,21 @@ pub struct FileInfo {
 
 pub enum Lookup {
     Found(FileInfo),
-    /// Only the hub's own error code is `for_good`: a mirror's bare 404 may mean that it lacks the file today.
+    /// Permanent only with the hub's own error code. A mirror's bare 404 may mean that it has no copy yet.
     Absent {
-        for_good: bool,
+        is_permanent: bool,
     },
 }
 
-/// A failure that may pass is [`Error::Unavailable`].
-pub struct Client<'a> {
+/// A failure that is worth retrying is [`Error::Unavailable`].
+pub struct HubClient<'a> {
     agent: Agent,
-    settings: &'a Settings,
+    settings: &'a HubSettings,
     repo: &'a str,
 }
 
-impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, repo: &'a str) -> Self {
+impl<'a> HubClient<'a> {
+    pub fn new(settings: &'a HubSettings, repo: &'a str) -> Self {
         let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
@@ -49,13 +49,15 @@ impl<'a> Client<'a> {
     }
 
     pub fn describe(&self, revision: &str, file: &str) -> Result<Lookup> {
-        let response = self.follow(Method::HEAD, revision, file, 0)?;
+        let response = self.request(Method::HEAD, revision, file, 0)?;
         let status = response.status();
         match (status, header(&response, "x-error-code")) {
-            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => return Ok(Lookup::Absent { for_good: true }),
-            (StatusCode::NOT_FOUND, None) => return Ok(Lookup::Absent { for_good: false }),
+            (StatusCode::NOT_FOUND, Some("EntryNotFound")) => {
+                return Ok(Lookup::Absent { is_permanent: true });
+            }
+            (StatusCode::NOT_FOUND, None) => return Ok(Lookup::Absent { is_permanent: false }),
             _ if status.is_success() || status.is_redirection() => {}
-            _ => return Err(self.refusal(&response)),
+            _ => return Err(self.status_error(&response)),
         }
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         let etag = header(&response, "x-linked-etag")
@@ -73,13 +75,13 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// The file from `offset` on, or from 0 if the server won't. Returns where the body starts.
+    /// Asks for the file from `offset` on. Returns the body and its offset, which is 0 if the server ignores ranges.
     pub fn open(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, Body)> {
-        let response = self.follow(Method::GET, commit, file, offset)?;
+        let response = self.request(Method::GET, commit, file, offset)?;
         match response.status() {
             StatusCode::OK => Ok((0, response.into_body())),
             StatusCode::PARTIAL_CONTENT => Ok((offset, response.into_body())),
-            _ => Err(self.refusal(&response)),
+            _ => Err(self.status_error(&response)),
         }
     }
 
@@ -94,12 +96,13 @@ impl<'a> Client<'a> {
         attempt()
     }
 
-    fn follow(&self, method: Method, revision: &str, file: &str, offset: u64) -> Result<Response<Body>> {
+    /// Follows redirects itself, since ureq would follow the one that describes a large file.
+    fn request(&self, method: Method, revision: &str, file: &str, offset: u64) -> Result<Response<Body>> {
         let endpoint = &self.settings.endpoint;
         let mut url = format!("{endpoint}/{}/resolve/{}/{file}", self.repo, revision.replace('/', "%2F"));
         for _ in 0..MAX_REDIRECTS {
             let response = self.send(&method, &url, offset).map_err(|error| self.unavailable(error))?;
-            // The redirect to a large file's storage describes it; the storage's own ETag means something else.
+            // For a large file, the redirect carries the size and hash. The storage server's ETag is unrelated.
             let describes_file = method == Method::HEAD && header(&response, "x-linked-size").is_some();
             url = match header(&response, "location") {
                 Some(location) if response.status().is_redirection() && !describes_file => {
@@ -115,7 +118,7 @@ impl<'a> Client<'a> {
     }
 
     fn send(&self, method: &Method, url: &str, offset: u64) -> Result<Response<Body>, ureq::Error> {
-        let Settings { endpoint, token, etag_timeout, download_timeout, .. } = self.settings;
+        let HubSettings { endpoint, token, etag_timeout, download_timeout, .. } = self.settings;
         let mut request = Request::builder().method(method).uri(url);
         if let Some(token) = token.as_ref().filter(|_| origin(url) == origin(endpoint)) {
             request = request.header("authorization", format!("Bearer {token}"));
@@ -133,7 +136,7 @@ impl<'a> Client<'a> {
         self.agent.run(config.build())
     }
 
-    fn refusal(&self, response: &Response<Body>) -> Error {
+    fn status_error(&self, response: &Response<Body>) -> Error {
         let (host, status) = (self.host(), response.status());
         let token = match self.settings.token {
             Some(_) => "check that HF_TOKEN, or the saved token, may read it",

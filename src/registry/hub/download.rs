@@ -1,4 +1,4 @@
-//! Brings one file into the cache. It gets its name only when it is whole and checked.
+//! Brings one file into the cache. It gets its final name only once it is complete and verified.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
@@ -6,17 +6,17 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA256};
 
-use super::cache::{Cache, with_parent};
-use super::client::{Client, FileInfo};
+use super::cache::{RepoCache, with_parent};
+use super::client::{FileInfo, HubClient};
 use super::name::is_hex;
-use super::progress::Progress;
+use super::progress::DownloadProgress;
 use crate::api::{Error, Result};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
 pub struct Download<'a> {
-    pub client: &'a Client<'a>,
-    pub cache: &'a Cache,
+    pub client: &'a HubClient<'a>,
+    pub cache: &'a RepoCache,
     pub file: &'a str,
     pub info: &'a FileInfo,
     pub show_bar: bool,
@@ -25,16 +25,16 @@ pub struct Download<'a> {
 impl Download<'_> {
     pub fn run(&self) -> Result<()> {
         let FileInfo { commit, etag, .. } = self.info;
-        let lock = self.cache.lock(etag).map_err(disk(self.cache))?;
+        let lock = self.cache.lock(etag).map_err(write_error(self.cache))?;
         let blob = self.cache.blob(etag);
         if !blob.is_file() && !self.cache.snapshot(commit).join(self.file).is_file() {
             // Without a lock, another process may be writing the same blob.
-            let own = if lock.is_some() { String::new() } else { format!(".{:x}", fastrand::u64(..)) };
-            let partial = self.cache.blob(&format!("{etag}{own}.incomplete"));
+            let suffix = if lock.is_some() { String::new() } else { format!(".{:x}", fastrand::u64(..)) };
+            let partial = self.cache.blob(&format!("{etag}{suffix}.incomplete"));
             self.client.retrying(|| self.attempt(&partial))?;
-            fs::rename(partial, blob).map_err(disk(self.cache))?;
+            fs::rename(partial, blob).map_err(write_error(self.cache))?;
         }
-        self.cache.link(commit, self.file, etag).map_err(disk(self.cache))
+        self.cache.link(commit, self.file, etag).map_err(write_error(self.cache))
     }
 
     fn sha256(&self) -> Option<&str> {
@@ -42,29 +42,30 @@ impl Download<'_> {
     }
 
     fn attempt(&self, partial: &Path) -> Result<()> {
-        let disk = disk(self.cache);
+        let write_error = write_error(self.cache);
         let open = |path| File::options().create(true).read(true).append(true).open(path);
-        let mut out = with_parent(partial).and_then(open).map_err(&disk)?;
-        let held_bytes = out.metadata().map_err(&disk)?.len();
-        // What an earlier attempt or process left is used only where a hash will vouch for it.
-        let resumes = self.sha256().is_some() && self.info.size_bytes.is_some_and(|size| held_bytes < size);
-        self.receive(&mut out, if resumes { held_bytes } else { 0 })?;
+        let mut out = with_parent(partial).and_then(open).map_err(&write_error)?;
+        let existing_bytes = out.metadata().map_err(&write_error)?.len();
+        // A partial file is resumed only if a hash can verify the result.
+        let resumes =
+            self.sha256().is_some() && self.info.size_bytes.is_some_and(|size| existing_bytes < size);
+        self.receive(&mut out, if resumes { existing_bytes } else { 0 })?;
 
-        if let Some(fault) = self.fault_in(&mut out).map_err(&disk)? {
-            fs::remove_file(partial).map_err(&disk)?;
-            return Err(self.client.unavailable(fault));
+        if let Some(mismatch) = self.verify(&mut out).map_err(&write_error)? {
+            fs::remove_file(partial).map_err(&write_error)?;
+            return Err(self.client.unavailable(mismatch));
         }
         // Otherwise a power cut could leave the final name on an empty file.
-        out.sync_all().map_err(disk)
+        out.sync_all().map_err(write_error)
     }
 
     fn receive(&self, out: &mut File, offset: u64) -> Result<()> {
         let (offset, body) = self.client.open(&self.info.commit, self.file, offset)?;
-        out.set_len(offset).map_err(disk(self.cache))?;
+        out.set_len(offset).map_err(write_error(self.cache))?;
         // One byte more than expected shows a file that is too long, and spares the disk the rest.
         let limit = self.info.size_bytes.map_or(u64::MAX, |size| (size - offset).saturating_add(1));
         let mut body = body.into_reader().take(limit);
-        let mut progress = Progress::new(self.file, offset, self.info.size_bytes, self.show_bar);
+        let mut progress = DownloadProgress::new(self.file, offset, self.info.size_bytes, self.show_bar);
         let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             let bytes = match body.read(&mut buffer) {
@@ -73,13 +74,13 @@ impl Download<'_> {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(self.client.unavailable(error)),
             };
-            out.write_all(&buffer[..bytes]).map_err(disk(self.cache))?;
+            out.write_all(&buffer[..bytes]).map_err(write_error(self.cache))?;
             progress.advance(bytes as u64);
         }
     }
 
-    /// Reads back what is on disk, so that a resumed file is checked whole.
-    fn fault_in(&self, file: &mut File) -> io::Result<Option<String>> {
+    /// Says what is wrong with the file, if anything. It reads from the disk, to cover resumed bytes too.
+    fn verify(&self, file: &mut File) -> io::Result<Option<String>> {
         let got = file.metadata()?.len();
         if let Some(expected) = self.info.size_bytes.filter(|&expected| expected != got) {
             return Ok(Some(format!("expected {expected} bytes, got {got}")));
@@ -99,7 +100,7 @@ pub fn sha256(mut reader: impl Read) -> io::Result<String> {
     Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
-pub fn disk(cache: &Cache) -> impl Fn(io::Error) -> Error {
+pub fn write_error(cache: &RepoCache) -> impl Fn(io::Error) -> Error {
     |error| {
         Error::Internal(format!(
             "cannot write to {}: {error}; HF_HOME moves the cache",

@@ -13,3 +13,4 @@ mod snapshot;
 mod tests;
 
 pub use name::HubModel;
+pub use snapshot::fetch;

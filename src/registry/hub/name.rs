@@ -1,10 +1,7 @@
 //! `hf:ORG/NAME[@REVISION]`.
 
 use std::fmt;
-use std::path::PathBuf;
 
-use super::settings::Settings;
-use super::snapshot;
 use crate::api::{Result, invalid, quoted};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -32,12 +29,6 @@ impl HubModel {
     /// `NAME`: the name that the model is served under.
     pub fn name(&self) -> &str {
         self.repo.split_once('/').map_or(&self.repo, |(_, name)| name)
-    }
-
-    /// The snapshot folder, after downloading what it lacks. Blocks.
-    pub fn fetch(&self) -> Result<PathBuf> {
-        let settings = Settings::read(|name| std::env::var(name).ok(), std::env::home_dir());
-        settings.and_then(|settings| snapshot::fetch(self, &settings)).map_err(|error| error.about(self))
     }
 }
 

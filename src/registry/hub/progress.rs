@@ -1,61 +1,48 @@
 //! A download's progress: a bar on a terminal, and log lines anywhere else.
 
-use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-const BAR_CELLS: usize = 16;
-const BAR_INTERVAL: Duration = Duration::from_millis(100);
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
-/// Back to the start of the line, and erase it.
-const CLEAR_LINE: &str = "\r\x1b[K";
 
-pub struct Progress<'a> {
+pub struct DownloadProgress<'a> {
     file: &'a str,
-    resumed_bytes: u64,
-    received_bytes: u64,
-    total_bytes: Option<u64>,
-    has_bar: bool,
-    started: Instant,
-    shown: Instant,
+    bar: ProgressBar,
+    logged: Instant,
 }
 
-impl<'a> Progress<'a> {
+impl<'a> DownloadProgress<'a> {
     pub fn new(file: &'a str, resumed_bytes: u64, total_bytes: Option<u64>, show_bar: bool) -> Self {
-        match total_bytes {
-            Some(total) => tracing::info!("downloading {file} ({})", ByteSize(total)),
-            None => tracing::info!("downloading {file}"),
+        let bar = if show_bar { ProgressBar::no_length() } else { ProgressBar::hidden() };
+        // The file's name is on the log line above, so the bar fits a narrow terminal.
+        let template = match total_bytes {
+            Some(_) => "[{bar:16}] {bytes} of {total_bytes}, {bytes_per_sec}",
+            None => "{bytes}, {bytes_per_sec}",
+        };
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
+        let bar = bar.with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear);
+        if let Some(total) = total_bytes {
+            tracing::info!("downloading {file} ({})", ByteSize(total));
+            bar.set_length(total);
+        } else {
+            tracing::info!("downloading {file}");
         }
-        let (has_bar, now) = (show_bar && stderr().is_terminal(), Instant::now());
-        Self { file, resumed_bytes, received_bytes: 0, total_bytes, has_bar, started: now, shown: now }
+        bar.update(|state| state.set_pos(resumed_bytes));
+        // Resumed bytes must not count towards the rate.
+        bar.reset_eta();
+        Self { file, bar, logged: Instant::now() }
     }
 
     pub fn advance(&mut self, bytes: u64) {
-        self.received_bytes += bytes;
-        if self.shown.elapsed() < if self.has_bar { BAR_INTERVAL } else { LOG_INTERVAL } {
-            return;
-        }
-        self.shown = Instant::now();
-        let done = self.resumed_bytes + self.received_bytes;
-        let rate = ByteSize((self.received_bytes as f64 / self.started.elapsed().as_secs_f64()) as u64);
-        let of_total = self.total_bytes.map_or(String::new(), |total| format!(" of {}", ByteSize(total)));
-        let figures = format!("{}{of_total}, {rate}/s", ByteSize(done));
-        if self.has_bar {
-            let share = self.total_bytes.map_or(0.0, |total| (done as f64 / total as f64).min(1.0));
-            let filled = "=".repeat((share * BAR_CELLS as f64) as usize);
-            // The name is on the log line above. Left out here, the bar fits a narrow terminal.
-            let _ = write!(stderr(), "{CLEAR_LINE}[{filled:BAR_CELLS$}] {figures}");
-        } else {
-            tracing::info!("downloading {}: {figures}", self.file);
-        }
-    }
-}
-
-impl Drop for Progress<'_> {
-    fn drop(&mut self) {
-        if self.has_bar {
-            let _ = write!(stderr(), "{CLEAR_LINE}");
+        let Self { file, bar, logged } = self;
+        bar.inc(bytes);
+        if logged.elapsed() >= LOG_INTERVAL && bar.is_hidden() {
+            *logged = Instant::now();
+            let (done, rate) = (ByteSize(bar.position()), ByteSize(bar.per_sec() as u64));
+            let of_total = bar.length().map_or(String::new(), |total| format!(" of {}", ByteSize(total)));
+            tracing::info!("downloading {file}: {done}{of_total}, {rate}/s");
         }
     }
 }

@@ -6,22 +6,22 @@ use std::time::Duration;
 use crate::api::{Result, invalid, quoted};
 
 /// Not `Debug`, so that the token stays out of logs.
-pub struct Settings {
+pub struct HubSettings {
     pub cache: PathBuf,
     /// With no slash at its end.
     pub endpoint: String,
     pub token: Option<String>,
     pub offline: bool,
     pub show_bar: bool,
-    /// For the whole of a question about a file.
+    /// The limit for a whole `HEAD` request.
     pub etag_timeout: Duration,
-    /// For each silence during a download.
+    /// How long a download may go without data.
     pub download_timeout: Duration,
-    /// Before the first retry; it doubles with each further one.
+    /// The wait before the first retry. It doubles with each further one.
     pub retry_pause: Duration,
 }
 
-impl Settings {
+impl HubSettings {
     pub fn read(variable: impl Fn(&str) -> Option<String>, user_home: Option<PathBuf>) -> Result<Self> {
         let text = |name: &str| variable(name).and_then(trimmed);
         let flag = |name| {
@@ -77,10 +77,10 @@ fn trimmed(text: String) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn read(variables: &[(&str, &str)]) -> Result<Settings> {
+    fn read(variables: &[(&str, &str)]) -> Result<HubSettings> {
         let variable =
             |name: &str| variables.iter().find(|pair| pair.0 == name).map(|pair| pair.1.to_owned());
-        Settings::read(variable, Some("/nobody".into()))
+        HubSettings::read(variable, Some("/nobody".into()))
     }
 
     #[test]

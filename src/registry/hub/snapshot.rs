@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::HubModel;
-use super::cache::Cache;
-use super::client::{Client, FileInfo, Lookup};
-use super::download::{Download, disk};
-use super::name::{is_commit, is_plain_path};
-use super::settings::Settings;
+use super::cache::RepoCache;
+use super::client::{FileInfo, HubClient, Lookup};
+use super::download::{Download, write_error};
+use super::name::{HubModel, is_commit, is_plain_path};
+use super::settings::HubSettings;
 use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::{LanguageModel, is_language_model};
 
@@ -21,8 +20,14 @@ const SHARD_INDEX: &str = "model.safetensors.index.json";
 const OPTIONAL: [&str; 4] =
     ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
 
-pub fn fetch(model: &HubModel, settings: &Settings) -> Result<PathBuf> {
-    let cache = Cache::new(&settings.cache, &model.repo);
+/// Returns the model's snapshot folder, after downloading the files that it lacks. Blocks.
+pub fn fetch(model: &HubModel) -> Result<PathBuf> {
+    let settings = HubSettings::read(|name| std::env::var(name).ok(), std::env::home_dir());
+    settings.and_then(|settings| fetch_with(model, &settings)).map_err(|error| error.about(model))
+}
+
+pub fn fetch_with(model: &HubModel, settings: &HubSettings) -> Result<PathBuf> {
+    let cache = RepoCache::new(&settings.cache, &model.repo);
     if settings.offline {
         return cached(model, &cache).map_err(|error| error.about("HF_HUB_OFFLINE is set"));
     }
@@ -33,24 +38,24 @@ pub fn fetch(model: &HubModel, settings: &Settings) -> Result<PathBuf> {
     })
 }
 
-fn cached(model: &HubModel, cache: &Cache) -> Result<PathBuf> {
+fn cached(model: &HubModel, cache: &RepoCache) -> Result<PathBuf> {
     let commit = cache.commit(&model.revision);
     let commit =
         commit.ok_or_else(|| Error::NotFound(format!("it is not cached in {}", cache.folder.display())))?;
     let folder = cache.snapshot(&commit);
     let has = |file: &str| Ok(folder.join(file).is_file());
-    gather(&folder, has).map_err(|error| error.about(folder.display()))?;
+    obtain_all(&folder, has).map_err(|error| error.about(folder.display()))?;
     Ok(folder)
 }
 
-fn download(model: &HubModel, cache: &Cache, settings: &Settings) -> Result<PathBuf> {
-    let client = Client::new(settings, &model.repo);
+fn download(model: &HubModel, cache: &RepoCache, settings: &HubSettings) -> Result<PathBuf> {
+    let client = HubClient::new(settings, &model.repo);
     // Every file comes from this one commit, even if the branch moves meanwhile.
     let commit = if is_commit(&model.revision) {
         model.revision.clone()
     } else {
         let describe = || client.describe(&model.revision, CONFIG);
-        // With a copy to fall back on, don't hold up the start.
+        // If there is a cached copy to fall back on, retries would only delay the start.
         let config = if cached(model, cache).is_ok() { describe() } else { client.retrying(describe) };
         let Lookup::Found(config) = config? else { return Err(no_config()) };
         config.commit
@@ -65,8 +70,8 @@ fn download(model: &HubModel, cache: &Cache, settings: &Settings) -> Result<Path
         }
         let info = match client.retrying(|| client.describe(&commit, file))? {
             Lookup::Found(info) => FileInfo { commit: commit.clone(), ..info },
-            Lookup::Absent { for_good } => {
-                if for_good {
+            Lookup::Absent { is_permanent } => {
+                if is_permanent {
                     cache.mark_absent(&commit, file);
                 }
                 return Ok(false);
@@ -75,15 +80,16 @@ fn download(model: &HubModel, cache: &Cache, settings: &Settings) -> Result<Path
         let download = Download { client: &client, cache, file, info: &info, show_bar: settings.show_bar };
         download.run().map(|()| true).map_err(|error| error.about(file))
     };
-    gather(&folder, obtain)?;
+    obtain_all(&folder, obtain)?;
     // Last, so that an update that fails leaves the revision at its older, complete snapshot.
-    cache.set_commit(&model.revision, &commit).map_err(disk(cache))?;
+    cache.set_commit(&model.revision, &commit).map_err(write_error(cache))?;
     Ok(folder)
 }
 
-/// Calls `obtain`, which says whether a file is now in `folder`, for each file of the model. The weights go
-/// last: a snapshot that has them is complete, and a model that can't be served is refused before them.
-fn gather(folder: &Path, obtain: impl Fn(&str) -> Result<bool>) -> Result<()> {
+/// Calls `obtain` for each file of the model. It returns whether the file is in `folder` afterwards.
+///
+/// The weights go last, so a snapshot that has them is complete, and an unsupported model is refused early.
+fn obtain_all(folder: &Path, obtain: impl Fn(&str) -> Result<bool>) -> Result<()> {
     if !obtain(CONFIG)? {
         return Err(no_config());
     }

@@ -6,7 +6,7 @@ use parking_lot::MutexGuard;
 use tempfile::TempDir;
 
 use super::mock::{MockHub, State};
-use super::settings::Settings;
+use super::settings::HubSettings;
 use super::{HubModel, download, snapshot};
 use crate::api::Result;
 
@@ -14,7 +14,7 @@ const WEIGHTS: &str = "0123456789abcdef";
 
 struct Fixture {
     hub: MockHub,
-    settings: Settings,
+    settings: HubSettings,
     home: TempDir,
 }
 
@@ -27,8 +27,8 @@ impl Fixture {
             "HF_HUB_DISABLE_PROGRESS_BARS" => Some("1".into()),
             _ => None,
         };
-        let settings = Settings::read(variable, Some(home.path().into())).unwrap();
-        let fixture = Self { hub, settings: Settings { retry_pause: Duration::ZERO, ..settings }, home };
+        let settings = HubSettings::read(variable, Some(home.path().into())).unwrap();
+        let fixture = Self { hub, settings: HubSettings { retry_pause: Duration::ZERO, ..settings }, home };
         let files = [
             ("config.json", "{}"),
             ("tokenizer.json", "tokens"),
@@ -46,7 +46,7 @@ impl Fixture {
     }
 
     fn fetch_at(&self, revision: &str) -> Result<PathBuf> {
-        snapshot::fetch(&HubModel::parse(&format!("hf:org/tiny@{revision}")).unwrap()?, &self.settings)
+        snapshot::fetch_with(&HubModel::parse(&format!("hf:org/tiny@{revision}")).unwrap()?, &self.settings)
     }
 
     fn fetch(&self) -> Result<PathBuf> {

@@ -1,30 +1,14 @@
-//! A served language model, and the way in to its executor.
+//! Finds the language model that a request is for, and admits the request.
 
-use std::sync::Arc;
-
-use super::{Phase, Registry};
+use super::model::Language;
+use super::state::{Phase, Registry};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid, quoted};
-use crate::llm::{LanguageModel, Piece, Submission, TextExecutor, TextJob, TextRequest};
-use crate::telemetry::Waiting;
-use crate::worker::reply::Answers;
-use crate::worker::{Permit, Port};
+use crate::llm::TextRequest;
+use crate::worker::Permit;
 
-/// A prompt may take this much to tokenize however small `--max-queue` is.
-const ANY_TOKENIZING_BYTES: usize = 128 << 20;
-
-/// One version. Each has an executor to itself, which finishes its requests and goes once it is replaced.
-#[derive(Clone)]
-pub struct Language {
-    pub model: Arc<LanguageModel>,
-    pub(super) port: Arc<Port<TextExecutor>>,
-}
-
-impl Language {
-    pub fn submit(&self, submission: Submission, permit: Permit, waiting: Waiting) -> Result<Answers<Piece>> {
-        self.port.submit(permit, waiting, |replier| TextJob { submission, replier })
-    }
-}
+/// Tokenizing a prompt may take this much, however small `--max-queue` is.
+const MIN_TOKENIZING_BYTES: usize = 128 << 20;
 
 impl Registry {
     /// `None` for a step program, and for a model or version that is not being served.
@@ -43,7 +27,7 @@ impl Registry {
     pub fn admit_text(&self, language: &Language, request: &TextRequest) -> Result<Permit> {
         let held_bytes = language.model.review(request)?;
         let (needed, allowed) =
-            (request.tokenizing_bytes(), self.intake.limit_bytes().max(ANY_TOKENIZING_BYTES));
+            (request.tokenizing_bytes(), self.intake.limit_bytes().max(MIN_TOKENIZING_BYTES));
         if needed > allowed {
             return Err(Error::TooLarge(format!(
                 "tokenizing the prompt would take about {}, and --max-queue allows {}",

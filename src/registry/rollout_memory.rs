@@ -3,17 +3,19 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::Model;
+use super::model::Model;
 use crate::api::{Error, Result, quoted};
 use crate::worker::{Loader, Loading};
 
-/// New rollouts wait along with the load, so it does not wait long.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(10);
+/// Short, because new rollouts are held back while a load waits.
+const MAX_WAIT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A model's size is known only once it has loaded. One that crowds out rollouts is dropped, and is loaded again when
-/// enough of them have ended. Also returns the attempt, if one is still in progress.
-pub fn beside_rollouts<'a, T>(
+/// A model's size is known only once it has loaded. If it leaves too little for the running rollouts, it is
+/// dropped, and loaded again when enough of them have ended.
+///
+/// Also returns the guards that tell the workers that a load is in progress.
+pub fn load_beside_rollouts<'a, T>(
     name: &str,
     loaders: &'a [Loader],
     replaced: Option<&Model>,
@@ -33,9 +35,9 @@ pub fn beside_rollouts<'a, T>(
         tracing::info!(model = name, "waiting for rollouts to leave room for a load");
         let since = *first_refusal.get_or_insert_with(Instant::now);
         loop {
-            sleep(PAUSE);
-            if since.elapsed() > PATIENCE {
-                return (Err(no_room(name)), Vec::new());
+            sleep(POLL_INTERVAL);
+            if since.elapsed() > MAX_WAIT {
+                return (Err(no_memory_error(name)), Vec::new());
             } else if loaders.iter().all(has_room) {
                 break;
             }
@@ -43,7 +45,7 @@ pub fn beside_rollouts<'a, T>(
     }
 }
 
-fn no_room(name: &str) -> Error {
+fn no_memory_error(name: &str) -> Error {
     Error::Unavailable(format!(
         "model {} would take the part of --memory that running rollouts need; there may be room once they have ended",
         quoted(name)

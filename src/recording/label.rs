@@ -11,9 +11,9 @@ const FORMAT_VERSION: &str = "1";
 pub struct Label {
     /// Shared by the files that one server wrote.
     pub(super) recording: String,
-    /// The file's place among those, from 0.
+    /// The file's index among them, from 0.
     pub(super) part: u64,
-    /// The number in the name that it was given, or 0.
+    /// The number in the file's original name, or 0.
     pub(super) name_number: u64,
     /// `replay --output` wrote it, and not a server.
     pub results: bool,

@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 
 const OWNER_ONLY: u32 = 0o600;
 
-pub struct Names {
+pub struct FileNames {
     folder: PathBuf,
     stem: String,
     /// With its dot, or empty.
     extension: String,
 }
 
-impl Names {
-    /// From any one of the files, and the number that it was given.
-    pub fn around(path: &Path, number: u64) -> Self {
+impl FileNames {
+    /// Derives the names from any one of the files, and the number in its name.
+    pub fn from_file(path: &Path, number: u64) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let unnumbered = name.rsplit_once(&format!(".{number}")).filter(|_| number > 0);
         let dot = name.rfind('.').filter(|&dot| dot > 0).unwrap_or(name.len());
@@ -64,7 +64,7 @@ impl Names {
     }
 }
 
-/// An empty file, as `mktemp` leaves one, is no recording. The lock keeps two servers from both taking it.
+/// An empty file, as `mktemp` leaves one, may be reused. The lock keeps two servers from both taking it.
 fn claim_empty(path: &Path) -> Option<File> {
     let is_empty = |found: fs::Metadata| found.is_file() && found.len() == 0;
     let file =

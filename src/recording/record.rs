@@ -1,6 +1,6 @@
 //! The few kinds of MCAP record that replay needs.
 //!
-//! The library's parser is not for damaged files: it allocates whatever length a record states, and can panic.
+//! The `mcap` crate's parser does not suit damaged files: it allocates whatever length a record states, and can panic.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -89,8 +89,8 @@ impl Chunk {
         Ok(chunk)
     }
 
-    /// What is left of a chunk in which the file ends. Of a compressed one, nothing is.
-    pub fn salvage(body: Bytes) -> Option<Self> {
+    /// The readable part of a truncated chunk. A compressed chunk has none.
+    pub fn parse_truncated(body: Bytes) -> Option<Self> {
         let mut header = ChunkHeader::parse(body).filter(|header| header.compression.is_empty())?;
         header.rest.truncate(header.stored_bytes);
         Some(Self { records: header.rest, offset: Some(header.bytes) })

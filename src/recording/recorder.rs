@@ -11,19 +11,19 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::files::Files;
-use super::{Dropped, Topic, now_ns};
+use super::format::{Dropped, Topic, now_ns};
+use super::rotation::RotatingFiles;
 use crate::api::{Error, Result, invalid};
 use crate::memory::{HostBudget, HostReservation};
 use crate::telemetry::RecordingMetrics;
 
 /// The most that a crash loses.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(100);
-/// This much is written at once, while it is still in the cache and too little to take a core for long.
+/// The thread wakes once this much is queued. It is then still in the CPU's cache, and quick to write.
 const EAGER_BYTES: usize = 128 << 10;
 /// What a message takes beyond its data, in the queue and in the file.
 const OVERHEAD_BYTES: usize = 48;
-/// Records take no more of the host budget, so that a slow disk leaves the rest to requests.
+/// Records take at most half of the host budget, so that a slow disk leaves the rest to requests.
 const HOST_SHARE_DIVISOR: usize = 2;
 /// How long a disk that has stopped answering may hold up the server's exit.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -35,14 +35,14 @@ pub struct Settings {
     pub host: Arc<HostBudget>,
 }
 
-enum Entry {
+enum Queued {
     Message { topic: Topic, time_ns: u64, data: Vec<u8>, _memory: Option<HostReservation> },
     Gap(Dropped),
 }
 
 #[derive(Default)]
 struct Queue {
-    entries: VecDeque<Entry>,
+    entries: VecDeque<Queued>,
     closing: bool,
     closed: bool,
 }
@@ -56,7 +56,8 @@ pub struct Recorder {
     unwritten_bytes: AtomicUsize,
     host: Arc<HostBudget>,
     stopped: AtomicBool,
-    /// Times count on from this pair, so that setting the clock does not change a recording's pace.
+    /// The start, on the monotonic clock and on the wall clock. Times count from it, so that setting
+    /// the clock does not change a recording's pace.
     began: (Instant, u64),
     requests: AtomicU64,
     streams: AtomicU64,
@@ -68,8 +69,8 @@ pub struct Recorder {
 impl Recorder {
     pub fn start(settings: Settings, metrics: RecordingMetrics) -> Result<Arc<Self>> {
         let refused = |error| invalid!("cannot record to {}: {error}", settings.path.display());
-        let (files, first) = Files::open(&settings);
-        // A disk that is full from the start is no more reason to refuse service than one that fills up.
+        let (files, first) = RotatingFiles::open(&settings.path, settings.file_bytes);
+        // A full disk stops the recording but not the server, at the start as at any other time.
         let first = match first {
             Err(error) if !matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
                 return Err(refused(error));
@@ -107,7 +108,7 @@ impl Recorder {
         self.streams.fetch_add(1, Relaxed) + 1
     }
 
-    /// Room to [`Self::push`] a request or a response of `bytes`. Without it, [`Self::leave_out`] counts it.
+    /// Reserves memory to [`Self::push`] a message of `bytes`. If there is none, call [`Self::leave_out`].
     pub fn reserve(&self, bytes: usize) -> Option<HostReservation> {
         let has_room = self.queued_bytes.load(Relaxed) < self.limit_bytes && !self.stopped.load(Relaxed);
         // The file's writer copies a record into its chunk.
@@ -117,14 +118,14 @@ impl Recorder {
         (has_room && fits).then(|| self.host.reserve_lasting(needed).ok())?
     }
 
-    /// Never waits for the disk. Ends need no room: there is only one for each request that had some.
+    /// Never waits for the disk. An end needs no reservation, since each recorded request has only one.
     pub fn push(&self, topic: Topic, data: Vec<u8>, memory: Option<HostReservation>) {
         let mut queue = self.queue.lock();
         if !queue.closed {
             let bytes = data.len() + OVERHEAD_BYTES;
             self.unwritten_bytes.fetch_add(bytes, Relaxed);
             let time_ns = self.began.1 + self.began.0.elapsed().as_nanos() as u64;
-            queue.entries.push_back(Entry::Message { topic, time_ns, data, _memory: memory });
+            queue.entries.push_back(Queued::Message { topic, time_ns, data, _memory: memory });
             if self.queued_bytes.fetch_add(bytes, Relaxed) + bytes >= EAGER_BYTES {
                 self.changed.notify_all();
             }
@@ -136,12 +137,12 @@ impl Recorder {
         let (requests, responses) = if topic == Topic::Requests { (1, 0) } else { (0, 1) };
         let queue = &mut *self.queue.lock();
         match queue.entries.back_mut() {
-            Some(Entry::Gap(gap)) => {
+            Some(Queued::Gap(gap)) => {
                 gap.requests += requests;
                 gap.responses += responses;
             }
             _ if queue.closed => {}
-            _ => queue.entries.push_back(Entry::Gap(Dropped { requests, responses })),
+            _ => queue.entries.push_back(Queued::Gap(Dropped { requests, responses })),
         }
     }
 
@@ -162,7 +163,7 @@ impl Recorder {
         }
     }
 
-    fn run(&self, mut files: Files, first: io::Result<File>) {
+    fn run(&self, mut files: RotatingFiles, first: io::Result<File>) {
         let mut taken = VecDeque::new();
         let begun = first.and_then(|file| files.begin(file));
         if let Err(error) = begun.and_then(|()| self.write_all(&mut files, &mut taken)) {
@@ -174,7 +175,7 @@ impl Recorder {
         let mut queue = self.queue.lock();
         let unwritten = taken.into_iter().chain(queue.entries.drain(..));
         let lost =
-            unwritten.filter(|entry| matches!(entry, Entry::Message { topic, .. } if *topic != Topic::Ends));
+            unwritten.filter(|entry| matches!(entry, Queued::Message { topic, .. } if *topic != Topic::Ends));
         self.metrics.dropped.inc_by(lost.count() as u64);
         // Last, so that whoever sees it stopped also sees what was lost.
         self.metrics.active.set(0);
@@ -183,7 +184,7 @@ impl Recorder {
     }
 
     /// After a failure, `taken` holds the entries that were not written.
-    fn write_all(&self, files: &mut Files, taken: &mut VecDeque<Entry>) -> io::Result<()> {
+    fn write_all(&self, files: &mut RotatingFiles, taken: &mut VecDeque<Queued>) -> io::Result<()> {
         // The file's writer keeps a buffer as large as its largest record.
         let chunk = self.host.empty();
         loop {
@@ -191,14 +192,14 @@ impl Recorder {
             let (mut dropped, flush) = (0, !taken.is_empty());
             while let Some(entry) = taken.front() {
                 match *entry {
-                    Entry::Message { topic, time_ns, ref data, .. } => {
-                        files.with_room(data.len() + OVERHEAD_BYTES)?.write(topic, time_ns, data)?;
+                    Queued::Message { topic, time_ns, ref data, .. } => {
+                        files.writer_for(data.len() + OVERHEAD_BYTES)?.write(topic, time_ns, data)?;
                         chunk.resize(chunk.bytes().max(data.len()));
                         self.unwritten_bytes.fetch_sub(data.len() + OVERHEAD_BYTES, Relaxed);
                         self.metrics.bytes.inc_by(data.len() as u64);
                     }
-                    Entry::Gap(gap) => {
-                        files.with_room(OVERHEAD_BYTES)?.mark(gap)?;
+                    Queued::Gap(gap) => {
+                        files.writer_for(OVERHEAD_BYTES)?.mark_dropped(gap)?;
                         dropped += gap.requests + gap.responses;
                     }
                 }
@@ -217,7 +218,7 @@ impl Recorder {
     }
 
     /// Waits until it is time to write, and says whether it is the last time.
-    fn take(&self, entries: &mut VecDeque<Entry>) -> bool {
+    fn take(&self, entries: &mut VecDeque<Queued>) -> bool {
         let mut queue = self.queue.lock();
         let can_wait = |queue: &mut Queue| !queue.closing && self.queued_bytes.load(Relaxed) < EAGER_BYTES;
         self.changed.wait_while_for(&mut queue, can_wait, FLUSH_INTERVAL);

@@ -8,7 +8,8 @@ use mcap::records::{MessageHeader, Metadata};
 use mcap::write::NoSeek;
 use mcap::{McapError, WriteOptions};
 
-use super::{CONTINUED, DROPPED, Dropped, Label, Topic};
+use super::format::{CONTINUED, DROPPED, Dropped, Topic};
+use super::label::Label;
 
 const SCHEMAS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recording.bin"));
 const CHUNK_BYTES: u64 = 512 << 10;
@@ -19,7 +20,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Nothing is compressed: tensors gain little by it, and replay reads responses where they lie.
+    /// Nothing is compressed: tensors gain little by it, and replay reads responses in place.
     pub fn new(file: File, label: &Label) -> io::Result<Self> {
         let options = WriteOptions::new()
             .library(concat!("stepserve ", env!("CARGO_PKG_VERSION")))
@@ -31,12 +32,13 @@ impl Writer {
             .calculate_data_section_crc(label.results)
             .disable_seeking(true);
         let mut mcap =
-            options.create(NoSeek::new(BufWriter::with_capacity(64 << 10, file))).map_err(cause)?;
-        mcap.write_metadata(&label.to_record()).map_err(cause)?;
+            options.create(NoSeek::new(BufWriter::with_capacity(64 << 10, file))).map_err(io_error)?;
+        mcap.write_metadata(&label.to_record()).map_err(io_error)?;
         let mut channels = [0; 3];
         for (channel, topic) in channels.iter_mut().zip(Topic::ALL) {
-            let schema = mcap.add_schema(topic.schema(), "protobuf", SCHEMAS).map_err(cause)?;
-            *channel = mcap.add_channel(schema, topic.name(), "protobuf", &BTreeMap::new()).map_err(cause)?;
+            let schema = mcap.add_schema(topic.schema(), "protobuf", SCHEMAS).map_err(io_error)?;
+            *channel =
+                mcap.add_channel(schema, topic.name(), "protobuf", &BTreeMap::new()).map_err(io_error)?;
         }
         let mut writer = Self { mcap, channels };
         writer.flush()?;
@@ -46,28 +48,28 @@ impl Writer {
     pub fn write(&mut self, topic: Topic, time_ns: u64, data: &[u8]) -> io::Result<()> {
         let channel_id = self.channels[topic as usize];
         let header = MessageHeader { channel_id, sequence: 0, log_time: time_ns, publish_time: time_ns };
-        self.mcap.write_to_known_channel(&header, data).map_err(cause)
+        self.mcap.write_to_known_channel(&header, data).map_err(io_error)
     }
 
-    pub(super) fn mark(&mut self, Dropped { requests, responses }: Dropped) -> io::Result<()> {
+    pub(super) fn mark_dropped(&mut self, Dropped { requests, responses }: Dropped) -> io::Result<()> {
         let counts = [("requests", requests), ("responses", responses)];
         let metadata = counts.map(|(key, count)| (key.to_owned(), count.to_string())).into();
-        self.mcap.write_metadata(&Metadata { name: DROPPED.into(), metadata }).map_err(cause)
+        self.mcap.write_metadata(&Metadata { name: DROPPED.into(), metadata }).map_err(io_error)
     }
 
     pub(super) fn mark_continued(&mut self) -> io::Result<()> {
         self.mcap
             .write_metadata(&Metadata { name: CONTINUED.into(), metadata: BTreeMap::new() })
-            .map_err(cause)
+            .map_err(io_error)
     }
 
     /// What is written so far will outlive the process.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.mcap.flush().map_err(cause)
+        self.mcap.flush().map_err(io_error)
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        self.mcap.finish().map_err(cause)?;
+        self.mcap.finish().map_err(io_error)?;
         io::Write::flush(&mut self.mcap.into_inner())
     }
 
@@ -78,7 +80,7 @@ impl Writer {
 }
 
 /// The library's own message for an I/O error hides what went wrong.
-fn cause(error: McapError) -> io::Error {
+fn io_error(error: McapError) -> io::Error {
     match error {
         McapError::Io(error) => error,
         other => io::Error::other(other),

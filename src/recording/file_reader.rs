@@ -1,7 +1,7 @@
 //! One file, read in order.
 //!
-//! Replay needs three things that the library's readers lack: a second cursor, a message's place in the file,
-//! and what precedes a cut in a chunk.
+//! Replay needs three things that the `mcap` crate's readers lack: a second cursor, each message's offset in
+//! the file, and the messages of a truncated chunk.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -14,11 +14,12 @@ use mcap::MAGIC;
 use mcap::records::op;
 use smallvec::SmallVec;
 
+use super::format::{CONTINUED, DROPPED, Dropped, Topic};
+use super::label::Label;
 use super::record::{Chunk, PREFIX_BYTES, Record, malformed, prefix};
-use super::{CONTINUED, DROPPED, Dropped, Label, Topic};
 use crate::api::{Result, invalid};
 
-/// Other readers skip these. Here one is likelier to be damage than a new kind of record.
+/// Other readers skip these opcodes. We treat them as damage, which is likelier than a new kind of record.
 const RESERVED_OPCODES: std::ops::Range<u8> = op::DATA_END + 1..0x80;
 
 #[derive(Clone)]
@@ -48,10 +49,10 @@ impl Stored {
     }
 }
 
-/// A pipe is never one, since looking would take its first bytes.
+/// False for a pipe, since checking would consume its first bytes.
 pub fn is_recording(path: &Path) -> bool {
-    let begins_well = |file: File| read_at(&file, 0, MAGIC.len()).is_ok_and(|start| start == MAGIC);
-    path.is_file() && File::open(path).is_ok_and(begins_well)
+    let has_magic = |file: File| read_at(&file, 0, MAGIC.len()).is_ok_and(|start| start == MAGIC);
+    path.is_file() && File::open(path).is_ok_and(has_magic)
 }
 
 fn read_at(file: &File, offset: u64, bytes: usize) -> Result<Bytes> {
@@ -60,38 +61,38 @@ fn read_at(file: &File, offset: u64, bytes: usize) -> Result<Bytes> {
     Ok(data.into())
 }
 
-/// A clone reads on from the same place, by itself.
+/// A clone is an independent cursor at the same position.
 #[derive(Clone)]
-pub struct Part {
+pub struct FileReader {
     file: Arc<File>,
     file_bytes: u64,
     pub offset: u64,
     channels: SmallVec<[(u16, Topic); 3]>,
     /// From the chunk last read.
     items: VecDeque<Item>,
-    /// Its messages ended as they should, and not at a cut.
-    pub is_whole: bool,
+    /// The record that ends the data has been read, so the file is not truncated.
+    pub reached_end: bool,
     /// Its writer went on in another file.
     pub is_continued: bool,
-    /// It has its closing bytes, so whatever looks like a cut is damage.
-    was_closed: bool,
+    /// It ends with the magic bytes, so a record that looks truncated is damaged.
+    has_footer: bool,
 }
 
-/// A record at the top level. Its body is shorter than `stated_bytes` where the file is cut.
-struct Span {
+/// A record at the top level. Its body is shorter than `stated_bytes` if the file is truncated.
+struct RecordSpan {
     opcode: u8,
     offset: u64,
     bytes: usize,
     stated_bytes: usize,
 }
 
-impl Part {
+impl FileReader {
     pub fn open(path: &Path) -> Result<Self> {
         let opened = File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (file_bytes, file) = opened.map_err(|error| invalid!("cannot read it: {error}"))?;
         let ending = file_bytes.checked_sub(MAGIC.len() as u64).filter(|&offset| offset > 0);
         Ok(Self {
-            was_closed: ending
+            has_footer: ending
                 .is_some_and(|offset| read_at(&file, offset, MAGIC.len()).is_ok_and(|end| end == MAGIC)),
             is_continued: false,
             file: Arc::new(file),
@@ -99,7 +100,7 @@ impl Part {
             offset: MAGIC.len() as u64,
             channels: SmallVec::new(),
             items: VecDeque::new(),
-            is_whole: false,
+            reached_end: false,
         })
     }
 
@@ -107,7 +108,7 @@ impl Part {
         self.file_bytes
     }
 
-    /// It comes first, unless another tool has rewritten the file.
+    /// The label is the first record, unless another tool has rewritten the file.
     pub fn label(&self) -> Result<Label> {
         let mut cursor = self.clone();
         while let Some(span) = cursor.next_span()? {
@@ -136,20 +137,20 @@ impl Part {
         Ok(self.items.pop_front())
     }
 
-    fn next_span(&mut self) -> Result<Option<Span>> {
-        let (start, was_whole) = (self.offset, self.is_whole);
-        let span = self.step()?;
-        let is_sound =
-            |span: &Span| span.bytes == span.stated_bytes && !RESERVED_OPCODES.contains(&span.opcode);
-        if self.was_closed && !was_whole && !span.as_ref().is_some_and(is_sound) {
+    fn next_span(&mut self) -> Result<Option<RecordSpan>> {
+        let (start, had_reached_end) = (self.offset, self.reached_end);
+        let span = self.next_span_unchecked()?;
+        let is_valid =
+            |span: &RecordSpan| span.bytes == span.stated_bytes && !RESERVED_OPCODES.contains(&span.opcode);
+        if self.has_footer && !had_reached_end && !span.as_ref().is_some_and(is_valid) {
             return Err(invalid!("it is damaged after byte {start}: no record begins there"));
         }
         Ok(span)
     }
 
-    fn step(&mut self) -> Result<Option<Span>> {
+    fn next_span_unchecked(&mut self) -> Result<Option<RecordSpan>> {
         let offset = self.offset + PREFIX_BYTES as u64;
-        if self.is_whole || offset > self.file_bytes {
+        if self.reached_end || offset > self.file_bytes {
             return Ok(None);
         }
         // A power cut can leave zeros at the end.
@@ -157,17 +158,17 @@ impl Part {
         let Some((opcode @ 1.., stated_bytes)) = found else { return Ok(None) };
         let bytes = stated_bytes.min((self.file_bytes - offset) as usize);
         self.offset = offset + bytes as u64;
-        self.is_whole = opcode == op::DATA_END;
-        Ok(Some(Span { opcode, offset, bytes, stated_bytes }))
+        self.reached_end = opcode == op::DATA_END;
+        Ok(Some(RecordSpan { opcode, offset, bytes, stated_bytes }))
     }
 
-    fn body(&self, span: &Span) -> Result<Bytes> {
+    fn body(&self, span: &RecordSpan) -> Result<Bytes> {
         read_at(&self.file, span.offset, span.bytes)
     }
 
-    fn read_chunk(&mut self, span: &Span) -> Result<()> {
-        let (body, is_cut) = (self.body(span)?, span.bytes < span.stated_bytes);
-        let chunk = if is_cut { Chunk::salvage(body) } else { Some(Chunk::parse(body)?) };
+    fn read_chunk(&mut self, span: &RecordSpan) -> Result<()> {
+        let (body, is_truncated) = (self.body(span)?, span.bytes < span.stated_bytes);
+        let chunk = if is_truncated { Chunk::parse_truncated(body) } else { Some(Chunk::parse(body)?) };
         let Some(Chunk { records, offset }) = chunk else { return Ok(()) };
         let mut at = 0;
         while let Some((opcode, bytes)) = prefix(&records[at..])
@@ -178,10 +179,10 @@ impl Part {
             self.read_record(opcode, records.slice(at..at + bytes), offset)?;
             at += bytes;
         }
-        if is_cut || at == records.len() { Ok(()) } else { Err(malformed()) }
+        if is_truncated || at == records.len() { Ok(()) } else { Err(malformed()) }
     }
 
-    /// `offset` is the body's in the file, unless it was compressed. Other topics and records are for other readers.
+    /// `offset` is where `body` lies in the file, unless it was compressed. Unknown topics and records are skipped.
     fn read_record(&mut self, opcode: u8, body: Bytes, offset: Option<u64>) -> Result<()> {
         let end = offset.map(|offset| offset + body.len() as u64);
         match Record::parse(opcode, body)? {

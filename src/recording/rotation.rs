@@ -1,19 +1,20 @@
-//! The file that a server is recording to, and the way to the next.
+//! The file that a server is recording to, which is replaced by the next one when it is full.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use super::names::Names;
-use super::part::Part;
-use super::{Label, Settings, Writer};
+use super::file_reader::FileReader;
+use super::label::Label;
+use super::names::FileNames;
+use super::writer::Writer;
 
 /// Each flush adds to an index that stays in memory until its file ends.
 const FLUSHES_PER_FILE: usize = 1 << 16;
 
-pub struct Files {
-    /// `None` for a pipe or a device, which has no next.
-    names: Option<Names>,
+pub struct RotatingFiles {
+    /// `None` for a pipe or a device, which is never rotated.
+    names: Option<FileNames>,
     pub path: PathBuf,
     label: Label,
     writer: Option<Writer>,
@@ -22,27 +23,27 @@ pub struct Files {
     flushes: usize,
 }
 
-impl Files {
-    pub fn open(Settings { path, file_bytes, .. }: &Settings) -> (Self, io::Result<File>) {
+impl RotatingFiles {
+    pub fn open(path: &Path, limit_bytes: usize) -> (Self, io::Result<File>) {
         let mut files = Self {
             names: None,
-            path: path.clone(),
+            path: path.to_owned(),
             label: Label::new(false),
             writer: None,
-            limit_bytes: *file_bytes,
+            limit_bytes,
             bytes: 0,
             flushes: 0,
         };
         let first = if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-            // Opened for reading too, a pipe does not wait for its reader.
+            // Opening a pipe only for writing would block until it had a reader.
             OpenOptions::new().read(true).write(true).open(path)
         } else {
-            // After the highest number, so that names stay in order when old files have been removed.
-            let names = files.names.insert(Names::around(path, 0));
-            // A number that somebody gave a file, such as a date, does not count.
+            // Start after the highest number, so that names stay in order when old files have been removed.
+            let names = files.names.insert(FileNames::from_file(path, 0));
+            // Only numbers that a server gave count, and not a date that someone put in a name.
             let is_ours = |number: &u64| {
-                Part::open(&names.path(*number))
-                    .and_then(|part| part.label())
+                FileReader::open(&names.path(*number))
+                    .and_then(|file| file.label())
                     .is_ok_and(|label| label.name_number == *number)
             };
             let last =
@@ -66,10 +67,10 @@ impl Files {
         Ok(())
     }
 
-    pub fn with_room(&mut self, bytes: usize) -> io::Result<&mut Writer> {
+    pub fn writer_for(&mut self, bytes: usize) -> io::Result<&mut Writer> {
         let is_full = self.bytes + bytes > self.limit_bytes || self.flushes >= FLUSHES_PER_FILE;
         if is_full && self.bytes > 0 && self.rotates() {
-            // The next file comes first. If it cannot be made, this one is left cut short, which is the truth.
+            // Create the next file first. If that fails, this one gets no footer, so readers see the loss.
             let file = self.create(self.label.name_number + 1)?;
             self.writer.as_mut().map_or(Ok(()), Writer::mark_continued)?;
             self.end()?;

@@ -7,17 +7,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::{Metric, Registry};
+use prometheus_client::registry::Registry;
 
+use super::families::{Counters, Gauges, Histograms, Labels, add, histograms};
 use super::text::{TextFamilies, TextMetrics};
 use crate::api::Error;
 use crate::torch::Device;
-
-pub(super) type Labels = Vec<(&'static str, String)>;
-pub(super) type Histograms = Family<Labels, Histogram, fn() -> Histogram>;
 
 /// One model's metrics, looked up once so that a step only adds to them.
 pub struct ModelMetrics {
@@ -32,7 +29,7 @@ pub struct ModelMetrics {
     queue_seconds: Histogram,
     request_seconds: Histogram,
     succeeded: Counter,
-    requests: Family<Labels, Counter>,
+    requests: Counters,
     labels: Labels,
 }
 
@@ -68,6 +65,7 @@ pub struct RecordingMetrics {
     pub dropped: Counter,
 }
 
+/// Counts one request in `requests_waiting` until it is dropped.
 pub struct Waiting(Gauge);
 
 impl Drop for Waiting {
@@ -76,52 +74,24 @@ impl Drop for Waiting {
     }
 }
 
-/// One executor's part of a gauge. A model has several while an earlier load of it finishes its requests.
-pub struct Share {
-    gauge: Gauge,
-    own: i64,
-}
-
-impl Share {
-    pub fn of(gauge: Gauge) -> Self {
-        Self { gauge, own: 0 }
-    }
-
-    pub fn set(&mut self, value: usize) {
-        self.gauge.inc_by(value as i64 - self.own);
-        self.own = value as i64;
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.set(0);
-    }
-}
-
 fn with_outcome(labels: &Labels, outcome: &str) -> Labels {
     labels.iter().cloned().chain([("outcome", outcome.to_owned())]).collect()
-}
-
-pub(super) fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-    registry.register(name, help, metric.clone());
-    metric
 }
 
 pub struct Metrics {
     pub recording: RecordingMetrics,
     registry: Registry,
     devices: Vec<Device>,
-    memory: [Family<Labels, Gauge>; 4],
-    model_memory: Family<Labels, Gauge>,
-    sequences_active: Family<Labels, Gauge>,
-    requests_waiting: Family<Labels, Gauge>,
-    steps: Family<Labels, Counter>,
-    rows: Family<Labels, Counter>,
-    sequences_expired: Family<Labels, Counter>,
-    out_of_memory: Family<Labels, Counter>,
-    requests: Family<Labels, Counter>,
-    loads: Family<Labels, Counter>,
+    memory: [Gauges; 4],
+    model_memory: Gauges,
+    sequences_active: Gauges,
+    requests_waiting: Gauges,
+    steps: Counters,
+    rows: Counters,
+    sequences_expired: Counters,
+    out_of_memory: Counters,
+    requests: Counters,
+    loads: Counters,
     batch_size: Histograms,
     step_seconds: Histograms,
     queue_seconds: Histograms,
@@ -132,72 +102,51 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(device: Device) -> Self {
-        let sizes = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 11)));
-        let seconds =
-            || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(5e-5, 2.0, 22)));
+        let sizes = || Histogram::new(exponential_buckets(1.0, 2.0, 11));
+        let seconds = || Histogram::new(exponential_buckets(5e-5, 2.0, 22));
         let mut registry = Registry::with_prefix("stepserve");
         let to = &mut registry;
         Self {
             devices: vec![device],
             memory: [
-                add(to, "memory_active_bytes", "Bytes in live tensors", Family::default()),
-                add(to, "memory_peak_bytes", "The most bytes that live tensors have held", Family::default()),
-                add(
-                    to,
-                    "memory_reserved_bytes",
-                    "Bytes that the allocator holds, in use or cached",
-                    Family::default(),
-                ),
-                add(to, "memory_limit_bytes", "The budget for tensors", Family::default()),
+                add(to, "memory_active_bytes", "Bytes in live tensors"),
+                add(to, "memory_peak_bytes", "The most bytes that live tensors have held"),
+                add(to, "memory_reserved_bytes", "Bytes that the allocator holds, in use or cached"),
+                add(to, "memory_limit_bytes", "The budget for tensors"),
             ],
-            model_memory: add(
-                to,
-                "model_memory_bytes",
-                "Bytes that a model holds, by purpose",
-                Family::default(),
-            ),
-            sequences_active: add(to, "sequences_active", "Rows that hold state", Family::default()),
-            requests_waiting: add(
-                to,
-                "requests_waiting",
-                "Requests yet to begin their first step",
-                Family::default(),
-            ),
-            steps: add(to, "steps", "Batches run", Family::default()),
-            rows: add(to, "rows", "Rows in the batches run", Family::default()),
-            sequences_expired: add(
-                to,
-                "sequences_expired",
-                "Sequences ended by idle_timeout",
-                Family::default(),
-            ),
-            out_of_memory: add(to, "out_of_memory", "Batches that ran out of memory", Family::default()),
-            requests: add(to, "requests", "Requests ended, by outcome", Family::default()),
-            loads: add(to, "loads", "Loads and reloads of a model, by outcome", Family::default()),
-            batch_size: add(to, "batch_size", "Rows in a step", sizes()),
-            step_seconds: add(
+            model_memory: add(to, "model_memory_bytes", "Bytes that a model holds, by purpose"),
+            sequences_active: add(to, "sequences_active", "Rows that hold state"),
+            requests_waiting: add(to, "requests_waiting", "Requests yet to begin their first step"),
+            steps: add(to, "steps", "Batches run"),
+            rows: add(to, "rows", "Rows in the batches run"),
+            sequences_expired: add(to, "sequences_expired", "Sequences ended by idle_timeout"),
+            out_of_memory: add(to, "out_of_memory", "Batches that ran out of memory"),
+            requests: add(to, "requests", "Requests ended, by outcome"),
+            loads: add(to, "loads", "Loads and reloads of a model, by outcome"),
+            batch_size: histograms(to, "batch_size", "Rows in a step", sizes),
+            step_seconds: histograms(
                 to,
                 "step_duration_seconds",
                 "Time to gather, run and commit a batch",
-                seconds(),
+                seconds,
             ),
-            queue_seconds: add(
+            queue_seconds: histograms(
                 to,
                 "queue_duration_seconds",
                 "Time from arrival to the first step",
-                seconds(),
+                seconds,
             ),
-            request_seconds: add(to, "request_duration_seconds", "Time from arrival to success", seconds()),
+            request_seconds: histograms(
+                to,
+                "request_duration_seconds",
+                "Time from arrival to success",
+                seconds,
+            ),
             text: TextFamilies::new(to),
             recording: RecordingMetrics {
-                active: add(to, "recording_active", "1 while --record is writing", Gauge::default()),
-                bytes: add(to, "recording_bytes", "Bytes of messages recorded", Counter::default()),
-                dropped: add(
-                    to,
-                    "recording_dropped",
-                    "Requests and responses left out of the recording",
-                    Counter::default(),
-                ),
+                active: add(to, "recording_active", "1 while --record is writing"),
+                bytes: add(to, "recording_bytes", "Bytes of messages recorded"),
+                dropped: add(to, "recording_dropped", "Requests and responses left out of the recording"),
             },
             models: Mutex::default(),
             registry,

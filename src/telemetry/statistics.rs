@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 
-/// Where a request's time went. Each batch that it was in counts whole.
+/// Where a request's time went. The whole time of each batch that it was in counts.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Timing {
     pub queue: Duration,
@@ -28,7 +28,7 @@ pub struct Tally {
     pub success_time: Duration,
     pub failures: u64,
     pub failure_time: Duration,
-    /// Of successful requests, as are `timing` and `last_success`.
+    /// This, `timing` and `last_success` cover only successful requests.
     pub rows: u64,
     pub timing: Timing,
     pub last_success: Option<SystemTime>,

@@ -3,63 +3,56 @@
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::metrics::{Histograms, Labels, Share, add};
+use super::families::{Counters, Gauges, Histograms, Labels, Share, add, histograms};
 use crate::schedule::{TokenCounts, TokenLimits, Usage};
 
 pub(super) struct TextFamilies {
     first_token_seconds: Histograms,
     token_gap_seconds: Histograms,
     batch_tokens: Histograms,
-    prompt_tokens: Family<Labels, Counter>,
-    generated_tokens: Family<Labels, Counter>,
-    prefix_hit_tokens: Family<Labels, Counter>,
-    preemptions: Family<Labels, Counter>,
-    kv_used: Family<Labels, Gauge>,
-    kv_cached: Family<Labels, Gauge>,
-    kv_capacity: Family<Labels, Gauge>,
+    prompt_tokens: Counters,
+    generated_tokens: Counters,
+    prefix_hit_tokens: Counters,
+    preemptions: Counters,
+    kv_used: Gauges,
+    kv_cached: Gauges,
+    kv_capacity: Gauges,
 }
 
 impl TextFamilies {
     pub fn new(to: &mut Registry) -> Self {
-        let sizes = || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(1.0, 2.0, 14)));
-        let seconds =
-            || Histograms::new_with_constructor(|| Histogram::new(exponential_buckets(5e-4, 2.0, 19)));
+        let sizes = || Histogram::new(exponential_buckets(1.0, 2.0, 14));
+        let seconds = || Histogram::new(exponential_buckets(5e-4, 2.0, 19));
         Self {
-            first_token_seconds: add(
+            first_token_seconds: histograms(
                 to,
                 "time_to_first_token_seconds",
                 "Time from arrival to the first token",
-                seconds(),
+                seconds,
             ),
-            token_gap_seconds: add(
+            token_gap_seconds: histograms(
                 to,
                 "time_between_tokens_seconds",
                 "Time from one token to the next",
-                seconds(),
+                seconds,
             ),
-            batch_tokens: add(to, "batch_tokens", "Tokens computed in a step", sizes()),
-            prompt_tokens: add(to, "prompt_tokens", "Tokens in the prompts begun", Family::default()),
-            generated_tokens: add(to, "generated_tokens", "Tokens sampled", Family::default()),
-            prefix_hit_tokens: add(
-                to,
-                "prefix_hit_tokens",
-                "Prompt tokens found in the cache",
-                Family::default(),
-            ),
-            preemptions: add(to, "preemptions", "Times a sequence gave up its pages", Family::default()),
-            kv_used: add(to, "kv_used_tokens", "KV cache that sequences hold", Family::default()),
-            kv_cached: add(to, "kv_cached_tokens", "Free KV cache that holds a prefix", Family::default()),
-            kv_capacity: add(to, "kv_capacity_tokens", "The size of the KV cache", Family::default()),
+            batch_tokens: histograms(to, "batch_tokens", "Tokens computed in a step", sizes),
+            prompt_tokens: add(to, "prompt_tokens", "Tokens in the prompts begun"),
+            generated_tokens: add(to, "generated_tokens", "Tokens sampled"),
+            prefix_hit_tokens: add(to, "prefix_hit_tokens", "Prompt tokens found in the cache"),
+            preemptions: add(to, "preemptions", "Times a sequence gave up its pages"),
+            kv_used: add(to, "kv_used_tokens", "KV cache that sequences hold"),
+            kv_cached: add(to, "kv_cached_tokens", "Free KV cache that holds a prefix"),
+            kv_capacity: add(to, "kv_capacity_tokens", "The size of the KV cache"),
         }
     }
 
     pub fn of_model(&self, labels: &Labels, sequences_active: Gauge) -> TextMetrics {
-        let share = |family: &Family<Labels, Gauge>| Share::of(family.get_or_create_owned(labels));
+        let share = |family: &Gauges| Share::of(family.get_or_create_owned(labels));
         TextMetrics {
             first_token_seconds: self.first_token_seconds.get_or_create_owned(labels),
             token_gap_seconds: self.token_gap_seconds.get_or_create_owned(labels),

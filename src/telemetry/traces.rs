@@ -85,7 +85,7 @@ impl Exporter {
         let mut runtime = None;
         let exporter = match otlp_variable("PROTOCOL").map(|name| name.to_lowercase()).as_deref() {
             None | Some("http/protobuf") => {
-                SpanExporter::builder().with_http().with_http_client(Http::new()).build()
+                SpanExporter::builder().with_http().with_http_client(UreqClient::new()).build()
             }
             Some("grpc") => {
                 let built =
@@ -147,9 +147,9 @@ fn otlp_variable(setting: &str) -> Option<String> {
 
 /// The HTTP client that downloads already use, in place of the exporter's much larger default.
 #[derive(Debug)]
-struct Http(ureq::Agent);
+struct UreqClient(ureq::Agent);
 
-impl Http {
+impl UreqClient {
     fn new() -> Self {
         let timeout = otlp_variable("TIMEOUT").and_then(|text| text.parse().ok()).map(Duration::from_millis);
         let config = ureq::Agent::config_builder()
@@ -161,7 +161,7 @@ impl Http {
 }
 
 #[async_trait::async_trait]
-impl HttpClient for Http {
+impl HttpClient for UreqClient {
     /// It blocks, on the exporter's own thread.
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let (head, mut body) = self.0.run(request.map(Vec::from))?.into_parts();

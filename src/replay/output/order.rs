@@ -1,7 +1,7 @@
 //! Puts results back in the order of their requests.
 //!
-//! Any number may finish behind one long request. They wait on disk, so that they neither fill the memory nor
-//! hold up the requests that are due.
+//! Any number of requests may finish before an earlier, long one. Their results wait in a temporary file, so that
+//! they neither fill the memory nor hold up the requests that are due.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -9,90 +9,90 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-/// Enough for the usual small overtaking, which then costs no system call.
-const HELD_BYTES: usize = 1 << 20;
+/// Results wait in memory up to this size, so that the usual small reordering costs no system call.
+const MAX_MEMORY_BYTES: usize = 1 << 20;
 
-enum Early {
-    Held(Box<[u8]>),
-    Spooled { offset: u64, bytes: usize },
+enum PendingResult {
+    InMemory(Box<[u8]>),
+    OnDisk { offset: u64, bytes: usize },
 }
 
 pub struct Order {
-    /// Where the spool goes. It has no name, so a crash leaves nothing behind.
+    /// Where the temporary file goes. It has no name, so a crash leaves nothing behind.
     folder: PathBuf,
-    spool: Option<File>,
-    spool_bytes: u64,
-    spooled: usize,
-    held_bytes: usize,
-    /// From `next_place` on.
-    early: VecDeque<Option<Early>>,
-    next_place: u64,
+    file: Option<File>,
+    file_bytes: u64,
+    results_on_disk: usize,
+    memory_bytes: usize,
+    /// An entry for each request from `next_number` on, or `None` while it runs.
+    pending: VecDeque<Option<PendingResult>>,
+    next_number: u64,
 }
 
 impl Order {
     pub fn new(folder: PathBuf) -> Self {
         Self {
             folder,
-            spool: None,
-            spool_bytes: 0,
-            spooled: 0,
-            held_bytes: 0,
-            early: VecDeque::new(),
-            next_place: 0,
+            file: None,
+            file_bytes: 0,
+            results_on_disk: 0,
+            memory_bytes: 0,
+            pending: VecDeque::new(),
+            next_number: 0,
         }
     }
 
     /// Takes a result, and gives `write` each one whose turn has come.
     pub fn put(
         &mut self,
-        place: u64,
+        number: u64,
         result: Vec<u8>,
         mut write: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let index = (place - self.next_place) as usize;
-        let early = if index == 0 || self.held_bytes + result.len() <= HELD_BYTES {
-            self.held_bytes += result.len();
-            Early::Held(result.into())
+        let index = (number - self.next_number) as usize;
+        let pending = if index == 0 || self.memory_bytes + result.len() <= MAX_MEMORY_BYTES {
+            self.memory_bytes += result.len();
+            PendingResult::InMemory(result.into())
         } else {
-            let offset = self.spool_bytes;
-            self.spool()?.write_all_at(&result, offset)?;
-            self.spool_bytes += result.len() as u64;
-            self.spooled += 1;
-            Early::Spooled { offset, bytes: result.len() }
+            let offset = self.file_bytes;
+            self.file()?.write_all_at(&result, offset)?;
+            self.file_bytes += result.len() as u64;
+            self.results_on_disk += 1;
+            PendingResult::OnDisk { offset, bytes: result.len() }
         };
-        if self.early.len() <= index {
-            self.early.resize_with(index + 1, || None);
+        if self.pending.len() <= index {
+            self.pending.resize_with(index + 1, || None);
         }
-        self.early[index] = Some(early);
-        while let Some(early) = self.early.front_mut().and_then(Option::take) {
-            self.early.pop_front();
-            self.next_place += 1;
-            write(&self.fetch(early)?)?;
+        self.pending[index] = Some(pending);
+        while let Some(pending) = self.pending.front_mut().and_then(Option::take) {
+            self.pending.pop_front();
+            self.next_number += 1;
+            write(&self.take(pending)?)?;
         }
         Ok(())
     }
 
-    fn fetch(&mut self, early: Early) -> io::Result<Box<[u8]>> {
-        match early {
-            Early::Held(result) => {
-                self.held_bytes -= result.len();
+    fn take(&mut self, pending: PendingResult) -> io::Result<Box<[u8]>> {
+        match pending {
+            PendingResult::InMemory(result) => {
+                self.memory_bytes -= result.len();
                 Ok(result)
             }
-            Early::Spooled { offset, bytes } => {
+            PendingResult::OnDisk { offset, bytes } => {
                 let mut result = vec![0; bytes];
-                self.spool()?.read_exact_at(&mut result, offset)?;
-                self.spooled -= 1;
-                if self.spooled == 0 {
-                    self.spool_bytes = 0;
+                self.file()?.read_exact_at(&mut result, offset)?;
+                self.results_on_disk -= 1;
+                if self.results_on_disk == 0 {
+                    self.file_bytes = 0;
                 }
                 Ok(result.into())
             }
         }
     }
 
-    fn spool(&mut self) -> io::Result<&File> {
+    fn file(&mut self) -> io::Result<&File> {
         let create = || tempfile::tempfile_in(&self.folder).or_else(|_| tempfile::tempfile());
-        let spool = self.spool.take().map_or_else(create, Ok)?;
-        Ok(self.spool.insert(spool))
+        let file = self.file.take().map_or_else(create, Ok)?;
+        Ok(self.file.insert(file))
     }
 }

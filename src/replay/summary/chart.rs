@@ -79,14 +79,14 @@ impl Axis {
         }
     }
 
-    /// Counts have no halves.
+    /// Keeps only the ticks at whole numbers.
     pub fn whole(mut self) -> Self {
         self.ticks.retain(|(_, label)| !label.contains('.'));
         self
     }
 
     /// Where a value lies, from 0 to 1.
-    pub fn place(&self, value: f64) -> f64 {
+    pub fn position(&self, value: f64) -> f64 {
         let value = value.clamp(self.low, self.high);
         if self.logarithmic {
             (value / self.low).ln() / (self.high / self.low).ln()
@@ -95,9 +95,9 @@ impl Axis {
         }
     }
 
-    /// The value at a place.
-    pub fn value(&self, place: f64) -> f64 {
-        if self.logarithmic { self.low * (self.high / self.low).powf(place) } else { place * self.high }
+    /// The inverse of [`Self::position`].
+    pub fn value(&self, position: f64) -> f64 {
+        if self.logarithmic { self.low * (self.high / self.low).powf(position) } else { position * self.high }
     }
 }
 
@@ -108,7 +108,7 @@ fn label(value: f64, (size, unit): (f64, &str)) -> String {
     if value == 0.0 || unit.is_empty() { figure.to_owned() } else { format!("{figure} {unit}") }
 }
 
-/// No method takes text that needs escaping.
+/// Text is not escaped, so it must not come from a file or a server.
 pub struct Chart {
     width: f64,
     x: Axis,
@@ -121,12 +121,12 @@ impl Chart {
         Self { width, x, y, marks: String::new() }
     }
 
-    /// Dots, which are the measurements, joined by a line except across a lull, where nothing was measured.
+    /// Dots, which are the measurements, joined by a line except across a long gap, where nothing was measured.
     pub fn dots(&mut self, class: &str, points: &[(f64, f64)]) {
         let mut gaps: Vec<_> = points.windows(2).map(|pair| pair[1].0 - pair[0].0).collect();
         gaps.sort_by(f64::total_cmp);
-        let lull = gaps.get(gaps.len() / 4).map_or(0.0, |usual| 3.5 * usual);
-        for stretch in points.chunk_by(|left, right| right.0 - left.0 < lull) {
+        let long_gap = gaps.get(gaps.len() / 4).map_or(0.0, |usual| 3.5 * usual);
+        for stretch in points.chunk_by(|left, right| right.0 - left.0 < long_gap) {
             self.line(class, stretch);
         }
         for &(x, y) in points {
@@ -194,7 +194,7 @@ impl Chart {
 
     fn pixel(&self, x: f64, y: f64) -> (f64, f64) {
         let (across, up) = (self.width - LEFT - RIGHT, HEIGHT - TOP - BOTTOM);
-        (LEFT + self.x.place(x) * across, TOP + (1.0 - self.y.place(y)) * up)
+        (LEFT + self.x.position(x) * across, TOP + (1.0 - self.y.position(y)) * up)
     }
 
     fn path(&self, points: &[(f64, f64)]) -> String {

@@ -1,11 +1,10 @@
-//! Figures and other people's text, made fit to read.
+//! Formats figures, and text that came from elsewhere, for display.
+
+use indicatif::HumanCount;
 
 /// `12,345`.
 pub fn count(count: u64) -> String {
-    match count {
-        0..1000 => count.to_string(),
-        _ => format!("{},{:03}", self::count(count / 1000), count % 1000),
-    }
+    HumanCount(count).to_string()
 }
 
 /// Three significant digits, or all the whole ones.
@@ -33,7 +32,7 @@ pub fn time_unit(seconds: f64) -> (f64, &'static str) {
     }
 }
 
-/// A server's message must not break a table's lines or steer a terminal.
+/// A server's message must not break a table's lines or send escape codes to a terminal.
 pub fn one_line(text: &str, most_chars: usize) -> String {
     let mut characters =
         text.trim().chars().map(|character| if character.is_control() { ' ' } else { character });

@@ -1,8 +1,8 @@
 //! The report: one page with no script, and nothing to fetch.
 
-use super::Summary;
+use super::distribution::{Distribution, FIGURE_NAMES};
 use super::format::{count, escaped, figure, seconds};
-use super::spread::FIGURES;
+use super::results::Summary;
 
 const STYLE: &str = include_str!("page.css");
 
@@ -83,12 +83,12 @@ impl Summary {
     }
 
     fn percentile_table(&self) -> String {
-        let row = |(_, title, spread): (_, _, &super::Spread)| {
-            let cells = spread.figures()?.map(|figure| format!("<td>{}</td>", seconds(figure))).concat();
-            Some(format!("<tr><th>{title}</th>{cells}<td>{}</td></tr>", count(spread.count())))
+        let row = |(_, title, times): (_, _, &Distribution)| {
+            let cells = times.figures()?.map(|figure| format!("<td>{}</td>", seconds(figure))).concat();
+            Some(format!("<tr><th>{title}</th>{cells}<td>{}</td></tr>", count(times.count())))
         };
-        let rows: String = self.spreads().into_iter().filter_map(row).collect();
-        let titles = FIGURES.map(|title| format!("<th>{title}</th>")).concat();
+        let rows: String = self.distributions().into_iter().filter_map(row).collect();
+        let titles = FIGURE_NAMES.map(|title| format!("<th>{title}</th>")).concat();
         let note = "Latency and time to first step count from when a request was due, so they include any wait to \
                     be sent. Failed requests are left out of latency. An answer that is not streamed brings \
                     its first step with its last.";

@@ -2,9 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
-use super::Summary;
+use super::distribution::FIGURE_NAMES;
 use super::format::{count, figure, seconds};
-use super::spread::FIGURES;
+use super::results::Summary;
 
 impl Summary {
     /// Whole lines, each with its line end.
@@ -38,9 +38,10 @@ impl Summary {
         let row = |title: &str, cells: [String; 5]| {
             format!("{title:<18}{}", cells.map(|cell| format!("{cell:>10}")).concat())
         };
-        let rows = self.spreads().map(|(_, title, spread)| Some(row(title, spread.figures()?.map(seconds))));
+        let rows =
+            self.distributions().map(|(_, title, times)| Some(row(title, times.figures()?.map(seconds))));
         if rows.iter().any(Option::is_some) {
-            lines.extend([String::new(), row("", FIGURES.map(String::from))]);
+            lines.extend([String::new(), row("", FIGURE_NAMES.map(String::from))]);
             lines.extend(rows.into_iter().flatten());
         }
         if !self.errors.is_empty() {
@@ -74,12 +75,12 @@ impl Summary {
             "errors": errors.collect::<Value>(),
             "notices": run.notices,
         });
-        for (key, _, spread) in self.spreads() {
+        for (key, _, times) in self.distributions() {
             let named = |figures: [f64; 5]| {
-                let figures = FIGURES.map(String::from).into_iter().zip(figures.map(Value::from));
-                figures.chain([("count".into(), spread.count().into())]).collect::<Map<_, _>>()
+                let figures = FIGURE_NAMES.map(String::from).into_iter().zip(figures.map(Value::from));
+                figures.chain([("count".into(), times.count().into())]).collect::<Map<_, _>>()
             };
-            summary[key] = spread.figures().map(named).into();
+            summary[key] = times.figures().map(named).into();
         }
         summary
     }

@@ -2,25 +2,24 @@
 
 use std::ops::Range;
 
-use super::Summary;
 use super::chart::{Axis, Chart, Unit};
 use super::format::{count, figure, seconds};
+use super::results::Summary;
 use super::timeline::Slot;
 use crate::api::units::show_size;
 
 /// In the units of the drawing, which match pixels at the page's full width.
 const WIDE: f64 = 1000.0;
 const HALF: f64 = 475.0;
-const MOST_SPANS: usize = 50;
+const MAX_SPANS: usize = 50;
 
 type Span = (Range<f64>, Slot);
 
 impl Summary {
     pub(super) fn plots(&self) -> String {
         // With fewer requests in each span, a plot shows chance rather than load.
-        let wanted = (self.tally.requests / 5).clamp(10, MOST_SPANS as u64) as usize;
-        let [spans, fine] =
-            [wanted, MOST_SPANS].map(|most| self.tally.timeline.spans(most, self.run.elapsed));
+        let wanted = (self.tally.requests / 5).clamp(10, MAX_SPANS as u64) as usize;
+        let [spans, fine] = [wanted, MAX_SPANS].map(|most| self.tally.timeline.spans(most, self.run.elapsed));
         let plots = [
             self.latency(&fine),
             self.distribution(),
@@ -74,7 +73,7 @@ impl Summary {
         let (axis, latency) = (self.latency_axis()?, &self.tally.latency);
         let mut bins = [0; BINS];
         for (seconds, requests) in latency.values() {
-            bins[((axis.place(seconds) * BINS as f64) as usize).min(BINS - 1)] += requests;
+            bins[((axis.position(seconds) * BINS as f64) as usize).min(BINS - 1)] += requests;
         }
         let edges: Vec<_> = (0..=BINS).map(|edge| axis.value(edge as f64 / BINS as f64)).collect();
         let caption = format!("The number of successful requests at each latency.{}", scale_note(&axis));

@@ -1,3 +1,7 @@
+use std::time::Duration;
+
+use super::measurements::MAX_CAUSES;
+use super::results::Summary;
 use super::*;
 
 fn millis(count: u64) -> Duration {

@@ -1,10 +1,10 @@
-//! A run in a bounded number of slots of time, which double in width as it goes on.
+//! Divides a run into time slots. They double in width as it goes on, so that their number is bounded.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::spread::Spread;
-use super::{Outcome, ServerSample};
+use super::distribution::Distribution;
+use super::samples::{Outcome, ServerSample};
 
 const MAX_SLOTS: usize = 128;
 
@@ -12,7 +12,7 @@ const MAX_SLOTS: usize = 128;
 pub struct Slot {
     /// Requests that were due in it, and the latency of those that succeeded.
     pub offered: u64,
-    pub latency: Spread,
+    pub latency: Distribution,
     /// Requests that ended in it.
     pub served: u64,
     pub failed: u64,
@@ -22,7 +22,7 @@ pub struct Slot {
 
 impl Default for Slot {
     fn default() -> Self {
-        Self { offered: 0, latency: Spread::with_digits(2), served: 0, failed: 0, server: None }
+        Self { offered: 0, latency: Distribution::with_digits(2), served: 0, failed: 0, server: None }
     }
 }
 
@@ -94,8 +94,8 @@ impl Timeline {
     /// Up to `most` spans of seconds that cover a run which ended at `end`.
     pub fn spans(&self, most: usize, end: Duration) -> Vec<(Range<f64>, Slot)> {
         let slots = self.slots.len();
-        // Equal spans, or steady arrivals would seem to ripple. What is left over joins the last: a rate over a
-        // sliver of time is noise.
+        // Spans are equal, or a steady rate would seem to vary. Leftover slots join the last span, since a rate
+        // over a very short time is noise.
         let size = slots.div_ceil(most).max(2);
         let count = (slots / size).max(slots.min(1));
         let seconds = |index: usize| (self.width * index as u32).as_secs_f64();

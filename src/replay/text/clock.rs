@@ -1,4 +1,4 @@
-//! Timestamps as the time since a file's first one.
+//! Turns each timestamp into the time since the file's first one.
 
 use std::time::Duration;
 
@@ -11,13 +11,13 @@ const NANOS_PER_MILLI: i128 = 1_000_000;
 
 /// Times of different kinds have no common origin.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum TimeKind {
     Milliseconds,
     Date,
     ZonedDate,
 }
 
-impl Kind {
+impl TimeKind {
     fn name(self) -> &'static str {
         match self {
             Self::Milliseconds => "milliseconds",
@@ -28,10 +28,10 @@ impl Kind {
 }
 
 pub struct Clock {
-    /// A spreadsheet may have saved the file.
+    /// The file is a table, so a spreadsheet may have saved it.
     in_table: bool,
-    /// The first time, under each order of day, month and year that has fitted every line so far.
-    origin: Option<(Kind, Readings)>,
+    /// The first timestamp. An order of day, month and year is struck out once a line does not fit it.
+    origin: Option<(TimeKind, Readings)>,
     latest: Duration,
 }
 
@@ -52,11 +52,11 @@ impl Clock {
         Ok(self.latest)
     }
 
-    /// Only differences matter, so 01/02/2024 is ambiguous only beside another date.
+    /// An unknown order of day and month is an error only if it changes the result.
     fn since_origin(&mut self, text: &str, line: u64) -> Result<i128> {
         let (kind, readings) = parse(text)?;
         if self.origin.is_none() {
-            self.doubt_unit(text, line)?;
+            self.check_unit(text, line)?;
         }
         let (first_kind, origins) = self.origin.get_or_insert((kind, readings));
         if kind != *first_kind {
@@ -77,8 +77,8 @@ impl Clock {
         Ok(span)
     }
 
-    /// A number is milliseconds, but a first one may make more sense as something else.
-    fn doubt_unit(&self, text: &str, line: u64) -> Result<()> {
+    /// Numbers are milliseconds. Warns or fails if the file's first one looks like another unit.
+    fn check_unit(&self, text: &str, line: u64) -> Result<()> {
         let shown = quoted(text);
         match text.parse::<f64>() {
             Ok(1e9..4e9) => {
@@ -98,19 +98,19 @@ impl Clock {
     }
 }
 
-fn parse(text: &str) -> Result<(Kind, Readings)> {
+fn parse(text: &str) -> Result<(TimeKind, Readings)> {
     if let Ok(milliseconds) = text.parse::<f64>() {
-        // Beyond the year 5000, it counts something smaller.
+        // As milliseconds that is past the year 5000, so the unit must be finer.
         if !(-1e14..1e14).contains(&milliseconds) {
             return Err(expected("milliseconds, not a finer unit, or a date", text));
         }
-        // Apart, since a float cannot hold the nanoseconds since 1970.
+        // The fraction is converted separately, since a float cannot hold the nanoseconds since 1970.
         let nanos = milliseconds as i128 * NANOS_PER_MILLI + (milliseconds.fract() * 1e6).round() as i128;
-        return Ok((Kind::Milliseconds, [Some(nanos); 3]));
+        return Ok((TimeKind::Milliseconds, [Some(nanos); 3]));
     }
     match date::parse(text) {
-        Some((readings, true)) => Ok((Kind::ZonedDate, readings)),
-        Some((readings, false)) => Ok((Kind::Date, readings)),
+        Some((readings, true)) => Ok((TimeKind::ZonedDate, readings)),
+        Some((readings, false)) => Ok((TimeKind::Date, readings)),
         None => Err(expected("milliseconds, or a date such as 2024-01-31 18:00:05.25", text)),
     }
 }

@@ -3,27 +3,15 @@
 use jiff::civil::{Date, Time};
 use jiff::tz::Offset;
 
-/// Nanoseconds since 1970 when read as year-month-day, day-month-year and month-day-year, where that is possible.
-/// A date that can be read in only one way gives the same for all three.
+/// Nanoseconds since 1970 for each order of a date's fields: year-month-day, day-month-year and month-day-year.
+/// An order that gives no valid date is `None`. If the spelling shows the order, all three are the same.
 pub type Readings = [Option<i128>; 3];
 
-const MONTHS: [&str; 12] = [
-    "january",
-    "february",
-    "march",
-    "april",
-    "may",
-    "june",
-    "july",
-    "august",
-    "september",
-    "october",
-    "november",
-    "december",
-];
+const DATE_FORMATS: [&str; 3] = ["%Y %m %d", "%Y %b %d", "%Y %B %d"];
+const TIME_FORMATS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
 const WEEKDAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
 
-/// With whether it names a zone. Without one it is taken as UTC, so the machine's own zone changes nothing.
+/// Also says whether the text has a time zone. Without one it is taken as UTC, whatever the machine's zone is.
 pub fn parse(text: &str) -> Option<(Readings, bool)> {
     let text = text.to_lowercase();
     let (date, time, offset) = match text.split_once(':') {
@@ -45,37 +33,34 @@ fn dates(text: &str) -> Option<[Option<Date>; 3]> {
     let words = text.split(|character: char| !character.is_alphanumeric());
     let words = words.filter(|word| !word.is_empty() && !WEEKDAYS.iter().any(|day| word.starts_with(day)));
     let [first, second, third] = words.collect::<Vec<_>>()[..] else { return None };
-    let named = |word: &str| MONTHS.iter().position(|month| word.len() >= 3 && month.starts_with(word));
-    let date = |year: &str, month: &str, day: &str| {
-        let year = match year.len() {
-            2 => 2000 + year.parse::<i16>().ok()?,
-            4 => year.parse().ok()?,
-            _ => return None,
-        };
-        let month = named(month).map(|index| index as i8 + 1).or_else(|| month.parse().ok())?;
-        Date::new(year, month, day.parse().ok().filter(|_| day.len() <= 2)?).ok()
-    };
-    let dates = [date(first, second, third), date(third, second, first), date(third, first, second)];
-    Some(match dates {
-        [only, ..] if first.len() == 4 && named(first).is_none() => [only; 3],
-        [.., only] if named(first).is_some() => [only; 3],
+    let is_name = |word: &str| word.starts_with(char::is_alphabetic);
+    Some(if is_name(first) {
+        [date(third, first, second); 3]
+    } else if first.len() == 4 {
+        [date(first, second, third); 3]
+    } else if is_name(second) || text.contains('.') {
         // Nobody puts the month first between points.
-        [_, only, _] if named(second).is_some() || text.contains('.') => [only; 3],
-        _ => dates,
+        [date(third, second, first); 3]
+    } else {
+        [date(first, second, third), date(third, second, first), date(third, first, second)]
     })
 }
 
+fn date(year: &str, month: &str, day: &str) -> Option<Date> {
+    let century = match year.len() {
+        2 => "20",
+        4 => "",
+        _ => return None,
+    };
+    let text = format!("{century}{year} {} {day}", if month == "sept" { "sep" } else { month });
+    DATE_FORMATS.iter().find_map(|format| Date::strptime(format, &text).ok())
+}
+
 fn time_of_day(text: &str) -> Option<(Time, Option<Offset>)> {
-    let end = text.find(|character: char| !character.is_ascii_digit() && !":.,".contains(character));
-    let (clock, rest) = text.split_at(end.unwrap_or(text.len()));
-    let (hour, minutes) = clock.split_once(':')?;
-    let (mut hour, mut zone) = (hour.parse::<u8>().ok()?, rest.trim());
-    for (half, start) in [("am", 0), ("pm", 12)] {
-        if let Some(rest) = zone.strip_prefix(half).filter(|_| (1..=12).contains(&hour)) {
-            (hour, zone) = (hour % 12 + start, rest.trim());
-        }
-    }
-    let time = format!("{hour:02}:{minutes}").parse().ok()?;
+    let (clock, zone) = text.split_at(text.find(['+', '-', 'z', 'u', 'g']).unwrap_or(text.len()));
+    // Browsers and Java put a narrow no-break space before AM and PM.
+    let clock = clock.trim().replace(char::is_whitespace, " ").replace(',', ".");
+    let time = TIME_FORMATS.iter().find_map(|format| Time::strptime(format, &clock).ok())?;
     if zone.is_empty() {
         return Some((time, None));
     }

@@ -9,33 +9,34 @@ pub const TITLES: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
 
 pub struct Columns {
     separator: char,
-    /// Where each of `TITLES` stands.
-    places: [usize; 3],
+    /// The column of each of `TITLES`.
+    indices: [usize; 3],
     /// Up to the last column that has a title.
     width: usize,
 }
 
 impl Columns {
-    /// `None` unless the line is a header, which is to say that it names two of the columns.
+    /// `None` unless the line is a header: one that names at least two of the columns.
     pub fn find(line: &str) -> Result<Option<Self>> {
         for separator in [',', ';', '\t', '|'] {
             let cells = split(line, separator);
             let named = |title| (0..cells.len()).filter(|&at| same_name(cells[at], title)).collect();
             let found: [Vec<usize>; 3] = TITLES.map(named);
-            if found.iter().filter(|places| !places.is_empty()).count() < 2 {
+            if found.iter().filter(|indices| !indices.is_empty()).count() < 2 {
                 continue;
             }
-            if let Some((title, places)) = TITLES.iter().zip(&found).find(|(_, places)| places.len() != 1) {
+            if let Some((title, indices)) = TITLES.iter().zip(&found).find(|(_, indices)| indices.len() != 1)
+            {
                 return Err(invalid!(
                     "expected one column `{title}`, got {} in {}",
-                    places.len(),
+                    indices.len(),
                     quoted(line)
                 ));
             }
             return Ok(Some(Self {
                 separator,
-                places: found.map(|places| places[0]),
-                width: filled(&cells),
+                indices: found.map(|indices| indices[0]),
+                width: width_of(&cells),
             }));
         }
         Ok(None)
@@ -44,23 +45,23 @@ impl Columns {
     /// `None` for a row of bare separators.
     pub fn read(&self, line: &str, prompts: &mut Prompts) -> Result<Option<Entry>> {
         let cells = split(line, self.separator);
-        if filled(&cells) == 0 {
+        if width_of(&cells) == 0 {
             return Ok(None);
         }
-        if filled(&cells) > self.width || self.places.iter().any(|&place| place >= cells.len()) {
+        if width_of(&cells) > self.width || self.indices.iter().any(|&index| index >= cells.len()) {
             return Err(invalid!(
                 "expected {} cells, got {} in {}",
                 self.width,
-                filled(&cells),
+                width_of(&cells),
                 quoted(line)
             ));
         }
         let count = |column: usize| {
             let about = format_args!("column `{}`", TITLES[column]);
-            self.count(cells[self.places[column]]).map_err(|error| error.about(about))
+            self.count(cells[self.indices[column]]).map_err(|error| error.about(about))
         };
         let lengths = Lengths { input_tokens: count(1)?, output_tokens: count(2)?, blocks: Vec::new() };
-        Ok(Some(Entry { timestamp: Some(cells[self.places[0]].to_owned()), ..prompts.make(&lengths)? }))
+        Ok(Some(Entry { timestamp: Some(cells[self.indices[0]].to_owned()), ..prompts.make(&lengths)? }))
     }
 
     fn count(&self, cell: &str) -> Result<u64> {
@@ -74,7 +75,7 @@ impl Columns {
     }
 }
 
-/// No cell that is read can hold a quote, so quotes need only hide separators.
+/// Unlike the `csv` crate, it allows spaces before an opening quote. No cell that we read holds a quote.
 fn split(line: &str, separator: char) -> Vec<&str> {
     let mut in_quotes = false;
     let cells = line.split(|character| {
@@ -84,6 +85,7 @@ fn split(line: &str, separator: char) -> Vec<&str> {
     cells.map(|cell| cell.trim().trim_matches('"').trim()).collect()
 }
 
-fn filled(cells: &[&str]) -> usize {
+/// The number of cells, without the empty ones at the end.
+fn width_of(cells: &[&str]) -> usize {
     cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
 }

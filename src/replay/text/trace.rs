@@ -12,10 +12,10 @@ use crate::api::{Result, invalid};
 /// The tokens that one of Mooncake's `hash_ids` stands for.
 pub const BLOCK_TOKENS: u64 = 512;
 const MAX_TOKENS: u64 = if cfg!(any(test, fuzzing)) { 1 << 12 } else { 1 << 24 };
-/// Within any vocabulary, and past the usual ids of padding, start and end.
+/// Small enough for any vocabulary, and above the usual ids for padding, start and end.
 const IDS: Range<u64> = 3..32;
 
-/// A factor held as an exact fraction: in binary, 0.07 times 100 rounds up to 8.
+/// `--length-scale` as an exact fraction. With floats, 0.07 times 100 would round up to 8.
 #[derive(Debug, Clone, Copy)]
 pub struct LengthScale {
     numerator: u64,
@@ -59,19 +59,19 @@ impl FromStr for LengthScale {
 pub struct Lengths {
     pub input_tokens: u64,
     pub output_tokens: u64,
-    /// An id for each block of the prompt. Past the last, the prompt is shared with no other.
+    /// An id for each block of the prompt. Whatever follows the last block is unique to this prompt.
     pub blocks: Vec<u64>,
 }
 
 pub struct Prompts {
     scale: LengthScale,
-    /// Not the line's number, so that a title or a blank line changes no prompt.
-    made: u64,
+    /// Seeds each prompt. It counts rows and not lines, so that a title or a blank line changes no prompt.
+    rows: u64,
 }
 
 impl Prompts {
     pub fn new(scale: LengthScale) -> Self {
-        Self { scale, made: 0 }
+        Self { scale, rows: 0 }
     }
 
     pub fn make(&mut self, lengths: &Lengths) -> Result<Entry> {
@@ -84,9 +84,9 @@ impl Prompts {
                 "expected at most {MAX_TOKENS} tokens, got {longest}; lower --length-scale"
             ));
         }
-        self.made += 1;
+        self.rows += 1;
         let shared = lengths.blocks.iter().flat_map(|&block| tokens(block, 0).take(block_tokens as usize));
-        let ids = shared.chain(tokens(self.made, 1)).take(input_tokens as usize).collect();
+        let ids = shared.chain(tokens(self.rows, 1)).take(input_tokens as usize).collect();
         let sampling =
             [("max_tokens", output_tokens.into()), ("temperature", 0.into()), ("ignore_eos", true.into())];
         let sampling = Map::from_iter(sampling.map(|(key, value)| (key.to_owned(), value)));
@@ -94,8 +94,8 @@ impl Prompts {
     }
 }
 
-/// Endless noise that begins with the digits of `id`, scrambled, so that even short runs differ when their
-/// ids do. The generator is spelled out because a prompt must not change with a dependency's release.
+/// Endless pseudo-random tokens. The first few encode `id`, so that even short blocks differ when their ids do.
+/// It uses no library's generator, because prompts must not change when a dependency is upgraded.
 fn tokens(mut id: u64, mut state: u64) -> impl Iterator<Item = i32> {
     let radix = IDS.end - IDS.start;
     std::iter::repeat_with(move || {

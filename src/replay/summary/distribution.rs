@@ -7,7 +7,7 @@ use hdrhistogram::Histogram;
 const NANOS_PER_SECOND: f64 = 1e9;
 
 #[derive(Clone)]
-pub struct Spread {
+pub struct Distribution {
     nanos: Histogram<u64>,
     /// Kept exactly, so that no percentile is rounded past a time that was measured.
     least: Duration,
@@ -15,13 +15,13 @@ pub struct Spread {
     total_seconds: f64,
 }
 
-impl Default for Spread {
+impl Default for Distribution {
     fn default() -> Self {
         Self::with_digits(3)
     }
 }
 
-impl Spread {
+impl Distribution {
     pub fn with_digits(significant: u8) -> Self {
         let nanos = Histogram::new(significant).expect("a histogram takes up to five digits");
         Self { nanos, least: Duration::MAX, most: Duration::ZERO, total_seconds: 0.0 }
@@ -49,7 +49,7 @@ impl Spread {
         self.within_bounds(if quantile > 0.0 { self.nanos.value_at_quantile(quantile) } else { 0 })
     }
 
-    /// The figures that every form of the summary shows, in seconds and in the order of `FIGURES`.
+    /// The figures that every form of the summary shows, in seconds and in the order of `FIGURE_NAMES`.
     pub fn figures(&self) -> Option<[f64; 5]> {
         let [p50, p90, p99, max] = [0.5, 0.9, 0.99, 1.0].map(|quantile| self.quantile(quantile));
         (self.count() > 0).then(|| [self.total_seconds / self.count() as f64, p50, p90, p99, max])
@@ -67,4 +67,4 @@ impl Spread {
     }
 }
 
-pub const FIGURES: [&str; 5] = ["mean", "p50", "p90", "p99", "max"];
+pub const FIGURE_NAMES: [&str; 5] = ["mean", "p50", "p90", "p99", "max"];

@@ -59,7 +59,7 @@ impl DType {
         TYPES[self as usize].2
     }
 
-    /// Bytes in an element; for strings, in an empty one.
+    /// The bytes in one element. For strings, that is the length prefix alone.
     pub fn size(self) -> usize {
         TYPES[self as usize].3
     }
@@ -98,15 +98,16 @@ impl DType {
     #[must_use]
     pub fn write(self, number: Number, data: &mut Vec<u8>) -> Option<()> {
         let float = number.to_f64();
-        let finite_or_given = |rounded: bool, bits: u64| (rounded || !float.is_finite()).then_some(bits);
+        let unless_overflowed =
+            |is_finite: bool, bits: u64| (is_finite || !float.is_finite()).then_some(bits);
         let bits = match self {
             Self::F16 => {
-                finite_or_given(f16::from_f64(float).is_finite(), f16::from_f64(float).to_bits().into())?
+                unless_overflowed(f16::from_f64(float).is_finite(), f16::from_f64(float).to_bits().into())?
             }
             Self::BF16 => {
-                finite_or_given(bf16::from_f64(float).is_finite(), bf16::from_f64(float).to_bits().into())?
+                unless_overflowed(bf16::from_f64(float).is_finite(), bf16::from_f64(float).to_bits().into())?
             }
-            Self::F32 => finite_or_given((float as f32).is_finite(), (float as f32).to_bits().into())?,
+            Self::F32 => unless_overflowed((float as f32).is_finite(), (float as f32).to_bits().into())?,
             Self::F64 => float.to_bits(),
             Self::Bytes => return None,
             _ => {

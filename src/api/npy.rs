@@ -39,7 +39,7 @@ pub fn read(file: &[u8]) -> Result<Tensor> {
     }
 }
 
-/// Found ahead of npyz, which would allocate whatever length the file states.
+/// Checks the header's length before npyz sees it, since npyz would allocate whatever the file states.
 fn header_text(file: &[u8]) -> Result<&[u8]> {
     let (bytes, rest) = match file.strip_prefix(MAGIC) {
         Some(&[1, 0, a, b, ref rest @ ..]) => (u16::from_le_bytes([a, b]).into(), rest),

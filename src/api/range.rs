@@ -16,9 +16,10 @@ impl DType {
         allows_nan: bool,
     ) -> Option<Number> {
         let allowed = |value: &Number| (low..=high).contains(value) || allows_nan && value.is_nan();
-        // The quick test may doubt a block that is sound, but never passes one that is not.
-        let doubtful = data.chunks(BLOCK_BYTES).filter(|block| !self.is_inside(block, low, high, allows_nan));
-        doubtful.flat_map(|block| self.read(block)).find(|value| !allowed(value))
+        // The quick test may reject a valid block, but never accepts an invalid one.
+        let suspect_blocks =
+            data.chunks(BLOCK_BYTES).filter(|block| !self.is_inside(block, low, high, allows_nan));
+        suspect_blocks.flat_map(|block| self.read(block)).find(|value| !allowed(value))
     }
 
     fn is_inside(self, block: &[u8], low: Number, high: Number, allows_nan: bool) -> bool {
@@ -42,11 +43,11 @@ impl DType {
         macro_rules! halves {
             ($type:ty) => {{
                 let (low, high) = (<$type>::from_f64(least), <$type>::from_f64(most));
-                let low = rank(low.to_bits()).saturating_add((low.to_f64() < least).into());
-                let high = rank(high.to_bits()).saturating_sub((high.to_f64() > most).into());
-                let infinity = rank(<$type>::INFINITY.to_bits());
+                let low = sort_key(low.to_bits()).saturating_add((low.to_f64() < least).into());
+                let high = sort_key(high.to_bits()).saturating_sub((high.to_f64() > most).into());
+                let infinity = sort_key(<$type>::INFINITY.to_bits());
                 all(block, |bytes| {
-                    let value = rank(u16::from_le_bytes(bytes));
+                    let value = sort_key(u16::from_le_bytes(bytes));
                     (low <= value) & (value <= high) | allows_nan & (value.abs() > infinity)
                 })
             }};
@@ -83,8 +84,8 @@ fn all<const SIZE: usize>(block: &[u8], test: impl Fn([u8; SIZE]) -> bool) -> bo
     block.as_chunks().0.iter().fold(true, |all, &element| all & test(element))
 }
 
-/// An integer that is ordered as the 16-bit float with these bits is.
-fn rank(bits: u16) -> i16 {
+/// Maps the bits of a 16-bit float to an integer that sorts the same way.
+fn sort_key(bits: u16) -> i16 {
     let magnitude = (bits & 0x7FFF) as i16;
     if bits >> 15 == 0 { magnitude } else { -magnitude }
 }
@@ -125,7 +126,7 @@ mod tests {
     }
 
     #[test]
-    fn the_first_stray_is_found_in_any_block() {
+    fn the_first_outlier_is_found_in_any_block() {
         let mut data = vec![1; 3 * BLOCK_BYTES + 5];
         let range = (Number::Int(0), Number::Int(1));
         assert_eq!(DType::U8.first_outside(&data, range, false), None);

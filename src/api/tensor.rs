@@ -7,7 +7,7 @@ use super::{DType, Number, Result, invalid};
 
 pub type Shape = SmallVec<[usize; 6]>;
 
-/// `None` when the sizes overflow an `i64`, even beside a zero: a row's size and the strides leave that out.
+/// `None` if the product of the non-zero sizes overflows an `i64`. Even an empty tensor has strides.
 pub fn element_count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1i64, |product, &size| product.checked_mul(size.max(1).try_into().ok()?))?;
     Some(shape.iter().product())
@@ -94,7 +94,7 @@ impl Tensor {
         std::iter::from_fn(move || next_string(&mut rest))
     }
 
-    /// Under the rule of [`DType::write`].
+    /// Floats may be rounded. Any other change of value is an error.
     pub fn converted(self, dtype: DType) -> Result<Self> {
         if dtype == self.dtype {
             Ok(self)

@@ -117,10 +117,10 @@ def _with_backward_inlined(program: Program, device: torch.device) -> nn.Module:
             tracing_mode="symbolic",
             _allow_non_fake_inputs=True,
         )
-        return _Spread(trace(_largest_inputs(program, device)))
+        return _SeparateArguments(trace(_largest_inputs(program, device)))
 
 
-class _Spread(nn.Module):
+class _SeparateArguments(nn.Module):
     def __init__(self, traced: nn.Module) -> None:
         super().__init__()
         self.traced = traced

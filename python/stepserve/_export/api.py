@@ -143,7 +143,7 @@ def export(
             )
             for stem, program in programs.items()
         }
-        settings["mode"] = audit.settle(mode)
+        settings["mode"] = audit.choose_mode(mode)
         write_manifest(
             staging, settings, programs["model"], programs.get("start"), files, audit.lines + notes
         )

@@ -1,11 +1,11 @@
-"""Reports what only the eager module can show, and settles the mode of the saved programs."""
+"""Reports what only the eager module can show, and chooses the autograd mode of the saved programs."""
 
 import logging
 
 import torch
 
 from .._options import ExportError
-from .check import MODES, Checker, Setback
+from .check import MODES, Checker, ModeFailure
 from .devices import borrowed
 from .errors import summary
 from .graphs import FunctionUse, custom_functions, naive_growth
@@ -17,14 +17,14 @@ _log = logging.getLogger("stepserve")
 class Audit:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._saved: dict[str, Setback] = {}
+        self._failures: dict[str, ModeFailure] = {}
         """By mode, for all the saved programs together."""
 
     def examine_module(self, file: str, program: Program, device: torch.device, checker: Checker) -> None:
         """Logs a warning if there is something to know, before the slow work of compiling."""
-        setbacks = checker.try_modes(program.flat)
-        lines = [f"{mode}: {setbacks[mode].text if mode in setbacks else 'works'}" for mode in MODES]
-        lines += [f"In your own loop, use {mode}." for mode in MODES if mode not in setbacks][:1]
+        failures = checker.try_modes(program.flat)
+        lines = [f"{mode}: {failures[mode].text if mode in failures else 'works'}" for mode in MODES]
+        lines += [f"In your own loop, use {mode}." for mode in MODES if mode not in failures][:1]
         uses: dict[str, FunctionUse] = {}
         try:
             with borrowed(program.flat):
@@ -40,24 +40,24 @@ class Audit:
             )
         lines = [f"Audit of the eager module behind {file}:", *(f"  {line}" for line in lines)]
         self.lines += lines
-        _log.log(logging.WARNING if setbacks or uses else logging.INFO, "%s", "\n".join(lines))
+        _log.log(logging.WARNING if failures or uses else logging.INFO, "%s", "\n".join(lines))
 
     def examine_saved(self, saved: Runner, checker: Checker) -> None:
-        """A trace or a package has lost what upset the module, but a scripted module has not."""
-        self._saved |= checker.try_modes(saved)
+        """Tracing and compiling remove what made the eager module fail in a mode. Scripting keeps it."""
+        self._failures |= checker.try_modes(saved)
 
-    def settle(self, wanted: str | None) -> str | None:
+    def choose_mode(self, wanted: str | None) -> str | None:
         """The manifest's `mode`."""
-        best = next((mode for mode in MODES if mode not in self._saved), None)
+        best = next((mode for mode in MODES if mode not in self._failures), None)
         if best is None:
-            causes = "; ".join(f"under {mode}, it {self._saved[mode].text}" for mode in MODES)
+            causes = "; ".join(f"under {mode}, it {self._failures[mode].text}" for mode in MODES)
             raise ExportError(f"no mode suits every saved program: {causes}")
-        if wanted in self._saved:
+        if wanted in self._failures:
             raise ExportError(
-                f'mode: under {wanted}, the saved program {self._saved[wanted].text}; use "{best}"'
+                f'mode: under {wanted}, the saved program {self._failures[wanted].text}; use "{best}"'
             )
         # The server's `auto` takes the first mode that runs, and cannot tell that its results are wrong.
-        if wanted in (None, "auto") and any(self._saved[mode].ran for mode in MODES[: MODES.index(best)]):
+        if wanted in (None, "auto") and any(self._failures[mode].ran for mode in MODES[: MODES.index(best)]):
             wanted = best
         if self.lines:
             self.lines.append(

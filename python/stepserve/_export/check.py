@@ -22,8 +22,8 @@ _TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 1e-1, torch.float32: 1e-3, t
 
 
 @dataclass(frozen=True)
-class Setback:
-    """Why a mode is unfit."""
+class ModeFailure:
+    """Why an autograd mode cannot be used. If it `ran`, its results were wrong."""
 
     ran: bool
     text: str
@@ -76,9 +76,9 @@ class Checker:
             except Exception:  # The server survives any other error, which fails only its request.
                 continue
 
-    def try_modes(self, runner: Runner) -> dict[str, Setback]:
+    def try_modes(self, runner: Runner) -> dict[str, ModeFailure]:
         """The modes in which `runner` fails, or differs from the module as it is exported."""
-        eager, setbacks = self._program.flat, {}
+        eager, failures = self._program.flat, {}
         batch = sample(self._program.inputs, self._program.batch_sizes[0])
         with borrowed(eager), explained("forward failed"):
             expected = self._run(eager, batch)
@@ -88,11 +88,11 @@ class Checker:
                 with borrowed(eager):
                     actual = self._run(runner, batch, mode)
             except Exception as error:
-                setbacks[mode] = Setback(ran=False, text=f"fails with {summary(error)}")
+                failures[mode] = ModeFailure(ran=False, text=f"fails with {summary(error)}")
                 continue
             if difference := self._difference(actual, expected):
-                setbacks[mode] = Setback(ran=True, text=f"differs from {self._export_mode}: {difference}")
-        return setbacks
+                failures[mode] = ModeFailure(ran=True, text=f"differs from {self._export_mode}: {difference}")
+        return failures
 
     @property
     def _export_mode(self) -> str:

@@ -1,4 +1,4 @@
-//! `--input` arguments as the tensors that a model expects.
+//! Turns `--input` arguments into the tensors that a model expects.
 
 use std::fs;
 use std::io::{Cursor, Read};
@@ -12,7 +12,7 @@ use crate::api::{
 };
 
 /// A value as it was written, before the model's type and shape are applied.
-enum Written {
+enum RawInput {
     Array(Tensor),
     Json(Shape, Vec<Number>),
     Table(table::Table),
@@ -28,17 +28,18 @@ pub fn read_all(arguments: &[String], required: &[TensorInfo]) -> Result<Vec<(St
             }
             _ => (None, argument.as_str()),
         };
-        let fitted = read(source).and_then(|values| {
-            let fit = |(key, value): (Option<String>, _)| fit(key.as_deref().or(label), value, required);
-            values.into_iter().map(fit).collect::<Result<Vec<_>>>()
+        let tensors = read(source).and_then(|values| {
+            let convert =
+                |(key, value): (Option<String>, _)| to_tensor(key.as_deref().or(label), value, required);
+            values.into_iter().map(convert).collect::<Result<Vec<_>>>()
         });
-        inputs.extend(fitted.map_err(|error| error.about(format_args!("--input {}", quoted(argument))))?);
+        inputs.extend(tensors.map_err(|error| error.about(format_args!("--input {}", quoted(argument))))?);
     }
     Ok(inputs)
 }
 
-/// One value, or those of a JSON object with their keys.
-fn read(source: &str) -> Result<Vec<(Option<String>, Written)>> {
+/// A JSON object gives a value for each key. Anything else gives one value, without a key.
+fn read(source: &str) -> Result<Vec<(Option<String>, RawInput)>> {
     let (path, column) =
         match source.match_indices(':').map(|(at, _)| at).find(|&at| Path::new(&source[..at]).is_file()) {
             Some(at) if !Path::new(source).exists() => (&source[..at], Some(&source[at + 1..])),
@@ -52,13 +53,13 @@ fn read(source: &str) -> Result<Vec<(Option<String>, Written)>> {
         Err(error) => return Err(invalid!("cannot read the file: {error}")),
     };
     if bytes.starts_with(b"\x93NUMPY") || path.ends_with(".npy") {
-        return Ok(vec![(None, Written::Array(npy::read(&bytes)?))]);
+        return Ok(vec![(None, RawInput::Array(npy::read(&bytes)?))]);
     }
     let text = decode(bytes)?;
     if path.to_lowercase().ends_with(".json") || text.trim_start().starts_with(['[', '{']) {
         return read_json(&text);
     }
-    Ok(vec![(None, Written::Table(table::read(&text, column)?))])
+    Ok(vec![(None, RawInput::Table(table::read(&text, column)?))])
 }
 
 /// Only numbers matter, so a header in another encoding does no harm.
@@ -71,7 +72,7 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
     Ok(String::from_utf8_lossy(&text).into_owned())
 }
 
-fn read_json(text: &str) -> Result<Vec<(Option<String>, Written)>> {
+fn read_json(text: &str) -> Result<Vec<(Option<String>, RawInput)>> {
     let value = serde_json::from_str(text).or_else(|error| {
         serde_json::from_str(&encoding::without_python_numbers(text))
             .map_err(|_| invalid!("it is not JSON: {error}"))
@@ -79,7 +80,7 @@ fn read_json(text: &str) -> Result<Vec<(Option<String>, Written)>> {
     let array = |value: &Value| {
         let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
         let (shape, mut numbers) = (firsts.map(Vec::len).collect::<Shape>(), Vec::new());
-        flatten(value, &shape, &mut numbers).map(|()| Written::Json(shape, numbers))
+        flatten(value, &shape, &mut numbers).map(|()| RawInput::Json(shape, numbers))
     };
     match value {
         Value::Object(members) => {
@@ -114,7 +115,7 @@ fn flatten(value: &Value, shape: &[usize], numbers: &mut Vec<Number>) -> Result<
 }
 
 /// `label` is `NAME` or `NAME:DTYPE`.
-fn fit(label: Option<&str>, value: Written, required: &[TensorInfo]) -> Result<(String, Tensor)> {
+fn to_tensor(label: Option<&str>, value: RawInput, required: &[TensorInfo]) -> Result<(String, Tensor)> {
     let names = || required.iter().map(|input| input.name.as_str());
     let label = match (label, required) {
         (Some(label), _) => label,
@@ -141,12 +142,12 @@ fn fit(label: Option<&str>, value: Written, required: &[TensorInfo]) -> Result<(
     };
 
     let tensor = match value {
-        Written::Array(array) => match dtype {
+        RawInput::Array(array) => match dtype {
             Some(dtype) => array.converted(dtype)?,
             None => array,
         },
-        Written::Json(shape, numbers) => Tensor::from_numbers(dtype.ok_or_else(unlisted)?, shape, numbers)?,
-        Written::Table(table) => {
+        RawInput::Json(shape, numbers) => Tensor::from_numbers(dtype.ok_or_else(unlisted)?, shape, numbers)?,
+        RawInput::Table(table) => {
             Tensor::from_numbers(dtype.ok_or_else(unlisted)?, table.shape_for(dims), table.numbers)?
         }
     };

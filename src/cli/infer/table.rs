@@ -1,4 +1,4 @@
-//! Numbers from CSV as people and spreadsheets save it. What could be read two ways is refused.
+//! Reads numbers from CSV as people and spreadsheets save it. Ambiguous input is refused.
 
 use crate::api::{Error, Number, Result, Shape, invalid, quoted, unknown_name};
 
@@ -10,7 +10,7 @@ pub struct Table {
 }
 
 impl Table {
-    /// The tensor that it stands for, given the shape of one row of the input.
+    /// The shape of its tensor. `dims` is the shape that the model expects for one row.
     pub fn shape_for(&self, dims: Option<&[i64]>) -> Shape {
         let Self { lines, columns, .. } = *self;
         match dims {
@@ -43,7 +43,7 @@ impl Line {
         self.cells.iter().all(String::is_empty)
     }
 
-    /// Such as `Sales, 2024`, whose comma puts a year over a column of numbers.
+    /// True for a title such as `Sales, 2024`, whose year would otherwise be read as data.
     fn is_title_above(&self, header: &Self) -> bool {
         let is_year = |cell: &str| cell.parse::<u16>().is_ok_and(|year| (1900..2200).contains(&year));
         let is_word = |cell: &String| !is_missing(cell) && !looks_numeric(cell);
@@ -58,7 +58,7 @@ fn is_missing(cell: &str) -> bool {
     ["", "na", "n/a", "#n/a", "null", "none"].iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
-fn is_summary(cell: &str) -> bool {
+fn is_total(cell: &str) -> bool {
     let words = ["total", "totals", "subtotal", "grand total", "sum", "average", "mean"];
     words.iter().any(|word| cell.trim_end_matches(':').eq_ignore_ascii_case(word))
 }
@@ -107,11 +107,11 @@ pub fn read(text: &str, chosen: Option<&str>) -> Result<Table> {
     let (mut numbers, cells) = (Vec::new(), header.unwrap_or(&body[0]).cells.len());
     for line in body {
         let refuse = |problem: String| Err(invalid!("line {}: {problem}", line.number));
-        if line.cells.iter().any(|cell| is_summary(cell)) {
+        if line.cells.iter().any(|cell| is_total(cell)) {
             return refuse("it looks like a total rather than data; remove it".into());
         }
         if line.is_blank() && cells > 1 {
-            // With a label on every line, an empty one cannot be a line of missing values.
+            // If the table has a column of labels, a line of missing values would still have its label.
             if numeric.len() < cells {
                 continue;
             }
@@ -167,7 +167,8 @@ fn find_column(chosen: &str, header: Option<&Line>, width: usize) -> Result<usiz
     }
 }
 
-/// The last line of data shows the separator: a title or header may hold any punctuation.
+/// Splits the text into cells. The separator comes from the last line of data, since a title or header may
+/// hold any punctuation.
 fn split(text: &str) -> Result<(u8, Vec<Line>)> {
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
     let last = text
@@ -177,9 +178,9 @@ fn split(text: &str) -> Result<(u8, Vec<Line>)> {
     let unquoted: String = last.split('"').step_by(2).collect();
     let separator = ['\t', ';', '|', ','].into_iter().find(|&separator| unquoted.contains(separator));
     // numpy.savetxt separates with spaces.
-    let spaced = last.split_whitespace().count() > 1
+    let is_space_separated = last.split_whitespace().count() > 1
         && last.split_whitespace().all(|word| Number::parse(word).is_some());
-    let separator = separator.unwrap_or(if spaced { ' ' } else { ',' }) as u8;
+    let separator = separator.unwrap_or(if is_space_separated { ' ' } else { ',' }) as u8;
 
     let comment = Some(b'#').filter(|_| !text.contains("\n#N/A"));
     // The reader's position lies before the empty lines and comments that it skips.

@@ -7,13 +7,8 @@ use std::{env, fs};
 use prost::Message;
 
 const RECORDING: &str = "stepserve/v1/recording.proto";
-const SHIM: [&str; 5] = [
-    "src/torch/shim.cpp",
-    "src/torch/aliasing.cpp",
-    "src/torch/gpu.cpp",
-    "src/torch/environment.cpp",
-    "src/torch/memcheck.cpp",
-];
+const SHIM: [&str; 4] =
+    ["src/torch/shim.cpp", "src/torch/aliasing.cpp", "src/torch/gpu.cpp", "src/torch/memcheck.cpp"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()?;

@@ -148,7 +148,7 @@ impl Examiner<'_> {
         let run =
             |rows: &[usize], steps, request| self.trace(has_state, rows, steps, Seeds { request, torch: 0 });
         let problem = match run(&vec![0; rows], 1, 0) {
-            Err(stop @ (Stop::Raised { .. } | Stop::Mismatch(_))) => {
+            Err(stop @ (Stop::Raised(_) | Stop::Mismatch(_))) => {
                 Some(format!("it cannot take a batch of {rows}: {stop}"))
             }
             copies => match copies.and_then(|_| self.mixing(rows, is_random, run))? {

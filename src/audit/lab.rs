@@ -27,10 +27,7 @@ pub enum Stop {
     OutOfMemory {
         limit_bytes: usize,
     },
-    Raised {
-        fault: Fault,
-        needs_two_rows: bool,
-    },
+    Raised(Fault),
 }
 
 impl fmt::Display for Stop {
@@ -40,14 +37,14 @@ impl fmt::Display for Stop {
             Self::OutOfMemory { limit_bytes } => {
                 write!(f, "out of the {} of --memory", show_size(*limit_bytes))
             }
-            Self::Raised { fault, .. } => fault.fmt(f),
+            Self::Raised(fault) => fault.fmt(f),
         }
     }
 }
 
 impl From<Fault> for Stop {
     fn from(fault: Fault) -> Self {
-        Self::Raised { fault, needs_two_rows: false }
+        Self::Raised(fault)
     }
 }
 
@@ -152,9 +149,8 @@ impl<'a> Lab<'a> {
     }
 
     fn explain(&self, setback: Setback) -> Stop {
-        let needs_two_rows = setback.needs_two_rows();
         match setback.failure {
-            Failure::Raised(fault) | Failure::Broken(fault) => Stop::Raised { fault, needs_two_rows },
+            Failure::Raised(fault) | Failure::Broken(fault) => Stop::Raised(fault),
             Failure::Mismatch { line, problem } => {
                 Stop::Mismatch(self.version.manifest.error_at(line, problem))
             }

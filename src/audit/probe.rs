@@ -12,7 +12,8 @@ use super::samples::{Reader, Samples};
 use super::{Subject, compare, naive, sweep};
 use crate::api::{Error, Result};
 use crate::program::{Site, Version};
-use crate::torch::{self, Device, Format};
+use crate::sys;
+use crate::torch::{self, Device, FaultReason, Format};
 
 const STEADY_BUDGET: Duration = Duration::from_secs(1);
 
@@ -34,7 +35,7 @@ impl Probe {
     pub fn run(self, subject: &Subject, devices: Result<Vec<Device>>, read: Reader<'_>) {
         thread::spawn(|| {
             _ = io::copy(&mut io::stdin(), &mut io::sink());
-            torch::exit(1)
+            sys::exit(1)
         });
         let done = devices.and_then(|devices| {
             let Some(index) = self.job.device.or((devices.len() == 1).then_some(0)) else {
@@ -87,7 +88,7 @@ impl Probe {
                 self.time(Lab { version: &version, samples, journal: &self.journal }, load)
             };
             let outcome = match attempt(1) {
-                Err(Stop::Raised { needs_two_rows: true, .. }) => attempt(2),
+                Err(Stop::Raised(fault)) if fault.reason() == FaultReason::DimensionTooSmall => attempt(2),
                 outcome => outcome,
             };
             match outcome {
@@ -97,7 +98,7 @@ impl Probe {
                     return Ok(());
                 }
                 Err(Stop::Invalid(error) | Stop::Mismatch(error)) => return Err(error),
-                Err(stop @ Stop::Raised { .. }) => _ = failure.get_or_insert(stop),
+                Err(stop @ Stop::Raised(_)) => _ = failure.get_or_insert(stop),
                 Err(stop @ Stop::OutOfMemory { .. }) => {
                     failure = Some(stop);
                     break;
@@ -121,7 +122,7 @@ impl Probe {
             cold_start_seconds: (load + first_step).as_secs_f64(),
             step_seconds: pace.step.as_secs_f64(),
             peak_bytes: lab.device().memory().peak_bytes,
-            resident_bytes: torch::resident_bytes(),
+            resident_bytes: sys::resident_bytes(),
             growth_bytes: pace.growth_bytes,
             agrees: None,
         };

@@ -1,13 +1,14 @@
 //! Runs one job in a fresh process, and outlives whatever happens to it.
 
 use std::fs::{self, File};
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
 use super::journal::{Job, Journal, Note};
+use crate::sys;
+use crate::torch;
 
 /// Holds the job. The process is otherwise started as this one was, and so reads the same flags.
 pub const JOB_VARIABLE: &str = "STEPSERVE_CHECK_JOB";
@@ -56,7 +57,7 @@ pub fn run(job: &Job, patience: Duration) -> io::Result<Outcome> {
     let (what, served) = doing.unwrap_or(("starting", true));
     let account = match status {
         None => format!("hung for {} (--timeout) while {what}", humantime::format_duration(patience)),
-        Some(status) => format!("{} while {what}{}", describe(status), last_words(&log)),
+        Some(status) => format!("{} while {what}{}", sys::describe_exit(status), last_words(&log)),
     };
     Ok(Outcome { notes, death: Some(Death { account, served }) })
 }
@@ -78,19 +79,10 @@ fn wait(child: &mut Child, journal: &Path, patience: Duration) -> io::Result<Opt
     child.wait().map(|_| None)
 }
 
-fn describe(status: ExitStatus) -> String {
-    match status.signal() {
-        Some(libc::SIGKILL) => "was killed, perhaps for lack of memory,".into(),
-        Some(_) => format!("crashed with {}", status.to_string().replace("signal: ", "signal ")),
-        None => format!("exited with {}", status.code().unwrap_or_default()),
-    }
-}
-
 fn last_words(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
-    // An uncaught C++ exception gives its cause, and then a backtrace.
-    let cause = text.lines().rev().find_map(|line| Some(line.split_once("what():")?.1));
-    let line = cause.or_else(|| text.lines().rfind(|line| !line.trim().is_empty()));
+    let line =
+        torch::uncaught_exception(&text).or_else(|| text.lines().rfind(|line| !line.trim().is_empty()));
     line.map(|line| format!(": {:.300}", line.trim())).unwrap_or_default()
 }

@@ -1,12 +1,12 @@
 //! Times ever larger batches, until memory, the program or patience runs out.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use super::journal::Note;
 use super::lab::{Lab, Stop};
 use super::report::{Batch, Check, Status};
 use crate::program::Manifest;
+use crate::sys;
 
 const LARGEST_ROWS: usize = 1024;
 /// Beyond `max_batch`, nothing slower is tried: every stream in the batch would wait that long for each step.
@@ -23,7 +23,7 @@ pub fn run(lab: Lab<'_>) {
             format!("all figures are for {shapes}; to size for longer inputs, give them with --inputs");
         lab.journal.note(Note::Checked(Check::new("shapes", Status::Note, message)));
     }
-    let (began, waited) = (Instant::now(), time_without_a_core());
+    let (began, waited) = (Instant::now(), sys::thread_core_time().waited);
     let ended = sizes(manifest).into_iter().find_map(|rows| {
         lab.journal.doing(format!("stepping a batch of {rows}"), rows <= manifest.max_batch);
         match measure(lab, rows) {
@@ -36,7 +36,7 @@ pub fn run(lab: Lab<'_>) {
         }
     });
     lab.journal.note(Note::SweepEnded(ended.unwrap_or_else(|| "no larger one was tried".into())));
-    let share = time_without_a_core().saturating_sub(waited).div_duration_f64(began.elapsed());
+    let share = sys::thread_core_time().waited.saturating_sub(waited).div_duration_f64(began.elapsed());
     if share > BUSY_SHARE {
         let message = format!(
             "the machine is busy: steps waited for a core {:.0}% of the time, so trust neither the times nor \
@@ -45,12 +45,6 @@ pub fn run(lab: Lab<'_>) {
         );
         lab.journal.note(Note::Checked(Check::new("timing", Status::Note, message)));
     }
-}
-
-/// Of this thread so far. Zero where the kernel does not say.
-fn time_without_a_core() -> Duration {
-    let figures = fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
-    Duration::from_nanos(figures.split_whitespace().nth(1).and_then(|nanos| nanos.parse().ok()).unwrap_or(0))
 }
 
 fn sizes(manifest: &Manifest) -> Vec<usize> {

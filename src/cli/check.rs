@@ -7,7 +7,6 @@ use std::time::Duration;
 use clap::Args;
 use indicatif::ProgressBar;
 
-use super::engine::usable;
 use super::host::Host;
 use super::infer::input;
 use super::{Failure, print};
@@ -61,8 +60,9 @@ impl Check {
                 let host = Host::detect();
                 let threads = self.threads.map_or(host.cpus, usize::from);
                 let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
-                let devices = devices.map(|devices| usable(devices, self.device)).map_err(Error::Invalid);
-                probe.run(&subject, devices, &|taken| input::read_all(&self.inputs, taken));
+                probe.run(&subject, devices.map_err(Error::Invalid), &|taken| {
+                    input::read_all(&self.inputs, taken)
+                });
                 Ok(())
             }
             Some(Err(error)) => Err(Failure::Job(format!("cannot open the check's journal: {error}"))),

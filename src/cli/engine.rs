@@ -15,9 +15,11 @@ use crate::kernels;
 use crate::llm::{BackendChoice, TextSettings};
 use crate::program::Site;
 use crate::registry::{Registry, Roots};
-use crate::torch::{self, Device, DeviceChoice, Devices};
+use crate::sys;
+use crate::torch::{self, DeviceChoice};
 use crate::worker::{Fatal, Intake, Settings, Workers};
 
+/// With this few cores, compute threads compete with the threads that move requests.
 const CROWDED_CPUS: usize = 4;
 
 pub type WorkerExit = oneshot::Receiver<Result<(), Fatal>>;
@@ -77,20 +79,12 @@ fn step_tokens() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=1 << 20)
 }
 
-/// The devices that models may be placed on, the preferred one first.
-pub(super) fn usable(devices: Devices, choice: DeviceChoice) -> Vec<Device> {
-    match devices.gpu {
-        Some(gpu) if choice == DeviceChoice::Auto => vec![gpu, devices.cpu],
-        _ => vec![devices.preferred()],
-    }
-}
-
 impl EngineFlags {
     /// Finds the models, but loads none.
     pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
         let threads = self.threads.map_or(host.cpus, usize::from);
         let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
-        let devices = usable(devices.map_err(Failure::Input)?, self.device);
+        let devices = devices.map_err(Failure::Input)?;
         let device = devices[0];
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
@@ -98,7 +92,7 @@ impl EngineFlags {
         let settings = Settings {
             low_memory: self.low_memory,
             crowded: host.cpus <= CROWDED_CPUS && threads >= host.cpus,
-            adapts_threads: !torch::spinning_is_set_by_user(),
+            adapts_threads: !sys::spinning_is_set_by_user(),
         };
         let (exited, worker_exit) = oneshot::channel();
         let worker = Workers::spawn(&devices, settings, move |outcome| _ = exited.send(outcome))

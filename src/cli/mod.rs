@@ -18,8 +18,8 @@ use clap::{Parser, Subcommand};
 use target::Target;
 
 use crate::api::Error;
-
 use crate::grpc::client::{Code, Status};
+use crate::sys;
 
 /// Serves autoregressive PyTorch models over gRPC: it runs their loop, batched at every step, in flat memory.
 #[derive(Parser)]
@@ -84,7 +84,7 @@ pub fn main() -> ! {
         Command::Health(command) => block_on(command.run()),
     };
     let (code, message) = match outcome {
-        Ok(()) => crate::torch::exit(0),
+        Ok(()) => sys::exit(0),
         Err(Failure::Job(message)) => (1, message),
         Err(Failure::Input(message)) => (2, message),
     };
@@ -94,7 +94,7 @@ pub fn main() -> ! {
     } else {
         eprintln!("error: {message}");
     }
-    crate::torch::exit(code)
+    sys::exit(code)
 }
 
 fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
@@ -119,7 +119,7 @@ fn block_on_threads(
     outcome
 }
 
-/// Writes to standard output. A reader that has left, such as `head`, is no failure: the result says so.
+/// Writes to standard output. Returns false if the reader has left, as `head` does, which is no failure.
 fn print(text: &[u8]) -> Result<bool, Failure> {
     match std::io::Write::write_all(&mut std::io::stdout(), text) {
         Ok(()) => Ok(true),

@@ -2,9 +2,12 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::path::Path;
 use std::ptr;
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+use libloading::os::unix::Library;
+
+use crate::sys;
 
 /// The driver's numbers for the two halves of a compute capability.
 const CAPABILITY_ATTRIBUTES: [c_int; 2] = [75, 76];
@@ -55,14 +58,7 @@ pub fn properties(index: u8) -> Result<Properties, String> {
 
 /// Must come before libtorch's first question about CUDA, whose answer it remembers.
 pub fn load_libraries() -> Result<(), String> {
-    // SAFETY: it is the companion of the libtorch_cpu.so that is already loaded, and is never unloaded.
-    let library = unsafe { Library::open(Some("libtorch_cuda.so"), RTLD_NOW | RTLD_GLOBAL) };
-    library
-        .map(std::mem::forget)
-        .map_err(|error| format!("this PyTorch has no CUDA support ({})", describe(&error)))
-}
-
-/// libloading keeps the dynamic linker's own words in the error's source.
-pub fn describe(error: &libloading::Error) -> String {
-    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+    // SAFETY: it is the companion of the libtorch_cpu.so that is already loaded.
+    unsafe { sys::load_library(Path::new("libtorch_cuda.so")) }
+        .map_err(|cause| format!("this PyTorch has no CUDA support ({cause})"))
 }

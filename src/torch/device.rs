@@ -1,15 +1,16 @@
 //! The device that runs the steps: choosing it, setting libtorch up for it, and reading its memory.
 
 use std::ffi::CString;
-use std::io::Write;
 use std::str::FromStr;
 use std::{env, fmt};
 
 use super::allocator::{self, POOL};
-use super::{Fault, cuda, graph, heap, shim};
+use super::{Fault, cuda, graph, shim};
 use crate::memory::{Ledger, Purpose};
+use crate::sys;
 
-/// Of the memory that is free. The rest is left to kernels' code and to libraries, which the allocator does not see.
+/// The share of a GPU's free memory that tensors get. The rest is for kernels' code and for libraries, which the
+/// allocator does not see.
 const DEFAULT_GPU_SHARE: f64 = 0.9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,20 +65,9 @@ pub struct Device {
     ledger: &'static Ledger,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct Devices {
-    pub cpu: Device,
-    pub gpu: Option<Device>,
-}
-
-impl Devices {
-    pub fn preferred(self) -> Device {
-        self.gpu.unwrap_or(self.cpu)
-    }
-}
-
-/// Sets libtorch up, once. `memory_bytes` is the GPU's budget if one is used, and otherwise the CPU's, whose
-/// default is `host_share_bytes`.
+/// Sets libtorch up, once, and returns the devices that models may be placed on, the preferred one first.
+///
+/// `memory_bytes` is the budget of that first device. The CPU's defaults to `host_share_bytes`.
 ///
 /// It replaces libtorch's allocator, so it must come before any other use of libtorch.
 pub fn prepare(
@@ -85,7 +75,7 @@ pub fn prepare(
     threads: usize,
     memory_bytes: Option<usize>,
     host_share_bytes: usize,
-) -> Result<Devices, String> {
+) -> Result<Vec<Device>, String> {
     // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread. No
     // thread has used libtorch yet, so none is reading the allocator that this replaces.
     unsafe { shim::stepserve_configure(allocator::acquire, allocator::release) };
@@ -101,7 +91,8 @@ pub fn prepare(
     };
     let ledger = open_ledger(memory_bytes.filter(|_| gpu.is_none()), host_share_bytes);
     POOL.lock().memory.limit_bytes = ledger.limit_bytes();
-    Ok(Devices { cpu: Device { gpu: None, capability: None, threads, ledger }, gpu })
+    let cpu = Device { gpu: None, capability: None, threads, ledger };
+    Ok(gpu.into_iter().chain((!matches!(choice, DeviceChoice::Cuda(_))).then_some(cpu)).collect())
 }
 
 fn open_ledger(given_bytes: Option<usize>, default_bytes: usize) -> &'static Ledger {
@@ -112,8 +103,8 @@ fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result
     let cuda::Properties { total_bytes, free_bytes, capability } = cuda::properties(index)?;
     let default_bytes = (free_bytes as f64 * DEFAULT_GPU_SHARE) as usize;
     let ledger = open_ledger(memory_bytes.map(|bytes| bytes.min(total_bytes)), default_bytes);
-    cap_gpu_allocator(ledger.limit_bytes() as f64 / total_bytes as f64);
     cuda::load_libraries()?;
+    cap_gpu_allocator(ledger.limit_bytes() as f64 / total_bytes as f64).map_err(|fault| fault.to_string())?;
 
     let device = Device { gpu: Some(index), capability: Some(capability), threads, ledger };
     // A first tensor starts the allocator, and shows that this PyTorch has kernels for this GPU.
@@ -122,25 +113,22 @@ fn prepare_gpu(index: u8, threads: usize, memory_bytes: Option<usize>) -> Result
     Ok(device)
 }
 
-/// The one way to cap the CUDA allocator that needs no CUDA headers. The user's other settings stay.
-fn cap_gpu_allocator(share: f64) {
+/// Must come after the CUDA libraries are loaded, and before the first tensor. The user's other settings stay.
+fn cap_gpu_allocator(share: f64) -> Result<(), Fault> {
     let names = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
     let given = names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()));
-    let mut given = given.map_or_else(String::new, |settings| settings + ",");
-    if !given.contains("expandable_segments") {
-        // With fixed segments, rows of many sizes leave gaps that use up the cap.
-        given += "expandable_segments:True,";
-    }
-    let settings = CString::new(format!("{given}per_process_memory_fraction:{share:.9}"));
-    // SAFETY: `into_raw` gives the string up for good.
-    unsafe { shim::stepserve_set_cuda_allocator(settings.expect("no variable holds a NUL").into_raw()) };
+    let settings = CString::new(allocator_settings(given, share)).expect("no variable holds a NUL");
+    // SAFETY: `settings` is a C string that outlives the call.
+    unsafe { shim::stepserve_gpu_configure_allocator(settings.as_ptr()) }.check()
 }
 
-/// Ends the process without running libtorch's static destructors, which a step in progress may still need.
-pub fn exit(code: u8) -> ! {
-    _ = std::io::stdout().flush();
-    // SAFETY: `_exit` has no preconditions.
-    unsafe { libc::_exit(code.into()) }
+fn allocator_settings(given: Option<String>, share: f64) -> String {
+    let mut settings = given.map_or_else(String::new, |given| given + ",");
+    if !settings.contains("expandable_segments") {
+        // With fixed segments, rows of many sizes leave gaps that use up the cap.
+        settings += "expandable_segments:True,";
+    }
+    format!("{settings}per_process_memory_fraction:{share:.9}")
 }
 
 impl Device {
@@ -204,7 +192,7 @@ impl Device {
     pub fn memory(self) -> Memory {
         let (memory, package_bytes) =
             (self.allocator_memory(), self.ledger.total_bytes(Purpose::PackageWeights));
-        // Where the CPU's limit applies to them, they hold a `Charge` and the allocator has counted them.
+        // When packages count against the CPU's limit, they hold a `Charge`, so the allocator has counted them.
         let unseen_bytes = if self.is_cpu() && self.ledger.limits_packages() { 0 } else { package_bytes };
         Memory {
             active_bytes: memory.active_bytes + unseen_bytes,
@@ -226,14 +214,15 @@ impl Device {
         Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, ..Memory::default() }
     }
 
-    /// The budget that is left for state and steps, for which graphs make way. It is right only between steps.
+    /// The budget that is left for state and steps. It includes what graphs hold, since they can be freed.
+    /// It is accurate only between steps.
     pub fn capacity_bytes(self) -> usize {
         let memory = self.memory();
-        let passing_bytes =
+        let freeable_bytes =
             self.ledger.total_bytes(Purpose::State) + self.ledger.total_bytes(Purpose::Graphs);
         memory
             .limit_bytes
-            .saturating_sub((memory.active_bytes - memory.exempt_bytes).saturating_sub(passing_bytes))
+            .saturating_sub((memory.active_bytes - memory.exempt_bytes).saturating_sub(freeable_bytes))
     }
 
     /// Lets the peak begin again from what is active now.
@@ -253,7 +242,7 @@ impl Device {
     /// Returns cached blocks to the system. On a GPU this is a barrier, so it is not for the hot path.
     pub fn trim(self) {
         POOL.lock().shrink_to(0);
-        heap::trim();
+        sys::trim_heaps();
         if self.gpu.is_some()
             && let Err(fault) = graph::between_captures(|| shim::stepserve_gpu_empty_cache().check())
         {
@@ -285,9 +274,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_gpu_cap_is_found_where_libtorch_looks_for_it() {
-        cap_gpu_allocator(0.25);
-        let settings = env::var("PYTORCH_CUDA_ALLOC_CONF").unwrap();
-        assert!(settings.ends_with("per_process_memory_fraction:0.250000000"), "{settings}");
+    fn the_users_allocator_settings_stay_and_the_cap_has_the_last_word() {
+        let settings = |given: Option<&str>| allocator_settings(given.map(String::from), 0.25);
+        let cap = "per_process_memory_fraction:0.250000000";
+        assert_eq!(settings(None), format!("expandable_segments:True,{cap}"));
+        assert_eq!(settings(Some("expandable_segments:False")), format!("expandable_segments:False,{cap}"));
     }
 }

@@ -2,13 +2,14 @@
 //! compiled for another processor would end the process.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use zip::ZipArchive;
 
 use super::Device;
+use crate::sys;
 
 const EXPORT: &str = "export the model with stepserve.export";
 
@@ -24,7 +25,7 @@ type Metadata = HashMap<String, String>;
 /// The error says what the file is instead, and how to get one that loads.
 pub fn identify(path: &Path, device: Device) -> Result<Format, String> {
     let Some(metadata) = read_metadata(path)? else { return Ok(Format::TorchScript) };
-    check_target(&metadata, device.kind(), &fs::read_to_string("/proc/cpuinfo").unwrap_or_default())?;
+    check_target(&metadata, device.kind(), sys::cpu_flags().as_deref())?;
     device.capability().map_or(Ok(()), |capability| check_capability(&metadata, capability))?;
     Ok(Format::AotInductor)
 }
@@ -90,7 +91,7 @@ fn check_capability(metadata: &Metadata, (major, minor): (u8, u8)) -> Result<(),
     }
 }
 
-fn check_target(metadata: &Metadata, device_kind: &str, cpu_info: &str) -> Result<(), String> {
+fn check_target(metadata: &Metadata, device_kind: &str, cpu_flags: Option<&str>) -> Result<(), String> {
     let differs = |key: &str, here: &str| metadata.get(key).filter(|&value| value != here);
     if let Some(device) = differs("AOTI_DEVICE_KEY", device_kind) {
         return Err(format!(
@@ -104,7 +105,7 @@ fn check_target(metadata: &Metadata, device_kind: &str, cpu_info: &str) -> Resul
             "was compiled for {there}, but this machine is {here}; export it on a machine like this one"
         ));
     }
-    let Some(flags) = cpu_info.lines().find(|line| line.starts_with("flags")) else { return Ok(()) };
+    let Some(flags) = cpu_flags else { return Ok(()) };
     let needed = metadata.get("AOTI_CPU_ISA").filter(|_| device_kind == "cpu").map_or("", String::as_str);
     let has = |set: &str| {
         let flag = if set == "AVX512" { "avx512f".to_owned() } else { set.to_lowercase() };
@@ -126,7 +127,7 @@ mod tests {
     use super::*;
 
     fn check(key: &str, value: &str) -> Result<(), String> {
-        check_target(&HashMap::from([(key.into(), value.into())]), "cpu", "flags\t: sse2 avx2 avx512f\n")
+        check_target(&HashMap::from([(key.into(), value.into())]), "cpu", Some("sse2 avx2 avx512f"))
     }
 
     #[test]

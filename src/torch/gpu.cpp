@@ -4,14 +4,13 @@
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/headeronly/version.h>
 
 #include <dlfcn.h>
 
 namespace {
-
-c10::Device device_at(int gpu) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(gpu)}; }
 
 template <typename Function>
 Function* find(const char* symbol) {
@@ -66,11 +65,16 @@ class Graph {
 
 extern "C" {
 
-char* stepserve_gpu_select(int gpu) {
-  return guarded([&] { at::accelerator::setDeviceIndex(static_cast<c10::DeviceIndex>(gpu)); });
+char* stepserve_gpu_configure_allocator(const char* settings) {
+  return guarded([&] { c10::CachingAllocator::setAllocatorSettings(settings); });
 }
 
-// Two streams serve for ever: libtorch's pool wraps around, and cuBLAS keeps a workspace for each that it has seen.
+char* stepserve_gpu_select(int gpu) {
+  return guarded([&] { at::accelerator::setDeviceIndex(device_at(gpu).index()); });
+}
+
+// The same two streams are always used. Fresh ones from libtorch's pool would repeat once it wraps around, and cuBLAS
+// keeps a workspace for each stream that it has seen.
 char* stepserve_gpu_use_stream(int gpu, bool is_worker) {
   return guarded([&] {
     const c10::impl::VirtualGuardImpl cuda(c10::kCUDA);
@@ -119,13 +123,13 @@ char* stepserve_gpu_empty_cache() {
 }
 
 char* stepserve_gpu_reset_peak(int gpu) {
-  return guarded([&] { at::accelerator::resetPeakStats(static_cast<c10::DeviceIndex>(gpu)); });
+  return guarded([&] { at::accelerator::resetPeakStats(device_at(gpu).index()); });
 }
 
 // Active, peak and reserved bytes, then the number of refused allocations.
 char* stepserve_gpu_memory(int gpu, int64_t figures[4]) {
   return guarded([&] {
-    const auto stats = at::accelerator::getDeviceStats(static_cast<c10::DeviceIndex>(gpu));
+    const auto stats = at::accelerator::getDeviceStats(device_at(gpu).index());
     const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     figures[0] = stats.allocated_bytes[all].current;
     figures[1] = stats.allocated_bytes[all].peak;

@@ -5,8 +5,7 @@
 
 use std::cell::Cell;
 
-use super::{Device, Fault, shim};
-use crate::api::units::parse_size;
+use super::{Device, Fault, FaultReason, shim};
 
 thread_local! {
     /// Bytes allocated less bytes freed by this thread, and the most that this has been since a meter started.
@@ -52,16 +51,17 @@ impl Meter {
     }
 
     /// If an allocation has been refused since the start, by how many bytes it missed the limit. `fault` is what
-    /// the work raised. Programs wrap exceptions, so that alone does not tell.
+    /// the work raised. It cannot show a refusal by itself, since programs wrap exceptions.
     pub fn shortfall_bytes(&self, fault: Option<&Fault>) -> Option<usize> {
         let memory = self.device.allocator_memory();
         if memory.refusals == self.refusals || self.device.is_cpu() {
             return (memory.refusals > self.refusals).then_some(memory.shortfall_bytes);
         }
-        // A GPU's allocator gives the size only in its message.
-        let wanted =
-            fault.and_then(|fault| fault.full_text().split_once("Tried to allocate ")?.1.split_once("B."));
-        let wanted_bytes = wanted.and_then(|(size, _)| parse_size(&format!("{size}B")).ok()).unwrap_or(0);
+        // A GPU's allocator gives the size only in its exception.
+        let wanted_bytes = match fault.map(Fault::reason) {
+            Some(FaultReason::GpuOutOfMemory { wanted_bytes }) => wanted_bytes,
+            _ => 0,
+        };
         Some((memory.peak_bytes + wanted_bytes).saturating_sub(memory.limit_bytes))
     }
 

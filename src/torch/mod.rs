@@ -3,13 +3,11 @@
 #![allow(unsafe_code)]
 
 mod allocator;
-mod clock;
 mod cuda;
 mod device;
 mod fault;
 mod file;
 mod graph;
-mod heap;
 pub mod memcheck;
 mod meter;
 mod poison;
@@ -20,12 +18,10 @@ mod state;
 mod training;
 
 pub use allocator::Charge;
-pub use clock::{CoreTime, spinning_is_set_by_user, team_core_time, thread_time};
-pub use device::{Device, DeviceChoice, Devices, Memory, exit, prepare};
-pub use fault::Fault;
+pub use device::{Device, DeviceChoice, Memory, prepare};
+pub use fault::{Fault, FaultReason, uncaught_exception};
 pub use file::{Format, compiled_for};
 pub use graph::{Graph, between_captures};
-pub use heap::resident_bytes;
 pub use meter::Meter;
 pub use poison::survive_poisoned_frees;
 pub use program::{Effects, Mode, Output, Program, load_operators};
@@ -33,3 +29,5 @@ pub use rows::{HostRows, Location, Rows, Source, scalar, supports};
 pub use shim::torch_version;
 pub use state::{Group, Row, StateStore};
 pub use training::Training;
+
+pub use crate::sys::{CoreTime, resident_bytes, team_core_time, thread_time};

@@ -6,7 +6,8 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use super::{Device, Fault, exit};
+use super::{Device, Fault};
+use crate::sys;
 
 /// The server should have left by then. It may not, if it needs a lock that the stopped thread holds.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -36,7 +37,7 @@ extern "C" fn on_terminate() {
     if let Err(fault) = gpu.select().and_then(|()| gpu.synchronize()) {
         report(fault);
         std::thread::sleep(PATIENCE);
-        exit(1);
+        sys::exit(1);
     }
     if let Some(previous) = previous {
         previous();

@@ -5,13 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{fmt, ptr};
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::{Device, Fault, Format, cuda, file, shim};
+use super::{Device, Fault, Format, file, shim};
+use crate::sys;
 
 /// The autograd mode of a call. It lasts for that call alone, so it cannot leak or change threads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -160,12 +160,7 @@ impl Drop for Program {
 /// Loads a library of custom operators for good: libtorch keeps pointers into it.
 pub fn load_operators(path: &Path) -> Result<(), String> {
     // SAFETY: a model is code that its owner chose to run, and that includes its operators.
-    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) };
-    library.map(std::mem::forget).map_err(|error| {
-        format!(
-            "does not load: {}; build it against PyTorch {}",
-            cuda::describe(&error),
-            shim::torch_version()
-        )
+    unsafe { sys::load_library(path) }.map_err(|cause| {
+        format!("does not load: {cause}; build it against PyTorch {}", shim::torch_version())
     })
 }

@@ -25,7 +25,7 @@ constexpr bool PACKAGES_PRINT_ERRORS = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION
 thread_local std::string printed;
 
 // Passes std::cerr on, and keeps the start of what each thread wrote.
-struct Listener final : std::streambuf {
+struct ErrorRecorder final : std::streambuf {
   std::streambuf* next = std::cerr.rdbuf();
 
   std::streamsize xsputn(const char* text, std::streamsize length) override {
@@ -39,27 +39,14 @@ struct Listener final : std::streambuf {
   }
 };
 
-// The error of an operator that the package called says more than the package's own.
-const char* cause_of(const char* message) {
-  if (!strstr(message, "API call failed")) return message;
-  for (const std::string_view lead : {"Exception in aoti_torch: ", "Error: "}) {
-    if (const auto at = printed.find(lead); at != printed.npos) return &printed[at + lead.size()];
-  }
-  return message;
-}
-
-c10::Device device_at(int gpu) {
-  return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
-}
-
-std::vector<at::Tensor> copies(const at::Tensor* const* tensors, size_t count) {
+std::vector<at::Tensor> copy_handles(const at::Tensor* const* tensors, size_t count) {
   std::vector<at::Tensor> list;
   list.reserve(count);
   for (size_t index = 0; index < count; ++index) list.push_back(*tensors[index]);
   return list;
 }
 
-std::vector<at::Tensor> taken(at::Tensor* const* tensors, size_t count) {
+std::vector<at::Tensor> take_handles(at::Tensor* const* tensors, size_t count) {
   std::vector<at::Tensor> list(count);
   for (size_t index = 0; index < count; ++index) std::swap(list[index], *tensors[index]);
   return list;
@@ -154,9 +141,9 @@ std::unique_ptr<at::ObserverContext> note_training(const at::RecordFunction& cal
 
 }  // namespace
 
-// Null would mean success. Rust too ends the process when so little cannot be had.
+// Null would mean success, so a failed allocation ends the process, as it does in Rust.
 char* failure(const char* message) {
-  char* copy = strdup(cause_of(message));
+  char* copy = strdup(message);
   if (!copy) std::abort();
   return copy;
 }
@@ -165,10 +152,13 @@ extern "C" {
 
 const char* stepserve_torch_version() { return TORCH_VERSION; }
 
+// What the calling thread wrote to std::cerr during its last load or run.
+const char* stepserve_printed() { return printed.c_str(); }
+
 void stepserve_configure(void* (*acquire)(size_t), c10::DeleterFnPtr release) {
   // Never freed: tensors in static storage may outlive any destructor of ours.
   c10::SetCPUAllocator(new HostAllocator(acquire, release), 1);
-  if (PACKAGES_PRINT_ERRORS) std::cerr.rdbuf(new Listener);
+  if (PACKAGES_PRINT_ERRORS) std::cerr.rdbuf(new ErrorRecorder);
   // With profiling on, TorchScript recompiles on the second call at each new shape, long after warm-up.
   torch::jit::getProfilingMode() = false;
   // cuDNN's attention, the first choice on recent GPUs, does the same, and each step of text has a new shape.
@@ -229,7 +219,7 @@ char* stepserve_run(void* program, Mode mode, bool keeps_graph, at::Tensor* cons
     // Both guards end with the call, and undo whatever the program did to this thread's modes.
     c10::InferenceMode inference(mode == Mode::Inference);
     c10::AutoGradMode grad(mode == Mode::Grad);
-    auto outputs = static_cast<Program*>(program)->run(taken(inputs, count));
+    auto outputs = static_cast<Program*>(program)->run(take_handles(inputs, count));
     for (auto& output : outputs) {
       if (output.defined() && output.requires_grad() && !keeps_graph) output = output.detach();
       output = readable(output);
@@ -253,7 +243,7 @@ Training stepserve_end_watch(uint64_t watch) noexcept {
 }
 
 char* stepserve_copy_each(const at::Tensor* const* targets, const at::Tensor* const* sources, size_t count) {
-  return guarded([&] { at::_foreach_copy_(copies(targets, count), copies(sources, count)); });
+  return guarded([&] { at::_foreach_copy_(copy_handles(targets, count), copy_handles(sources, count)); });
 }
 
 }  // extern "C"

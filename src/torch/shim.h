@@ -8,6 +8,11 @@ namespace torch::jit {
 struct Graph;
 }
 
+// `gpu` is a GPU's index, or -1 for the CPU.
+inline c10::Device device_at(int gpu) {
+  return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+}
+
 char* failure(const char* message);
 
 template <typename Body>

@@ -1,4 +1,4 @@
-//! The declarations of shim.cpp, gpu.cpp and environment.cpp.
+//! The declarations of shim.cpp and gpu.cpp.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -22,18 +22,19 @@ impl Outcome {
             libc::free(self.0.cast());
             message
         };
-        Err(Fault::new(message))
+        // SAFETY: it is a C string that stays as it is until this thread next runs or loads a program.
+        let printed = unsafe { CStr::from_ptr(stepserve_printed()) }.to_string_lossy();
+        Err(Fault::with_printed(&message, &printed))
     }
 }
 
 unsafe extern "C" {
     safe fn stepserve_torch_version() -> *const c_char;
+    safe fn stepserve_printed() -> *const c_char;
     pub fn stepserve_configure(
         acquire: extern "C" fn(usize) -> *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
     );
-    /// `settings` must never be freed.
-    pub fn stepserve_set_cuda_allocator(settings: *const c_char);
     pub fn stepserve_load(
         path: *const c_char,
         is_package: bool,
@@ -60,6 +61,7 @@ unsafe extern "C" {
         count: usize,
     ) -> Outcome;
     pub safe fn stepserve_use_threads(threads: c_int);
+    pub fn stepserve_gpu_configure_allocator(settings: *const c_char) -> Outcome;
     pub safe fn stepserve_gpu_select(gpu: c_int) -> Outcome;
     pub safe fn stepserve_gpu_use_stream(gpu: c_int, is_worker: bool) -> Outcome;
     pub safe fn stepserve_gpu_pinned(bytes: usize, tensor: &mut *mut C_tensor) -> Outcome;

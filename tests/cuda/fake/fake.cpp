@@ -99,6 +99,8 @@ struct CUDAHooks final : CUDAHooksInterface {
 
 REGISTER_CUDA_HOOKS(CUDAHooks);
 C10_REGISTER_GUARD_IMPL(CUDA, fake::Guard)
+// libtorch refuses an allocator setting that no device has claimed.
+const c10::CachingAllocator::DeviceConfigParserHookRegistry settings([](const std::string&) {}, {fake::CAP_KEY});
 const c10::AllocatorRegisterer<kCUDA> allocator(&fake::DeviceMemory::get());
 
 }  // namespace

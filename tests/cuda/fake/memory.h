@@ -1,6 +1,7 @@
 // The fake's device memory and pinned memory. What has not been written, or has been freed, reads as NaN.
 #pragma once
 
+#include <c10/core/AllocatorConfig.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <cstring>
@@ -10,6 +11,8 @@
 #include "streams.h"
 
 namespace fake {
+
+inline const std::string CAP_KEY = "per_process_memory_fraction";
 
 inline void scramble(void* data, size_t bytes) { memset(data, 0xff, bytes); }
 
@@ -86,13 +89,11 @@ class DeviceMemory final : public c10::DeviceAllocator {
   };
 
   static size_t limit_bytes() {
-    constexpr std::string_view KEY = "per_process_memory_fraction:";
-    const char* settings = getenv("PYTORCH_CUDA_ALLOC_CONF");
-    const std::string_view text = settings ? settings : "";
-    const size_t at = text.rfind(KEY);
+    const std::string text = c10::CachingAllocator::getAllocatorSettings();
+    const size_t at = text.rfind(CAP_KEY);
     size_t total_bytes = 0;
     cuDeviceTotalMem_v2(&total_bytes, 0);
-    return at == text.npos ? total_bytes : total_bytes * atof(&text[at + KEY.size()]);
+    return at == text.npos ? total_bytes : total_bytes * atof(&text[at + CAP_KEY.size() + 1]);
   }
 
   void reserve(size_t bytes) {

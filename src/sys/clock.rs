@@ -1,7 +1,10 @@
-//! What a step costs, and who else wants the cores.
+//! How long threads have run, and how long they have waited for a core.
 
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
-use std::{env, fs};
+
+const THIS_THREAD: &str = "/proc/thread-self";
 
 /// The CPU time that the calling thread has had.
 pub fn thread_time() -> Duration {
@@ -18,22 +21,27 @@ pub struct CoreTime {
     pub waited: Duration,
 }
 
+/// The calling thread's times. They are zero where the system does not say.
+pub fn thread_core_time() -> CoreTime {
+    core_time_of(Path::new(THIS_THREAD))
+}
+
 /// The total of the calling thread and its OpenMP threads, which inherit its name. `None` where the system does not say.
 pub fn team_core_time() -> Option<CoreTime> {
-    let name = fs::read("/proc/thread-self/comm").ok()?;
+    let name = fs::read(Path::new(THIS_THREAD).join("comm")).ok()?;
     let mut total = CoreTime::default();
     for thread in fs::read_dir("/proc/self/task").ok()?.flatten().map(|entry| entry.path()) {
         if fs::read(thread.join("comm")).is_ok_and(|theirs| theirs == name) {
-            let text = fs::read_to_string(thread.join("schedstat")).unwrap_or_default();
-            let mut times = text.split(' ').map_while(|figure| figure.parse().ok()).map(Duration::from_nanos);
-            total.ran += times.next().unwrap_or_default();
-            total.waited += times.next().unwrap_or_default();
+            let CoreTime { ran, waited } = core_time_of(&thread);
+            total.ran += ran;
+            total.waited += waited;
         }
     }
     (!total.ran.is_zero()).then_some(total)
 }
 
-/// Whether the user has said how OpenMP's threads wait. `env::var` would also see the default from environment.cpp.
-pub fn spinning_is_set_by_user() -> bool {
-    env::vars_os().any(|(name, _)| name == "GOMP_SPINCOUNT" || name == "OMP_WAIT_POLICY")
+fn core_time_of(thread: &Path) -> CoreTime {
+    let text = fs::read_to_string(thread.join("schedstat")).unwrap_or_default();
+    let mut times = text.split(' ').map_while(|figure| figure.parse().ok()).map(Duration::from_nanos);
+    CoreTime { ran: times.next().unwrap_or_default(), waited: times.next().unwrap_or_default() }
 }

@@ -57,8 +57,8 @@ fn compile_shim(libraries: &Path) {
         .cpp(true)
         .std("c++20")
         .define("_GLIBCXX_USE_CXX11_ABI", abi.as_str())
-        // As in libtorch's own build. Its headers add members and checks without it, which read garbage.
-        // torch-sys goes without, and may: it uses none of the classes whose layout that changes.
+        // libtorch is built with NDEBUG. Without it, its headers give some classes another layout than the
+        // library's. torch-sys does not define it, but uses none of those classes.
         .define("NDEBUG", None)
         // As system headers, libtorch's warnings stay out of ours.
         .flag(format!("-isystem{}", root.join("include").display()))
@@ -73,6 +73,6 @@ fn link(libraries: &Path) {
     // Answering to its name spares a CPU server their memory and start-up time. `torch::cuda` loads
     // them when there is a GPU to use.
     println!("cargo:rustc-link-arg=-Wl,-soname,libtorch.so");
-    // So that libtorch finds the one in `kernels::blas` before its own.
+    // libtorch then calls the `sgemm_` of `kernels::blas` in place of its own. docs/kernels.md says why.
     println!("cargo:rustc-link-arg-bins=-Wl,--export-dynamic-symbol=sgemm_");
 }

@@ -1,4 +1,4 @@
-//! The outputs of a few steps, and whether two such traces differ by more than rounding.
+//! The outputs of a few steps, and whether two such trajectories differ by more than rounding.
 
 use super::samples::{row_of, with_rows};
 use crate::api::{DType, Number, Tensor, quoted};
@@ -6,7 +6,7 @@ use crate::program::Named;
 
 /// Every output, by step.
 #[derive(Default)]
-pub struct Trace(pub Vec<Named>);
+pub struct Trajectory(pub Vec<Named>);
 
 #[derive(Clone, Copy)]
 pub enum Rounding {
@@ -16,7 +16,7 @@ pub enum Rounding {
     SameKernels,
 }
 
-impl Trace {
+impl Trajectory {
     pub fn row(&self, row: usize) -> Self {
         let cut =
             |(name, all): &(String, Tensor)| (name.clone(), with_rows(all, 1, row_of(all, row).to_vec()));
@@ -33,18 +33,18 @@ impl Trace {
         })
     }
 
-    /// An output of the first step in which no comparison could find anything.
+    /// An output of the first step that is all NaN, so that comparing it would prove nothing.
     pub fn all_nan(&self) -> Option<&str> {
-        let hollow = |tensor: &Tensor| !tensor.data().is_empty() && tensor.numbers().all(Number::is_nan);
-        self.0.first()?.iter().find(|(_, tensor)| hollow(tensor)).map(|(name, _)| name.as_str())
+        let is_all_nan = |tensor: &Tensor| !tensor.data().is_empty() && tensor.numbers().all(Number::is_nan);
+        self.0.first()?.iter().find(|(_, tensor)| is_all_nan(tensor)).map(|(name, _)| name.as_str())
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {
         self.0.iter().flatten().map(|(_, tensor)| tensor.data()).collect::<Vec<_>>().concat()
     }
 
-    /// Another trace of the same shapes, from its `to_bytes`.
-    pub fn like(&self, mut bytes: &[u8]) -> Option<Self> {
+    /// Reads the `to_bytes` of another trajectory that has this one's shapes.
+    pub fn with_bytes(&self, mut bytes: &[u8]) -> Option<Self> {
         let mut next = |(name, like): &(String, Tensor)| {
             let data = bytes.split_off(..like.data().len())?.to_vec();
             Some((name.clone(), Tensor::new(like.dtype(), like.shape().into(), data.into()).ok()?))
@@ -91,14 +91,14 @@ fn typical_size(tensor: &Tensor) -> f64 {
 mod tests {
     use super::*;
 
-    fn trace(values: &[f64]) -> Trace {
+    fn trajectory(values: &[f64]) -> Trajectory {
         let numbers = values.iter().copied().map(Number::Float);
         let tensor = Tensor::from_numbers(DType::F32, [1, values.len()][..].into(), numbers).unwrap();
-        Trace(vec![vec![("y".into(), tensor)]])
+        Trajectory(vec![vec![("y".into(), tensor)]])
     }
 
     fn differs(got: &[f64], expected: &[f64]) -> Option<String> {
-        trace(got).difference(&trace(expected), Rounding::OtherKernels)
+        trajectory(got).difference(&trajectory(expected), Rounding::OtherKernels)
     }
 
     #[test]

@@ -2,20 +2,20 @@
 
 use tch::{Kind, Tensor};
 
-use super::Subject;
-use super::compare::{Rounding, Trace};
-use super::journal::Note;
-use super::lab::{Lab, Seeds, Stop, TRACED_STEPS};
-use super::report::{Check, Status};
+use super::AuditedModel;
+use super::compare::{Rounding, Trajectory};
+use super::harness::{COMPARED_STEPS, Harness, RunError, Seeds};
+use super::journal::Entry;
+use super::report::{Finding, Severity};
 use super::samples::DISTINCT_ROWS;
 use crate::api::quoted;
 use crate::program::Returned;
-use crate::torch::{Fault, Training};
+use crate::torch::{Fault, TrainingLayers};
 
-/// The other half of the samples replace a row's neighbours.
+/// Half of the samples, so that the other half can replace a row's neighbours.
 const BATCH_ROWS: usize = DISTINCT_ROWS / 2;
 
-type Finding = Result<(Status, String), Stop>;
+type Verdict = Result<(Severity, String), RunError>;
 
 enum Mixing {
     None,
@@ -23,42 +23,48 @@ enum Mixing {
     Unclear,
 }
 
-pub struct Examiner<'a> {
-    pub lab: Lab<'a>,
-    pub subject: &'a Subject,
+pub struct DefectTests<'a> {
+    pub harness: Harness<'a>,
+    pub model: &'a AuditedModel,
 }
 
-impl Examiner<'_> {
+impl DefectTests<'_> {
     pub fn run(&self) {
-        let has_state = self.check("state", true, || self.hidden_state()) == Status::Warning;
-        let is_random = self.check("random", true, || self.randomness(has_state)) == Status::Warning;
+        let has_state = self.check("state", true, || self.hidden_state()) == Severity::Warning;
+        let is_random = self.check("random", true, || self.randomness(has_state)) == Severity::Warning;
         self.check("training", true, || self.training());
         self.check("inputs", true, || self.written_inputs());
-        let batches = self.lab.version.manifest.max_batch > 1;
+        let batches = self.harness.version.manifest.max_batch > 1;
         self.check("rows", batches, || self.rows(has_state, is_random));
     }
 
-    fn check(&self, name: &str, served: bool, test: impl FnOnce() -> Finding) -> Status {
-        self.lab.journal.doing(format!("testing `{name}`"), served);
-        let (status, message) = test().unwrap_or_else(|stop| {
-            (Status::Untested, format!("the test could not run: {stop}; give real samples with --inputs"))
+    fn check(&self, name: &str, served: bool, test: impl FnOnce() -> Verdict) -> Severity {
+        self.harness.journal.begin(format!("testing `{name}`"), served);
+        let (status, message) = test().unwrap_or_else(|error| {
+            (Severity::Untested, format!("the test could not run: {error}; give real samples with --inputs"))
         });
-        self.lab.journal.note(Note::Checked(Check::new(name, status, message)));
+        self.harness.journal.record(Entry::Checked(Finding::new(name, status, message)));
         status
     }
 
-    /// With `afresh`, on a new copy of the program, whose hidden state is as it was saved.
-    fn trace(&self, afresh: bool, rows: &[usize], steps: u64, seeds: Seeds) -> Result<Trace, Stop> {
-        if !afresh {
-            return self.lab.trace(rows, steps, seeds);
+    /// With `reload`, it runs a new copy of the program, whose hidden state is as it was saved.
+    fn trajectory(
+        &self,
+        reload: bool,
+        rows: &[usize],
+        steps: u64,
+        seeds: Seeds,
+    ) -> Result<Trajectory, RunError> {
+        if !reload {
+            return self.harness.trajectory(rows, steps, seeds);
         }
-        let mut version = self.subject.open(self.lab.version.site).map_err(Stop::Invalid)?;
-        (version.mode, version.min_rows) = (self.lab.version.mode, self.lab.version.min_rows);
-        Lab { version: &version, ..self.lab }.trace(rows, steps, seeds)
+        let mut version = self.model.open(self.harness.version.site).map_err(RunError::Invalid)?;
+        (version.mode, version.min_rows) = (self.harness.version.mode, self.harness.version.min_rows);
+        Harness { version: &version, ..self.harness }.trajectory(rows, steps, seeds)
     }
 
-    fn hidden_state(&self) -> Finding {
-        let run = |row| self.lab.trace(&[row], TRACED_STEPS, Seeds::default());
+    fn hidden_state(&self) -> Verdict {
+        let run = |row| self.harness.trajectory(&[row], COMPARED_STEPS, Seeds::default());
         let before = run(0)?;
         if let Some(name) = before.all_nan() {
             return Err(Fault::new(format!("{} is all NaN", quoted(name))).into());
@@ -66,9 +72,9 @@ impl Examiner<'_> {
         // State may only remember the last input. This row is made up, so it is free to fail.
         _ = run(1);
         Ok(match run(0)?.difference(&before, Rounding::SameKernels) {
-            None => (Status::Ok, "it keeps no state of its own".into()),
+            None => (Severity::Ok, "it keeps no state of its own".into()),
             Some(difference) => (
-                Status::Warning,
+                Severity::Warning,
                 format!(
                     "it keeps state of its own: when the same request is run again, {difference}. All \
                      sequences would share that state; make it an input with a `feed`"
@@ -77,12 +83,12 @@ impl Examiner<'_> {
         })
     }
 
-    fn randomness(&self, has_state: bool) -> Finding {
+    fn randomness(&self, has_state: bool) -> Verdict {
         // In training mode, batch norm turns a lone row into a constant, in which dropout may not show.
-        let takes_pair = self.lab.version.manifest.max_batch > 1
-            && self.lab.trace(&[0, 1], TRACED_STEPS, Seeds::default()).is_ok();
+        let takes_pair = self.harness.version.manifest.max_batch > 1
+            && self.harness.trajectory(&[0, 1], COMPARED_STEPS, Seeds::default()).is_ok();
         let rows: &[usize] = if takes_pair { &[0, 1] } else { &[0] };
-        let run = |torch| self.trace(has_state, rows, TRACED_STEPS, Seeds { torch, request: 0 });
+        let run = |torch| self.trajectory(has_state, rows, COMPARED_STEPS, Seeds { torch, request: 0 });
         let first = run(0)?;
         // Several, since a program that draws one of a few choices often draws the same.
         for seed in 1..=3 {
@@ -91,50 +97,51 @@ impl Examiner<'_> {
                     "it draws its own random numbers: under another PyTorch seed, {difference}. A request's \
                      `seed` cannot repeat them; take the noise as an input with `fill`"
                 );
-                return Ok((Status::Warning, message));
+                return Ok((Severity::Warning, message));
             }
         }
-        Ok((Status::Ok, "it draws no random numbers of its own".into()))
+        Ok((Severity::Ok, "it draws no random numbers of its own".into()))
     }
 
-    fn training(&self) -> Finding {
+    fn training(&self) -> Verdict {
         let mut ran = Ok(());
-        let seen = Training::during(|| ran = self.lab.trace(&[0], 1, Seeds::default()).map(drop));
+        let seen =
+            TrainingLayers::during(|| ran = self.harness.trajectory(&[0], 1, Seeds::default()).map(drop));
         ran?;
-        let manifest = &self.lab.version.manifest;
+        let manifest = &self.harness.version.manifest;
         let files = manifest.start.iter().chain([&manifest.step]).map(|function| &function.program.path);
         let layers = match files.fold(seen, |seen, path| seen.or_in_package(path)) {
-            Training { dropout: false, batch_norm: false } => {
-                return Ok((Status::Ok, "no dropout or batch norm is in training mode".into()));
+            TrainingLayers { dropout: false, batch_norm: false } => {
+                return Ok((Severity::Ok, "no dropout or batch norm is in training mode".into()));
             }
-            Training { dropout: true, batch_norm: true } => "dropout and batch norm",
-            Training { dropout: true, .. } => "dropout",
-            Training { .. } => "batch norm",
+            TrainingLayers { dropout: true, batch_norm: true } => "dropout and batch norm",
+            TrainingLayers { dropout: true, .. } => "dropout",
+            TrainingLayers { .. } => "batch norm",
         };
         let message =
             format!("it was saved with {layers} in training mode; call `eval()`, and export it again");
-        Ok((Status::Warning, message))
+        Ok((Severity::Warning, message))
     }
 
-    /// At several steps, since multiplying a state of zeros changes nothing.
-    fn written_inputs(&self) -> Finding {
-        let mut trial = self.lab.begin(&[0], TRACED_STEPS, 0, Returned::Nothing)?;
+    /// Looks at several steps, since multiplying a state of zeros changes nothing.
+    fn written_inputs(&self) -> Verdict {
+        let mut trial = self.harness.begin(&[0], COMPARED_STEPS, 0, Returned::Nothing)?;
         let mut written = Vec::new();
         while trial.live_rows() > 0 {
             let ((program, function), given) = (trial.function(), trial.arguments()?);
-            program.run(self.lab.version.mode, given.iter().map(Tensor::shallow_clone).collect())?;
+            program.run(self.harness.version.mode, given.iter().map(Tensor::shallow_clone).collect())?;
             for ((input, after), before) in function.inputs.iter().zip(&given).zip(trial.arguments()?) {
                 let name = quoted(&input.signature.name);
                 if !written.contains(&name) && !same(after, &before).map_err(Fault::from)? {
                     written.push(name);
                 }
             }
-            self.lab.advance(&mut trial)?;
+            self.harness.advance(&mut trial)?;
         }
         Ok(match written.join(", ").as_str() {
-            "" => (Status::Ok, "it does not write into its inputs".into()),
+            "" => (Severity::Ok, "it does not write into its inputs".into()),
             names => (
-                Status::Note,
+                Severity::Note,
                 format!(
                     "it writes into {names}. That is safe, since it gets copies, but only a `feed` lasts"
                 ),
@@ -142,14 +149,15 @@ impl Examiner<'_> {
         })
     }
 
-    fn rows(&self, has_state: bool, is_random: bool) -> Finding {
-        let max_batch = self.lab.version.manifest.max_batch;
+    fn rows(&self, has_state: bool, is_random: bool) -> Verdict {
+        let max_batch = self.harness.version.manifest.max_batch;
         let rows = if max_batch > 1 { max_batch.min(BATCH_ROWS) } else { BATCH_ROWS };
-        let run =
-            |rows: &[usize], steps, request| self.trace(has_state, rows, steps, Seeds { request, torch: 0 });
+        let run = |rows: &[usize], steps, request| {
+            self.trajectory(has_state, rows, steps, Seeds { request, torch: 0 })
+        };
         let problem = match run(&vec![0; rows], 1, 0) {
-            Err(stop @ (Stop::Raised(_) | Stop::Mismatch(_))) => {
-                Some(format!("it cannot take a batch of {rows}: {stop}"))
+            Err(error @ (RunError::Raised(_) | RunError::Mismatch(_))) => {
+                Some(format!("it cannot take a batch of {rows}: {error}"))
             }
             copies => match copies.and_then(|_| self.mixing(rows, is_random, run))? {
                 Mixing::None => None,
@@ -157,16 +165,16 @@ impl Examiner<'_> {
                 Mixing::Unclear => {
                     let message =
                         "its own random draws shift with its neighbours, which would hide any mixing of rows";
-                    return Ok((Status::Untested, message.into()));
+                    return Ok((Severity::Untested, message.into()));
                 }
             },
         };
-        self.lab.journal.note(Note::BatchSafe(problem.is_none()));
+        self.harness.journal.record(Entry::BatchSafe(problem.is_none()));
         Ok(match problem {
-            None => (Status::Ok, "a row's result does not depend on its batch".into()),
-            Some(problem) if max_batch == 1 => (Status::Note, format!("{problem}. Keep `max_batch` at 1")),
+            None => (Severity::Ok, "a row's result does not depend on its batch".into()),
+            Some(problem) if max_batch == 1 => (Severity::Note, format!("{problem}. Keep `max_batch` at 1")),
             Some(problem) => (
-                Status::Error,
+                Severity::Error,
                 format!(
                     "{problem}. Unrelated sequences share batches; keep rows apart, or write `max_batch = 1`"
                 ),
@@ -174,23 +182,23 @@ impl Examiner<'_> {
         })
     }
 
-    /// A row is run among other neighbours, which takes the same kernels and so can be followed for
-    /// several steps. Then it is run alone, which shows a result that depends on the batch's size.
+    /// First runs a row with different neighbours. The kernels are the same, so several steps can be compared.
+    /// Then runs it alone, to find a result that depends on the batch's size.
     fn mixing(
         &self,
         rows: usize,
         is_random: bool,
-        run: impl Fn(&[usize], u64, u64) -> Result<Trace, Stop>,
-    ) -> Result<Mixing, Stop> {
+        run: impl Fn(&[usize], u64, u64) -> Result<Trajectory, RunError>,
+    ) -> Result<Mixing, RunError> {
         let batch: Vec<_> = (0..rows).collect();
-        let together = run(&batch, TRACED_STEPS, 0)?;
+        let together = run(&batch, COMPARED_STEPS, 0)?;
         for place in [0, rows - 1] {
             let others: Vec<_> =
                 batch.iter().map(|&row| if row == place { row } else { row + rows }).collect();
-            let (expected, moved) = (together.row(place), run(&others, TRACED_STEPS, 0)?.row(place));
+            let (expected, moved) = (together.row(place), run(&others, COMPARED_STEPS, 0)?.row(place));
             if let Some(difference) = moved.difference(&expected, Rounding::SameKernels) {
                 // A sampler such as `poisson` takes more draws for some values, which shifts all later ones.
-                let first_draws = |rows| run(rows, 1, 0).map(|trace| trace.row(0));
+                let first_draws = |rows| run(rows, 1, 0).map(|trajectory| trajectory.row(0));
                 if is_random
                     && (place > 0
                         || first_draws(&others)?
@@ -213,7 +221,7 @@ impl Examiner<'_> {
         }
         match together.all_nan() {
             Some(name) => Err(Fault::new(format!("{} is all NaN", quoted(name))).into()),
-            None if !self.lab.samples.rows_differ() => {
+            None if !self.harness.samples.rows_differ() => {
                 Err(Fault::new("only identical rows would run").into())
             }
             None => Ok(Mixing::None),

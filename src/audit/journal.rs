@@ -1,4 +1,4 @@
-//! What passes between the survey and its probes. Both are the same binary, so none of it is a stored format.
+//! What passes between the auditor and its child processes. They are the same binary, so none of it is a stored format.
 
 use std::cell::Cell;
 use std::fs::{self, File};
@@ -8,52 +8,52 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::report::{Batch, Check, Facts, Figures};
+use super::report::{BatchFigures, Finding, ModeFigures, Setup};
 use crate::torch::Mode;
 
-const PULSE: Duration = Duration::from_millis(20);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Serialize, Deserialize)]
-pub struct Job {
+pub struct AuditJob {
     pub mode: Mode,
-    pub task: Task,
-    /// Which of the usable devices the model runs on, once a probe has found that out.
+    pub kind: JobKind,
+    /// Which of the usable devices the model runs on, once a job has found that out.
     pub device: Option<usize>,
-    /// Shared by one survey's probes.
+    /// Shared by all the jobs of an audit.
     pub folder: PathBuf,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Task {
+pub enum JobKind {
     /// The first mode that works is the reference, and leaves its results for the others to compare with.
     Measure { is_reference: bool },
-    /// With the index of the samples that worked in this mode.
+    /// Looks for defects and times batches. `samples` is the index of those that worked in this mode.
     /// With `as_auto`, it warms up as a server would when the manifest names no mode.
     Examine { samples: usize, as_auto: bool },
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Note {
-    /// What comes next, in case the process does not survive it, and whether a server would do it too.
-    Doing {
+pub enum Entry {
+    /// What the process is about to do, in case it crashes. `served` says whether a server would do it too.
+    Activity {
         what: String,
         served: bool,
     },
     /// The model or the samples are wrong, whatever the mode.
     Refused(String),
-    /// It had a choice of devices, and did nothing but try them. The last such note names the one to use.
+    /// The job had a choice of devices, and only tried them. The last such entry is the index of the one to use.
     Placed(usize),
-    Loaded(Facts),
+    Loaded(Setup),
     Failed(String),
     Measured {
-        figures: Figures,
+        figures: ModeFigures,
         samples: usize,
         difference: Option<String>,
     },
-    Checked(Check),
+    Checked(Finding),
     BatchSafe(bool),
     NaiveGrowth(usize),
-    Swept(Batch),
+    Swept(BatchFigures),
     /// Why the sweep went no further.
     SweepEnded(String),
     Finished,
@@ -65,7 +65,7 @@ pub struct Journal {
     written: Cell<Instant>,
 }
 
-impl Job {
+impl AuditJob {
     pub fn journal_path(&self) -> PathBuf {
         self.folder.join("journal")
     }
@@ -76,29 +76,29 @@ impl Journal {
         Ok(Self { file: File::options().append(true).open(path)?, written: Cell::new(Instant::now()) })
     }
 
-    /// Up to the first line that a crash cut short.
-    pub fn read(path: &Path) -> io::Result<Vec<Note>> {
+    /// Stops at an entry that a crash cut short.
+    pub fn read(path: &Path) -> io::Result<Vec<Entry>> {
         let bytes = fs::read(path)?;
         Ok(serde_json::Deserializer::from_slice(&bytes).into_iter().map_while(Result::ok).collect())
     }
 
-    pub fn note(&self, note: Note) {
-        self.write(&serde_json::to_vec(&note).expect("a note is plain data"));
+    pub fn record(&self, entry: Entry) {
+        self.write(&serde_json::to_vec(&entry).expect("an entry is plain data"));
     }
 
-    pub fn doing(&self, what: impl Into<String>, served: bool) {
-        self.note(Note::Doing { what: what.into(), served });
+    pub fn begin(&self, what: impl Into<String>, served: bool) {
+        self.record(Entry::Activity { what: what.into(), served });
     }
 
-    /// A journal that stops growing means a hang.
-    pub fn pulse(&self) {
-        if self.written.get().elapsed() > PULSE {
+    /// Shows that the process is alive: the auditor takes a journal that stops growing for a hang.
+    pub fn heartbeat(&self) {
+        if self.written.get().elapsed() > HEARTBEAT_INTERVAL {
             self.write(b"\n");
         }
     }
 
     fn write(&self, bytes: &[u8]) {
-        // Nobody could be told of a failure. The survey sees a probe that never finished, and quotes this.
+        // There is nowhere to report a failure. The auditor sees a job that never finished, and quotes this panic.
         (&self.file).write_all(bytes).expect("the temporary folder has room for a journal");
         self.written.set(Instant::now());
     }

@@ -1,23 +1,23 @@
 //! `stepserve check`: finds out how a step model would behave if it were served.
 //!
-//! The `survey` starts a `process` for each autograd mode, and one more for everything else. Each is a
-//! `probe`, which runs `samples` through the server's own steps in a `lab` and writes what it finds to a
-//! `journal` as it goes, so that a crash loses nothing. The journals become a `report`, shown as a `page`.
+//! The `auditor` starts a child `process` for each autograd mode, and one more for all the other tests. In each child a
+//! `runner` puts `samples` through the server's own steps with a `harness`. It writes each result to a `journal` at
+//! once, so that a crash loses nothing. The auditor turns the journals into a `report`.
 
+mod auditor;
 mod compare;
 mod defects;
+mod harness;
 mod journal;
-mod lab;
-mod naive;
-mod page;
-mod probe;
+mod model;
+mod naive_loop;
 mod process;
+mod render;
 mod report;
+mod runner;
 mod samples;
-mod subject;
-mod survey;
 mod sweep;
 
-pub use probe::Probe;
-pub use subject::Subject;
-pub use survey::survey;
+pub use auditor::run;
+pub use model::AuditedModel;
+pub use runner::JobRunner;

@@ -1,4 +1,4 @@
-//! Runs one job in a fresh process, and outlives whatever happens to it.
+//! Runs one job in a child process, and notices if it crashes or hangs.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -6,32 +6,32 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-use super::journal::{Job, Journal, Note};
+use super::journal::{AuditJob, Entry, Journal};
 use crate::sys;
 use crate::torch;
 
-/// Holds the job. The process is otherwise started as this one was, and so reads the same flags.
+/// Passes the job to the child, which also gets this process's arguments and so reads the same flags.
 pub const JOB_VARIABLE: &str = "STEPSERVE_CHECK_JOB";
 
 const POLL: Duration = Duration::from_millis(5);
 /// Linking libtorch from a cold disk is slow, and no fault of the model's.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct Outcome {
-    pub notes: Vec<Note>,
-    pub death: Option<Death>,
+pub struct JobOutcome {
+    pub entries: Vec<Entry>,
+    pub crash: Option<Crash>,
 }
 
 /// A crash or a hang.
-pub struct Death {
+pub struct Crash {
     /// Such as "crashed with SIGSEGV while loading".
-    pub account: String,
-    /// A server would have died too.
+    pub description: String,
+    /// Whether a server would have died too.
     pub served: bool,
 }
 
-/// `patience` bounds each load and each step, not the whole job.
-pub fn run(job: &Job, patience: Duration) -> io::Result<Outcome> {
+/// `timeout` bounds each load and each step, not the whole job.
+pub fn run(job: &AuditJob, timeout: Duration) -> io::Result<JobOutcome> {
     let (journal, log) = (job.journal_path(), job.folder.join("log"));
     File::create(&journal)?;
     let mut child = Command::new(env::current_exe()?)
@@ -39,33 +39,33 @@ pub fn run(job: &Job, patience: Duration) -> io::Result<Outcome> {
         .env(JOB_VARIABLE, serde_json::to_string(job)?)
         // A package unpacks itself there, and a crash would leave it behind.
         .env("TMPDIR", &job.folder)
-        // The probe ends when this closes, so it cannot outlive the survey.
+        // The child ends when this closes, so it cannot outlive its parent.
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(File::create(&log)?)
         .spawn()?;
-    let status = wait(&mut child, &journal, patience)?;
+    let status = wait(&mut child, &journal, timeout)?;
 
-    let notes = Journal::read(&journal)?;
-    if matches!(notes.last(), Some(Note::Finished)) {
-        return Ok(Outcome { notes, death: None });
+    let entries = Journal::read(&journal)?;
+    if matches!(entries.last(), Some(Entry::Finished)) {
+        return Ok(JobOutcome { entries, crash: None });
     }
-    let doing = notes.iter().rev().find_map(|note| match note {
-        Note::Doing { what, served } => Some((what.as_str(), *served)),
+    let activity = entries.iter().rev().find_map(|entry| match entry {
+        Entry::Activity { what, served } => Some((what.as_str(), *served)),
         _ => None,
     });
-    let (what, served) = doing.unwrap_or(("starting", true));
-    let account = match status {
-        None => format!("hung for {} (--timeout) while {what}", humantime::format_duration(patience)),
-        Some(status) => format!("{} while {what}{}", sys::describe_exit(status), last_words(&log)),
+    let (what, served) = activity.unwrap_or(("starting", true));
+    let description = match status {
+        None => format!("hung for {} (--timeout) while {what}", humantime::format_duration(timeout)),
+        Some(status) => format!("{} while {what}{}", sys::describe_exit(status), logged_cause(&log)),
     };
-    Ok(Outcome { notes, death: Some(Death { account, served }) })
+    Ok(JobOutcome { entries, crash: Some(Crash { description, served }) })
 }
 
 /// `None` when it had to be killed.
-fn wait(child: &mut Child, journal: &Path, patience: Duration) -> io::Result<Option<ExitStatus>> {
+fn wait(child: &mut Child, journal: &Path, timeout: Duration) -> io::Result<Option<ExitStatus>> {
     let (mut length, mut grew) = (0, Instant::now());
-    while grew.elapsed() < if length == 0 { patience.max(START_PATIENCE) } else { patience } {
+    while grew.elapsed() < if length == 0 { timeout.max(START_TIMEOUT) } else { timeout } {
         thread::sleep(POLL);
         if let Some(status) = child.try_wait()? {
             return Ok(Some(status));
@@ -79,7 +79,7 @@ fn wait(child: &mut Child, journal: &Path, patience: Duration) -> io::Result<Opt
     child.wait().map(|_| None)
 }
 
-fn last_words(log: &Path) -> String {
+fn logged_cause(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     let line =

@@ -7,7 +7,7 @@ use crate::torch::Mode;
 
 /// Where the audit ran, and what the manifest asks for.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Facts {
+pub struct Setup {
     pub format: String,
     pub torch: String,
     pub device: String,
@@ -18,9 +18,9 @@ pub struct Facts {
     pub max_batch: usize,
 }
 
-/// Of one row, in one mode.
+/// What a batch of one row costs in one mode.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Figures {
+pub struct ModeFigures {
     pub load_seconds: f64,
     pub first_step_seconds: f64,
     pub cold_start_seconds: f64,
@@ -28,27 +28,27 @@ pub struct Figures {
     pub peak_bytes: usize,
     pub resident_bytes: usize,
     pub growth_bytes: usize,
-    /// With the first mode that works. `None` where they ran on different samples.
+    /// Whether its results equal those of the first mode that works. `None` where they ran on different samples.
     pub agrees: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Batch {
+pub struct BatchFigures {
     pub rows: usize,
     pub step_seconds: f64,
     pub peak_bytes: usize,
 }
 
-impl Batch {
+impl BatchFigures {
     pub fn rows_per_second(&self) -> f64 {
         self.rows as f64 / self.step_seconds
     }
 }
 
-/// Gravest last.
+/// From the mildest to the gravest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Status {
+pub enum Severity {
     Ok,
     Note,
     Untested,
@@ -57,14 +57,14 @@ pub enum Status {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Check {
+pub struct Finding {
     pub name: String,
-    pub status: Status,
+    pub status: Severity,
     pub message: String,
 }
 
-impl Check {
-    pub fn new(name: &str, status: Status, message: impl Into<String>) -> Self {
+impl Finding {
+    pub fn new(name: &str, status: Severity, message: impl Into<String>) -> Self {
         Self { name: name.into(), status, message: message.into() }
     }
 }
@@ -73,23 +73,23 @@ impl Check {
 pub struct Report {
     pub(super) model: String,
     pub(super) version: u64,
-    pub(super) facts: Facts,
+    pub(super) setup: Setup,
     /// In the order that `auto` tries them.
-    pub(super) modes: Vec<(Mode, Result<Figures, String>)>,
+    pub(super) modes: Vec<(Mode, Result<ModeFigures, String>)>,
     pub(super) batch_safe: Option<bool>,
     pub(super) naive_growth_bytes: Option<usize>,
-    pub(super) batches: Vec<Batch>,
+    pub(super) batches: Vec<BatchFigures>,
     pub(super) suggested_max_batch: Option<usize>,
-    pub(super) checks: Vec<Check>,
+    pub(super) checks: Vec<Finding>,
 }
 
 impl Report {
     /// The names of the checks that rule serving out.
     pub fn errors(&self) -> Vec<&str> {
-        self.names_with(Status::Error)
+        self.names_with(Severity::Error)
     }
 
-    pub(super) fn names_with(&self, status: Status) -> Vec<&str> {
+    pub(super) fn names_with(&self, status: Severity) -> Vec<&str> {
         self.checks.iter().filter(|check| check.status == status).map(|check| check.name.as_str()).collect()
     }
 
@@ -101,11 +101,11 @@ impl Report {
         let modes = self.modes.iter().map(|(mode, outcome)| {
             let head = json!({ "ok": outcome.is_ok(), "error": outcome.as_ref().err() });
             // A mode that fails has the same keys, all null.
-            let figures = members(json!(outcome.as_ref().unwrap_or(&Figures::default())))
+            let figures = members(json!(outcome.as_ref().unwrap_or(&ModeFigures::default())))
                 .map(|(key, value)| (key, if outcome.is_ok() { value } else { Value::Null }));
             (mode.name(), Value::from_iter(members(head).chain(figures)))
         });
-        let checks = self.checks.iter().map(|Check { name, status, message }| {
+        let checks = self.checks.iter().map(|Finding { name, status, message }| {
             (name.as_str(), json!({ "status": status, "message": message }))
         });
         let head = json!({ "model": self.model, "version": self.version, "ok": self.errors().is_empty() });
@@ -118,7 +118,7 @@ impl Report {
             "suggested_max_batch": self.suggested_max_batch,
             "checks": Value::from_iter(checks),
         });
-        [head, json!(self.facts), findings].into_iter().flat_map(members).collect()
+        [head, json!(self.setup), findings].into_iter().flat_map(members).collect()
     }
 }
 

@@ -9,13 +9,13 @@ use crate::program::{self, Init, Input, Manifest, Named};
 pub const DISTINCT_ROWS: usize = 8;
 
 /// Reads the user's samples, given what the model takes.
-pub type Reader<'a> = &'a dyn Fn(&[TensorInfo]) -> Result<Named>;
+pub type SampleReader<'a> = &'a dyn Fn(&[TensorInfo]) -> Result<Named>;
 
 pub struct Samples(Named);
 
 impl Samples {
     /// The user's samples, or else several guesses to try in turn.
-    pub fn candidates(manifest: &Manifest, read: Reader<'_>) -> Result<Vec<Self>> {
+    pub fn candidates(manifest: &Manifest, read: SampleReader<'_>) -> Result<Vec<Self>> {
         let (real, made_up) = (read_real(manifest, read)?, program::made_up_rows(manifest));
         let varied = made_up.iter().map(|row| Self::varied(manifest, row, &real));
         if !real.is_empty() {
@@ -69,7 +69,7 @@ impl Samples {
     }
 }
 
-fn read_real(manifest: &Manifest, read: Reader<'_>) -> Result<Named> {
+fn read_real(manifest: &Manifest, read: SampleReader<'_>) -> Result<Named> {
     let sendable = || manifest.inputs().filter(|input| input.fill.is_none());
     let infos = |all: bool| -> Vec<_> {
         sendable().filter(|input| all || input.is_required()).map(|input| input.signature.info()).collect()
@@ -90,7 +90,7 @@ fn read_real(manifest: &Manifest, read: Reader<'_>) -> Result<Named> {
     Ok(real)
 }
 
-/// Keeps the rows of a `known` value, and adds disturbed copies of them. Other values are invented.
+/// Keeps the rows of a `known` value, and adds slightly changed copies of them. Other values are invented.
 fn vary(input: &Input, value: &Tensor, known: bool, rng: &mut Rng) -> Result<Tensor> {
     let (dtype, given) = (value.dtype(), value.shape()[0]);
     let mut data = Vec::new();
@@ -119,7 +119,7 @@ fn vary(input: &Input, value: &Tensor, known: bool, rng: &mut Rng) -> Result<Ten
     Ok(with_rows(value, DISTINCT_ROWS, data))
 }
 
-/// Near zero, where most programs are at ease: a large integer may be a size, or a missing index.
+/// A number near zero, which most programs accept. A large integer could be a huge size or an index out of range.
 fn invent(input: &Input, rng: &mut Rng) -> Number {
     let base = within(input, Number::Int(0));
     let sign = if input.range.is_some_and(|(_, high)| high <= base) { -1 } else { 1 };

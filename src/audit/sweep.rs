@@ -1,10 +1,10 @@
-//! Times ever larger batches, until memory, the program or patience runs out.
+//! Times ever larger batches, until one runs out of memory, fails or is too slow.
 
 use std::time::{Duration, Instant};
 
-use super::journal::Note;
-use super::lab::{Lab, Stop};
-use super::report::{Batch, Check, Status};
+use super::harness::{Harness, RunError};
+use super::journal::Entry;
+use super::report::{BatchFigures, Finding, Severity};
 use crate::program::Manifest;
 use crate::sys;
 
@@ -14,28 +14,28 @@ const SLOWEST_STEP: Duration = Duration::from_millis(250);
 const BUDGET: Duration = Duration::from_millis(100);
 const BUSY_SHARE: f64 = 0.1;
 
-pub fn run(lab: Lab<'_>) {
-    let manifest = &lab.version.manifest;
-    let shapes = lab.samples.free_shapes(manifest);
+pub fn run(harness: Harness<'_>) {
+    let manifest = &harness.version.manifest;
+    let shapes = harness.samples.free_shapes(manifest);
     if !shapes.is_empty() {
         let shapes = shapes.join(", ");
         let message =
             format!("all figures are for {shapes}; to size for longer inputs, give them with --inputs");
-        lab.journal.note(Note::Checked(Check::new("shapes", Status::Note, message)));
+        harness.journal.record(Entry::Checked(Finding::new("shapes", Severity::Note, message)));
     }
     let (began, waited) = (Instant::now(), sys::thread_core_time().waited);
     let ended = sizes(manifest).into_iter().find_map(|rows| {
-        lab.journal.doing(format!("stepping a batch of {rows}"), rows <= manifest.max_batch);
-        match measure(lab, rows) {
+        harness.journal.begin(format!("stepping a batch of {rows}"), rows <= manifest.max_batch);
+        match measure(harness, rows) {
             Ok(step) if step > SLOWEST_STEP && rows >= manifest.max_batch => {
                 Some(format!("larger ones would take over {} ms a step", SLOWEST_STEP.as_millis()))
             }
             Ok(_) => None,
-            Err(stop @ Stop::OutOfMemory { .. }) => Some(format!("a batch of {rows} runs {stop}")),
-            Err(stop) => Some(format!("a batch of {rows} fails: {stop}")),
+            Err(error @ RunError::OutOfMemory { .. }) => Some(format!("a batch of {rows} runs {error}")),
+            Err(error) => Some(format!("a batch of {rows} fails: {error}")),
         }
     });
-    lab.journal.note(Note::SweepEnded(ended.unwrap_or_else(|| "no larger one was tried".into())));
+    harness.journal.record(Entry::SweepEnded(ended.unwrap_or_else(|| "no larger one was tried".into())));
     let share = sys::thread_core_time().waited.saturating_sub(waited).div_duration_f64(began.elapsed());
     if share > BUSY_SHARE {
         let message = format!(
@@ -43,7 +43,7 @@ pub fn run(lab: Lab<'_>) {
              the suggested `max_batch`",
             share * 100.0
         );
-        lab.journal.note(Note::Checked(Check::new("timing", Status::Note, message)));
+        harness.journal.record(Entry::Checked(Finding::new("timing", Severity::Note, message)));
     }
 }
 
@@ -60,12 +60,12 @@ fn sizes(manifest: &Manifest) -> Vec<usize> {
     sizes
 }
 
-fn measure(lab: Lab<'_>, rows: usize) -> Result<Duration, Stop> {
+fn measure(harness: Harness<'_>, rows: usize) -> Result<Duration, RunError> {
     // Blocks cached for smaller batches are of no use to this one.
-    lab.device().trim();
-    lab.device().reset_peak()?;
-    let step = lab.pace(rows, BUDGET)?.step;
-    let peak_bytes = lab.device().memory().peak_bytes;
-    lab.journal.note(Note::Swept(Batch { rows, step_seconds: step.as_secs_f64(), peak_bytes }));
+    harness.device().trim();
+    harness.device().reset_peak()?;
+    let step = harness.profile(rows, BUDGET)?.step;
+    let peak_bytes = harness.device().memory().peak_bytes;
+    harness.journal.record(Entry::Swept(BatchFigures { rows, step_seconds: step.as_secs_f64(), peak_bytes }));
     Ok(step)
 }

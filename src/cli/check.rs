@@ -12,8 +12,8 @@ use super::infer::input;
 use super::{Failure, print};
 use crate::api::units::{parse_duration, parse_size};
 use crate::api::{Error, quoted};
-use crate::audit::{self, Probe, Subject};
-use crate::torch::{self, DeviceChoice};
+use crate::audit::{self, AuditedModel, JobRunner};
+use crate::torch::{self, DeviceChoice, Devices};
 
 /// Audit a step model before it ships: its modes, speed, memory, and whether it is safe to batch
 #[derive(Args)]
@@ -53,26 +53,25 @@ pub struct Check {
 
 impl Check {
     pub fn run(self) -> Result<(), Failure> {
-        let subject = Subject::find(&self.model, self.model_version)?;
-        match Probe::of_this_process() {
-            None => self.survey(&subject),
-            Some(Ok(probe)) => {
+        let model = AuditedModel::find(&self.model, self.model_version)?;
+        match JobRunner::of_this_process() {
+            None => self.audit(&model),
+            Some(Ok(runner)) => {
                 let host = Host::detect();
                 let threads = self.threads.map_or(host.cpus, usize::from);
                 let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
-                probe.run(&subject, devices.map_err(Error::Invalid), &|taken| {
-                    input::read_all(&self.inputs, taken)
-                });
+                let devices = devices.map(Devices::usable).map_err(Error::Invalid);
+                runner.run(&model, devices, &|taken| input::read_all(&self.inputs, taken));
                 Ok(())
             }
             Some(Err(error)) => Err(Failure::Job(format!("cannot open the check's journal: {error}"))),
         }
     }
 
-    fn survey(&self, subject: &Subject) -> Result<(), Failure> {
+    fn audit(&self, model: &AuditedModel) -> Result<(), Failure> {
         let spinner = ProgressBar::new_spinner();
         spinner.enable_steady_tick(Duration::from_millis(200));
-        let report = audit::survey(subject, self.timeout, &|doing| spinner.set_message(doing.to_owned()));
+        let report = audit::run(model, self.timeout, &|activity| spinner.set_message(activity.to_owned()));
         spinner.finish_and_clear();
         let report = report?;
         print(if self.json { format!("{:#}\n", report.to_json()) } else { report.to_text() }.as_bytes())?;

@@ -84,7 +84,7 @@ impl EngineFlags {
     pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
         let threads = self.threads.map_or(host.cpus, usize::from);
         let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
-        let devices = devices.map_err(Failure::Input)?;
+        let devices = devices.map_err(Failure::Input)?.usable();
         let device = devices[0];
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");

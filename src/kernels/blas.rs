@@ -15,14 +15,15 @@ use super::openmp::{self, find};
 use super::rows::{Rows, RowsMut};
 use super::simd::Avx2;
 
-/// With more rows, or shorter ones, MKL is as quick.
+/// With more rows than this, MKL is as quick.
 static MOST_ROWS: LazyLock<i32> = LazyLock::new(|| {
     // Before Zen 5, AVX-512 does no more arithmetic in a cycle than AVX2.
     let signature = __cpuid(1).eax;
     let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-    if family >= ZEN_5_FAMILY && AMD.is_some_and(Avx2::has_avx512) { 128 } else { 16 }
+    if family >= ZEN_5_FAMILY && AVX2_ON_AMD.is_some_and(Avx2::has_avx512) { 128 } else { 16 }
 });
 const ZEN_5_FAMILY: u32 = 26;
+/// With shorter rows than this, MKL is as quick.
 const LEAST_DEPTH: i32 = 64;
 /// Less work than this does not repay waking other threads.
 const LEAST_SHARED_PRODUCTS: usize = 1 << 18;
@@ -35,13 +36,13 @@ type Floats = *const f32;
 type Sgemm =
     unsafe extern "C" fn(&u8, &u8, Int, Int, Int, &f32, Floats, Int, Floats, Int, &f32, *mut f32, Int);
 
-static THEIRS: LazyLock<Sgemm> = LazyLock::new(|| {
+static LIBTORCH_SGEMM: LazyLock<Sgemm> = LazyLock::new(|| {
     // SAFETY: this is the function's type in every BLAS, and null is `None`.
     unsafe { transmute::<*mut c_void, Option<Sgemm>>(find(c"sgemm_")) }.expect("libtorch has a BLAS")
 });
 
-/// Intel's CPUs get MKL's kernels that do not pack.
-static AMD: LazyLock<Option<Avx2>> =
+/// `None` on Intel's CPUs, where MKL has kernels that do not pack.
+static AVX2_ON_AMD: LazyLock<Option<Avx2>> =
     LazyLock::new(|| Avx2::detect().filter(|_| __cpuid(0).ebx.to_le_bytes() == *b"Auth"));
 
 /// `c = alpha * op(a) · op(b) + beta * c`, by columns. So for a linear layer, `a` is the weights.
@@ -74,7 +75,7 @@ unsafe extern "C" fn sgemm_(
         && is_worthwhile
         && Linear::fits(outputs, depth)
         && WANTED.load(Ordering::Relaxed)
-        && let Some(avx2) = *AMD
+        && let Some(avx2) = *AVX2_ON_AMD
         && openmp::is_present()
     {
         // SAFETY: the caller's promise, and the matrices have no gaps.
@@ -89,5 +90,5 @@ unsafe extern "C" fn sgemm_(
         return openmp::share(is_large, |part, parts| unsafe { linear.run(part, parts) });
     }
     // SAFETY: the caller's promise.
-    unsafe { THEIRS(op_a, op_b, &m, &n, &k, alpha, a, &a_stride, b, &b_stride, beta, c, &c_stride) }
+    unsafe { LIBTORCH_SGEMM(op_a, op_b, &m, &n, &k, alpha, a, &a_stride, b, &b_stride, beta, c, &c_stride) }
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_void};
 use std::mem::transmute;
 use std::sync::LazyLock;
 
-/// The function that a library of libtorch's has under this name.
+/// Looks a function up in the loaded libraries, skipping the binary's own. Null if there is none.
 pub fn find(name: &CStr) -> *mut c_void {
     // SAFETY: `name` is a C string.
     unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) }
@@ -40,14 +40,14 @@ pub fn is_present() -> bool {
     OPENMP.is_some()
 }
 
-/// Calls `work(part, parts)` once for each `part` below `parts`: on as many threads as the calling thread has
-/// given libtorch if it `is_large`, and otherwise on this one.
+/// Calls `work(part, parts)` once for each `part` below `parts`. Work that `is_large` has a part for each of the
+/// calling thread's OpenMP threads. Other work is one part, and runs on the calling thread.
 pub fn share(is_large: bool, work: impl Fn(usize, usize) + Sync) {
     extern "C" fn part(work: &Work<'_>) {
         let openmp = OPENMP.as_ref().expect("it started this thread");
         work((openmp.thread)() as usize, (openmp.threads)() as usize);
     }
-    // All of them or one, since OpenMP ends the threads that a team does not use.
+    // Always all the threads or just one, since OpenMP ends the threads that a team does not use.
     if is_large
         && let Some(openmp) = &*OPENMP
         && let threads @ 2.. = (openmp.most_threads)()

@@ -82,8 +82,26 @@ unsafe extern "C" fn check_package_inputs() {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
+    use super::*;
+
     #[test]
-    fn packages_check_their_inputs_even_where_main_does_not_run() {
-        assert_eq!(std::env::var("AOTI_RUNTIME_CHECK_INPUTS").as_deref(), Ok("1"));
+    #[ignore = "the test below runs it, in a process with an environment of its own"]
+    fn print_settings() {
+        let (by_user, checks) = (spinning_is_set_by_user(), env::var("AOTI_RUNTIME_CHECK_INPUTS").unwrap());
+        println!("set by user: {by_user}, checks: {checks}");
+    }
+
+    #[test]
+    fn only_the_users_own_setting_counts_as_theirs_and_packages_always_check_their_inputs() {
+        for (variable, by_user) in
+            [("AOTI_RUNTIME_CHECK_INPUTS", false), ("GOMP_SPINCOUNT", true), ("OMP_WAIT_POLICY", true)]
+        {
+            let mut child = Command::new(env::current_exe().unwrap());
+            child.args(["--ignored", "--nocapture", "print_settings"]).env_clear().env(variable, "0");
+            let printed = String::from_utf8(child.output().unwrap().stdout).unwrap();
+            assert!(printed.contains(&format!("set by user: {by_user}, checks: 1")), "{variable}: {printed}");
+        }
     }
 }

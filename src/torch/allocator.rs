@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::{Memory, memcheck, meter};
 
-/// libtorch's alignment, and so the size of the header in which a block notes the bytes asked for.
+/// libtorch's alignment. It is also the size of a block's header, which records the bytes that were asked for.
 const ALIGNMENT: usize = 64;
 /// Larger blocks are mapped on their own, so that freeing one always lowers resident memory.
 const MAPPED_FROM_BYTES: usize = 128 << 10;
@@ -21,9 +21,9 @@ const MAPPED_FROM_BYTES: usize = 128 << 10;
 /// the most that was ever in use, which is enough for a step to find all its blocks again.
 const CACHE_FACTOR: usize = 4;
 
-pub static POOL: Mutex<Pool> = Mutex::new(Pool::new());
+pub static POOL: Mutex<BlockPool> = Mutex::new(BlockPool::new());
 
-/// The block that holds a tensor of `bytes`. Sizes come eight to a doubling, so at most an eighth is wasted.
+/// The block that holds a tensor of `bytes`. There are eight sizes in each doubling, so at most an eighth is wasted.
 pub fn block_bytes(bytes: usize) -> usize {
     let needed = bytes.saturating_add(ALIGNMENT);
     let grain = ((1 << needed.ilog2()) / 8).max(ALIGNMENT);
@@ -68,7 +68,7 @@ impl Drop for Block {
     }
 }
 
-pub struct Pool {
+pub struct BlockPool {
     cached: BTreeMap<usize, Vec<Block>>,
     pub memory: Memory,
     /// Active bytes, rounded up to their blocks, and the most that they have been.
@@ -78,7 +78,7 @@ pub struct Pool {
     charged_bytes: usize,
 }
 
-impl Pool {
+impl BlockPool {
     const fn new() -> Self {
         let memory = Memory {
             active_bytes: 0,
@@ -93,12 +93,12 @@ impl Pool {
     }
 
     /// The budget, less what is charged.
-    fn room_bytes(&self) -> usize {
+    fn tensor_limit_bytes(&self) -> usize {
         self.memory.limit_bytes - self.charged_bytes
     }
 
     fn charge(&mut self, bytes: usize) -> Option<()> {
-        self.used_bytes.checked_add(bytes).filter(|&used| used <= self.room_bytes())?;
+        self.used_bytes.checked_add(bytes).filter(|&used| used <= self.tensor_limit_bytes())?;
         self.shrink_to(self.memory.limit_bytes - bytes);
         self.charged_bytes += bytes;
         self.memory.reserved_bytes += bytes;
@@ -118,7 +118,7 @@ impl Pool {
         let Some(block) = self.cached.get_mut(&size).and_then(Vec::pop).or_else(|| self.reserve(size)) else {
             self.memory.refusals += 1;
             self.memory.shortfall_bytes =
-                self.used_bytes.saturating_add(size).saturating_sub(self.room_bytes());
+                self.used_bytes.saturating_add(size).saturating_sub(self.tensor_limit_bytes());
             return None;
         };
         self.used_bytes += size;
@@ -129,8 +129,9 @@ impl Pool {
     }
 
     fn reserve(&mut self, size: usize) -> Option<Block> {
-        let used = self.used_bytes.checked_add(size).filter(|&used| used <= self.room_bytes())?;
-        let ceiling = used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.room_bytes());
+        let used = self.used_bytes.checked_add(size).filter(|&used| used <= self.tensor_limit_bytes())?;
+        let ceiling =
+            used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.tensor_limit_bytes());
         self.shrink_to(self.charged_bytes + ceiling - size);
         let block = Block::new(size)?;
         self.memory.reserved_bytes += size;
@@ -237,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_freed_block_is_reused_and_bytes_are_counted_exactly() {
-        let mut pool = Pool::new();
+        let mut pool = BlockPool::new();
         let block = pool.take(1000).unwrap();
         let start = block.start;
         pool.give_back(block, 1000);
@@ -248,7 +249,7 @@ mod tests {
 
     #[test]
     fn the_cache_makes_way_before_anything_is_refused() {
-        let mut pool = Pool::new();
+        let mut pool = BlockPool::new();
         pool.memory.limit_bytes = 1 << 20;
         let block = pool.take(600_000).unwrap();
         assert!(pool.take(800_000).is_none() && pool.take(usize::MAX).is_none());
@@ -260,7 +261,7 @@ mod tests {
 
     #[test]
     fn a_charge_takes_its_bytes_from_the_cache_and_the_budget_until_it_is_refunded() {
-        let mut pool = Pool::new();
+        let mut pool = BlockPool::new();
         pool.memory.limit_bytes = 1 << 20;
         let block = pool.take(600_000).unwrap();
         assert!(pool.charge(600_000).is_none());
@@ -274,7 +275,7 @@ mod tests {
 
     #[test]
     fn ever_new_sizes_keep_the_cache_bounded() {
-        let (mut pool, mut rng) = (Pool::new(), fastrand::Rng::with_seed(1));
+        let (mut pool, mut rng) = (BlockPool::new(), fastrand::Rng::with_seed(1));
         for _ in 0..5000 {
             let bytes = rng.usize(1..1 << 20);
             let block = pool.take(bytes).unwrap();

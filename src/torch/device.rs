@@ -5,9 +5,9 @@ use std::str::FromStr;
 use std::{env, fmt};
 
 use super::allocator::{self, POOL};
+use super::sys;
 use super::{Fault, cuda, graph, shim};
 use crate::memory::{Ledger, Purpose};
-use crate::sys;
 
 /// The share of a GPU's free memory that tensors get. The rest is for kernels' code and for libraries, which the
 /// allocator does not see.
@@ -65,9 +65,24 @@ pub struct Device {
     ledger: &'static Ledger,
 }
 
-/// Sets libtorch up, once, and returns the devices that models may be placed on, the preferred one first.
-///
-/// `memory_bytes` is the budget of that first device. The CPU's defaults to `host_share_bytes`.
+pub struct Devices {
+    pub cpu: Device,
+    gpu: Option<Device>,
+    choice: DeviceChoice,
+}
+
+impl Devices {
+    /// The devices that models may be placed on, the preferred one first.
+    pub fn usable(self) -> Vec<Device> {
+        match self.gpu {
+            Some(gpu) if self.choice == DeviceChoice::Auto => vec![gpu, self.cpu],
+            gpu => vec![gpu.unwrap_or(self.cpu)],
+        }
+    }
+}
+
+/// Sets libtorch up, once. `memory_bytes` is the GPU's budget if one is used, and otherwise the CPU's, whose
+/// default is `host_share_bytes`.
 ///
 /// It replaces libtorch's allocator, so it must come before any other use of libtorch.
 pub fn prepare(
@@ -75,7 +90,7 @@ pub fn prepare(
     threads: usize,
     memory_bytes: Option<usize>,
     host_share_bytes: usize,
-) -> Result<Vec<Device>, String> {
+) -> Result<Devices, String> {
     // SAFETY: `release` accepts exactly what `acquire` returns, and both may be called from any thread. No
     // thread has used libtorch yet, so none is reading the allocator that this replaces.
     unsafe { shim::stepserve_configure(allocator::acquire, allocator::release) };
@@ -91,8 +106,7 @@ pub fn prepare(
     };
     let ledger = open_ledger(memory_bytes.filter(|_| gpu.is_none()), host_share_bytes);
     POOL.lock().memory.limit_bytes = ledger.limit_bytes();
-    let cpu = Device { gpu: None, capability: None, threads, ledger };
-    Ok(gpu.into_iter().chain((!matches!(choice, DeviceChoice::Cuda(_))).then_some(cpu)).collect())
+    Ok(Devices { cpu: Device { gpu: None, capability: None, threads, ledger }, gpu, choice })
 }
 
 fn open_ledger(given_bytes: Option<usize>, default_bytes: usize) -> &'static Ledger {

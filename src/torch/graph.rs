@@ -10,7 +10,8 @@ use super::{Fault, shim};
 
 static CAPTURING: Mutex<()> = Mutex::new(());
 
-/// Runs something that waits for the whole GPU, or frees the worker's pinned memory. Either would spoil a capture on another thread.
+/// Runs `run` while no thread is capturing. Waiting for the whole GPU, or freeing the worker's pinned memory, would
+/// spoil a capture.
 pub fn between_captures<T>(run: impl FnOnce() -> T) -> T {
     let _turn = CAPTURING.lock();
     run()

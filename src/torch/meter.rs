@@ -17,13 +17,13 @@ pub(super) fn count(change_bytes: isize) {
     COUNTED.set((live + change_bytes, peak.max(live + change_bytes)));
 }
 
-pub struct Meter {
+pub struct MemoryMeter {
     device: Device,
     start_bytes: isize,
     refusals: u64,
 }
 
-impl Meter {
+impl MemoryMeter {
     /// Only the thread's newest meter has a true peak.
     pub fn start(device: Device) -> Self {
         let memory = device.allocator_memory();

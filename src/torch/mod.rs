@@ -6,7 +6,7 @@ mod allocator;
 mod cuda;
 mod device;
 mod fault;
-mod file;
+mod format;
 mod graph;
 pub mod memcheck;
 mod meter;
@@ -15,19 +15,22 @@ mod program;
 mod rows;
 mod shim;
 mod state;
+// benches/bare_loop.rs includes this module without `crate::sys`.
+#[allow(clippy::duplicate_mod, unused)]
+#[path = "../sys/mod.rs"]
+mod sys;
 mod training;
 
 pub use allocator::Charge;
-pub use device::{Device, DeviceChoice, Memory, prepare};
+pub use device::{Device, DeviceChoice, Devices, Memory, prepare};
 pub use fault::{Fault, FaultReason, uncaught_exception};
-pub use file::{Format, compiled_for};
+pub use format::{Format, compiled_for};
 pub use graph::{Graph, between_captures};
-pub use meter::Meter;
+pub use meter::MemoryMeter as Meter;
 pub use poison::survive_poisoned_frees;
 pub use program::{Effects, Mode, Output, Program, load_operators};
 pub use rows::{HostRows, Location, Rows, Source, scalar, supports};
 pub use shim::torch_version;
 pub use state::{Group, Row, StateStore};
-pub use training::Training;
-
-pub use crate::sys::{CoreTime, resident_bytes, team_core_time, thread_time};
+pub use sys::{CoreTime, resident_bytes, team_core_time, thread_time};
+pub use training::TrainingLayers;

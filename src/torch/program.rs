@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::{Device, Fault, Format, file, shim};
-use crate::sys;
+use super::sys;
+use super::{Device, Fault, Format, shim};
 
 /// The autograd mode of a call. It lasts for that call alone, so it cannot leak or change threads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -57,13 +57,13 @@ pub struct Effects {
     pub changes_attributes: bool,
 }
 
-struct Handle(*mut c_void);
+struct ProgramHandle(*mut c_void);
 
 // SAFETY: the shim's program belongs to no thread, and `Program`'s lock admits one caller at a time.
-unsafe impl Send for Handle {}
+unsafe impl Send for ProgramHandle {}
 
 pub struct Program {
-    handle: Mutex<Handle>,
+    handle: Mutex<ProgramHandle>,
     format: Format,
     device: Device,
 }
@@ -71,7 +71,7 @@ pub struct Program {
 impl Program {
     /// The error is a phrase about the file, with the fix.
     pub fn load(path: &Path, device: Device) -> Result<Self, String> {
-        let format = file::identify(path, device)?;
+        let format = super::format::identify(path, device)?;
         let name = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
         let mut handle = ptr::null_mut();
         // SAFETY: `name` is a C string that outlives the call.
@@ -87,7 +87,7 @@ impl Program {
                 shim::torch_version()
             )
         })?;
-        Ok(Self { handle: Mutex::new(Handle(handle)), format, device })
+        Ok(Self { handle: Mutex::new(ProgramHandle(handle)), format, device })
     }
 
     pub fn format(&self) -> Format {

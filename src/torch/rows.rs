@@ -85,12 +85,12 @@ pub enum Location<'a> {
 }
 
 /// A copy of one row in memory of its own.
-pub(super) enum Single {
+pub(super) enum OwnedRow {
     Host(HostBytes),
     Batch(Box<Rows>),
 }
 
-impl Single {
+impl OwnedRow {
     pub fn locate(&self) -> Location<'_> {
         match self {
             Self::Host(bytes) => Location::Host(bytes.as_slice()),
@@ -116,7 +116,7 @@ pub struct Rows {
 unsafe impl Send for Rows {}
 
 impl Rows {
-    /// Holds anything until it is written.
+    /// Its contents are arbitrary until they are written.
     pub fn empty(device: Device, dtype: DType, count: usize, shape: &[usize]) -> Result<Self, Fault> {
         Self::allocate(device.to_tch(), dtype, count, shape)
     }
@@ -245,21 +245,21 @@ impl Rows {
     }
 
     /// Copies each of these rows out. On a GPU it is one kernel.
-    pub(super) fn split(&self, indexes: &[usize]) -> Result<Vec<Single>, Fault> {
+    pub(super) fn split(&self, indexes: &[usize]) -> Result<Vec<OwnedRow>, Fault> {
         if self.is_bytes() {
             let copies =
-                indexes.iter().map(|&index| HostBytes::copy_of(self.host_row(index)).map(Single::Host));
+                indexes.iter().map(|&index| HostBytes::copy_of(self.host_row(index)).map(OwnedRow::Host));
             return copies.collect::<Option<_>>().ok_or_else(|| Fault::new("out of memory for a row"));
         }
-        let single = |_| Self::allocate(self.device, self.dtype, 1, &self.shape);
-        let singles: Vec<Self> = indexes.iter().map(single).collect::<Result<_, _>>()?;
+        let owned = |_| Self::allocate(self.device, self.dtype, 1, &self.shape);
+        let owned_rows: Vec<Self> = indexes.iter().map(owned).collect::<Result<_, _>>()?;
         let rows = indexes.iter().map(|&index| self.tensor.f_narrow(0, index as i64, 1));
         let rows = rows.collect::<Result<Vec<_>, _>>()?;
         let sources: Vec<_> = rows.iter().map(Tensor::as_ptr).collect();
-        let targets: Vec<_> = singles.iter().map(|single| single.tensor.as_ptr()).collect();
+        let targets: Vec<_> = owned_rows.iter().map(|owned| owned.tensor.as_ptr()).collect();
         // SAFETY: the two lists are equally long, and their tensors outlive the call.
         unsafe { shim::stepserve_copy_each(targets.as_ptr(), sources.as_ptr(), targets.len()) }.check()?;
-        Ok(singles.into_iter().map(|rows| Single::Batch(Box::new(rows))).collect())
+        Ok(owned_rows.into_iter().map(|rows| OwnedRow::Batch(Box::new(rows))).collect())
     }
 
     /// Takes a program's result, whose rows lie along `batch_axis`. The error says what came instead.
@@ -431,7 +431,7 @@ impl Rows {
         if self.is_bytes() { Location::Host(self.host_row(index)) } else { Location::Batch(self, index) }
     }
 
-    /// Whether the host can read it where it is.
+    /// Whether the host can read it without a copy.
     fn is_bytes(&self) -> bool {
         !self.host.is_null() || self.bytes() == 0
     }

@@ -112,12 +112,12 @@ struct Program {
 enum class Mode : int { Inference, NoGrad, Grad };
 
 // As in training.rs.
-struct Training {
+struct TrainingLayers {
   bool dropout;
   bool batch_norm;
 };
 
-thread_local Training seen_training;
+thread_local TrainingLayers seen_training;
 
 // Goes by the arguments' names, so it covers every variant of dropout, recurrent layers and attention.
 std::unique_ptr<at::ObserverContext> note_training(const at::RecordFunction& call) {
@@ -232,13 +232,13 @@ char* stepserve_run(void* program, Mode mode, bool keeps_graph, at::Tensor* cons
   });
 }
 
-uint64_t stepserve_watch_training() noexcept {
+uint64_t stepserve_observe_training() noexcept {
   seen_training = {};
   return at::addThreadLocalCallback(at::RecordFunctionCallback(note_training).needsInputs(true));
 }
 
-Training stepserve_end_watch(uint64_t watch) noexcept {
-  at::removeCallback(watch);
+TrainingLayers stepserve_stop_observing(uint64_t observer) noexcept {
+  at::removeCallback(observer);
   return seen_training;
 }
 

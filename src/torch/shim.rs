@@ -4,19 +4,19 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use torch_sys::C_tensor;
 
-use super::{Effects, Fault, Mode, Training};
+use super::{Effects, Fault, Mode, TrainingLayers};
 
 /// Null, or a message from `malloc`.
 #[must_use]
 #[repr(transparent)]
-pub struct Outcome(*mut c_char);
+pub struct ShimResult(*mut c_char);
 
-impl Outcome {
+impl ShimResult {
     pub fn check(self) -> Result<(), Fault> {
         if self.0.is_null() {
             return Ok(());
         }
-        // SAFETY: only the shim makes an `Outcome`, from `strdup`, and taking `self` frees it once.
+        // SAFETY: only the shim makes a `ShimResult`, from `strdup`, and taking `self` frees it once.
         let message = unsafe {
             let message = CStr::from_ptr(self.0).to_string_lossy().into_owned();
             libc::free(self.0.cast());
@@ -40,10 +40,10 @@ unsafe extern "C" {
         is_package: bool,
         gpu: c_int,
         loaded: &mut *mut c_void,
-    ) -> Outcome;
+    ) -> ShimResult;
     pub fn stepserve_unload(program: *mut c_void);
-    pub fn stepserve_effects(program: *mut c_void, effects: &mut Effects) -> Outcome;
-    pub fn stepserve_package_weights(program: *mut c_void, bytes: &mut usize) -> Outcome;
+    pub fn stepserve_effects(program: *mut c_void, effects: &mut Effects) -> ShimResult;
+    pub fn stepserve_package_weights(program: *mut c_void, bytes: &mut usize) -> ShimResult;
     pub fn stepserve_run(
         program: *mut c_void,
         mode: Mode,
@@ -52,28 +52,28 @@ unsafe extern "C" {
         count: usize,
         collect: unsafe extern "C" fn(*mut c_void, *mut C_tensor, bool),
         collector: *mut c_void,
-    ) -> Outcome;
-    pub safe fn stepserve_watch_training() -> u64;
-    pub safe fn stepserve_end_watch(watch: u64) -> Training;
+    ) -> ShimResult;
+    pub safe fn stepserve_observe_training() -> u64;
+    pub safe fn stepserve_stop_observing(observer: u64) -> TrainingLayers;
     pub fn stepserve_copy_each(
         targets: *const *const C_tensor,
         sources: *const *const C_tensor,
         count: usize,
-    ) -> Outcome;
+    ) -> ShimResult;
     pub safe fn stepserve_use_threads(threads: c_int);
-    pub fn stepserve_gpu_configure_allocator(settings: *const c_char) -> Outcome;
-    pub safe fn stepserve_gpu_select(gpu: c_int) -> Outcome;
-    pub safe fn stepserve_gpu_use_stream(gpu: c_int, is_worker: bool) -> Outcome;
-    pub safe fn stepserve_gpu_pinned(bytes: usize, tensor: &mut *mut C_tensor) -> Outcome;
-    pub fn stepserve_queue_copy(target: *const C_tensor, source: *const C_tensor) -> Outcome;
-    pub safe fn stepserve_graph_begin(pool: u64, graph: &mut *mut c_void) -> Outcome;
-    pub fn stepserve_graph_end(graph: *mut c_void) -> Outcome;
-    pub fn stepserve_graph_replay(graph: *mut c_void) -> Outcome;
+    pub fn stepserve_gpu_configure_allocator(settings: *const c_char) -> ShimResult;
+    pub safe fn stepserve_gpu_select(gpu: c_int) -> ShimResult;
+    pub safe fn stepserve_gpu_use_stream(gpu: c_int, is_worker: bool) -> ShimResult;
+    pub safe fn stepserve_gpu_pinned(bytes: usize, tensor: &mut *mut C_tensor) -> ShimResult;
+    pub fn stepserve_queue_copy(target: *const C_tensor, source: *const C_tensor) -> ShimResult;
+    pub safe fn stepserve_graph_begin(pool: u64, graph: &mut *mut c_void) -> ShimResult;
+    pub fn stepserve_graph_end(graph: *mut c_void) -> ShimResult;
+    pub fn stepserve_graph_replay(graph: *mut c_void) -> ShimResult;
     pub fn stepserve_graph_free(graph: *mut c_void);
-    pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> Outcome;
-    pub safe fn stepserve_gpu_empty_cache() -> Outcome;
-    pub safe fn stepserve_gpu_reset_peak(gpu: c_int) -> Outcome;
-    pub safe fn stepserve_gpu_memory(gpu: c_int, figures: &mut [i64; 4]) -> Outcome;
+    pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> ShimResult;
+    pub safe fn stepserve_gpu_empty_cache() -> ShimResult;
+    pub safe fn stepserve_gpu_reset_peak(gpu: c_int) -> ShimResult;
+    pub safe fn stepserve_gpu_memory(gpu: c_int, figures: &mut [i64; 4]) -> ShimResult;
 }
 
 /// The PyTorch release that this binary was built for.

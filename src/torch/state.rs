@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::rows::Single;
+use super::rows::OwnedRow;
 use super::{Device, Fault, Location, Rows, Source, allocator};
 use crate::api::Shape;
 use crate::memory::{Account, Purpose, Reservation};
@@ -49,7 +49,7 @@ impl StateStore {
 
     /// For memory that is counted elsewhere. Its owner must call [`Group::move_out`] before changing it.
     pub fn borrow(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Arc<Group> {
-        self.group(Buffer { rows, reservation: None }, real_rows)
+        self.group(GroupBuffer { rows, reservation: None }, real_rows)
     }
 
     /// Copies out the rows that others have left. Where there is no room for that, the next call tries again.
@@ -59,15 +59,15 @@ impl StateStore {
         self.sparse.lock().append(&mut sparse);
     }
 
-    fn own(&self, rows: Rows) -> Buffer {
-        Buffer { reservation: Some(self.reserve(rows.bytes())), rows }
+    fn own(&self, rows: Rows) -> GroupBuffer {
+        GroupBuffer { reservation: Some(self.reserve(rows.bytes())), rows }
     }
 
     fn reserve(&self, bytes: usize) -> Reservation {
         self.account.reserve(bytes.next_multiple_of(self.grain_bytes))
     }
 
-    fn group(self: &Arc<Self>, buffer: Buffer, real_rows: usize) -> Arc<Group> {
+    fn group(self: &Arc<Self>, buffer: GroupBuffer, real_rows: usize) -> Arc<Group> {
         let (shape, row_bytes) = (buffer.rows.shape().into(), buffer.rows.bytes() / buffer.rows.count());
         let claimed = SmallVec::from_elem(false, real_rows);
         let contents = Mutex::new(Contents::Whole { buffer, claimed, is_sparse: false, reusable: true });
@@ -75,15 +75,15 @@ impl StateStore {
     }
 }
 
-struct Buffer {
+struct GroupBuffer {
     rows: Rows,
     /// `None` when it is borrowed.
     reservation: Option<Reservation>,
 }
 
 enum Contents {
-    Whole { buffer: Buffer, claimed: SmallVec<[bool; 16]>, is_sparse: bool, reusable: bool },
-    Split(BTreeMap<usize, (Single, Reservation)>),
+    Whole { buffer: GroupBuffer, claimed: SmallVec<[bool; 16]>, is_sparse: bool, reusable: bool },
+    Split(BTreeMap<usize, (OwnedRow, Reservation)>),
 }
 
 /// One input's values for the rows of one batch.
@@ -145,9 +145,9 @@ impl Group {
         let mut contents = self.contents.lock();
         if let Contents::Whole { buffer, claimed, .. } = &*contents {
             let indexes: Vec<usize> = (0..claimed.len()).filter(|&index| claimed[index]).collect();
-            let singles =
+            let owned_rows =
                 buffer.rows.split(&indexes)?.into_iter().map(|row| (row, self.store.reserve(self.row_bytes)));
-            *contents = Contents::Split(indexes.into_iter().zip(singles).collect());
+            *contents = Contents::Split(indexes.into_iter().zip(owned_rows).collect());
         }
         Ok(())
     }
@@ -188,7 +188,7 @@ impl Row {
     pub fn read<T>(&self, look: impl FnOnce(Location<'_>) -> T) -> T {
         match &*self.group.contents.lock() {
             Contents::Whole { buffer, .. } => look(buffer.rows.locate(self.index)),
-            Contents::Split(singles) => look(singles[&self.index].0.locate()),
+            Contents::Split(owned_rows) => look(owned_rows[&self.index].0.locate()),
         }
     }
 
@@ -207,7 +207,7 @@ impl Row {
         })
     }
 
-    /// It may not step for a while, so it should not keep its batch's padding.
+    /// Marks a row that may not step for a while, so that it does not keep its batch's padding in memory.
     pub fn rest(&self) {
         let mut contents = self.group.contents.lock();
         if matches!(&*contents, Contents::Whole { buffer, claimed, .. } if claimed.len() < buffer.rows.count())
@@ -222,7 +222,7 @@ impl Drop for Row {
         let mut contents = self.group.contents.lock();
         match &mut *contents {
             Contents::Whole { claimed, .. } => claimed[self.index] = false,
-            Contents::Split(singles) => _ = singles.remove(&self.index),
+            Contents::Split(owned_rows) => _ = owned_rows.remove(&self.index),
         }
         self.group.mark_sparse(&mut contents);
     }

@@ -11,17 +11,17 @@ use super::shim;
 /// The kinds of layer that were seen to train.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C)]
-pub struct Training {
+pub struct TrainingLayers {
     pub dropout: bool,
     pub batch_norm: bool,
 }
 
-impl Training {
-    /// Watches the operators that `run` calls on this thread. A compiled program calls few.
+impl TrainingLayers {
+    /// Observes the operators that `run` calls on this thread. Those that a package has fused are not seen.
     pub fn during(run: impl FnOnce()) -> Self {
-        let watch = shim::stepserve_watch_training();
+        let observer = shim::stepserve_observe_training();
         run();
-        shim::stepserve_end_watch(watch)
+        shim::stepserve_stop_observing(observer)
     }
 
     /// Adds what an AOTInductor package shows: its source names the operators that each kernel fused.

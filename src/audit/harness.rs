@@ -1,9 +1,9 @@
-//! A loaded model and its samples, and the two things done with them: tracing results and timing steps.
+//! A loaded model and its samples, with the means to collect its outputs and to time its steps.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::compare::Trace;
+use super::compare::Trajectory;
 use super::journal::Journal;
 use super::samples::Samples;
 use crate::api::Error;
@@ -11,15 +11,15 @@ use crate::api::units::show_size;
 use crate::program::{Course, Failure, Named, Returned, Setback, Trial, Version};
 use crate::torch::{Device, Fault};
 
-/// Enough for a fault to pass through the state, and too few for rounding to grow.
-pub const TRACED_STEPS: u64 = 3;
+/// Enough for a defect to pass through the state, and too few for rounding errors to grow.
+pub const COMPARED_STEPS: u64 = 3;
 
 const SETTLING_STEPS: usize = 2;
 const FEWEST_TIMED_STEPS: usize = 5;
 const MOST_TIMED_STEPS: usize = 200;
 
 /// Why a run did not complete.
-pub enum Stop {
+pub enum RunError {
     /// The server would refuse these inputs.
     Invalid(Error),
     /// The program's results are not what the manifest says.
@@ -30,7 +30,7 @@ pub enum Stop {
     Raised(Fault),
 }
 
-impl fmt::Display for Stop {
+impl fmt::Display for RunError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Invalid(error) | Self::Mismatch(error) => error.fmt(f),
@@ -42,7 +42,7 @@ impl fmt::Display for Stop {
     }
 }
 
-impl From<Fault> for Stop {
+impl From<Fault> for RunError {
     fn from(fault: Fault) -> Self {
         Self::Raised(fault)
     }
@@ -51,27 +51,27 @@ impl From<Fault> for Stop {
 /// The seeds of a run.
 #[derive(Clone, Copy, Default)]
 pub struct Seeds {
-    /// Of the noise that the server supplies.
+    /// For the noise that the server supplies.
     pub request: u64,
-    /// Of PyTorch's own generator, which a server leaves alone.
+    /// For PyTorch's own generator, which a server leaves alone.
     pub torch: i64,
 }
 
-pub struct Pace {
-    /// The median.
+pub struct StepProfile {
+    /// The median time of a step.
     pub step: Duration,
     /// Tensor bytes that each step leaves behind, apart from the sequence's state.
     pub growth_bytes: usize,
 }
 
 #[derive(Clone, Copy)]
-pub struct Lab<'a> {
+pub struct Harness<'a> {
     pub version: &'a Version,
     pub samples: &'a Samples,
     pub journal: &'a Journal,
 }
 
-impl<'a> Lab<'a> {
+impl<'a> Harness<'a> {
     pub fn device(&self) -> Device {
         self.version.site.device
     }
@@ -83,43 +83,43 @@ impl<'a> Lab<'a> {
         steps: u64,
         seed: u64,
         returned: Returned,
-    ) -> Result<Trial<'a>, Stop> {
+    ) -> Result<Trial<'a>, RunError> {
         let course = Course { rows: rows.len(), steps, seed, returned };
-        Trial::begin(self.version, self.samples.batch(rows), course).map_err(Stop::Invalid)
+        Trial::begin(self.version, self.samples.batch(rows), course).map_err(RunError::Invalid)
     }
 
     /// Runs whichever program is next, and returns a step's outputs.
-    pub fn advance(&self, trial: &mut Trial<'_>) -> Result<Option<Named>, Stop> {
+    pub fn advance(&self, trial: &mut Trial<'_>) -> Result<Option<Named>, RunError> {
         let starting = trial.is_starting();
-        self.journal.pulse();
+        self.journal.heartbeat();
         trial.advance().map_err(|setback| self.explain(setback))?;
         if starting && trial.live_rows() == 0 {
             let problem = "the start program's results are out of the bounds of the step's inputs";
             return Err(Fault::new(problem).into());
         }
-        (!starting).then(|| trial.take_outputs().map_err(Stop::Invalid)).transpose()
+        (!starting).then(|| trial.take_outputs().map_err(RunError::Invalid)).transpose()
     }
 
-    /// With the start program, if there is one.
-    pub fn first_step(&self) -> Result<Duration, Stop> {
+    /// The time to the first step's result, including the start program if there is one.
+    pub fn first_step(&self) -> Result<Duration, RunError> {
         let began = Instant::now();
         let mut trial = self.begin(&[0], u64::MAX, 0, Returned::Usual)?;
         while self.advance(&mut trial)?.is_none() {}
         Ok(began.elapsed())
     }
 
-    pub fn trace(&self, rows: &[usize], steps: u64, seeds: Seeds) -> Result<Trace, Stop> {
+    pub fn trajectory(&self, rows: &[usize], steps: u64, seeds: Seeds) -> Result<Trajectory, RunError> {
         tch::manual_seed(seeds.torch);
-        let (mut trial, mut trace) =
-            (self.begin(rows, steps, seeds.request, Returned::Everything)?, Trace::default());
+        let (mut trial, mut trajectory) =
+            (self.begin(rows, steps, seeds.request, Returned::Everything)?, Trajectory::default());
         while trial.live_rows() > 0 {
-            trace.0.extend(self.advance(&mut trial)?);
+            trajectory.0.extend(self.advance(&mut trial)?);
         }
-        Ok(trace)
+        Ok(trajectory)
     }
 
     /// Steps a batch for about as long as `budget`, beginning again whenever one of its rows ends.
-    pub fn pace(&self, rows: usize, budget: Duration) -> Result<Pace, Stop> {
+    pub fn profile(&self, rows: usize, budget: Duration) -> Result<StepProfile, RunError> {
         let (indexes, began) = ((0..rows).collect::<Vec<_>>(), Instant::now());
         let (mut times, mut kept_bytes) = (Vec::new(), Vec::new());
         let enough = |steps: usize| match steps.saturating_sub(SETTLING_STEPS) {
@@ -129,7 +129,7 @@ impl<'a> Lab<'a> {
         while !enough(times.len()) {
             let mut trial = self.begin(&indexes, u64::MAX, 0, Returned::Usual)?;
             while trial.live_rows() == rows && !enough(times.len()) {
-                self.journal.pulse();
+                self.journal.heartbeat();
                 let began = Instant::now();
                 if self.advance(&mut trial)?.is_some() {
                     times.push(began.elapsed());
@@ -139,23 +139,23 @@ impl<'a> Lab<'a> {
             }
         }
         let (times, kept_bytes) = (&mut times[SETTLING_STEPS..], &kept_bytes[SETTLING_STEPS..]);
-        // A cache that is filled once shows in only one half.
+        // A leak grows in both halves of the run, and a cache that is filled once in only one.
         let slope = |half: &[usize]| half[half.len() - 1].saturating_sub(half[0]).div_ceil(half.len() - 1);
         let middle = times.len() / 2;
-        Ok(Pace {
+        Ok(StepProfile {
             step: *times.select_nth_unstable(middle).1,
             growth_bytes: slope(&kept_bytes[..=middle]).min(slope(&kept_bytes[middle..])),
         })
     }
 
-    fn explain(&self, setback: Setback) -> Stop {
+    fn explain(&self, setback: Setback) -> RunError {
         match setback.failure {
-            Failure::Raised(fault) | Failure::Broken(fault) => Stop::Raised(fault),
+            Failure::Raised(fault) | Failure::Broken(fault) => RunError::Raised(fault),
             Failure::Mismatch { line, problem } => {
-                Stop::Mismatch(self.version.manifest.error_at(line, problem))
+                RunError::Mismatch(self.version.manifest.error_at(line, problem))
             }
             Failure::OutOfMemory { .. } => {
-                Stop::OutOfMemory { limit_bytes: self.device().memory().limit_bytes }
+                RunError::OutOfMemory { limit_bytes: self.device().memory().limit_bytes }
             }
         }
     }

@@ -1,6 +1,6 @@
 //! A report as people read it.
 
-use super::report::{Figures, Report, Status};
+use super::report::{ModeFigures, Report, Severity};
 use crate::api::units::show_size;
 
 const WIDTH: usize = 100;
@@ -12,17 +12,17 @@ impl Report {
     }
 
     fn title(&self) -> String {
-        let (name, facts) = (self.model.escape_debug(), &self.facts);
-        let format = match facts.format.as_str() {
+        let (name, setup) = (self.model.escape_debug(), &self.setup);
+        let format = match setup.format.as_str() {
             "aoti" => "AOTInductor",
             "torchscript" => "TorchScript",
             _ => return format!("{name}, version {}\n", self.version),
         };
         let threads =
-            if facts.threads == 1 { "1 thread".into() } else { format!("{} threads", facts.threads) };
+            if setup.threads == 1 { "1 thread".into() } else { format!("{} threads", setup.threads) };
         format!(
             "{name}, version {}: {format} on {}, PyTorch {}, {threads}\n",
-            self.version, facts.device, facts.torch
+            self.version, setup.device, setup.torch
         )
     }
 
@@ -30,7 +30,7 @@ impl Report {
         let titles =
             ["MODE", "LOAD", "FIRST STEP", "STEADY STEP", "PEAK", "RESIDENT", "GAIN A STEP", "RESULTS"];
         let reference = self.first_working();
-        let cells = |figures: &Figures, is_reference: bool| {
+        let cells = |figures: &ModeFigures, is_reference: bool| {
             let times = [figures.load_seconds, figures.first_step_seconds, figures.step_seconds];
             let sizes = [figures.peak_bytes, figures.resident_bytes, figures.growth_bytes];
             let results = match figures.agrees {
@@ -70,15 +70,15 @@ impl Report {
         let lines = checks.into_iter().map(|check| {
             let status = format!("{:?}", check.status);
             let status =
-                if check.status < Status::Warning { status.to_lowercase() } else { status.to_uppercase() };
+                if check.status < Severity::Warning { status.to_lowercase() } else { status.to_uppercase() };
             wrapped(&format!("{status:8}  {:10}  ", check.name), &check.message)
         });
         lines.collect()
     }
 
     fn verdict(&self) -> String {
-        let (errors, warnings) = (self.errors(), self.names_with(Status::Warning));
-        let verdict = match self.facts.configured_mode.or(self.first_working()) {
+        let (errors, warnings) = (self.errors(), self.names_with(Severity::Warning));
+        let verdict = match self.setup.configured_mode.or(self.first_working()) {
             Some(mode) if errors.is_empty() && warnings.is_empty() => format!("fit to serve, under {mode}."),
             Some(mode) if errors.is_empty() => {
                 format!("it would be served under {mode}, but see the warnings: {}.", warnings.join(", "))

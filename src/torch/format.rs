@@ -1,4 +1,4 @@
-//! Tells what a program file is before libtorch opens it: its errors are cryptic, and a package
+//! Identifies a program file before libtorch opens it. libtorch's own errors are cryptic, and a package
 //! compiled for another processor would end the process.
 
 use std::collections::HashMap;
@@ -9,7 +9,7 @@ use std::path::Path;
 use zip::ZipArchive;
 
 use super::Device;
-use crate::sys;
+use super::sys;
 
 const EXPORT: &str = "export the model with stepserve.export";
 

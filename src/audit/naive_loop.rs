@@ -2,9 +2,9 @@
 
 use tch::{TchError, Tensor};
 
-use super::journal::Note;
-use super::lab::{Lab, Stop};
-use super::report::{Check, Status};
+use super::harness::{Harness, RunError};
+use super::journal::Entry;
+use super::report::{Finding, Severity};
 use crate::api::units::show_size;
 use crate::program::{Input, Manifest, Returned};
 use crate::torch::{Fault, Format};
@@ -12,23 +12,23 @@ use crate::torch::{Fault, Format};
 /// The first step's inputs have no graph, so it saves less than later ones.
 const STEPS: usize = 4;
 
-pub fn measure(lab: Lab<'_>) {
-    lab.journal.doing("running the naive loop", false);
-    let (status, message) = if lab.version.manifest.step.inputs.iter().all(|input| input.feed.is_none()) {
-        (Status::Ok, "nothing is fed back, so no loop could keep a graph".into())
-    } else if lab.version.step.format() == Format::AotInductor {
+pub fn measure(harness: Harness<'_>) {
+    harness.journal.begin("running the naive loop", false);
+    let (status, message) = if harness.version.manifest.step.inputs.iter().all(|input| input.feed.is_none()) {
+        (Severity::Ok, "nothing is fed back, so no loop could keep a graph".into())
+    } else if harness.version.step.format() == Format::AotInductor {
         let message = "a package is compiled without autograd; `stepserve.export` measures the eager module";
-        (Status::Untested, message.into())
+        (Severity::Untested, message.into())
     } else {
-        match growth_bytes(lab) {
+        match growth_bytes(harness) {
             Ok(bytes) => {
-                lab.journal.note(Note::NaiveGrowth(bytes));
-                (Status::Note, describe(bytes, lab.device().memory().limit_bytes))
+                harness.journal.record(Entry::NaiveGrowth(bytes));
+                (Severity::Note, describe(bytes, harness.device().memory().limit_bytes))
             }
-            Err(stop) => (Status::Untested, format!("the naive loop, with autograd on, fails: {stop}")),
+            Err(error) => (Severity::Untested, format!("the naive loop, with autograd on, fails: {error}")),
         }
     };
-    lab.journal.note(Note::Checked(Check::new("naive_loop", status, message)));
+    harness.journal.record(Entry::Checked(Finding::new("naive_loop", status, message)));
 }
 
 fn describe(bytes: usize, limit_bytes: usize) -> String {
@@ -41,29 +41,35 @@ fn describe(bytes: usize, limit_bytes: usize) -> String {
     format!("a naive loop, undetached with autograd on, would gain {gain}")
 }
 
-fn growth_bytes(lab: Lab<'_>) -> Result<usize, Stop> {
-    let mut trial = lab.begin(&[0], u64::MAX, 0, Returned::Nothing)?;
+fn growth_bytes(harness: Harness<'_>) -> Result<usize, RunError> {
+    let mut trial = harness.begin(&[0], u64::MAX, 0, Returned::Nothing)?;
     if trial.is_starting() {
-        lab.advance(&mut trial)?;
+        harness.advance(&mut trial)?;
     }
-    let (manifest, mut values) = (&lab.version.manifest, trial.arguments()?);
+    let (manifest, mut values) = (&harness.version.manifest, trial.arguments()?);
     let (mut before, mut after) = (0, 0);
     for _ in 0..STEPS {
-        lab.journal.pulse();
-        let outputs = lab.version.step.run_undetached(values.iter().map(Tensor::shallow_clone).collect())?;
+        harness.journal.heartbeat();
+        let outputs =
+            harness.version.step.run_undetached(values.iter().map(Tensor::shallow_clone).collect())?;
         for (input, value) in manifest.step.inputs.iter().zip(&mut values) {
-            *value = fed(manifest, input, value, &outputs).map_err(Fault::from)?;
+            *value = next_input(manifest, input, value, &outputs).map_err(Fault::from)?;
         }
         drop(outputs);
         // State that grows would grow in a server too.
         let state_bytes: usize =
             values.iter().map(|value| value.numel() * value.kind().elt_size_in_bytes()).sum();
-        (before, after) = (after, lab.device().memory().active_bytes.saturating_sub(state_bytes));
+        (before, after) = (after, harness.device().memory().active_bytes.saturating_sub(state_bytes));
     }
     Ok(after.saturating_sub(before))
 }
 
-fn fed(manifest: &Manifest, input: &Input, value: &Tensor, outputs: &[Tensor]) -> Result<Tensor, TchError> {
+fn next_input(
+    manifest: &Manifest,
+    input: &Input,
+    value: &Tensor,
+    outputs: &[Tensor],
+) -> Result<Tensor, TchError> {
     let Some(feed) = input.feed else { return Ok(value.shallow_clone()) };
     let batch_axis = input.signature.batch_axis as i64;
     let mut next =

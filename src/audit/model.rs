@@ -8,14 +8,14 @@ use crate::program::{Site, Version};
 use crate::registry::{Roots, VersionFolder, place, versions};
 use crate::torch::Device;
 
-pub struct Subject {
+pub struct AuditedModel {
     pub(super) name: String,
     pub(super) number: u64,
     pub(super) other_versions: Vec<u64>,
     found: VersionFolder,
 }
 
-impl Subject {
+impl AuditedModel {
     /// The newest version, unless one is `wanted`.
     pub fn find(path: &Path, wanted: Option<u64>) -> Result<Self> {
         let language_model = |name: &str| {

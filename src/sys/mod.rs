@@ -1,6 +1,8 @@
 //! The operating system: the process's limits, clocks, memory, libraries and environment.
 
 #![allow(unsafe_code)]
+// `torch` uses its own copy of this module.
+#![allow(unused)]
 
 mod clock;
 mod environment;

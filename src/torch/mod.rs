@@ -16,7 +16,7 @@ mod rows;
 mod shim;
 mod state;
 // benches/bare_loop.rs includes this module without `crate::sys`.
-#[allow(clippy::duplicate_mod, unused)]
+#[allow(clippy::duplicate_mod)]
 #[path = "../sys/mod.rs"]
 mod sys;
 mod training;

@@ -11,7 +11,7 @@ use std::ops::Range;
 use super::cache::{HeadCache, KvCache, PAGE_TOKENS};
 use super::rows::{Rows, RowsMut};
 use super::simd::{LANES, Simd, Tiled, Vector, dispatch};
-use super::tile::{Ahead, accumulate, array, even_runs};
+use super::tile::{Prefetch, accumulate, array, even_runs};
 use super::{Cpu, math};
 
 /// A task's tokens: a multiple of the tile's rows, so that tiles are full for any number of heads.
@@ -190,8 +190,8 @@ fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
             }
         }
         let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
-        let ahead = Ahead::whole(array(|p| keys(first + p + PANELS.max(PAGES_AHEAD))));
-        accumulate(simd, &mut sums, queries, array(|p| keys(first + p)), ahead);
+        let prefetch = Prefetch::whole(array(|p| keys(first + p + PANELS.max(PAGES_AHEAD))));
+        accumulate(simd, &mut sums, queries, array(|p| keys(first + p)), prefetch);
         for (row, sums) in sums.into_iter().enumerate() {
             for (index, sum) in (first..pages.len()).zip(sums) {
                 scores[row * pages.len() + index] = sum.to_array();
@@ -212,18 +212,18 @@ fn weigh<S: Simd, const ROWS: usize, const PANELS: usize>(
     let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
     let whole_pages = weights[0].len() / PAGE_TOKENS;
     let by_page: [_; ROWS] = array(|r| &weights[r].as_chunks::<PAGE_TOKENS>().0[..whole_pages]);
-    let ahead = |index: usize| {
+    let prefetch = |index: usize| {
         let later = pages[(index + PAGES_AHEAD).min(pages.len() - 1)];
-        Ahead::whole(array(|p| cache.values(later, panels[p])))
+        Prefetch::whole(array(|p| cache.values(later, panels[p])))
     };
     for (index, &page) in pages[..whole_pages].iter().enumerate() {
         let values = array(|p| cache.values(page, panels[p]));
-        accumulate(simd, &mut sums, array(|r| &by_page[r][index][..]), values, ahead(index));
+        accumulate(simd, &mut sums, array(|r| &by_page[r][index][..]), values, prefetch(index));
     }
     if let Some(&page) = pages.get(whole_pages) {
         let rest: [_; ROWS] = array(|r| &weights[r][whole_pages * PAGE_TOKENS..]);
         let values = array(|p| &cache.values(page, panels[p])[..rest[0].len()]);
-        accumulate(simd, &mut sums, rest, values, ahead(whole_pages));
+        accumulate(simd, &mut sums, rest, values, prefetch(whole_pages));
     }
     sums
 }
@@ -282,7 +282,7 @@ mod tests {
                     let positions = index * chunk..TOKENS.min((index + 1) * chunk);
                     let rows = Rows::new(&input[positions.start * width..positions.end * width], width);
                     let slot = |at: usize| Slot { page: pages[at / PAGE_TOKENS], token: at % PAGE_TOKENS };
-                    cpu.remember(&mut cache, 1, rows, &positions.clone().map(slot).collect::<Vec<_>>());
+                    cpu.store_kv(&mut cache, 1, rows, &positions.clone().map(slot).collect::<Vec<_>>());
                     let queries = [Queries { positions, pages: &pages }];
                     cpu.attend(&cache, 1, window, &queries, rows, RowsMut::new(out, out_width));
                 }

@@ -6,7 +6,7 @@ use half::f16;
 
 use super::Cpu;
 use super::memory::{Buffer, CACHE_LINE_BYTES};
-use super::rows::{Rows, Scattered};
+use super::rows::{Rows, SharedSliceMut};
 use super::simd::{LANES, Simd, Vector, dispatch};
 use super::tile::Panel;
 
@@ -114,12 +114,12 @@ impl<'a> HeadCache<'a> {
 
 impl Cpu {
     /// Stores each row in its slot. A row ends with the keys of every head and then their values.
-    pub fn remember(&mut self, cache: &mut KvCache, layer: usize, rows: Rows, slots: &[Slot]) {
+    pub fn store_kv(&mut self, cache: &mut KvCache, layer: usize, rows: Rows, slots: &[Slot]) {
         let (isa, shape) = (self.isa, cache.shape);
         let kv_width = shape.kv_heads * shape.head_dim;
         assert!(layer < shape.layers && rows.count == slots.len() && rows.width >= 2 * kv_width);
         assert!(slots.iter().all(|slot| slot.token < PAGE_TOKENS));
-        let vectors = Scattered::new(cache.values.as_chunks_mut().0);
+        let vectors = SharedSliceMut::new(cache.values.as_chunks_mut().0);
         let store_head = |head: usize| {
             for (index, slot) in slots.iter().enumerate() {
                 let row = &rows.row(index)[rows.width - 2 * kv_width + head * shape.head_dim..];

@@ -2,16 +2,16 @@
 
 use half::{bf16, f16};
 
-use super::simd::{LANES, Simd, bf16_place};
+use super::simd::{LANES, Simd, bf16_index};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
+pub enum WeightType {
     F32,
     F16,
     Bf16,
 }
 
-impl Dtype {
+impl WeightType {
     pub fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,
@@ -40,8 +40,8 @@ pub unsafe trait Element: Copy + Into<f32> + Send + Sync {
 
     fn widen<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Vector;
 
-    /// Where [`Self::widen`] finds `lane`.
-    fn place(lane: usize) -> usize {
+    /// The index in `values` from which [`Self::widen`] reads `lane`.
+    fn index_of(lane: usize) -> usize {
         lane
     }
 }
@@ -81,7 +81,7 @@ unsafe impl Element for bf16 {
         simd.load_bf16(values)
     }
 
-    fn place(lane: usize) -> usize {
-        bf16_place(lane)
+    fn index_of(lane: usize) -> usize {
+        bf16_index(lane)
     }
 }

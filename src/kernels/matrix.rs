@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use super::element::{Dtype, Element};
+use super::element::{Element, WeightType};
 use super::memory::{Arena, Buffer};
 use super::simd::LANES;
 use super::tile::Panel;
@@ -35,16 +35,16 @@ pub(super) use with_values;
 
 impl Matrix {
     /// What such a matrix takes from its arena.
-    pub fn bytes(dtype: Dtype, outputs: usize, inputs: usize) -> usize {
-        Arena::footprint(outputs.next_multiple_of(LANES) * inputs * dtype.bytes())
+    pub fn bytes(weight_type: WeightType, outputs: usize, inputs: usize) -> usize {
+        Arena::footprint(outputs.next_multiple_of(LANES) * inputs * weight_type.bytes())
     }
 
-    pub fn zeroed(arena: &mut Arena, dtype: Dtype, outputs: usize, inputs: usize) -> Self {
+    pub fn zeroed(arena: &mut Arena, weight_type: WeightType, outputs: usize, inputs: usize) -> Self {
         let len = outputs.next_multiple_of(LANES) * inputs;
-        let values = match dtype {
-            Dtype::F32 => Values::F32(arena.take(len)),
-            Dtype::F16 => Values::F16(arena.take(len)),
-            Dtype::Bf16 => Values::Bf16(arena.take(len)),
+        let values = match weight_type {
+            WeightType::F32 => Values::F32(arena.take(len)),
+            WeightType::F16 => Values::F16(arena.take(len)),
+            WeightType::Bf16 => Values::Bf16(arena.take(len)),
         };
         Self { values, outputs, inputs }
     }
@@ -63,7 +63,7 @@ impl Matrix {
             assert_eq!(bytes.len(), inputs * size_of::<E>());
             let panel = &mut values.as_chunks_mut::<LANES>().0[output / LANES * inputs..][..inputs];
             for (lanes, value) in panel.iter_mut().zip(E::decode(bytes)) {
-                lanes[E::place(output % LANES)] = value;
+                lanes[E::index_of(output % LANES)] = value;
             }
         }
         assert!(output < self.outputs);
@@ -74,7 +74,7 @@ impl Matrix {
     pub fn add_row_to(&self, output: usize, sums: &mut [f32]) {
         fn add<E: Element>(values: &[E], output: usize, sums: &mut [f32]) {
             for (lanes, sum) in panel(values, sums.len(), output / LANES).iter().zip(sums) {
-                *sum += lanes[E::place(output % LANES)].into();
+                *sum += lanes[E::index_of(output % LANES)].into();
             }
         }
         assert!(output < self.outputs && sums.len() == self.inputs);

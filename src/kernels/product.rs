@@ -7,7 +7,7 @@ use super::element::Element;
 use super::matrix::{Matrix, Values, panel, with_values};
 use super::rows::{Rows, RowsMut};
 use super::simd::{LANES, Simd, Tiled, Vector, dispatch};
-use super::tile::{Ahead, accumulate, array, even_runs};
+use super::tile::{Prefetch, accumulate, array, even_runs};
 use super::{Cpu, math};
 
 /// A task's panels. They stay in the L2 cache while every row passes over them.
@@ -15,7 +15,7 @@ const TASK_PANELS: usize = 4;
 
 /// What becomes of each result `y = x · W + bias`.
 #[derive(Clone, Copy, Debug)]
-pub enum Finish {
+pub enum Epilogue {
     /// `out = y`
     Store,
     /// `out += y`
@@ -35,13 +35,13 @@ impl Cpu {
         input: &[f32],
         matrix: &Matrix,
         bias: Option<&[f32]>,
-        finish: Finish,
+        epilogue: Epilogue,
         out: &mut [f32],
     ) {
         let (input, out) = (Rows::new(input, matrix.inputs()), RowsMut::new(out, matrix.outputs()));
         assert_eq!(input.count, out.count);
         assert!(bias.is_none_or(|bias| bias.len() == out.width));
-        with_values!(&matrix.values, |weights| Product { input, weights, bias, finish, out }.run(self));
+        with_values!(&matrix.values, |weights| Product { input, weights, bias, epilogue, out }.run(self));
     }
 }
 
@@ -49,7 +49,7 @@ struct Product<'a, E> {
     input: Rows<'a>,
     weights: &'a [E],
     bias: Option<&'a [f32]>,
-    finish: Finish,
+    epilogue: Epilogue,
     out: RowsMut<'a>,
 }
 
@@ -68,14 +68,20 @@ impl<E: Element> Product<'_, E> {
         // The thread's next task is most likely the next in memory. Each tile fetches its share of that, so
         // that memory is busy for as long as the arithmetic is.
         let step_bytes = size_of::<[E; LANES]>().div_ceil(tiles.len().max(1));
-        let mut ahead =
+        let mut prefetch_at =
             self.weights.as_ptr().wrapping_add(panels.end * self.input.width * LANES).cast::<u8>();
         for rows in tiles {
             simd.tile(
                 rows.len(),
-                Tile { product: self, first_row: rows.start, panels: panels.clone(), ahead, step_bytes },
+                Tile {
+                    product: self,
+                    first_row: rows.start,
+                    panels: panels.clone(),
+                    prefetch_at,
+                    step_bytes,
+                },
             );
-            ahead = ahead.wrapping_add(panels.len() * self.input.width * step_bytes);
+            prefetch_at = prefetch_at.wrapping_add(panels.len() * self.input.width * step_bytes);
         }
     }
 
@@ -88,12 +94,12 @@ impl<E: Element> Product<'_, E> {
         }
         // SAFETY: a panel's columns belong to one task.
         let out = unsafe { self.out.part(row, columns) };
-        let result = match self.finish {
-            Finish::Store => y,
-            Finish::Add => simd.load_padded(out, 0.0) + y,
-            Finish::Multiply => simd.load_padded(out, 0.0) * y,
-            Finish::Silu => math::silu(simd, y),
-            Finish::GeluTanh => math::gelu_tanh(simd, y),
+        let result = match self.epilogue {
+            Epilogue::Store => y,
+            Epilogue::Add => simd.load_padded(out, 0.0) + y,
+            Epilogue::Multiply => simd.load_padded(out, 0.0) * y,
+            Epilogue::Silu => math::silu(simd, y),
+            Epilogue::GeluTanh => math::gelu_tanh(simd, y),
         };
         result.store(out);
     }
@@ -104,23 +110,23 @@ struct Tile<'a, E> {
     product: &'a Product<'a, E>,
     first_row: usize,
     panels: Range<usize>,
-    ahead: *const u8,
+    prefetch_at: *const u8,
     step_bytes: usize,
 }
 
 impl<E: Element> Tiled for Tile<'_, E> {
     #[inline(always)]
     fn run<S: Simd, const ROWS: usize, const PANELS: usize>(self, simd: S) {
-        let Self { product, first_row, panels, ahead, step_bytes } = self;
+        let Self { product, first_row, panels, prefetch_at, step_bytes } = self;
         let depth = product.input.width;
         // Opaque, or the compiler derives each row's address from the last inside the inner loop.
         let rows = black_box(array(|r| product.input.row(first_row + r)));
         for first in panels.clone().step_by(PANELS) {
             // Past the last panel the tile repeats it, and drops those sums.
             let weights = array(|p| panel(product.weights, depth, (first + p).min(panels.end - 1)));
-            let starts = array(|p| ahead.wrapping_add((first + p - panels.start) * depth * step_bytes));
+            let starts = array(|p| prefetch_at.wrapping_add((first + p - panels.start) * depth * step_bytes));
             let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
-            accumulate(simd, &mut sums, rows, weights, Ahead { starts, step_bytes });
+            accumulate(simd, &mut sums, rows, weights, Prefetch { starts, step_bytes });
             for (row, sums) in (first_row..).zip(sums) {
                 for (panel, sum) in (first..panels.end).zip(sums) {
                     product.store(simd, row, panel, sum);
@@ -136,27 +142,27 @@ mod tests {
 
     use super::*;
     use crate::kernels::testing::{assert_close, cpus, random};
-    use crate::kernels::{Arena, Dtype};
+    use crate::kernels::{Arena, WeightType};
 
     /// A random matrix, and its weights as they were rounded.
     fn matrix(
         rng: &mut fastrand::Rng,
-        dtype: Dtype,
+        weight_type: WeightType,
         outputs: usize,
         inputs: usize,
     ) -> (Matrix, Vec<Vec<f32>>) {
-        let encode = |value: f32| match dtype {
-            Dtype::F32 => value.to_le_bytes().to_vec(),
-            Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
-            Dtype::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+        let encode = |value: f32| match weight_type {
+            WeightType::F32 => value.to_le_bytes().to_vec(),
+            WeightType::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
+            WeightType::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
         };
-        let mut arena = Arena::new(Matrix::bytes(dtype, outputs, inputs)).unwrap();
-        let mut matrix = Matrix::zeroed(&mut arena, dtype, outputs, inputs);
+        let mut arena = Arena::new(Matrix::bytes(weight_type, outputs, inputs)).unwrap();
+        let mut matrix = Matrix::zeroed(&mut arena, weight_type, outputs, inputs);
         let mut weights = Vec::new();
         for output in 0..outputs {
             let bytes: Vec<u8> = random(rng, inputs).into_iter().flat_map(encode).collect();
             matrix.set_row(output, &bytes);
-            weights.push(dtype.decode(&bytes));
+            weights.push(weight_type.decode(&bytes));
         }
         (matrix, weights)
     }
@@ -165,41 +171,43 @@ mod tests {
     fn product_has_the_bits_of_a_scalar_loop_at_every_size() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut cpus = cpus();
-        for dtype in [Dtype::F32, Dtype::F16, Dtype::Bf16] {
+        for weight_type in [WeightType::F32, WeightType::F16, WeightType::Bf16] {
             for rows in 0..20 {
                 let (outputs, inputs) = (rng.usize(1..200), rng.usize(1..70));
-                let (matrix, weights) = matrix(&mut rng, dtype, outputs, inputs);
+                let (matrix, weights) = matrix(&mut rng, weight_type, outputs, inputs);
                 let input = random(&mut rng, rows * inputs);
                 let dot = |x: &[f32], w: &[f32]| x.iter().zip(w).fold(0.0, |sum, (x, &w)| x.mul_add(w, sum));
                 let expected: Vec<f32> =
                     input.chunks(inputs).flat_map(|x| weights.iter().map(move |w| dot(x, w))).collect();
                 for cpu in &mut cpus {
                     let mut out = vec![f32::NAN; rows * outputs];
-                    cpu.product(&input, &matrix, None, Finish::Store, &mut out);
-                    assert_eq!(out, expected, "{dtype:?}, {rows} x {inputs} x {outputs}");
+                    cpu.product(&input, &matrix, None, Epilogue::Store, &mut out);
+                    assert_eq!(out, expected, "{weight_type:?}, {rows} x {inputs} x {outputs}");
                 }
             }
         }
     }
 
     #[test]
-    fn each_finish_follows_its_formula() {
+    fn each_epilogue_follows_its_formula() {
         let mut rng = fastrand::Rng::with_seed(2);
-        let (matrix, weights) = matrix(&mut rng, Dtype::Bf16, 37, 1);
+        let (matrix, weights) = matrix(&mut rng, WeightType::Bf16, 37, 1);
         let (bias, before) = (random(&mut rng, 37), random(&mut rng, 37));
-        for finish in [Finish::Store, Finish::Add, Finish::Multiply, Finish::Silu, Finish::GeluTanh] {
-            let formula = |y: f32, out: f32| match finish {
-                Finish::Store => y,
-                Finish::Add => out + y,
-                Finish::Multiply => out * y,
-                Finish::Silu => y / (1.0 + (-y).exp()),
-                Finish::GeluTanh => 0.5 * y * (1.0 + (0.797_884_6 * (y + 0.044715 * y.powi(3))).tanh()),
+        for epilogue in
+            [Epilogue::Store, Epilogue::Add, Epilogue::Multiply, Epilogue::Silu, Epilogue::GeluTanh]
+        {
+            let formula = |y: f32, out: f32| match epilogue {
+                Epilogue::Store => y,
+                Epilogue::Add => out + y,
+                Epilogue::Multiply => out * y,
+                Epilogue::Silu => y / (1.0 + (-y).exp()),
+                Epilogue::GeluTanh => 0.5 * y * (1.0 + (0.797_884_6 * (y + 0.044715 * y.powi(3))).tanh()),
             };
             let expected: Vec<_> =
                 (0..37).map(|i| formula(5.0 * weights[i][0] + bias[i], before[i])).collect();
             for mut cpu in cpus() {
                 let mut out = before.clone();
-                cpu.product(&[5.0], &matrix, Some(&bias), finish, &mut out);
+                cpu.product(&[5.0], &matrix, Some(&bias), epilogue, &mut out);
                 assert_close(&out, &expected, 1e-5);
             }
         }
@@ -207,7 +215,7 @@ mod tests {
 
     #[test]
     fn lookup_returns_the_row_that_was_set() {
-        let (matrix, weights) = matrix(&mut fastrand::Rng::with_seed(3), Dtype::Bf16, 21, 5);
+        let (matrix, weights) = matrix(&mut fastrand::Rng::with_seed(3), WeightType::Bf16, 21, 5);
         for (output, expected) in weights.iter().enumerate() {
             let mut row = vec![0.0; 5];
             matrix.add_row_to(output, &mut row);

@@ -25,7 +25,7 @@ impl<'a> Rows<'a> {
 
 /// A slice written as rows of equal width.
 pub struct RowsMut<'a> {
-    values: Scattered<'a, f32>,
+    values: SharedSliceMut<'a, f32>,
     pub(super) count: usize,
     pub(super) width: usize,
 }
@@ -33,12 +33,12 @@ pub struct RowsMut<'a> {
 impl<'a> RowsMut<'a> {
     pub fn new(values: &'a mut [f32], width: usize) -> Self {
         let count = Rows::new(values, width).count;
-        Self { values: Scattered::new(values), count, width }
+        Self { values: SharedSliceMut::new(values), count, width }
     }
 
     /// # Safety
     ///
-    /// As for [`Scattered::part`].
+    /// As for [`SharedSliceMut::part`].
     #[inline(always)]
     #[expect(clippy::mut_from_ref)]
     pub(super) unsafe fn part(&self, row: usize, columns: Range<usize>) -> &mut [f32] {
@@ -49,16 +49,16 @@ impl<'a> RowsMut<'a> {
 }
 
 /// A mutable slice that tasks share, each writing parts that no other touches.
-pub(super) struct Scattered<'a, T> {
+pub(super) struct SharedSliceMut<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: threads get only disjoint parts, as if by `split_at_mut`.
-unsafe impl<T: Send> Sync for Scattered<'_, T> {}
+unsafe impl<T: Send> Sync for SharedSliceMut<'_, T> {}
 
-impl<'a, T> Scattered<'a, T> {
+impl<'a, T> SharedSliceMut<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }

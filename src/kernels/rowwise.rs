@@ -64,15 +64,15 @@ impl Cpu {
         });
     }
 
-    /// Rotates the first `heads` heads of every row. A row of `turns` is as wide as a head: the cosines, then
-    /// the sines, of the angles by which element `i` of its first half turns towards element `i` of its second.
-    pub fn rotate(&mut self, rows: RowsMut, heads: usize, turns: Rows) {
-        assert_eq!(rows.count, turns.count);
-        let (isa, half) = (self.isa, turns.width / 2);
+    /// Rotates the first `heads` heads of every row. Element `i` of a head's first half is paired with element `i`
+    /// of its second half. A row of `angles` has the cosine of each pair's angle, and then the sine of each.
+    pub fn rotate(&mut self, rows: RowsMut, heads: usize, angles: Rows) {
+        assert_eq!(rows.count, angles.count);
+        let (isa, half) = (self.isa, angles.width / 2);
         self.for_each_row(rows, |index, row| {
-            let (cosines, sines) = turns.row(index).split_at(half);
+            let (cosines, sines) = angles.row(index).split_at(half);
             dispatch!(isa, |simd| {
-                for head in row[..heads * turns.width].chunks_exact_mut(turns.width) {
+                for head in row[..heads * angles.width].chunks_exact_mut(angles.width) {
                     let (xs, ys) = head.split_at_mut(half);
                     for at in (0..half).step_by(LANES) {
                         let (x, y) = (simd.load_padded(&xs[at..], 0.0), simd.load_padded(&ys[at..], 0.0));
@@ -158,15 +158,15 @@ mod tests {
     #[test]
     fn rotation_turns_pairs_and_leaves_later_heads() {
         let mut rng = fastrand::Rng::with_seed(2);
-        let (input, turns) = (random(&mut rng, 2 * 38), random(&mut rng, 38));
+        let (input, angles) = (random(&mut rng, 2 * 38), random(&mut rng, 38));
         let mut expected = input.clone();
         for i in 0..19 {
-            expected[i] = input[i] * turns[i] - input[i + 19] * turns[i + 19];
-            expected[i + 19] = input[i + 19] * turns[i] + input[i] * turns[i + 19];
+            expected[i] = input[i] * angles[i] - input[i + 19] * angles[i + 19];
+            expected[i + 19] = input[i + 19] * angles[i] + input[i] * angles[i + 19];
         }
         for mut cpu in cpus() {
             let mut row = input.clone();
-            cpu.rotate(RowsMut::new(&mut row, 2 * 38), 1, Rows::new(&turns, 38));
+            cpu.rotate(RowsMut::new(&mut row, 2 * 38), 1, Rows::new(&angles, 38));
             assert_eq!(row, expected);
         }
     }

@@ -10,13 +10,13 @@ pub type Panel<E> = [[E; LANES]];
 
 /// Memory to fetch while a tile computes: one stream for each of its panels.
 #[derive(Clone, Copy)]
-pub struct Ahead<const PANELS: usize> {
+pub struct Prefetch<const PANELS: usize> {
     pub starts: [*const u8; PANELS],
     /// How far the streams move for each row of a panel.
     pub step_bytes: usize,
 }
 
-impl<const PANELS: usize> Ahead<PANELS> {
+impl<const PANELS: usize> Prefetch<PANELS> {
     /// Fetches `panels` at the pace at which a tile reads its own.
     #[inline(always)]
     pub fn whole<E>(panels: [&Panel<E>; PANELS]) -> Self {
@@ -32,7 +32,7 @@ pub fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
     sums: &mut [[S::Vector; PANELS]; ROWS],
     rows: [&[f32]; ROWS],
     panels: [&Panel<E>; PANELS],
-    ahead: Ahead<PANELS>,
+    prefetch: Prefetch<PANELS>,
 ) {
     let depth = rows[0].len();
     assert!(rows.iter().all(|row| row.len() == depth) && panels.iter().all(|panel| panel.len() == depth));
@@ -40,7 +40,7 @@ pub fn accumulate<S: Simd, E: Element, const ROWS: usize, const PANELS: usize>(
     // Not unrolled: the compiler would move the next term's loads up, and push sums out of their registers.
     for index in 0..depth {
         for p in 0..PANELS {
-            simd.prefetch(ahead.starts[p].wrapping_add(index * ahead.step_bytes));
+            simd.prefetch(prefetch.starts[p].wrapping_add(index * prefetch.step_bytes));
             // SAFETY: `depth` is the length of every panel.
             let weights = E::widen(simd, unsafe { panels[p].get_unchecked(index) });
             for r in 0..ROWS {

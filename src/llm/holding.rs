@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use super::model::{Engine, Footprint};
+use super::model::{BackendKind, Footprint};
 use crate::memory::{Purpose, Reservation};
 use crate::schedule::TokenLimits;
 use crate::torch::{Charge, Device};
@@ -52,7 +52,7 @@ impl CacheLimits {
 /// One version's entries in the device's books.
 pub(super) struct Holding {
     pub limits: Arc<CacheLimits>,
-    /// libtorch's allocator sees the portable engine's memory for itself, and its scratch only during a step.
+    /// libtorch's allocator sees the portable back end's memory for itself, and its scratch only during a step.
     is_tuned: bool,
     /// Each part of the cache, after the number of pages that it reaches. Weights and scratch come first, with none.
     charges: Vec<(usize, Charge)>,
@@ -62,9 +62,9 @@ pub(super) struct Holding {
 
 impl Holding {
     /// With no cache yet. `None` when the budget has no room.
-    pub fn new(name: &str, device: Device, engine: Engine, limits: Arc<CacheLimits>) -> Option<Self> {
+    pub fn new(name: &str, device: Device, kind: BackendKind, limits: Arc<CacheLimits>) -> Option<Self> {
         let Footprint { weight_bytes, scratch_bytes, .. } = limits.footprint;
-        let is_tuned = matches!(engine, Engine::Tuned { .. });
+        let is_tuned = matches!(kind, BackendKind::Tuned { .. });
         let reserve = |purpose, bytes| device.ledger().account(name, purpose).reserve(bytes);
         Some(Self {
             charges: vec![(0, Charge::new(if is_tuned { weight_bytes + scratch_bytes } else { 0 })?)],

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::holding::{CacheLimits, Holding};
-use super::model::{Backend, Capacity, Engine, Model, ModelError, Segment};
+use super::model::{Backend, BackendKind, Capacity, Checkpoint, ModelError, Segment};
 use super::sizing::Vacancy;
 use super::{Reload, TextExecutor, TextSettings};
 use crate::api::units::show_size;
@@ -41,7 +41,7 @@ pub fn is_language_model(folder: &Path) -> bool {
 impl LanguageModel {
     /// Refuses an architecture or option that isn't supported, before its weights are downloaded.
     pub fn check_config(folder: &Path) -> Result<()> {
-        Model::check_config(folder).map_err(|error| invalid!("{error}"))
+        Checkpoint::check_config(folder).map_err(|error| invalid!("{error}"))
     }
 
     /// What it holds of the device's budget.
@@ -81,10 +81,10 @@ impl Reload {
             _ => invalid!("{}: {error}", folder.display()),
         };
 
-        let source = Model::open(folder).map_err(refuse)?;
+        let checkpoint = Checkpoint::open(folder).map_err(refuse)?;
         let (tokenizer, eos_ids) = (Arc::new(Tokenizer::load(folder)?), text::eos_ids(folder)?);
-        let (engine, step) = (settings.engine(device)?, settings.step_limits(device));
-        let footprint = source.footprint(engine, step).map_err(refuse)?;
+        let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
+        let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;
         let vacancy = || Vacancy {
             free_bytes: device.memory().free_bytes(),
             state_bytes: device.ledger().total_bytes(Purpose::State),
@@ -92,27 +92,27 @@ impl Reload {
             lazy: device.is_cpu(),
             sharers,
         };
-        let sized = self.size((settings, step), (source.context_tokens(), footprint), vacancy, trim);
+        let sized = self.size((settings, step), (checkpoint.context_tokens(), footprint), vacancy, trim);
         let (limits, pages) = sized.map_err(|error| error.about(folder.display()))?;
 
-        let mut holding = Holding::new(name, device, engine, limits.clone()).ok_or_else(no_room)?;
+        let mut holding = Holding::new(name, device, kind, limits.clone()).ok_or_else(no_room)?;
         if !holding.charge(pages) {
             return Err(no_room());
         }
         holding.settle(pages);
-        let mut backend = source.load(engine, Capacity { pages, step }).map_err(refuse)?;
-        if let Engine::Portable(_) = engine {
+        let mut backend = checkpoint.load(kind, Capacity { pages, step }).map_err(refuse)?;
+        if let BackendKind::Portable(_) = kind {
             // The weights passed through blocks of libtorch's that no step will ask for.
             device.trim();
         }
-        warm(&mut *backend, &limits.now(), source.context_tokens()).map_err(refuse)?;
+        warm(&mut *backend, &limits.now(), checkpoint.context_tokens()).map_err(refuse)?;
 
         let model = Arc::new(LanguageModel {
             statistics: Statistics::default(),
             metrics: metrics.of_model(name),
-            vocab_size: source.vocab_size(),
+            vocab_size: checkpoint.vocab_size(),
             name: name.to_owned(),
-            context_tokens: source.context_tokens(),
+            context_tokens: checkpoint.context_tokens(),
             number,
             tokenizer,
             device,
@@ -123,7 +123,7 @@ impl Reload {
         tracing::info!(
             model = name,
             version = number,
-            backend = if matches!(engine, Engine::Tuned { .. }) { "tuned" } else { "portable" },
+            backend = if matches!(kind, BackendKind::Tuned { .. }) { "tuned" } else { "portable" },
             weights = show_size(footprint.weight_bytes),
             context_tokens = model.context_tokens,
             kv_tokens = model.limits.full.cache_tokens(),

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::model::{Engine, Footprint, PAGE_TOKENS, StepLimits};
+use super::model::{BackendKind, Footprint, PAGE_TOKENS, StepLimits};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
 use crate::schedule::TokenLimits;
@@ -63,10 +63,10 @@ pub(super) struct Vacancy {
 }
 
 impl TextSettings {
-    pub(super) fn engine(&self, device: Device) -> Result<Engine> {
-        match (self.backend, Engine::best(device.to_tch(), device.threads())) {
-            (BackendChoice::Portable, _) => Ok(Engine::Portable(device.to_tch())),
-            (BackendChoice::Tuned, Engine::Portable(_)) => {
+    pub(super) fn backend_kind(&self, device: Device) -> Result<BackendKind> {
+        match (self.backend, BackendKind::best(device.to_tch(), device.threads())) {
+            (BackendChoice::Portable, _) => Ok(BackendKind::Portable(device.to_tch())),
+            (BackendChoice::Tuned, BackendKind::Portable(_)) => {
                 Err(invalid!("--backend tuned needs --device cpu, and a CPU with AVX2, FMA and F16C"))
             }
             (_, best) => Ok(best),

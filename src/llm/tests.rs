@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::executor::segments;
 use super::model::testing::{VOCAB_SIZE, config, folder};
-use super::model::{Capacity, Engine, Model, PAGE_TOKENS, StepLimits};
-use crate::kernels::{Dtype, logits};
+use super::model::{BackendKind, Capacity, Checkpoint, PAGE_TOKENS, StepLimits};
+use crate::kernels::{WeightType, logits};
 use crate::schedule::{TokenLimits, TokenScheduler};
 
 const NEW_TOKENS: usize = 24;
@@ -25,7 +25,7 @@ struct Events {
 
 /// Generates greedily from prompts that arrive at random steps.
 fn generate(
-    model: &Model,
+    model: &Checkpoint,
     prompts: &[Vec<u32>],
     step_tokens: usize,
     pages: usize,
@@ -40,7 +40,7 @@ fn generate(
         idle_pages: pages,
     };
     let mut backend =
-        model.load(Engine::Tuned { threads: rng.usize(1..=2) }, Capacity { pages, step }).unwrap();
+        model.load(BackendKind::Tuned { threads: rng.usize(1..=2) }, Capacity { pages, step }).unwrap();
     let mut scheduler = TokenScheduler::new(limits);
     let (mut seen, mut events) = (vec![Bits::new(); prompts.len()], Events::default());
     let mut arrivals = prompts.iter().enumerate().peekable();
@@ -90,8 +90,8 @@ fn logits_keep_their_bits_across_batching_chunking_prefix_hits_and_preemption() 
         config("qwen3", json!({"head_dim": 24})),
     ];
     for (seed, config) in (0..12).zip(configs.iter().cycle()) {
-        let (mut rng, folder) = (Rng::with_seed(seed), folder(config, Dtype::Bf16, 1));
-        let model = Model::open(folder.path()).unwrap();
+        let (mut rng, folder) = (Rng::with_seed(seed), folder(config, WeightType::Bf16, 1));
+        let model = Checkpoint::open(folder.path()).unwrap();
         let prompts = related_prompts(&mut rng);
         let (step_tokens, pages) = (rng.usize(5..20), rng.usize(9..12));
         let (crowded, events) = generate(&model, &prompts, step_tokens, pages, &mut rng);

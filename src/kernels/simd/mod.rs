@@ -74,7 +74,7 @@ pub trait Simd: Copy {
     fn splat(self, value: f32) -> Self::Vector;
     fn load(self, values: &[f32; LANES]) -> Self::Vector;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Vector;
-    /// Lane `i` is at [`bf16_place`]`(i)`.
+    /// Lane `i` is at [`bf16_index`]`(i)`.
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Vector;
 
     /// Hints that `address`, which need not be valid, will be read soon. It aims for the L2 cache,
@@ -95,7 +95,7 @@ pub trait Simd: Copy {
 
 /// Where a stored bf16 vector keeps `lane`. Each 32-bit word holds lanes `i` and `i + 8`, so that one shift
 /// and one mask widen all sixteen.
-pub const fn bf16_place(lane: usize) -> usize {
+pub const fn bf16_index(lane: usize) -> usize {
     lane % (LANES / 2) * 2 + lane / (LANES / 2)
 }
 

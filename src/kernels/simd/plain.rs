@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use half::{bf16, f16};
 
-use super::{LANES, Simd, Tiled, Vector, bf16_place};
+use super::{LANES, Simd, Tiled, Vector, bf16_index};
 
 #[derive(Clone, Copy)]
 pub struct Plain;
@@ -39,7 +39,7 @@ impl Simd for Plain {
     }
 
     fn load_bf16(self, values: &[bf16; LANES]) -> Lanes {
-        Lanes(from_fn(|lane| values[bf16_place(lane)].to_f32()))
+        Lanes(from_fn(|lane| values[bf16_index(lane)].to_f32()))
     }
 
     fn prefetch(self, _address: *const u8) {}

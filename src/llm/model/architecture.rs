@@ -1,4 +1,4 @@
-//! The one decoder that every family is a case of: pre-norm layers of attention and an MLP.
+//! The sizes and options in which one family's decoder differs from another's.
 
 use super::ModelError;
 use super::config::Config;
@@ -18,7 +18,7 @@ pub struct Architecture {
     pub activation: Activation,
     /// Absent where positions are learned.
     pub rope: Option<Rope>,
-    /// For each layer, how many tokens a token sees, itself included, if not all before it.
+    /// Each layer's sliding window, if it has one: how many tokens a token sees, itself included.
     pub windows: Vec<Option<usize>>,
 }
 

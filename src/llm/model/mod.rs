@@ -1,15 +1,20 @@
 //! Language models from Hugging Face folders: tokens in, logits out, over a paged cache of keys and values.
 //!
-//! [`Model::open`] checks a folder without reading its weights. The caller sizes a [`Capacity`] from the
-//! model's [`Footprint`], and [`Model::load`] builds a [`Backend`]. Who owns which page is the caller's affair.
+//! [`Checkpoint::open`] checks a folder without reading its weights. The caller sizes a [`Capacity`] from the
+//! model's [`Footprint`], and [`Checkpoint::load`] builds a [`Backend`]. The caller decides which sequence has which page.
+//!
+//! One of the `families` turns the configuration into an `architecture` and the names of its `weights`, which are read
+//! from a `source`. The `decoder` is the forward pass. The `tuned` and `portable` back ends supply its operations.
 
 mod architecture;
-mod checkpoint;
 mod config;
+mod decoder;
 mod error;
 mod families;
 mod portable;
 mod rope;
+mod safetensors;
+mod source;
 mod step;
 #[cfg(any(test, fuzzing))]
 pub mod testing;
@@ -21,11 +26,12 @@ mod weights;
 use std::path::Path;
 
 use architecture::Architecture;
-use checkpoint::Checkpoint;
 use config::Config;
 pub use error::ModelError;
+use safetensors::Safetensors;
+use source::WeightSource;
 pub use step::Segment;
-use weights::Layout;
+use weights::WeightLayout;
 
 use crate::kernels::Isa;
 pub use crate::kernels::PAGE_TOKENS;
@@ -33,7 +39,7 @@ pub use crate::kernels::PAGE_TOKENS;
 /// A loaded model and its cache.
 pub trait Backend: Send {
     /// Runs one step, which adds every segment's tokens to the cache. Returns a row of
-    /// [`Model::vocab_size`] logits for each segment that wants them, in order.
+    /// [`Checkpoint::vocab_size`] logits for each segment that wants them, in order.
     ///
     /// Only the slots of the given tokens are written, so a step that failed can be run again.
     fn forward(&mut self, segments: &[Segment]) -> Result<&mut [f32], ModelError>;
@@ -45,7 +51,7 @@ pub trait Backend: Send {
 
 /// Which back end runs a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Engine {
+pub enum BackendKind {
     /// Our CPU kernels, on `threads` threads counting the caller's. A row's logits are bit-identical in any
     /// batch, under any chunking and page placement, and on any number of threads.
     Tuned { threads: usize },
@@ -53,8 +59,8 @@ pub enum Engine {
     Portable(tch::Device),
 }
 
-impl Engine {
-    /// The fastest engine for `device` on this machine.
+impl BackendKind {
+    /// The fastest kind for `device` on this machine.
     pub fn best(device: tch::Device, threads: usize) -> Self {
         if device == tch::Device::Cpu && Isa::best() != Isa::Plain {
             Self::Tuned { threads }
@@ -84,31 +90,33 @@ pub struct Capacity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Footprint {
     pub weight_bytes: usize,
-    /// For the largest step. An estimate for the portable engine, whose temporaries are libtorch's.
+    /// For the largest step. An estimate for the portable back end, whose temporaries are libtorch's.
     pub scratch_bytes: usize,
     /// For each page of [`PAGE_TOKENS`] tokens.
     pub page_bytes: usize,
 }
 
-/// A folder whose configuration is supported, and whose checkpoint has every tensor in the right shape.
-pub struct Model {
+/// A folder whose configuration is supported, and whose files have every tensor in the right shape.
+pub struct Checkpoint {
     architecture: Architecture,
-    layout: Layout,
-    checkpoint: Checkpoint,
+    layout: WeightLayout,
+    source: Box<dyn WeightSource>,
 }
 
-impl Model {
-    /// The part of [`Model::open`] that needs only `config.json`.
+impl Checkpoint {
+    /// The part of [`Checkpoint::open`] that needs only `config.json`.
     pub fn check_config(folder: &Path) -> Result<(), ModelError> {
         families::describe(&Config::read(&folder.join("config.json"))?).map(drop)
     }
 
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let (architecture, mut layout) = families::describe(&Config::read(&folder.join("config.json"))?)?;
-        let checkpoint = Checkpoint::open(folder)?;
-        layout.untie_stored_head(&checkpoint)?;
-        layout.check(&checkpoint)?;
-        Ok(Self { architecture, layout, checkpoint })
+        let files = Safetensors::open(folder)?;
+        files.untie_stored_head(&mut layout)?;
+        let source: Box<dyn WeightSource> = Box::new(files);
+        layout.tensors().try_for_each(|tensor| source.type_of(tensor).map(drop))?;
+        layout.linears().try_for_each(|linear| source.weight_type(&linear.parts).map(drop))?;
+        Ok(Self { architecture, layout, source })
     }
 
     /// The longest sequence that the model can take.
@@ -120,18 +128,18 @@ impl Model {
         self.architecture.vocab_size
     }
 
-    pub fn footprint(&self, engine: Engine, step: StepLimits) -> Result<Footprint, ModelError> {
-        match engine {
-            Engine::Tuned { threads } => tuned::footprint(self, threads, step),
-            Engine::Portable(device) => portable::footprint(self, device, step),
+    pub fn footprint(&self, kind: BackendKind, step: StepLimits) -> Result<Footprint, ModelError> {
+        match kind {
+            BackendKind::Tuned { threads } => tuned::footprint(self, threads, step),
+            BackendKind::Portable(device) => portable::footprint(self, device, step),
         }
     }
 
     /// Reads the weights. The back end keeps no hold on `self` or its files.
-    pub fn load(&self, engine: Engine, capacity: Capacity) -> Result<Box<dyn Backend>, ModelError> {
-        Ok(match engine {
-            Engine::Tuned { threads } => Box::new(tuned::Tuned::load(self, threads, capacity)?),
-            Engine::Portable(device) => Box::new(portable::Portable::load(self, device, capacity)?),
+    pub fn load(&self, kind: BackendKind, capacity: Capacity) -> Result<Box<dyn Backend>, ModelError> {
+        Ok(match kind {
+            BackendKind::Tuned { threads } => Box::new(tuned::Tuned::load(self, threads, capacity)?),
+            BackendKind::Portable(device) => Box::new(portable::Portable::load(self, device, capacity)?),
         })
     }
 }

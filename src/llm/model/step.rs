@@ -71,11 +71,3 @@ pub fn check(
         outcome.map_err(|cause| ModelError::Step(format!("segment {index}: {cause}")))
     })
 }
-
-/// Each segment with its rows among the step's tokens.
-pub fn with_rows<'a>(segments: &'a [Segment]) -> impl Iterator<Item = (&'a Segment<'a>, Range<usize>)> {
-    segments.iter().scan(0, |next_row, segment| {
-        let first_row = std::mem::replace(next_row, *next_row + segment.tokens.len());
-        Some((segment, first_row..*next_row))
-    })
-}

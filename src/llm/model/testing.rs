@@ -6,7 +6,7 @@ use tempfile::TempDir;
 
 use super::config::Config;
 use super::families;
-use crate::kernels::Dtype;
+use crate::kernels::WeightType;
 
 pub const VOCAB_SIZE: usize = 131;
 pub const CONTEXT_TOKENS: usize = 128;
@@ -29,7 +29,7 @@ pub fn config(model_type: &str, options: Value) -> Value {
 }
 
 /// Writes a model folder. Its weights are the same every time, however many files hold them.
-pub fn folder(config: &Value, dtype: Dtype, shards: usize) -> TempDir {
+pub fn folder(config: &Value, dtype: WeightType, shards: usize) -> TempDir {
     let folder = TempDir::new().unwrap();
     let write = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
     write("config.json", config.to_string().as_bytes());
@@ -46,9 +46,9 @@ pub fn folder(config: &Value, dtype: Dtype, shards: usize) -> TempDir {
         let mean = if spec.shape.len() == 1 && spec.name.ends_with("weight") { 1.0 } else { 0.0 };
         for value in (0..spec.elements()).map(|_| mean + (rng.f32() - 0.5) / 2.0) {
             match dtype {
-                Dtype::F32 => data.extend(value.to_le_bytes()),
-                Dtype::F16 => data.extend(f16::from_f32(value).to_le_bytes()),
-                Dtype::Bf16 => data.extend(bf16::from_f32(value).to_le_bytes()),
+                WeightType::F32 => data.extend(value.to_le_bytes()),
+                WeightType::F16 => data.extend(f16::from_f32(value).to_le_bytes()),
+                WeightType::Bf16 => data.extend(bf16::from_f32(value).to_le_bytes()),
             }
         }
         let dtype = format!("{dtype:?}").to_uppercase();

@@ -7,7 +7,7 @@ use super::portable::Portable;
 use super::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
 use super::tuned::Tuned;
 use super::*;
-use crate::kernels::Dtype;
+use crate::kernels::WeightType;
 
 const CAPACITY: Capacity = Capacity { pages: 24, step: StepLimits { tokens: 256, logit_rows: 4 } };
 const LENGTHS: [usize; 4] = [1, 16, 37, 90];
@@ -19,19 +19,22 @@ fn llama3_rope() -> Value {
     })
 }
 
-fn every_family() -> impl Iterator<Item = (Value, Model)> {
+fn every_family() -> impl Iterator<Item = (Value, Checkpoint)> {
     let sliding = json!({"use_sliding_window": true, "sliding_window": 9, "max_window_layers": 1});
     let cases = [
-        (config("gpt2", json!({})), Dtype::F32),
-        (config("gpt2", json!({"tie_word_embeddings": false})), Dtype::F16),
-        (config("llama", json!({"tie_word_embeddings": true, "rope_scaling": llama3_rope()})), Dtype::Bf16),
-        (config("llama", json!({"attention_bias": true, "mlp_bias": true})), Dtype::F32),
-        (config("mistral", json!({"sliding_window": 19})), Dtype::F16),
-        (config("qwen2", sliding), Dtype::Bf16),
-        (config("qwen3", json!({"head_dim": 24})), Dtype::Bf16),
+        (config("gpt2", json!({})), WeightType::F32),
+        (config("gpt2", json!({"tie_word_embeddings": false})), WeightType::F16),
+        (
+            config("llama", json!({"tie_word_embeddings": true, "rope_scaling": llama3_rope()})),
+            WeightType::Bf16,
+        ),
+        (config("llama", json!({"attention_bias": true, "mlp_bias": true})), WeightType::F32),
+        (config("mistral", json!({"sliding_window": 19})), WeightType::F16),
+        (config("qwen2", sliding), WeightType::Bf16),
+        (config("qwen3", json!({"head_dim": 24})), WeightType::Bf16),
     ];
     cases.into_iter().map(|(config, dtype)| {
-        let model = Model::open(folder(&config, dtype, 2).path()).unwrap();
+        let model = Checkpoint::open(folder(&config, dtype, 2).path()).unwrap();
         (config, model)
     })
 }
@@ -78,7 +81,7 @@ fn within(got: &[f32], expected: &[f32], tolerance: f32) -> bool {
 }
 
 fn refusal(folder: &Path) -> String {
-    Model::open(folder).err().expect("the folder should be refused").to_string()
+    Checkpoint::open(folder).err().expect("the folder should be refused").to_string()
 }
 
 #[test]
@@ -110,8 +113,8 @@ fn portable_agrees_with_tuned_and_with_itself_in_batches_among_nan() {
 fn a_cache_that_grows_and_shrinks_keeps_the_pages_that_remain() {
     let (_, model) = every_family().next().unwrap();
     let tokens = [7; PAGE_TOKENS + 2];
-    for engine in [Engine::Tuned { threads: 1 }, Engine::Portable(Device::Cpu)] {
-        let mut backend = model.load(engine, Capacity { pages: 2, ..CAPACITY }).unwrap();
+    for kind in [BackendKind::Tuned { threads: 1 }, BackendKind::Portable(Device::Cpu)] {
+        let mut backend = model.load(kind, Capacity { pages: 2, ..CAPACITY }).unwrap();
         let whole = Segment { tokens: &tokens, start: 0, pages: &[1, 0], wants_logits: true };
         let expected = backend.forward(&[whole]).unwrap().to_vec();
         for pages in [3000, 3] {
@@ -130,7 +133,7 @@ fn a_cache_that_grows_and_shrinks_keeps_the_pages_that_remain() {
 #[test]
 fn both_spellings_of_rope_mean_the_same() {
     let frequencies = |options| {
-        let model = Model::open(folder(&config("llama", options), Dtype::F16, 1).path()).unwrap();
+        let model = Checkpoint::open(folder(&config("llama", options), WeightType::F16, 1).path()).unwrap();
         model.architecture.rope.unwrap().frequencies
     };
     let mut parameters = llama3_rope();
@@ -143,7 +146,7 @@ fn both_spellings_of_rope_mean_the_same() {
 #[test]
 fn yarn_lengthens_the_context_by_its_factor() {
     let options = json!({"rope_scaling": {"type": "yarn", "factor": 4.0}});
-    let model = Model::open(folder(&config("qwen2", options), Dtype::F16, 1).path()).unwrap();
+    let model = Checkpoint::open(folder(&config("qwen2", options), WeightType::F16, 1).path()).unwrap();
     assert_eq!(model.context_tokens(), 4 * CONTEXT_TOKENS);
 }
 
@@ -177,7 +180,7 @@ fn unsupported_options_are_refused_by_name() {
 #[test]
 fn damaged_checkpoints_are_refused_with_file_and_cause() {
     let llama = |options| config("llama", options).to_string().into_bytes();
-    let intact = || folder(&config("llama", json!({})), Dtype::Bf16, 1);
+    let intact = || folder(&config("llama", json!({})), WeightType::Bf16, 1);
     let weights = fs::read(intact().path().join("model.safetensors")).unwrap();
     for (file, bytes, expected) in [
         ("model.safetensors", weights[..weights.len() - 1].to_vec(), "truncated"),
@@ -199,8 +202,8 @@ fn damaged_checkpoints_are_refused_with_file_and_cause() {
 fn invalid_steps_are_errors_and_empty_ones_are_not() {
     let (_, model) = every_family().next().unwrap();
     let valid = Segment { tokens: &[1], start: 0, pages: &[0], wants_logits: false };
-    for engine in [Engine::Tuned { threads: 1 }, Engine::Portable(Device::Cpu)] {
-        let mut backend = model.load(engine, CAPACITY).unwrap();
+    for kind in [BackendKind::Tuned { threads: 1 }, BackendKind::Portable(Device::Cpu)] {
+        let mut backend = model.load(kind, CAPACITY).unwrap();
         for segments in [
             &[Segment { tokens: &[], ..valid }][..],
             &[Segment { tokens: &[VOCAB_SIZE as u32], ..valid }],

@@ -1,7 +1,6 @@
-//! The decoder's weights as a tree, whose leaves are first names in a checkpoint and then a back end's tensors.
+//! The decoder's weights as a tree. In a layout the leaves name stored tensors, and once loaded they hold them.
 
 use super::ModelError;
-use super::checkpoint::{Checkpoint, TensorSpec};
 
 /// `L` is a linear layer or an embedding table, and `N` a norm.
 pub struct Weights<L, N> {
@@ -68,10 +67,10 @@ impl<L, N> Weights<L, N> {
     }
 }
 
-/// Where a family keeps its weights.
-pub type Layout = Weights<LinearSpec, NormSpec>;
+/// The names and shapes of a family's weights.
+pub type WeightLayout = Weights<LinearSpec, NormSpec>;
 
-impl Layout {
+impl WeightLayout {
     pub fn linears(&self) -> impl Iterator<Item = &LinearSpec> {
         let layers = self.layers.iter().flat_map(|layer| {
             [&layer.qkv, &layer.attention_out, &layer.mlp_in, &layer.mlp_out]
@@ -94,22 +93,21 @@ impl Layout {
     pub fn tensors(&self) -> impl Iterator<Item = &TensorSpec> {
         self.linears().flat_map(|linear| &linear.parts).chain(self.vectors())
     }
+}
 
-    /// As in transformers, a stored head that differs from the embedding wins over a configuration that ties them.
-    pub fn untie_stored_head(&mut self, checkpoint: &Checkpoint) -> Result<(), ModelError> {
-        let head = LinearSpec::new("lm_head", self.embedding.inputs, self.embedding.outputs, false);
-        if self.head.is_none()
-            && let Ok(stored) = checkpoint.tensor(&head.parts[0])
-            && !stored.equals(&checkpoint.tensor(&self.embedding.parts[0])?)?
-        {
-            self.head = Some(head);
-        }
-        Ok(())
+/// A tensor that a model needs.
+pub struct TensorSpec {
+    pub name: String,
+    pub shape: Vec<usize>,
+}
+
+impl TensorSpec {
+    pub fn new(module: &str, parameter: &str, shape: &[usize]) -> Self {
+        Self { name: format!("{module}.{parameter}"), shape: shape.to_vec() }
     }
 
-    pub fn check(&self, checkpoint: &Checkpoint) -> Result<(), ModelError> {
-        self.tensors().try_for_each(|spec| checkpoint.tensor(spec).map(drop))?;
-        self.linears().try_for_each(|linear| checkpoint.common_dtype(&linear.parts).map(drop))
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
     }
 }
 

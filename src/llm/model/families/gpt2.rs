@@ -1,11 +1,12 @@
 //! GPT-2: learned positions, LayerNorm, biases everywhere, and matrices stored transposed.
 
-use super::Described;
+use super::ModelSpec;
+use crate::llm::model::ModelError;
 use crate::llm::model::architecture::{Activation, Architecture};
 use crate::llm::model::config::Config;
-use crate::llm::model::weights::{Layer, Layout, LinearSpec, NormSpec};
+use crate::llm::model::weights::{Layer, LinearSpec, NormSpec, WeightLayout};
 
-pub fn describe(config: &Config) -> Described {
+pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
     config.only("scale_attn_weights", true)?;
     config.only("scale_attn_by_inverse_layer_idx", false)?;
     config.only("add_cross_attention", false)?;
@@ -44,7 +45,7 @@ pub fn describe(config: &Config) -> Described {
     };
     let table = |module, rows| LinearSpec::new(module, hidden, rows, false);
     let tied = config.flag("tie_word_embeddings", true)?;
-    let layout = Layout {
+    let layout = WeightLayout {
         embedding: table("transformer.wte", architecture.vocab_size),
         positions: Some(table("transformer.wpe", architecture.context_tokens)),
         layers: (0..architecture.layers()).map(layer).collect(),

@@ -1,11 +1,11 @@
 //! Llama 2 and 3 and SmolLM: rotary positions, RMSNorm and a gated MLP. Its relatives are variants of it.
 
-use super::Described;
+use super::ModelSpec;
 use crate::llm::model::ModelError;
 use crate::llm::model::architecture::{Activation, Architecture};
 use crate::llm::model::config::Config;
 use crate::llm::model::rope::Rope;
-use crate::llm::model::weights::{Layer, Layout, LinearSpec, NormSpec};
+use crate::llm::model::weights::{Layer, LinearSpec, NormSpec, WeightLayout};
 
 /// How a relative differs from the plainest Llama.
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub struct Variant {
     pub windows: Vec<Option<usize>>,
 }
 
-pub fn describe(config: &Config) -> Described {
+pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
     // transformers would slide its cache but not its mask, so its results depend on how the prompt is fed.
     if config
         .get::<usize>("sliding_window")?
@@ -35,11 +35,11 @@ pub fn describe(config: &Config) -> Described {
 }
 
 impl Variant {
-    pub fn describe(&self, config: &Config) -> Described {
+    pub fn describe(&self, config: &Config) -> Result<ModelSpec, ModelError> {
         let architecture = self.architecture(config)?;
         let (hidden, vocab) = (architecture.hidden_width, architecture.vocab_size);
         let tied = config.flag("tie_word_embeddings", false)?;
-        let layout = Layout {
+        let layout = WeightLayout {
             embedding: LinearSpec::new("model.embed_tokens", hidden, vocab, false),
             positions: None,
             layers: (0..architecture.layers()).map(|index| self.layer(&architecture, index)).collect(),

@@ -1,10 +1,11 @@
 //! Mistral: Llama with one sliding window for every layer.
 
-use super::Described;
+use super::ModelSpec;
 use super::llama::{Variant, sliding_window};
+use crate::llm::model::ModelError;
 use crate::llm::model::config::Config;
 
-pub fn describe(config: &Config) -> Described {
+pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
     if config.keys().any(|key| key == "layer_types") {
         return Err(config.error("layer_types", "not supported for mistral"));
     }

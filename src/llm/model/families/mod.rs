@@ -8,15 +8,15 @@ mod qwen;
 use super::ModelError;
 use super::architecture::Architecture;
 use super::config::Config;
-use super::weights::Layout;
+use super::weights::WeightLayout;
 
-type Described = Result<(Architecture, Layout), ModelError>;
+type ModelSpec = (Architecture, WeightLayout);
 
 struct Family {
     model_type: &'static str,
     /// The transformers class that generates text.
     class: &'static str,
-    describe: fn(&Config) -> Described,
+    describe: fn(&Config) -> Result<ModelSpec, ModelError>,
 }
 
 const FAMILIES: [Family; 5] = [
@@ -27,7 +27,7 @@ const FAMILIES: [Family; 5] = [
     Family { model_type: "qwen3", class: "Qwen3ForCausalLM", describe: qwen::describe_qwen3 },
 ];
 
-pub fn describe(config: &Config) -> Described {
+pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
     let model_type: String = config.require("model_type", config.get("model_type")?)?;
     let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
         return Err(config.unsupported("model_type", model_type, FAMILIES.map(|f| f.model_type).join(", ")));

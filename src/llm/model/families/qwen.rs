@@ -1,15 +1,15 @@
 //! Qwen2 is Llama with biased queries, keys and values; Qwen3 normalises each head instead.
 
-use super::Described;
+use super::ModelSpec;
 use super::llama::{Variant, sliding_window};
 use crate::llm::model::ModelError;
 use crate::llm::model::config::Config;
 
-pub fn describe_qwen2(config: &Config) -> Described {
+pub fn describe_qwen2(config: &Config) -> Result<ModelSpec, ModelError> {
     Variant { qkv_bias: true, windows: windows(config)?, ..Variant::default() }.describe(config)
 }
 
-pub fn describe_qwen3(config: &Config) -> Described {
+pub fn describe_qwen3(config: &Config) -> Result<ModelSpec, ModelError> {
     let bias = config.flag("attention_bias", false)?;
     let variant = Variant {
         qkv_bias: bias,

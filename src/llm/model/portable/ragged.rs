@@ -9,7 +9,7 @@ use std::iter::repeat_n;
 
 use tch::{Device, Kind, TchError, Tensor};
 
-use super::plan::{slot_index, upload};
+use super::batch::{slot_index, upload};
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::Architecture;
 use crate::torch::scalar;
@@ -87,7 +87,7 @@ impl Ragged {
     ) -> Result<Tensor, TchError> {
         let (blocks, rows) = (self.rows.size1()?, self.row_count);
         let (_, both_heads, head_dim) = cache.size3()?;
-        let vectors = self.vectors.as_ref().expect("a plan prepares its groups");
+        let vectors = self.vectors.as_ref().expect("a batch prepares its groups");
         let seen = cache.f_view([-1, head_dim])?.f_index_select(0, vectors)?;
         let seen = seen.f_view([2, blocks, both_heads / 2, -1, head_dim])?;
         let (keys, values) = (seen.f_select(0, 0)?, seen.f_select(0, 1)?);

@@ -1,11 +1,11 @@
 use serde_json::json;
 
 use super::*;
-use crate::kernels::Dtype;
+use crate::kernels::WeightType;
 use crate::llm::model::testing::{VOCAB_SIZE, config, folder};
 
-fn model(model_type: &str, options: serde_json::Value) -> Model {
-    Model::open(folder(&config(model_type, options), Dtype::F32, 1).path()).unwrap()
+fn model(model_type: &str, options: serde_json::Value) -> Checkpoint {
+    Checkpoint::open(folder(&config(model_type, options), WeightType::F32, 1).path()).unwrap()
 }
 
 #[test]
@@ -17,7 +17,7 @@ fn decoding_rows_attend_in_as_few_calls_as_their_own_lengths_allow() {
             .iter()
             .map(|&start| Segment { tokens: &[1], start, pages: &pages, wants_logits: true })
             .collect();
-        Plan::new(&segments, &model.architecture, Device::Cpu).unwrap().groups.len()
+        Batch::new(&segments, &model.architecture, Device::Cpu).unwrap().groups.len()
     };
     assert_eq!(calls(&[&[100; 63][..], &[39_999]].concat()), 1);
     assert_eq!(calls(&[1000; 64]), 1);
@@ -53,8 +53,8 @@ fn long_row_among_short_ones_gets_the_logits_that_each_gets_alone_beside_a_row_o
         decoding.push(Segment { tokens: &whole.tokens[start..], start, ..whole });
     }
 
-    let plan = Plan::new(&decoding, &model.architecture, Device::Cpu).unwrap();
-    assert!(matches!(plan.groups[..], [Group::Ragged(_)]));
+    let batch = Batch::new(&decoding, &model.architecture, Device::Cpu).unwrap();
+    assert!(matches!(batch.groups[..], [AttentionGroup::Ragged(_)]));
     let together = portable.forward(&decoding).unwrap();
     assert_eq!(together.len(), alone.len());
     assert!(together.iter().zip(alone).all(|(together, alone)| (together - alone).abs() <= 1e-4));

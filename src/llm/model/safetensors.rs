@@ -1,6 +1,6 @@
 //! Reads safetensors files, sharded or not.
 //!
-//! They are read and never mapped: nothing stays resident, and a file that shrinks is an error, not a signal.
+//! They are read, not mapped, so nothing stays resident and a file that shrinks gives an error instead of SIGBUS.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -12,7 +12,9 @@ use serde::Deserialize;
 
 use super::ModelError;
 use super::config::Config;
-use crate::kernels::Dtype;
+use super::source::WeightSource;
+use super::weights::{LinearSpec, TensorSpec, WeightLayout};
+use crate::kernels::WeightType;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -21,23 +23,7 @@ const LFS_POINTER: &[u8] = b"version https://git-lfs";
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 const READ_BYTES: usize = 256 << 10;
 
-/// A tensor that a model needs.
-pub struct TensorSpec {
-    pub name: String,
-    pub shape: Vec<usize>,
-}
-
-impl TensorSpec {
-    pub fn new(module: &str, parameter: &str, shape: &[usize]) -> Self {
-        Self { name: format!("{module}.{parameter}"), shape: shape.to_vec() }
-    }
-
-    pub fn elements(&self) -> usize {
-        self.shape.iter().product()
-    }
-}
-
-pub struct Checkpoint {
+pub struct Safetensors {
     /// The file that lists the tensors.
     listing: PathBuf,
     entries: HashMap<String, (Arc<Shard>, Entry)>,
@@ -64,7 +50,7 @@ struct Header {
     entries: BTreeMap<String, Entry>,
 }
 
-impl Checkpoint {
+impl Safetensors {
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let (single, index) = (folder.join(SINGLE_FILE), folder.join(INDEX_FILE));
         let (listing, files) = if single.is_symlink() || single.exists() {
@@ -87,19 +73,16 @@ impl Checkpoint {
     }
 
     /// Finds a tensor, and checks its type and shape.
-    pub fn tensor<'a>(
-        &'a self,
-        TensorSpec { name, shape }: &'a TensorSpec,
-    ) -> Result<Stored<'a>, ModelError> {
+    fn tensor(&self, TensorSpec { name, shape }: &TensorSpec) -> Result<StoredTensor<'_>, ModelError> {
         // A checkpoint saved from the bare decoder lacks the leading `model.` or `transformer.`.
         let found = self.entries.get(name).or_else(|| self.entries.get(name.split_once('.')?.1));
         let (shard, entry) =
             found.ok_or_else(|| ModelError::file(&self.listing, format!("tensor `{name}` is missing")))?;
         let error = |cause: String| ModelError::file(&shard.path, format!("tensor `{name}`: {cause}"));
         let dtype = match entry.dtype.as_str() {
-            "F32" => Dtype::F32,
-            "F16" => Dtype::F16,
-            "BF16" => Dtype::Bf16,
+            "F32" => WeightType::F32,
+            "F16" => WeightType::F16,
+            "BF16" => WeightType::Bf16,
             other => return Err(error(format!("{other} is not supported; expected F32, F16 or BF16"))),
         };
         if entry.shape != *shape {
@@ -110,21 +93,47 @@ impl Checkpoint {
         if end.checked_sub(start) != Some(bytes as u64) {
             return Err(error(format!("expected {bytes} bytes, got the range {start} to {end}")));
         }
-        Ok(Stored { shard, start: shard.data_start + start, bytes, dtype, shape })
+        Ok(StoredTensor { shard, start: shard.data_start + start, bytes, dtype })
     }
 
-    /// The type of tensors that are to be joined into one.
-    pub fn common_dtype(&self, specs: &[TensorSpec]) -> Result<Dtype, ModelError> {
-        let expected = self.tensor(&specs[0])?.dtype;
-        for spec in &specs[1..] {
-            let Stored { shard, dtype, .. } = self.tensor(spec)?;
+    /// As in transformers, a stored head that differs from the embedding wins over a configuration that ties them.
+    pub fn untie_stored_head(&self, layout: &mut WeightLayout) -> Result<(), ModelError> {
+        let head = LinearSpec::new("lm_head", layout.embedding.inputs, layout.embedding.outputs, false);
+        if layout.head.is_none()
+            && let Ok(stored) = self.tensor(&head.parts[0])
+            && !stored.equals(&self.tensor(&layout.embedding.parts[0])?)?
+        {
+            layout.head = Some(head);
+        }
+        Ok(())
+    }
+}
+
+impl WeightSource for Safetensors {
+    fn weight_type(&self, tensors: &[TensorSpec]) -> Result<WeightType, ModelError> {
+        let expected = self.tensor(&tensors[0])?.dtype;
+        for spec in &tensors[1..] {
+            let StoredTensor { shard, dtype, .. } = self.tensor(spec)?;
             if dtype != expected {
-                let (name, first) = (&spec.name, &specs[0].name);
+                let (name, first) = (&spec.name, &tensors[0].name);
                 let cause = format!("tensor `{name}`: expected {expected:?} like `{first}`, got {dtype:?}");
                 return Err(ModelError::file(&shard.path, cause));
             }
         }
         Ok(expected)
+    }
+
+    /// It holds only a few rows at a time.
+    fn for_each_row(&self, tensor: &TensorSpec, take: &mut dyn FnMut(&[u8])) -> Result<(), ModelError> {
+        let stored = self.tensor(tensor)?;
+        let row_bytes = tensor.shape[tensor.shape.len() - 1] * stored.dtype.bytes();
+        let mut buffer = vec![0; READ_BYTES.next_multiple_of(row_bytes).min(stored.bytes)];
+        for offset in (0..stored.bytes).step_by(buffer.len()) {
+            buffer.truncate(stored.bytes - offset);
+            stored.read_at(offset, &mut buffer)?;
+            buffer.chunks_exact(row_bytes).for_each(&mut *take);
+        }
+        Ok(())
     }
 }
 
@@ -170,22 +179,15 @@ impl Shard {
 }
 
 /// A tensor in a file: row-major and little-endian.
-pub struct Stored<'a> {
+struct StoredTensor<'a> {
     shard: &'a Shard,
     start: u64,
     bytes: usize,
-    pub dtype: Dtype,
-    pub shape: &'a [usize],
+    dtype: WeightType,
 }
 
-impl Stored<'_> {
-    pub fn read(&self) -> Result<Vec<u8>, ModelError> {
-        let mut bytes = vec![0; self.bytes];
-        self.read_at(0, &mut bytes)?;
-        Ok(bytes)
-    }
-
-    pub fn equals(&self, other: &Self) -> Result<bool, ModelError> {
+impl StoredTensor<'_> {
+    fn equals(&self, other: &Self) -> Result<bool, ModelError> {
         if (self.dtype, self.bytes) != (other.dtype, other.bytes) {
             return Ok(false);
         }
@@ -199,42 +201,6 @@ impl Stored<'_> {
             }
         }
         Ok(true)
-    }
-
-    /// Passes each row of a matrix to `take`, holding only a few at a time.
-    pub fn for_each_row(&self, mut take: impl FnMut(&[u8])) -> Result<(), ModelError> {
-        let row_bytes = self.bytes / self.shape[0];
-        let mut buffer = vec![0; READ_BYTES.next_multiple_of(row_bytes)];
-        for offset in (0..self.bytes).step_by(buffer.len()) {
-            buffer.truncate(self.bytes - offset);
-            self.read_at(offset, &mut buffer)?;
-            buffer.chunks_exact(row_bytes).for_each(&mut take);
-        }
-        Ok(())
-    }
-
-    /// Passes each column of a matrix to `take`.
-    pub fn for_each_column(&self, mut take: impl FnMut(&[u8])) -> Result<(), ModelError> {
-        fn columns<const BYTES: usize>(matrix: &[u8], width: usize, take: &mut impl FnMut(&[u8])) {
-            // Several at a time, or each element would cost a cache miss.
-            const STRIP: usize = 16;
-            let rows = matrix.as_chunks::<BYTES>().0.chunks_exact(width);
-            let mut strip = vec![Vec::new(); STRIP];
-            for first in (0..width).step_by(STRIP) {
-                for row in rows.clone() {
-                    strip.iter_mut().zip(&row[first..]).for_each(|(column, &element)| column.push(element));
-                }
-                for column in strip.iter_mut().take(width - first) {
-                    take(column.as_flattened());
-                    column.clear();
-                }
-            }
-        }
-        match self.dtype {
-            Dtype::F32 => columns::<4>(&self.read()?, self.shape[1], &mut take),
-            Dtype::F16 | Dtype::Bf16 => columns::<2>(&self.read()?, self.shape[1], &mut take),
-        }
-        Ok(())
     }
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> Result<(), ModelError> {

@@ -1,0 +1,132 @@
+//! The decoder's operations as libtorch's. They queue work on the device, and none waits for it.
+
+use tch::{Kind, TchError, Tensor};
+
+use super::Portable;
+use super::batch::{AttentionGroup, Batch};
+use super::weights::{TorchLinear, TorchNorm};
+use crate::llm::model::architecture::{Activation, Architecture};
+use crate::llm::model::decoder::Operations;
+use crate::torch::scalar;
+
+type Result<T> = std::result::Result<T, TchError>;
+
+pub struct TorchOps<'a> {
+    architecture: &'a Architecture,
+    cache: &'a [Tensor],
+    batch: &'a Batch,
+    /// The cosines and sines of the rotary angles, each `[tokens, 1, head_dim]`. The first half's sines are negated.
+    angles: Option<[Tensor; 2]>,
+}
+
+/// Each is `[tokens, its heads, head_dim]`.
+pub struct Qkv {
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+}
+
+impl<'a> TorchOps<'a> {
+    pub fn new(backend: &'a Portable, batch: &'a Batch) -> Result<Self> {
+        let architecture = &backend.decoder.architecture;
+        let mut angles = None;
+        if let (Some(rope), Some(frequencies)) = (&architecture.rope, &backend.rope_frequencies) {
+            let half = batch.positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1])?.f_mul(frequencies)?;
+            let whole = Tensor::f_cat(&[half.f_neg()?, half], 2)?;
+            let scaled =
+                |unit: Tensor| unit.f_mul(&scalar(f64::from(rope.magnitude))?)?.f_to_kind(backend.kind);
+            angles = Some([scaled(whole.f_cos()?)?, scaled(whole.f_sin()?)?]);
+        }
+        Ok(Self { architecture, cache: &backend.cache, batch, angles })
+    }
+}
+
+impl Operations for TorchOps<'_> {
+    type Linear = TorchLinear;
+    type Norm = TorchNorm;
+    type Rows = Tensor;
+    type Qkv = Qkv;
+    type Logits = Tensor;
+    type Error = TchError;
+
+    fn embed(&mut self, tokens: &TorchLinear, positions: Option<&TorchLinear>) -> Result<Tensor> {
+        let x = tokens.look_up(&self.batch.tokens)?;
+        match positions {
+            Some(positions) => x.f_add(&positions.look_up(&self.batch.positions)?),
+            None => Ok(x),
+        }
+    }
+
+    fn normalize(&mut self, x: &Tensor, norm: &TorchNorm) -> Result<Tensor> {
+        norm.apply(x)
+    }
+
+    fn activated_linear(
+        &mut self,
+        x: &Tensor,
+        linear: &TorchLinear,
+        activation: Activation,
+    ) -> Result<Tensor> {
+        let out = linear.apply(x)?;
+        match activation {
+            Activation::Silu => out.f_silu(),
+            Activation::Gelu => out.f_gelu("none"),
+            Activation::GeluTanh => out.f_gelu("tanh"),
+        }
+    }
+
+    fn multiply_linear(&mut self, factor: Tensor, x: &Tensor, linear: &TorchLinear) -> Result<Tensor> {
+        factor.f_mul(&linear.apply(x)?)
+    }
+
+    fn add_linear(&mut self, residual: Tensor, x: &Tensor, linear: &TorchLinear) -> Result<Tensor> {
+        residual.f_add(&linear.apply(x)?)
+    }
+
+    fn project_qkv(&mut self, x: Tensor, linear: &TorchLinear) -> Result<Qkv> {
+        let Architecture { heads, kv_heads, head_dim, .. } = *self.architecture;
+        let [heads, kv_heads, head_dim] = [heads, kv_heads, head_dim].map(|size| size as i64);
+        let qkv = linear.apply(&x)?.f_view([-1, heads + 2 * kv_heads, head_dim])?;
+        Ok(Qkv {
+            queries: qkv.f_narrow(1, 0, heads)?,
+            keys: qkv.f_narrow(1, heads, kv_heads)?,
+            values: qkv.f_narrow(1, heads + kv_heads, kv_heads)?,
+        })
+    }
+
+    fn normalize_heads(&mut self, qkv: &mut Qkv, [query_norm, key_norm]: &[TorchNorm; 2]) -> Result<()> {
+        (qkv.queries, qkv.keys) = (query_norm.apply(&qkv.queries)?, key_norm.apply(&qkv.keys)?);
+        Ok(())
+    }
+
+    fn rotate(&mut self, qkv: &mut Qkv) -> Result<()> {
+        let [cosines, sines] = self.angles.as_ref().expect("only a model with rotary positions rotates");
+        let half = self.architecture.head_dim as i64 / 2;
+        for heads in [&mut qkv.queries, &mut qkv.keys] {
+            *heads = heads.f_mul(cosines)?.f_addcmul(&heads.f_roll([half], [2])?, sines)?;
+        }
+        Ok(())
+    }
+
+    fn store_kv(&mut self, layer: usize, Qkv { queries, keys, values }: Qkv) -> Result<Tensor> {
+        let entries = Tensor::f_cat(&[keys, values], 1)?;
+        _ = self.cache[layer].shallow_clone().f_index_copy_(0, &self.batch.slots, &entries)?;
+        Ok(queries)
+    }
+
+    fn attend(&mut self, layer: usize, window: Option<usize>, queries: Tensor) -> Result<Tensor> {
+        let attended = self.batch.groups.iter().map(|group| match group {
+            AttentionGroup::Padded(padded) => padded.attend(&queries, &self.cache[layer], window),
+            AttentionGroup::Ragged(ragged) => ragged.attend(&queries, &self.cache[layer], window),
+        });
+        Tensor::f_cat(&attended.collect::<Result<Vec<_>>>()?, 0)
+    }
+
+    fn wanted_rows(&mut self, x: Tensor) -> Result<Tensor> {
+        x.f_index_select(0, &self.batch.wanted_rows)
+    }
+
+    fn logits(self, x: &Tensor, head: &TorchLinear) -> Result<Tensor> {
+        head.apply(x)?.f_to_kind(Kind::Float)
+    }
+}

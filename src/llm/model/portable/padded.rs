@@ -1,0 +1,87 @@
+//! libtorch's fused attention, in one call for segments with equally many tokens. Their pasts are padded to the longest.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+
+use tch::{Device, TchError, Tensor};
+
+use super::batch::{slot_index, upload};
+use crate::llm::model::Segment;
+use crate::llm::model::architecture::Architecture;
+use crate::torch::scalar;
+
+pub struct Padded {
+    first_row: i64,
+    sequences: i64,
+    tokens_each: i64,
+    /// `[sequences * longest]`. A shorter sequence is padded with its own last slot: a mask hides a number,
+    /// but not the NaN that an unwritten slot may hold.
+    seen_slots: Tensor,
+    /// `[longest]`: 0, 1, 2 and so on.
+    key_positions: Tensor,
+    /// For each window in the model, which of those a query sees: `[sequences, 1, queries, longest]`.
+    masks: BTreeMap<Option<usize>, Tensor>,
+}
+
+impl Padded {
+    /// `members` starts with its longest sequence.
+    pub fn new(members: &[Segment], first_row: i64, device: Device) -> Result<Self, TchError> {
+        let longest = members[0].positions().end;
+        let seen =
+            members.iter().flat_map(|s| (0..longest).map(|at| slot_index(s, at.min(s.positions().end - 1))));
+        Ok(Self {
+            first_row,
+            sequences: members.len() as i64,
+            tokens_each: members[0].tokens.len() as i64,
+            seen_slots: upload(seen, device)?,
+            key_positions: upload(0..longest, device)?,
+            masks: BTreeMap::new(),
+        })
+    }
+
+    pub fn make_masks(&mut self, positions: &Tensor, architecture: &Architecture) -> Result<(), TchError> {
+        let sharing = (architecture.heads / architecture.kv_heads) as i64;
+        let queries = positions
+            .f_narrow(0, self.first_row, self.sequences * self.tokens_each)?
+            .f_view([-1, 1])?
+            .f_expand([-1, sharing], false)?
+            .f_reshape([self.sequences, 1, -1, 1])?;
+        let keys = &self.key_positions;
+        for &window in &architecture.windows {
+            if let Entry::Vacant(entry) = self.masks.entry(window) {
+                let causal = keys.f_le_tensor(&queries)?;
+                entry.insert(match window {
+                    Some(tokens) => {
+                        causal.f_logical_and(&keys.f_gt_tensor(&queries.f_sub(&scalar(tokens as i64)?)?)?)?
+                    }
+                    None => causal,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// From the step's queries, `[tokens, heads, head_dim]`, gives `[this group's tokens, heads * head_dim]`.
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        cache: &Tensor,
+        window: Option<usize>,
+    ) -> Result<Tensor, TchError> {
+        let ((_, heads, head_dim), kv_heads) = (queries.size3()?, cache.size3()?.1 / 2);
+        let (sequences, tokens, sharing) = (self.sequences, self.tokens_each, heads / kv_heads);
+        let seen = cache.f_index_select(0, &self.seen_slots)?;
+        let seen = seen.f_view([sequences, -1, 2 * kv_heads, head_dim])?.f_transpose(1, 2)?;
+        // Query heads that share a key head go in as further tokens, so that no key is repeated.
+        let queries = queries
+            .f_narrow(0, self.first_row, sequences * tokens)?
+            .f_reshape([sequences, tokens, kv_heads, sharing, head_dim])?
+            .f_transpose(1, 2)?
+            .f_reshape([sequences, kv_heads, tokens * sharing, head_dim])?;
+        let (keys, values) = (seen.f_narrow(1, 0, kv_heads)?, seen.f_narrow(1, kv_heads, kv_heads)?);
+        let mask = &self.masks[&window];
+        Tensor::f_scaled_dot_product_attention(&queries, &keys, &values, Some(mask), 0.0, false, None, false)?
+            .f_reshape([sequences, kv_heads, tokens, sharing, head_dim])?
+            .f_transpose(1, 2)?
+            .f_reshape([sequences * tokens, heads * head_dim])
+    }
+}

@@ -1,0 +1,257 @@
+//! The decoder's operations as calls to the kernels, over buffers that every step reuses.
+
+use std::cell::{RefCell, RefMut};
+use std::convert::Infallible;
+
+use super::PackedLinear;
+use crate::kernels::{Arena, Buffer, Cpu, Epilogue, KvCache, Norm, Queries, Rows, RowsMut, Slot};
+use crate::llm::model::architecture::{Activation, Architecture};
+use crate::llm::model::decoder::Operations;
+use crate::llm::model::rope::Rope;
+use crate::llm::model::{Segment, StepLimits};
+
+/// Room for the results of the largest step.
+pub struct StepScratch {
+    activations: ActivationBuffers,
+    /// For each token, the cosines and then the sines of its rotary angles.
+    angles: Buffer<f32>,
+    logits: Buffer<f32>,
+}
+
+/// An operation returns a loan of its buffer, so a result can't be overwritten while the decoder still holds it.
+struct ActivationBuffers {
+    residual: RefCell<Buffer<f32>>,
+    normed: RefCell<Buffer<f32>>,
+    qkv: RefCell<Buffer<f32>>,
+    attended: RefCell<Buffer<f32>>,
+    mlp: RefCell<Buffer<f32>>,
+}
+
+impl StepScratch {
+    fn lengths(a: &Architecture, StepLimits { tokens, logit_rows }: StepLimits) -> [usize; 7] {
+        [
+            tokens * a.hidden_width,
+            tokens * a.hidden_width,
+            tokens * a.head_dim,
+            tokens * a.qkv_width(),
+            tokens * a.query_width(),
+            tokens * a.mlp_width,
+            logit_rows.min(tokens) * a.vocab_size,
+        ]
+    }
+
+    pub fn bytes(architecture: &Architecture, step: StepLimits) -> usize {
+        Self::lengths(architecture, step).map(|len| Arena::footprint(len * size_of::<f32>())).iter().sum()
+    }
+
+    pub fn new(architecture: &Architecture, step: StepLimits) -> std::io::Result<Self> {
+        let mut arena = Arena::new(Self::bytes(architecture, step))?;
+        let [residual, normed, angles, qkv, attended, mlp, logits] =
+            Self::lengths(architecture, step).map(|len| arena.take(len));
+        let [residual, normed, qkv, attended, mlp] = [residual, normed, qkv, attended, mlp].map(RefCell::new);
+        Ok(Self { activations: ActivationBuffers { residual, normed, qkv, attended, mlp }, angles, logits })
+    }
+}
+
+/// `'s` is the step's input, and `'b` the back end.
+pub struct TunedOps<'s, 'b> {
+    segments: &'s [Segment<'s>],
+    /// Where each token's keys and values go.
+    slots: Vec<Slot>,
+    /// What each of the `row_count` rows attends to.
+    queries: Vec<Queries<'s>>,
+    row_count: usize,
+    architecture: &'b Architecture,
+    cpu: &'b mut Cpu,
+    cache: &'b mut KvCache,
+    buffers: &'b ActivationBuffers,
+    angles: &'b [f32],
+    logits: &'b mut [f32],
+}
+
+impl<'s, 'b> TunedOps<'s, 'b> {
+    pub fn new(
+        segments: &'s [Segment<'s>],
+        architecture: &'b Architecture,
+        cpu: &'b mut Cpu,
+        cache: &'b mut KvCache,
+        StepScratch { activations, angles, logits }: &'b mut StepScratch,
+    ) -> Self {
+        let slots: Vec<_> = segments.iter().flat_map(|s| s.positions().map(|at| s.slot(at))).collect();
+        let queries = segments.iter().map(|s| Queries { positions: s.positions(), pages: s.pages }).collect();
+        let row_count = slots.len();
+        let angles = &mut angles[..row_count * architecture.head_dim];
+        if let Some(rope) = &architecture.rope {
+            let rows = angles.chunks_exact_mut(architecture.head_dim);
+            rows.zip(segments.iter().flat_map(Segment::positions))
+                .for_each(|(row, at)| set_angles(row, rope, at));
+        }
+        Self {
+            segments,
+            slots,
+            queries,
+            row_count,
+            architecture,
+            cpu,
+            cache,
+            buffers: activations,
+            angles,
+            logits,
+        }
+    }
+
+    fn borrow(&self, buffer: &'b RefCell<Buffer<f32>>, width: usize) -> RefMut<'b, [f32]> {
+        RefMut::map(buffer.borrow_mut(), |values| &mut values[..self.row_count * width])
+    }
+
+    fn product(&mut self, x: &[f32], linear: &PackedLinear, epilogue: Epilogue, out: &mut [f32]) {
+        self.cpu.product(x, &linear.matrix, linear.bias.as_deref(), epilogue, out);
+    }
+}
+
+fn set_angles(row: &mut [f32], Rope { frequencies, magnitude, .. }: &Rope, position: usize) {
+    let (cosines, sines) = row.split_at_mut(frequencies.len());
+    for ((frequency, cos), sin) in frequencies.iter().zip(cosines).zip(sines) {
+        let (unit_sin, unit_cos) = (position as f32 * frequency).sin_cos();
+        (*sin, *cos) = (unit_sin * magnitude, unit_cos * magnitude);
+    }
+}
+
+type Result<T> = std::result::Result<T, Infallible>;
+
+impl<'b> Operations for TunedOps<'_, 'b> {
+    type Linear = PackedLinear;
+    type Norm = Norm;
+    type Rows = RefMut<'b, [f32]>;
+    /// A row is a token's query heads, then its key heads, then its value heads.
+    type Qkv = RefMut<'b, [f32]>;
+    type Logits = &'b mut [f32];
+    type Error = Infallible;
+
+    fn embed(&mut self, tokens: &PackedLinear, positions: Option<&PackedLinear>) -> Result<Self::Rows> {
+        let width = self.architecture.hidden_width;
+        let mut x = self.borrow(&self.buffers.residual, width);
+        let inputs = self.segments.iter().flat_map(|segment| segment.tokens.iter().zip(segment.positions()));
+        for (row, (&token, position)) in x.chunks_exact_mut(width).zip(inputs) {
+            row.fill(0.0);
+            tokens.matrix.add_row_to(token as usize, row);
+            if let Some(positions) = positions {
+                positions.matrix.add_row_to(position, row);
+            }
+        }
+        Ok(x)
+    }
+
+    fn normalize(&mut self, x: &Self::Rows, norm: &Norm) -> Result<Self::Rows> {
+        let mut normed = self.borrow(&self.buffers.normed, self.architecture.hidden_width);
+        self.cpu.normalize(x, norm, &mut normed);
+        Ok(normed)
+    }
+
+    fn activated_linear(
+        &mut self,
+        x: &Self::Rows,
+        linear: &PackedLinear,
+        activation: Activation,
+    ) -> Result<Self::Rows> {
+        let width = self.architecture.mlp_width;
+        let mut out = self.borrow(&self.buffers.mlp, width);
+        match activation {
+            Activation::Silu => self.product(x, linear, Epilogue::Silu, &mut out),
+            Activation::GeluTanh => self.product(x, linear, Epilogue::GeluTanh, &mut out),
+            Activation::Gelu => {
+                self.product(x, linear, Epilogue::Store, &mut out);
+                self.cpu.gelu(RowsMut::new(&mut out, width));
+            }
+        }
+        Ok(out)
+    }
+
+    fn multiply_linear(
+        &mut self,
+        mut factor: Self::Rows,
+        x: &Self::Rows,
+        linear: &PackedLinear,
+    ) -> Result<Self::Rows> {
+        self.product(x, linear, Epilogue::Multiply, &mut factor);
+        Ok(factor)
+    }
+
+    fn add_linear(
+        &mut self,
+        mut residual: Self::Rows,
+        x: &Self::Rows,
+        linear: &PackedLinear,
+    ) -> Result<Self::Rows> {
+        self.product(x, linear, Epilogue::Add, &mut residual);
+        Ok(residual)
+    }
+
+    fn project_qkv(&mut self, x: Self::Rows, linear: &PackedLinear) -> Result<Self::Qkv> {
+        let mut qkv = self.borrow(&self.buffers.qkv, self.architecture.qkv_width());
+        self.product(&x, linear, Epilogue::Store, &mut qkv);
+        Ok(qkv)
+    }
+
+    fn normalize_heads(&mut self, qkv: &mut Self::Qkv, [query_norm, key_norm]: &[Norm; 2]) -> Result<()> {
+        let a = self.architecture;
+        let keys = a.query_width()..a.query_width() + a.kv_width();
+        self.cpu.normalize_heads(RowsMut::new(qkv, a.qkv_width()), 0..keys.start, query_norm);
+        self.cpu.normalize_heads(RowsMut::new(qkv, a.qkv_width()), keys, key_norm);
+        Ok(())
+    }
+
+    fn rotate(&mut self, qkv: &mut Self::Qkv) -> Result<()> {
+        let a = self.architecture;
+        let angles = Rows::new(self.angles, a.head_dim);
+        self.cpu.rotate(RowsMut::new(qkv, a.qkv_width()), a.heads + a.kv_heads, angles);
+        Ok(())
+    }
+
+    /// The queries stay where they are, since attention reads only the start of each row.
+    fn store_kv(&mut self, layer: usize, qkv: Self::Qkv) -> Result<Self::Rows> {
+        self.cpu.store_kv(self.cache, layer, Rows::new(&qkv, self.architecture.qkv_width()), &self.slots);
+        Ok(qkv)
+    }
+
+    fn attend(&mut self, layer: usize, window: Option<usize>, queries: Self::Rows) -> Result<Self::Rows> {
+        let a = self.architecture;
+        let mut attended = self.borrow(&self.buffers.attended, a.query_width());
+        let (input, out) = (Rows::new(&queries, a.qkv_width()), RowsMut::new(&mut attended, a.query_width()));
+        self.cpu.attend(self.cache, layer, window, &self.queries, input, out);
+        Ok(attended)
+    }
+
+    fn drop_unwanted_rows_early(&mut self, x: Self::Rows, queries: Self::Rows) -> [Self::Rows; 2] {
+        let a = self.architecture;
+        let wanted = self.segments.iter().filter(|segment| segment.wants_logits);
+        self.queries.clear();
+        self.queries.extend(wanted.map(|segment| {
+            let end = segment.positions().end;
+            Queries { positions: end - 1..end, pages: segment.pages }
+        }));
+        self.row_count = self.queries.len();
+        [(x, a.hidden_width), (queries, a.qkv_width())].map(|(mut rows, width)| {
+            let (mut end, mut kept) = (0, 0);
+            for segment in self.segments {
+                end += segment.tokens.len() * width;
+                if segment.wants_logits {
+                    rows.copy_within(end - width..end, kept);
+                    kept += width;
+                }
+            }
+            RefMut::map(rows, |rows| &mut rows[..kept])
+        })
+    }
+
+    /// The others have been dropped already.
+    fn wanted_rows(&mut self, x: Self::Rows) -> Result<Self::Rows> {
+        Ok(x)
+    }
+
+    fn logits(mut self, x: &Self::Rows, head: &PackedLinear) -> Result<&'b mut [f32]> {
+        let logits = &mut std::mem::take(&mut self.logits)[..self.row_count * self.architecture.vocab_size];
+        self.product(x, head, Epilogue::Store, logits);
+        Ok(logits)
+    }
+}

@@ -151,7 +151,7 @@ impl Tiled for Tile<'_> {
         let weights = array(|r| &scores[r * width..][..to - origin]);
         let panels = head_dim.div_ceil(LANES);
         for first in (0..panels).step_by(PANELS) {
-            let sums = weigh::<S, ROWS, PANELS>(
+            let sums = weighted_sum::<S, ROWS, PANELS>(
                 simd,
                 task.cache,
                 pages,
@@ -171,7 +171,7 @@ impl Tiled for Tile<'_> {
 }
 
 /// Writes each query's products with all the keys in `pages` as a row of `scores`. If the pages may
-/// be `cold`, it also fetches their values, which `weigh` reads in strips too short to stream from memory.
+/// be `cold`, it also fetches their values, which `weighted_sum` reads in strips too short to stream from memory.
 #[inline(always)]
 fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
@@ -202,7 +202,7 @@ fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
 
 /// Sums the given panels of the values in `pages`, by each row of `weights`. Reads no value past their end.
 #[inline(always)]
-fn weigh<S: Simd, const ROWS: usize, const PANELS: usize>(
+fn weighted_sum<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
     cache: HeadCache,
     pages: &[u32],

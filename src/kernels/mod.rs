@@ -50,13 +50,13 @@ pub fn leave_programs_alone() {
 /// An instruction set and the threads that run it. The kernels are its methods.
 pub struct Cpu {
     isa: Isa,
-    pool: pool::Pool,
+    pool: pool::ThreadPool,
 }
 
 impl Cpu {
     /// `threads` includes the calling thread.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: pool::Pool::new(threads)? })
+        Ok(Self { isa, pool: pool::ThreadPool::new(threads)? })
     }
 }
 

@@ -16,19 +16,19 @@ const SPIN: Duration = Duration::from_micros(20);
 /// Covers the gap between two steps. After it a helper sleeps.
 const STAY_AWAKE: Duration = Duration::from_micros(500);
 
-// `Shared::door` holds the job's number, whether helpers may enter it, and how many are inside.
-const INSIDE: u64 = OPEN - 1;
+// `Shared::state` packs the job's number, whether helpers may still join it, and how many are working on it.
+const WORKERS_MASK: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 16;
 const NEXT_JOB: u64 = OPEN << 1;
 
-pub struct Pool {
+pub struct ThreadPool {
     shared: Arc<Shared>,
     helpers: Vec<JoinHandle<()>>,
 }
 
 struct Shared {
-    door: AtomicU64,
-    /// Valid while the door is open or anyone is inside.
+    state: AtomicU64,
+    /// Valid while the job is open or has workers.
     job: AtomicPtr<Job<'static>>,
     /// The next task of each thread's run.
     cursors: Box<[Cursor]>,
@@ -46,11 +46,11 @@ struct Job<'a> {
     run: &'a (dyn Fn(usize) + Sync),
 }
 
-impl Pool {
+impl ThreadPool {
     pub fn new(threads: usize) -> std::io::Result<Self> {
-        let threads = threads.clamp(1, INSIDE as usize);
+        let threads = threads.clamp(1, WORKERS_MASK as usize);
         let shared = Arc::new(Shared {
-            door: AtomicU64::new(0),
+            state: AtomicU64::new(0),
             job: AtomicPtr::default(),
             cursors: (0..threads).map(|_| Cursor::default()).collect(),
             panicked: AtomicBool::new(false),
@@ -76,7 +76,7 @@ impl Pool {
             cursor.0.store(shared.run_start(&job, thread), Relaxed);
         }
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        shared.door.fetch_add(NEXT_JOB | OPEN, Release);
+        shared.state.fetch_add(NEXT_JOB | OPEN, Release);
         for helper in &self.helpers {
             // Only an atomic swap, unless the helper sleeps.
             helper.thread().unpark();
@@ -84,16 +84,16 @@ impl Pool {
 
         shared.work(&job, 0);
 
-        shared.door.fetch_and(!OPEN, Relaxed);
+        shared.state.fetch_and(!OPEN, Relaxed);
         let since = Instant::now();
-        while shared.door.load(Acquire) & INSIDE != 0 {
+        while shared.state.load(Acquire) & WORKERS_MASK != 0 {
             pause(since.elapsed());
         }
         assert!(!shared.panicked.swap(false, Relaxed), "a kernel panicked");
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.stopping.store(true, Relaxed);
         for helper in self.helpers.drain(..) {
@@ -126,29 +126,29 @@ impl Shared {
         }
     }
 
-    /// A helper's life.
+    /// The loop of a helper thread.
     fn help(&self, thread: usize) {
         let mut last_job = 0;
         let mut idle_since = Instant::now();
         while !self.stopping.load(Relaxed) {
-            let door = self.door.load(Relaxed);
-            if door / NEXT_JOB == last_job {
+            let state = self.state.load(Relaxed);
+            if state / NEXT_JOB == last_job {
                 match idle_since.elapsed() {
                     idle if idle < STAY_AWAKE => pause(idle),
                     _ => thread::park(),
                 }
                 continue;
             }
-            if door & OPEN != 0 {
-                if self.door.compare_exchange_weak(door, door + 1, Acquire, Relaxed).is_err() {
+            if state & OPEN != 0 {
+                if self.state.compare_exchange_weak(state, state + 1, Acquire, Relaxed).is_err() {
                     continue;
                 }
-                // SAFETY: we entered by the open door, so `run` has published its job, and keeps it alive
-                // until we leave.
+                // SAFETY: we joined while the job was open, so `run` has published it, and keeps it alive until
+                // we leave.
                 self.work(unsafe { &*self.job.load(Relaxed) }, thread);
-                self.door.fetch_sub(1, Release);
+                self.state.fetch_sub(1, Release);
             }
-            last_job = door / NEXT_JOB;
+            last_job = state / NEXT_JOB;
             idle_since = Instant::now();
         }
     }
@@ -164,7 +164,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_helpers_are_awake_or_asleep() {
-        let mut pool = Pool::new(4).unwrap();
+        let mut pool = ThreadPool::new(4).unwrap();
         for round in 0..3000 {
             let runs: Vec<_> = (0..round % 37).map(|_| AtomicUsize::new(0)).collect();
             pool.run(runs.len(), |task| _ = runs[task].fetch_add(1, Relaxed));
@@ -177,7 +177,7 @@ mod tests {
 
     #[test]
     fn sleeping_helper_wakes_for_a_job() {
-        let mut pool = Pool::new(2).unwrap();
+        let mut pool = ThreadPool::new(2).unwrap();
         thread::sleep(4 * STAY_AWAKE);
         let both = std::sync::Barrier::new(2);
         pool.run(2, |_| _ = both.wait());
@@ -185,7 +185,7 @@ mod tests {
 
     #[test]
     fn panic_reaches_the_caller_and_leaves_the_pool_usable() {
-        let mut pool = Pool::new(2).unwrap();
+        let mut pool = ThreadPool::new(2).unwrap();
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, |task| assert_ne!(task, 7)))).is_err());
         pool.run(8, |_| {});
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::holding::Holding;
 use super::model::{Backend, ModelError, Segment};
+use super::reserved_memory::ReservedMemory;
 use super::sampling::Scratch;
 use super::task::Task;
 use super::{LanguageModel, Piece, Submission, TextJob};
@@ -18,7 +18,7 @@ use crate::telemetry::{TextMetrics, Timing};
 use crate::torch::Fault;
 use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
 
-/// How often a cache that is below its full size looks for room. Nothing announces all the ways that room appears.
+/// How often a cache that is below its full size looks for room. It polls, since no one event says that memory is free.
 const GROWTH_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct TextExecutor {
@@ -29,8 +29,8 @@ pub struct TextExecutor {
     metrics: TextMetrics,
     /// When the cache may next try to grow. `None` once this version has been replaced.
     grow_at: Option<Instant>,
-    /// After `backend`, so that its memory is free before the books say so.
-    holding: Holding,
+    /// Dropped after `backend`, so that the memory is free before the ledger says so.
+    memory: ReservedMemory,
 }
 
 impl Executor for TextExecutor {
@@ -79,7 +79,7 @@ impl Executor for TextExecutor {
             self.cancel(gone.key, context.now);
             return Ok(Launch::Complete);
         }
-        self.publish();
+        self.publish_metrics();
         self.run(&chunks, context).map(|()| Launch::Complete)
     }
 
@@ -123,13 +123,13 @@ impl TextExecutor {
     pub(super) fn new(
         model: Arc<LanguageModel>,
         backend: Box<dyn Backend>,
-        holding: Holding,
+        memory: ReservedMemory,
         metrics: TextMetrics,
     ) -> Self {
-        let (scheduler, scratch) = (TokenScheduler::new(model.limits.now()), Scratch::default());
+        let (scheduler, scratch) = (TokenScheduler::new(model.limits.current()), Scratch::default());
         let mut executor =
-            Self { model, scheduler, backend, scratch, metrics, grow_at: Some(Instant::now()), holding };
-        executor.publish();
+            Self { model, scheduler, backend, scratch, metrics, grow_at: Some(Instant::now()), memory };
+        executor.publish_metrics();
         executor
     }
 
@@ -139,28 +139,28 @@ impl TextExecutor {
 
     /// Returns when to try again, if the cache is still below its full size.
     fn grow_cache(&mut self, context: &mut Context) -> Option<Instant> {
-        let (before, full) = (self.model.limits.now().pages, self.model.limits.full.pages);
+        let (before, full) = (self.model.limits.current().pages, self.model.limits.full.pages);
         let due = self.grow_at.filter(|_| before < full)?;
         if context.now < due {
             return Some(due);
         }
         // A load has counted on the memory that it found free.
         let spare_bytes = if context.is_beside_a_load() { 0 } else { context.room.spare_bytes() };
-        let pages = self.holding.pages_within(spare_bytes);
-        if pages > before && self.holding.charge(pages) && self.backend.resize_cache(pages).is_ok() {
+        let pages = self.memory.affordable_pages(spare_bytes);
+        if pages > before && self.memory.charge(pages) && self.backend.resize_cache(pages).is_ok() {
             context.room.capacity_bytes -= (pages - before) * self.model.limits.footprint.page_bytes;
             self.cache_resized(pages);
         } else {
-            self.holding.settle(before);
+            self.memory.set_pages(before);
         }
         self.grow_at = Some(context.now + GROWTH_INTERVAL);
-        self.grow_at.filter(|_| self.model.limits.now().pages < full)
+        self.grow_at.filter(|_| self.model.limits.current().pages < full)
     }
 
     fn cache_resized(&mut self, pages: usize) {
-        self.holding.settle(pages);
+        self.memory.set_pages(pages);
         self.scheduler.resize(pages);
-        self.publish();
+        self.publish_metrics();
         let (model, kv_tokens) = (&self.model, self.model.limits.cache_tokens());
         tracing::info!(model = model.name, version = model.number, kv_tokens, "resized the KV cache");
     }
@@ -191,7 +191,7 @@ impl TextExecutor {
             task.first_step.get_or_insert(began);
             task.timing += timing;
         }
-        self.publish();
+        self.publish_metrics();
         for (chunk, piece) in chunks.iter().zip(pieces) {
             match piece {
                 Some(Ok(piece)) => {
@@ -283,10 +283,10 @@ impl TextExecutor {
         self.finish(key, Err(error), now);
     }
 
-    /// The one way out. Pages and metrics are settled before the client hears, so it never sees them stale.
+    /// Every request ends here. Pages and metrics are updated before the client hears, so it never sees stale ones.
     fn finish(&mut self, key: RequestKey, outcome: Result<Piece>, now: Instant) {
         let Task { submission, replier, timing, first_step, .. } = self.scheduler.finish(key);
-        self.publish();
+        self.publish_metrics();
         let total = now.saturating_duration_since(submission.arrived);
         match &outcome {
             Ok(_) => {
@@ -300,7 +300,11 @@ impl TextExecutor {
         replier.finish(outcome, now + self.model.settings.stall_timeout);
     }
 
-    fn publish(&mut self) {
-        self.metrics.publish(&self.model.limits.now(), self.scheduler.usage(), self.scheduler.take_counts());
+    fn publish_metrics(&mut self) {
+        self.metrics.publish(
+            &self.model.limits.current(),
+            self.scheduler.usage(),
+            self.scheduler.take_counts(),
+        );
     }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::holding::{CacheLimits, Holding};
 use super::model::{Backend, BackendKind, Capacity, Checkpoint, ModelError, Segment};
-use super::sizing::Vacancy;
+use super::reserved_memory::{CacheLimits, ReservedMemory};
+use super::sizing::AvailableMemory;
 use super::{Reload, TextExecutor, TextSettings};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
@@ -33,7 +33,7 @@ pub struct LanguageModel {
     pub(super) eos_ids: Vec<u32>,
 }
 
-/// Other tools leave a `config.json` about too, but only transformers' has this key.
+/// Other tools write a `config.json` too, but only transformers' has the key `model_type`.
 pub fn is_language_model(folder: &Path) -> bool {
     fs::read_to_string(folder.join("config.json")).is_ok_and(|config| config.contains("\"model_type\""))
 }
@@ -57,14 +57,14 @@ impl LanguageModel {
 }
 
 impl Reload {
-    /// Runs steps on the calling thread. The cache leaves room for `sharers` models, this one among them. If memory is
+    /// Runs steps on the calling thread. The cache leaves room for `sharing_models` models, this one among them. If memory is
     /// short it calls `trim`, which must return once the device's executors have released what they can.
     pub fn load(
         &mut self,
         (name, number): (&str, u64),
         folder: &Path,
         (device, settings): (Device, TextSettings),
-        sharers: usize,
+        sharing_models: usize,
         metrics: &Metrics,
         trim: impl FnOnce(),
     ) -> Result<(Arc<LanguageModel>, TextExecutor)> {
@@ -85,27 +85,23 @@ impl Reload {
         let (tokenizer, eos_ids) = (Arc::new(Tokenizer::load(folder)?), text::eos_ids(folder)?);
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;
-        let vacancy = || Vacancy {
+        let available = || AvailableMemory {
             free_bytes: device.memory().free_bytes(),
             state_bytes: device.ledger().total_bytes(Purpose::State),
             limit_bytes: before.limit_bytes,
-            lazy: device.is_cpu(),
-            sharers,
+            pages_are_lazy: device.is_cpu(),
+            sharing_models,
         };
-        let sized = self.size((settings, step), (checkpoint.context_tokens(), footprint), vacancy, trim);
+        let sized = self.size((settings, step), (checkpoint.context_tokens(), footprint), available, trim);
         let (limits, pages) = sized.map_err(|error| error.about(folder.display()))?;
 
-        let mut holding = Holding::new(name, device, kind, limits.clone()).ok_or_else(no_room)?;
-        if !holding.charge(pages) {
-            return Err(no_room());
-        }
-        holding.settle(pages);
+        let memory = ReservedMemory::new(name, device, kind, limits.clone(), pages).ok_or_else(no_room)?;
         let mut backend = checkpoint.load(kind, Capacity { pages, step }).map_err(refuse)?;
         if let BackendKind::Portable(_) = kind {
             // The weights passed through blocks of libtorch's that no step will ask for.
             device.trim();
         }
-        warm(&mut *backend, &limits.now(), checkpoint.context_tokens()).map_err(refuse)?;
+        warm(&mut *backend, &limits.current(), checkpoint.context_tokens()).map_err(refuse)?;
 
         let model = Arc::new(LanguageModel {
             statistics: Statistics::default(),
@@ -131,7 +127,7 @@ impl Reload {
             step_tokens = step.tokens,
             "loaded"
         );
-        Ok((model.clone(), TextExecutor::new(model, backend, holding, metrics.of_language_model(name))))
+        Ok((model.clone(), TextExecutor::new(model, backend, memory, metrics.of_language_model(name))))
     }
 }
 

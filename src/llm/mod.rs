@@ -1,17 +1,17 @@
 //! Language models, run natively from Hugging Face folders.
 //!
-//! A `LanguageModel` is loaded within the memory that `sizing` gives it, which is its `holding`, and which a
-//! `reload` hands on to the next version.
+//! When a `LanguageModel` loads, `sizing` chooses the size of its KV cache and `reserved_memory` charges the device for
+//! it. A `reload` sizes the new version while the old one still holds its memory.
 //!
 //! A `request` is checked and tokenized off the worker, and becomes a `task`. The `executor` puts the tasks'
 //! tokens through the `model`, and `sampling` turns each row of logits into the next `Piece` of an answer.
 
 mod executor;
-mod holding;
 mod language_model;
 pub(crate) mod model;
 mod reload;
 mod request;
+mod reserved_memory;
 pub(crate) mod sampling;
 mod sizing;
 mod task;

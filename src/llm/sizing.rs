@@ -16,7 +16,7 @@ const GPU_STEP_TOKENS: usize = 2048;
 const MAX_STEP_ROWS: usize = 256;
 /// By default the cache is no larger than this many full contexts.
 const MAX_CONTEXTS: usize = 32;
-/// What the prefix cache may make resident in a cache of the default size, however light the load.
+/// In a cache of the default size, cached prefixes may always keep this many tokens resident.
 const IDLE_TOKENS: usize = 8192;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,15 +51,15 @@ pub struct TextSettings {
 
 /// The memory that a model finds when it loads.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Vacancy {
+pub(super) struct AvailableMemory {
     pub free_bytes: usize,
     /// Held by sequences, which will end.
     pub state_bytes: usize,
     pub limit_bytes: usize,
-    /// How many of the server's models have yet to take theirs or take it as they run, this one included.
-    pub sharers: usize,
+    /// How many models will want some of the free bytes: this one, those yet to load, and step models.
+    pub sharing_models: usize,
     /// As on a CPU: a page costs nothing until it is first used.
-    pub lazy: bool,
+    pub pages_are_lazy: bool,
 }
 
 impl TextSettings {
@@ -85,14 +85,14 @@ impl TextSettings {
         step: StepLimits,
         context_tokens: usize,
         Footprint { weight_bytes, scratch_bytes, page_bytes }: Footprint,
-        Vacancy { free_bytes, limit_bytes, sharers, lazy, .. }: Vacancy,
+        AvailableMemory { free_bytes, limit_bytes, sharing_models, pages_are_lazy, .. }: AvailableMemory,
     ) -> Result<TokenLimits> {
         let pages_in = |bytes: usize| bytes.saturating_sub(weight_bytes + scratch_bytes) / page_bytes;
         let (room_pages, context_pages) = (pages_in(free_bytes), context_tokens.div_ceil(PAGE_TOKENS));
         let pages = match self.kv_tokens {
             Some(tokens) => tokens.get().div_ceil(PAGE_TOKENS),
             None => {
-                let share = (room_pages * 3 / 4 / sharers).min(MAX_CONTEXTS * context_pages);
+                let share = (room_pages * 3 / 4 / sharing_models).min(MAX_CONTEXTS * context_pages);
                 share.max(context_pages.min(room_pages / 2)).max(1)
             }
         };
@@ -114,7 +114,11 @@ impl TextSettings {
             step_rows: step.logit_rows,
             page_tokens: PAGE_TOKENS,
             pages,
-            idle_pages: if lazy && self.kv_tokens.is_none() { IDLE_TOKENS / PAGE_TOKENS } else { pages },
+            idle_pages: if pages_are_lazy && self.kv_tokens.is_none() {
+                IDLE_TOKENS / PAGE_TOKENS
+            } else {
+                pages
+            },
         })
     }
 }
@@ -124,7 +128,7 @@ mod tests {
     use super::*;
 
     /// For a model of 1,000 bytes with a context of 10 pages, each of one byte. Others hold 100 bytes.
-    fn pages(kv_tokens: usize, free_bytes: usize, sharers: usize) -> Result<usize> {
+    fn pages(kv_tokens: usize, free_bytes: usize, sharing_models: usize) -> Result<usize> {
         let settings = TextSettings {
             backend: BackendChoice::Auto,
             step_tokens: None,
@@ -133,11 +137,17 @@ mod tests {
             max_message_bytes: 0,
         };
         let footprint = Footprint { weight_bytes: 900, scratch_bytes: 100, page_bytes: 1 };
-        let (step, vacancy) = (
+        let (step, available) = (
             settings.step_limits(Device::PLAIN_CPU),
-            Vacancy { free_bytes, state_bytes: 0, limit_bytes: free_bytes + 100, sharers, lazy: true },
+            AvailableMemory {
+                free_bytes,
+                state_bytes: 0,
+                limit_bytes: free_bytes + 100,
+                sharing_models,
+                pages_are_lazy: true,
+            },
         );
-        settings.token_limits(step, 10 * PAGE_TOKENS, footprint, vacancy).map(|limits| limits.pages)
+        settings.token_limits(step, 10 * PAGE_TOKENS, footprint, available).map(|limits| limits.pages)
     }
 
     #[test]

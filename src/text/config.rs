@@ -24,8 +24,8 @@ fn read_object(path: &Path) -> Result<Object> {
     serde_json::from_str(&text).map_err(|error| invalid!("{}: {error}", path.display()))
 }
 
-/// `tokenizer_config.json`. In transformers, one too old to list its added tokens gives way to
-/// `special_tokens_map.json`.
+/// `tokenizer_config.json`. As in transformers, `special_tokens_map.json` overrides it if it is too old to list
+/// its added tokens.
 pub fn tokenizer_config(folder: &Path) -> Result<Object> {
     let mut config = read_object(&folder.join("tokenizer_config.json"))?;
     if !config.contains_key("added_tokens_decoder") {

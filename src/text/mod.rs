@@ -2,13 +2,13 @@
 
 mod chat;
 mod config;
-mod decode;
-mod spelling;
+mod detokenizer;
 mod stop;
 mod stream;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod testing;
 mod tojson;
+mod token_bytes;
 mod tokenizer;
 
 pub use chat::ChatMessage;

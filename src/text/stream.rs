@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Tokenizer;
-use super::decode::Decoder;
+use super::detokenizer::Detokenizer;
 use super::stop::StopStrings;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct TextOptions {
 
 pub struct TextStream {
     tokenizer: Arc<Tokenizer>,
-    decoder: Decoder,
+    detokenizer: Detokenizer,
     stops: StopStrings,
     include_stop: bool,
     tokens_before_stops: usize,
@@ -30,7 +30,7 @@ impl TextStream {
     /// The text continues `prompt`: its first word keeps a leading space. Stop strings don't look back into it.
     pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32], options: TextOptions) -> Self {
         Self {
-            decoder: Decoder::after(&tokenizer, prompt, options.skip_special_tokens),
+            detokenizer: Detokenizer::after(&tokenizer, prompt, options.skip_special_tokens),
             tokenizer,
             stops: StopStrings::new(options.stop),
             include_stop: options.include_stop_str_in_output,
@@ -50,7 +50,7 @@ impl TextStream {
         self.tokens_before_stops = self.tokens_before_stops.saturating_sub(1);
 
         let seen = self.held.len();
-        self.decoder.push(&self.tokenizer, token, &mut self.held);
+        self.detokenizer.push(&self.tokenizer, token, &mut self.held);
         // Stop strings are whole characters, so every cut below falls between characters.
         for (index, &byte) in self.held.as_bytes().iter().enumerate().skip(seen) {
             if let Some(stop_bytes) = self.stops.push(byte).filter(|_| may_stop) {
@@ -68,7 +68,7 @@ impl TextStream {
     pub fn finish(&mut self, out: &mut String) {
         if !self.stopped {
             out.push_str(&std::mem::take(&mut self.held));
-            self.decoder.finish(out);
+            self.detokenizer.finish(out);
         }
     }
 }

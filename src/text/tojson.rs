@@ -4,7 +4,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind, Value};
 use serde_json::Value as Json;
 
-struct Layout {
+struct JsonStyle {
     indent: Option<usize>,
     after_item: String,
     after_key: String,
@@ -25,11 +25,11 @@ pub fn tojson(value: Value, options: Kwargs) -> Result<String, Error> {
     if sort_keys {
         json.sort_all_objects();
     }
-    let text = Layout { indent, after_item, after_key }.write(&json, 0);
+    let text = JsonStyle { indent, after_item, after_key }.write(&json, 0);
     Ok(if ensure_ascii { escape_to_ascii(&text) } else { text })
 }
 
-impl Layout {
+impl JsonStyle {
     fn write(&self, json: &Json, depth: usize) -> String {
         let inner = |json| self.write(json, depth + 1);
         let field =

@@ -9,13 +9,13 @@ use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper};
 
 use super::chat::{ChatMessage, ChatTemplate};
 use super::config::{self, Object};
-use super::decode::Decoder;
-use super::spelling::Spelling;
+use super::detokenizer::Detokenizer;
+use super::token_bytes::TokenBytes;
 use crate::api::{Result, invalid};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    spelling: Spelling,
+    token_bytes: TokenBytes,
     /// A missing or broken template fails chat requests alone.
     chat: Result<ChatTemplate>,
     longest_token_bytes: usize,
@@ -35,12 +35,12 @@ impl Tokenizer {
         let model = config::model_config(folder)?;
         let inner = build(&json, &config, &model).map_err(|error| invalid!("{}: {error}", path.display()))?;
         config::name_missing_tokens(&mut config, &model, |id| inner.id_to_token(id));
-        let spelling = Spelling::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
+        let token_bytes = TokenBytes::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
         let longest_name_bytes = inner.get_vocab(true).keys().map(String::len).max().unwrap_or(0);
-        // In a name, a byte outside ASCII takes two bytes; as text it may take U+FFFD's three. A token can
-        // also bring a space, and give up on a character that the one before it began.
+        // A byte outside ASCII takes two bytes in a token's name, and up to three as text (U+FFFD). A token can also
+        // add a space, and a U+FFFD for a character that the token before it left unfinished.
         let longest_token_bytes = longest_name_bytes * 3 / 2 + 4;
-        Ok(Self { inner, spelling, chat: ChatTemplate::load(folder, &config), longest_token_bytes })
+        Ok(Self { inner, token_bytes, chat: ChatTemplate::load(folder, &config), longest_token_bytes })
     }
 
     /// A long text takes longer than a step, so keep it off the worker thread.
@@ -63,14 +63,14 @@ impl Tokenizer {
 
     /// Ids that the tokenizer lacks have no text: models often pad their vocabulary.
     pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> String {
-        Decoder::after(self, &[], skip_special_tokens).decode_all(self, tokens)
+        Detokenizer::after(self, &[], skip_special_tokens).decode_all(self, tokens)
     }
 
     /// One token as it reads in the middle of a text: a logprob's `decoded_token`.
     pub fn token_text(&self, token: u32) -> String {
         let mut bytes = Vec::new();
-        if let Some(name) = self.name(token, false) {
-            self.spell(name, false, &mut bytes);
+        if let Some(name) = self.token_name(token, false) {
+            self.append_bytes(name, false, &mut bytes);
         }
         String::from_utf8_lossy(&bytes).into_owned()
     }
@@ -80,15 +80,15 @@ impl Tokenizer {
         self.longest_token_bytes
     }
 
-    /// The vocabulary's entry for `token`, unless it is to leave no text.
-    pub(super) fn name(&self, token: u32, skip_special_tokens: bool) -> Option<String> {
+    /// The vocabulary's entry for `token`. `None` if it is unknown, or is a special token that is skipped.
+    pub(super) fn token_name(&self, token: u32, skip_special_tokens: bool) -> Option<String> {
         let name = self.inner.id_to_token(token)?;
         let skipped = skip_special_tokens && self.inner.get_added_vocabulary().is_special_token(&name);
         (!skipped).then_some(name)
     }
 
-    pub(super) fn spell(&self, name: String, opens_text: bool, out: &mut Vec<u8>) {
-        self.spelling.spell(name, opens_text, out);
+    pub(super) fn append_bytes(&self, name: String, opens_text: bool, out: &mut Vec<u8>) {
+        self.token_bytes.append_bytes(name, opens_text, out);
     }
 }
 
@@ -98,7 +98,7 @@ fn build(json: &str, config: &Object, model: &Object) -> tokenizers::Result<toke
     // part of encoding one text that starts the library's thread pool.
     tokenizer.with_truncation(None)?.with_padding(None);
 
-    if let Some(scheme) = llama_spaces(&tokenizer, config, model) {
+    if let Some(scheme) = llama_prepend_scheme(&tokenizer, config, model) {
         tokenizer.with_normalizer(None::<NormalizerWrapper>)?;
         tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
     }
@@ -119,7 +119,11 @@ fn build(json: &str, config: &Object, model: &Object) -> tokenizers::Result<toke
 
 /// Where a SentencePiece Llama gets a leading space. Older files put one after every special token, but
 /// transformers goes by the config and not by the file.
-fn llama_spaces(tokenizer: &tokenizers::Tokenizer, config: &Object, model: &Object) -> Option<PrependScheme> {
+fn llama_prepend_scheme(
+    tokenizer: &tokenizers::Tokenizer,
+    config: &Object,
+    model: &Object,
+) -> Option<PrependScheme> {
     let class = config.get("tokenizer_class")?.as_str()?;
     let applies = class.starts_with("LlamaTokenizer")
         && model.get("model_type")? == "llama"

@@ -1,19 +1,14 @@
 //! The random draw. A change here changes what every seed generates.
 
 use super::select::sum_by;
+use crate::kernels::{GAMMA, mix};
 
 const BLOCK: usize = 256;
 
 /// A number in [0, 1) that depends on its arguments alone: SplitMix64, jumped to `index`.
 pub fn uniform(seed: u64, index: u64) -> f64 {
-    const STEP: u64 = 0x9E37_79B9_7F4A_7C15;
-    fn mix(bits: u64) -> u64 {
-        let bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        bits ^ (bits >> 31)
-    }
     // The seed is mixed first, so that seeds a step apart don't give the same numbers shifted by one.
-    let bits = mix(mix(seed).wrapping_add(index.wrapping_add(1).wrapping_mul(STEP)));
+    let bits = mix(mix(seed).wrapping_add(index.wrapping_add(1).wrapping_mul(GAMMA)));
     (bits >> 11) as f64 / (1u64 << 53) as f64
 }
 

@@ -3,8 +3,8 @@
 
 use super::select::{self, Candidate};
 
-/// Makes every logit comparable and keeps their differences from being NaN.
-pub fn tame(logits: &mut [f32]) {
+/// Turns NaN into minus infinity and infinity into the largest float, so that logits can be compared and subtracted.
+pub fn sanitize(logits: &mut [f32]) {
     for logit in logits {
         *logit = if logit.is_nan() { f32::NEG_INFINITY } else { logit.min(f32::MAX) };
     }

@@ -11,13 +11,13 @@ pub struct Logprob {
     pub rank: u32,
 }
 
-/// A row of logits without NaN.
-pub struct Distribution<'a> {
+/// Of a row of logits that holds no NaN.
+pub struct LogSoftmax<'a> {
     logits: &'a [f32],
     log_total: f32,
 }
 
-impl<'a> Distribution<'a> {
+impl<'a> LogSoftmax<'a> {
     pub fn new(logits: &'a [f32]) -> Self {
         Self { logits, log_total: log_sum_exp(logits) }
     }

@@ -1,6 +1,6 @@
-//! One request's way from logits to tokens.
+//! Turns one request's logits into tokens.
 
-use super::logprobs::{Distribution, Logprob};
+use super::logprobs::{LogSoftmax, Logprob};
 use super::penalties::Penalties;
 use super::select::Candidate;
 use super::{SamplingParams, draw, filter};
@@ -52,7 +52,7 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// `params` are valid. `seed` is theirs, or one that the caller drew.
+    /// `params` must be valid. `seed` is the one in `params`, or else one that the caller drew.
     pub fn new(params: &SamplingParams, seed: u64, prompt: &[u32], eos_ids: &[u32]) -> Self {
         let eos_ids = if params.ignore_eos { &[] } else { eos_ids };
         Self {
@@ -80,7 +80,7 @@ impl Sampler {
         if self.cumulative_logprob.is_some() {
             scratch.raw_logits.clear();
             scratch.raw_logits.extend_from_slice(logits);
-            filter::tame(&mut scratch.raw_logits);
+            filter::sanitize(&mut scratch.raw_logits);
         }
         if let Some(penalties) = &self.penalties {
             penalties.apply(logits);
@@ -96,10 +96,10 @@ impl Sampler {
 
         let mut sample = self.accept(token as u32);
         if let Some(sum) = &mut self.cumulative_logprob {
-            let distribution = Distribution::new(&scratch.raw_logits);
-            *sum += f64::from(distribution.logprob(sample.token));
+            let log_softmax = LogSoftmax::new(&scratch.raw_logits);
+            *sum += f64::from(log_softmax.logprob(sample.token));
             if let Some(count) = self.params.logprobs {
-                sample.logprobs = distribution.report(sample.token, count, &mut scratch.candidates);
+                sample.logprobs = log_softmax.report(sample.token, count, &mut scratch.candidates);
             }
         }
         Ok(sample)
@@ -132,7 +132,7 @@ impl Sampler {
             return argmax(logits).filter(|&token| logits[token] > f32::NEG_INFINITY);
         }
         let SamplingParams { temperature, top_k, top_p, min_p, .. } = self.params;
-        filter::tame(logits);
+        filter::sanitize(logits);
         if (1..logits.len()).contains(&top_k) {
             filter::top_k(logits, top_k, &mut scratch.candidates);
         }

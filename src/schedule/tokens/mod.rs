@@ -3,10 +3,10 @@
 //! A sequence has known tokens and computed ones, and a step spends its budget on the gap between the
 //! two. A prompt, a token just sampled and the work lost to a preemption are all such gaps.
 //!
-//! Sequences stand in one line, by priority and then arrival. Pages go to the front of it: the first
-//! sequence can always take them from the rest, so it always finishes.
+//! Sequences are ordered by priority and then arrival. One that lacks pages preempts those after it, so the
+//! first sequence always finishes.
 
-mod pages;
+mod page_pool;
 #[cfg(test)]
 mod simulator;
 #[cfg(test)]
@@ -17,7 +17,7 @@ use std::mem;
 use std::ops::Range;
 use std::time::Instant;
 
-use pages::Pages;
+use page_pool::PagePool;
 use slotmap::SlotMap;
 
 use super::{Rank, RequestKey};
@@ -29,7 +29,7 @@ pub struct TokenLimits {
     pub step_rows: usize,
     pub page_tokens: usize,
     pub pages: usize,
-    /// Freed pages that stay cached even when keeping them means touching new memory.
+    /// Up to this many cached pages are kept even if that means using a page that is not yet resident.
     pub idle_pages: usize,
 }
 
@@ -74,12 +74,12 @@ pub struct Usage {
     pub idle_pages: usize,
 }
 
-/// A place in the line.
-type Place = (Rank, u64);
+/// Priority, and then the number of the arrival. The smaller goes first.
+type QueueOrder = (Rank, u64);
 
 struct Sequence<T> {
     task: T,
-    place: Place,
+    order: QueueOrder,
     tokens: Vec<u32>,
     computed: usize,
     pages: Vec<u32>,
@@ -90,7 +90,7 @@ struct Sequence<T> {
 }
 
 impl<T> Sequence<T> {
-    fn gap(&self) -> usize {
+    fn uncomputed_tokens(&self) -> usize {
         self.tokens.len() - self.computed
     }
 }
@@ -99,11 +99,11 @@ pub struct TokenScheduler<T> {
     limits: TokenLimits,
     sequences: SlotMap<RequestKey, Sequence<T>>,
     /// Those that hold pages.
-    seated: BTreeMap<Place, RequestKey>,
-    /// Those that want pages. One that is paused and has lost its own is in neither line.
-    waiting: BTreeMap<Place, RequestKey>,
+    running: BTreeMap<QueueOrder, RequestKey>,
+    /// Those that want pages. A paused sequence that was preempted is in neither map.
+    waiting: BTreeMap<QueueOrder, RequestKey>,
     deadlines: BTreeSet<(Instant, RequestKey)>,
-    pages: Pages,
+    pool: PagePool,
     arrivals: u64,
     counts: TokenCounts,
 }
@@ -111,19 +111,19 @@ pub struct TokenScheduler<T> {
 impl<T> TokenScheduler<T> {
     pub fn new(limits: TokenLimits) -> Self {
         assert!((1..=limits.step_tokens).contains(&limits.step_rows));
-        let (sequences, seated, waiting, deadlines, counts) = Default::default();
-        let pages = Pages::new(limits.pages, limits.idle_pages);
-        Self { limits, sequences, seated, waiting, deadlines, pages, arrivals: 0, counts }
+        let (sequences, running, waiting, deadlines, counts) = Default::default();
+        let pool = PagePool::new(limits.pages, limits.idle_pages);
+        Self { limits, sequences, running, waiting, deadlines, pool, arrivals: 0, counts }
     }
 
     /// The caller has refused a sequence that could outgrow [`TokenLimits::cache_tokens`].
     pub fn submit(&mut self, prompt: Vec<u32>, rank: Rank, start_by: Option<Instant>, task: T) -> RequestKey {
         assert!((1..=self.limits.cache_tokens()).contains(&prompt.len()), "a prompt fits the cache");
         self.arrivals += 1;
-        let place = (rank, self.arrivals);
+        let order = (rank, self.arrivals);
         let key = self.sequences.insert(Sequence {
             task,
-            place,
+            order,
             tokens: prompt,
             computed: 0,
             pages: Vec::new(),
@@ -131,7 +131,7 @@ impl<T> TokenScheduler<T> {
             paused: false,
             deadline: None,
         });
-        self.waiting.insert(place, key);
+        self.waiting.insert(order, key);
         self.set_deadline(key, start_by);
         key
     }
@@ -139,18 +139,18 @@ impl<T> TokenScheduler<T> {
     /// The next step: a token for each decoding sequence, and prompts in the rest of the budget.
     /// Nothing counts as computed until [`Self::commit`].
     pub fn plan(&mut self) -> Vec<Chunk> {
-        self.grow_seated();
-        self.seat_waiting();
+        self.grow_running();
+        self.admit_waiting();
         let mut rows: Vec<_> = self.runnable().take(self.limits.step_rows).collect();
-        rows.sort_by_key(|(_, sequence)| sequence.gap() > 1);
+        rows.sort_by_key(|(_, sequence)| sequence.uncomputed_tokens() > 1);
         let mut budget = self.limits.step_tokens;
         let chunks = rows.into_iter().map_while(|(key, sequence)| {
-            let (start, tokens) = (sequence.computed, sequence.gap().min(budget));
+            let (start, tokens) = (sequence.computed, sequence.uncomputed_tokens().min(budget));
             budget -= tokens;
             (tokens > 0).then(|| Chunk {
                 key,
                 positions: start..start + tokens,
-                samples: tokens == sequence.gap(),
+                samples: tokens == sequence.uncomputed_tokens(),
             })
         });
         chunks.collect()
@@ -162,7 +162,7 @@ impl<T> TokenScheduler<T> {
         sequence.computed = positions.end;
         for index in positions.start / size..positions.end / size {
             let (before, tokens) = (sequence.pages[..index].last(), &sequence.tokens[index * size..][..size]);
-            sequence.pages[index] = self.pages.publish(sequence.pages[index], before.copied(), tokens);
+            sequence.pages[index] = self.pool.cache_full_page(sequence.pages[index], before.copied(), tokens);
         }
         if !mem::replace(&mut sequence.begun, true) {
             self.counts.prompt_tokens += sequence.tokens.len() as u64;
@@ -186,20 +186,20 @@ impl<T> TokenScheduler<T> {
     pub fn resume(&mut self, key: RequestKey) {
         let sequence = &mut self.sequences[key];
         if mem::take(&mut sequence.paused) {
-            if !self.seated.contains_key(&sequence.place) {
-                self.waiting.insert(sequence.place, key);
+            if !self.running.contains_key(&sequence.order) {
+                self.waiting.insert(sequence.order, key);
             }
             self.set_deadline(key, None);
         }
     }
 
-    /// The one way out, whatever the reason.
+    /// Removes a sequence, whatever the reason, and frees its pages.
     pub fn finish(&mut self, key: RequestKey) -> T {
         self.set_deadline(key, None);
         let sequence = self.sequences.remove(key).expect("a sequence finishes once");
-        self.seated.remove(&sequence.place);
-        self.waiting.remove(&sequence.place);
-        self.pages.release(&sequence.pages);
+        self.running.remove(&sequence.order);
+        self.waiting.remove(&sequence.order);
+        self.pool.release(&sequence.pages);
         sequence.task
     }
 
@@ -207,13 +207,13 @@ impl<T> TokenScheduler<T> {
     /// that has been used, the whole cache is forgotten, and running sequences are computed again.
     pub fn resize(&mut self, pages: usize) {
         self.limits.pages = pages;
-        if self.pages.reaches_past(pages) {
-            while let Some((_, &key)) = self.seated.first_key_value() {
+        if self.pool.has_used_beyond(pages) {
+            while let Some((_, &key)) = self.running.first_key_value() {
                 self.preempt(key);
             }
-            self.pages = Pages::new(pages, self.limits.idle_pages);
+            self.pool = PagePool::new(pages, self.limits.idle_pages);
         }
-        self.pages.set_capacity(pages);
+        self.pool.set_capacity(pages);
     }
 
     /// A sequence whose deadline has passed, for the caller to finish.
@@ -253,16 +253,16 @@ impl<T> TokenScheduler<T> {
     }
 
     pub fn usage(&self) -> Usage {
-        Usage { sequences: self.seated.len(), held_pages: self.pages.held(), idle_pages: self.pages.idle() }
+        Usage { sequences: self.running.len(), held_pages: self.pool.held(), idle_pages: self.pool.idle() }
     }
 
     pub fn take_counts(&mut self) -> TokenCounts {
         mem::take(&mut self.counts)
     }
 
-    /// Seated and not paused, in order.
+    /// Those that hold pages and are not paused, in order.
     fn runnable(&self) -> impl Iterator<Item = (RequestKey, &Sequence<T>)> {
-        self.seated.values().map(|&key| (key, &self.sequences[key])).filter(|(_, sequence)| !sequence.paused)
+        self.running.values().map(|&key| (key, &self.sequences[key])).filter(|(_, sequence)| !sequence.paused)
     }
 
     fn missing_pages(&self, sequence: &Sequence<T>) -> usize {
@@ -270,31 +270,31 @@ impl<T> TokenScheduler<T> {
     }
 
     /// Finds a page for each sequence that has filled its last.
-    fn grow_seated(&mut self) {
+    fn grow_running(&mut self) {
         loop {
             let short = self.runnable().find(|(_, sequence)| self.missing_pages(sequence) > 0);
             let Some((key, _)) = short else { return };
-            if !self.cover(key) {
+            if !self.allocate_pages(key) {
                 self.preempt(key);
             }
         }
     }
 
-    /// Seats a sequence only once this step can reach it, so that it finds the prompts before it cached.
-    fn seat_waiting(&mut self) {
-        while let Some((&place, &key)) = self.waiting.first_key_value() {
-            let ahead = self.runnable().take_while(|(_, sequence)| sequence.place < place);
-            let (rows, tokens) =
-                ahead.fold((0, 0), |(rows, tokens), (_, other)| (rows + 1, tokens + other.gap()));
+    /// Admits a sequence only if this step has budget left for it. By then it can share the prompts ahead of it.
+    fn admit_waiting(&mut self) {
+        while let Some((&order, &key)) = self.waiting.first_key_value() {
+            let ahead = self.runnable().take_while(|(_, sequence)| sequence.order < order);
+            let (rows, tokens) = ahead
+                .fold((0, 0), |(rows, tokens), (_, other)| (rows + 1, tokens + other.uncomputed_tokens()));
             if rows >= self.limits.step_rows || tokens >= self.limits.step_tokens {
                 return;
             }
             self.share_prefix(key);
-            if !self.cover(key) {
-                return self.vacate(key);
+            if !self.allocate_pages(key) {
+                return self.release_pages(key);
             }
-            self.waiting.remove(&place);
-            self.seated.insert(place, key);
+            self.waiting.remove(&order);
+            self.running.insert(order, key);
         }
     }
 
@@ -302,39 +302,39 @@ impl<T> TokenScheduler<T> {
         let Sequence { tokens, pages, computed, .. } = &mut self.sequences[key];
         // The last token is always computed, for its logits.
         for tokens in tokens[..tokens.len() - 1].chunks_exact(self.limits.page_tokens) {
-            let Some(page) = self.pages.share(pages.last().copied(), tokens) else { return };
+            let Some(page) = self.pool.share(pages.last().copied(), tokens) else { return };
             pages.push(page);
             *computed += tokens.len();
         }
     }
 
-    /// Gives a sequence pages for all its known tokens, if need be those of the paused and of any behind it.
-    fn cover(&mut self, key: RequestKey) -> bool {
-        let (place, missing) = (self.sequences[key].place, self.missing_pages(&self.sequences[key]));
-        while self.pages.available() < missing {
-            let paused = self.seated.values().rfind(|&&other| self.sequences[other].paused);
-            let last = self.seated.last_key_value().filter(|&(&other, _)| other > place);
+    /// Gives a sequence pages for all its known tokens. If too few are free, it preempts paused and later sequences.
+    fn allocate_pages(&mut self, key: RequestKey) -> bool {
+        let (order, missing) = (self.sequences[key].order, self.missing_pages(&self.sequences[key]));
+        while self.pool.available() < missing {
+            let paused = self.running.values().rfind(|&&other| self.sequences[other].paused);
+            let last = self.running.last_key_value().filter(|&(&other, _)| other > order);
             let Some(&victim) = paused.or(last.map(|(_, key)| key)) else { return false };
             self.preempt(victim);
         }
-        self.sequences[key].pages.extend((0..missing).map(|_| self.pages.take()));
+        self.sequences[key].pages.extend((0..missing).map(|_| self.pool.take()));
         true
     }
 
-    /// Its full pages stay cached, so it recomputes only those that are reused before it is seated again.
+    /// Its full pages stay cached, so it recomputes only those that are evicted before it is admitted again.
     fn preempt(&mut self, key: RequestKey) {
-        self.vacate(key);
-        let Sequence { place, paused, .. } = self.sequences[key];
-        self.seated.remove(&place);
+        self.release_pages(key);
+        let Sequence { order, paused, .. } = self.sequences[key];
+        self.running.remove(&order);
         if !paused {
-            self.waiting.insert(place, key);
+            self.waiting.insert(order, key);
         }
         self.counts.preemptions += 1;
     }
 
-    fn vacate(&mut self, key: RequestKey) {
+    fn release_pages(&mut self, key: RequestKey) {
         let sequence = &mut self.sequences[key];
-        self.pages.release(&mem::take(&mut sequence.pages));
+        self.pool.release(&mem::take(&mut sequence.pages));
         sequence.computed = 0;
     }
 

@@ -131,18 +131,19 @@ impl Simulation {
     }
 
     fn audit(&self) {
-        let TokenScheduler { sequences, seated, waiting, deadlines, pages, .. } = &self.scheduler;
-        pages.audit(sequences.values().flat_map(|sequence| sequence.pages.iter().copied()));
-        assert!(seated.values().chain(waiting.values()).all(|&key| sequences.contains_key(key)));
+        let TokenScheduler { sequences, running, waiting, deadlines, pool, .. } = &self.scheduler;
+        pool.audit(sequences.values().flat_map(|sequence| sequence.pages.iter().copied()));
+        assert!(running.values().chain(waiting.values()).all(|&key| sequences.contains_key(key)));
         assert_eq!(
             deadlines.len(),
             sequences.values().filter(|sequence| sequence.deadline.is_some()).count()
         );
         for sequence in sequences.values() {
-            assert_eq!(seated.contains_key(&sequence.place), !sequence.pages.is_empty());
-            assert_eq!(waiting.contains_key(&sequence.place), sequence.pages.is_empty() && !sequence.paused);
+            assert_eq!(running.contains_key(&sequence.order), !sequence.pages.is_empty());
+            assert_eq!(waiting.contains_key(&sequence.order), sequence.pages.is_empty() && !sequence.paused);
             assert!(
-                sequence.gap() > 0 && sequence.computed <= sequence.pages.len() * self.limits.page_tokens
+                sequence.uncomputed_tokens() > 0
+                    && sequence.computed <= sequence.pages.len() * self.limits.page_tokens
             );
         }
     }

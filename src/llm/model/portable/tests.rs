@@ -1,5 +1,6 @@
 use serde_json::json;
 
+use super::batch::AttentionGroup;
 use super::*;
 use crate::kernels::WeightType;
 use crate::llm::model::testing::{VOCAB_SIZE, config, folder};

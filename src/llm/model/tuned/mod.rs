@@ -76,7 +76,7 @@ impl Backend for Tuned {
     }
 }
 
-struct PackedLinear {
+pub struct PackedLinear {
     matrix: Matrix,
     bias: Option<Vec<f32>>,
 }

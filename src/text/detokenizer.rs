@@ -2,7 +2,7 @@
 
 use super::Tokenizer;
 
-pub struct Decoder {
+pub struct Detokenizer {
     skip_special_tokens: bool,
     /// No token has left text yet, so SentencePiece's leading space is still to be dropped.
     at_start: bool,
@@ -10,17 +10,18 @@ pub struct Decoder {
     unfinished: Vec<u8>,
 }
 
-impl Decoder {
+impl Detokenizer {
     /// For the tokens that follow `prompt`.
     pub fn after(tokenizer: &Tokenizer, prompt: &[u32], skip_special_tokens: bool) -> Self {
-        let at_start = prompt.iter().rev().all(|&token| tokenizer.name(token, skip_special_tokens).is_none());
+        let at_start =
+            prompt.iter().rev().all(|&token| tokenizer.token_name(token, skip_special_tokens).is_none());
         Self { skip_special_tokens, at_start, unfinished: Vec::new() }
     }
 
     /// Appends the characters that `token` completes, and U+FFFD for bytes that can never be one.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, out: &mut String) {
-        let Some(name) = tokenizer.name(token, self.skip_special_tokens) else { return };
-        tokenizer.spell(name, std::mem::take(&mut self.at_start), &mut self.unfinished);
+        let Some(name) = tokenizer.token_name(token, self.skip_special_tokens) else { return };
+        tokenizer.append_bytes(name, std::mem::take(&mut self.at_start), &mut self.unfinished);
 
         let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());

@@ -1,7 +1,7 @@
 //! The bytes that one token stands for.
 //!
-//! The library decodes whole lists to strings, so streaming with it means decoding a window again at each
-//! token and guessing from U+FFFD where a character ends. With each token's bytes neither is needed.
+//! The tokenizers library only decodes whole lists to strings. To stream with it, we would have to decode a window
+//! again at each token, and guess from U+FFFD where a character ends.
 
 use tokenizers::{Decoder as _, DecoderWrapper};
 
@@ -10,7 +10,7 @@ use crate::api::{Result, invalid};
 /// Stands before a token so that the decoder doesn't treat it as the start of a text.
 const ANCHOR: &str = "a";
 
-pub enum Spelling {
+pub enum TokenBytes {
     /// Each character of a name stands for one byte, as in GPT-2.
     ByteLevel,
     /// A name is text that `decoder` tidies, as in SentencePiece. With `byte_fallback`, `<0xE4>` is a byte.
@@ -19,7 +19,7 @@ pub enum Spelling {
     Words,
 }
 
-impl Spelling {
+impl TokenBytes {
     pub fn of(decoder: Option<&DecoderWrapper>) -> Result<Self> {
         let Some(decoder) = decoder else { return Ok(Self::Words) };
         let stages = stages(decoder);
@@ -43,7 +43,7 @@ impl Spelling {
     }
 
     /// Appends the bytes of the token called `name`. One that opens the text may lose a leading space.
-    pub fn spell(&self, name: String, opens_text: bool, out: &mut Vec<u8>) {
+    pub fn append_bytes(&self, name: String, opens_text: bool, out: &mut Vec<u8>) {
         match self {
             // An added token may hold other characters, and then stands for itself.
             Self::ByteLevel if name.chars().any(|symbol| byte_of(symbol).is_none()) => {

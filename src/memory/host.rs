@@ -43,12 +43,12 @@ pub struct HostBudget {
     freed_bytes: AtomicUsize,
     measure: OnceLock<Measure>,
     measured_at: Mutex<Option<Instant>>,
-    line: Mutex<Line>,
+    waiters: Mutex<Waiters>,
     reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
 }
 
 #[derive(Default)]
-struct Line {
+struct Waiters {
     claims: BTreeMap<u64, Claim>,
     joined: u64,
 }
@@ -74,7 +74,7 @@ impl HostBudget {
             freed_bytes: 0.into(),
             measure: OnceLock::new(),
             measured_at: Mutex::default(),
-            line: Mutex::default(),
+            waiters: Mutex::default(),
             reclaimers: Mutex::default(),
         })
     }
@@ -189,13 +189,18 @@ impl HostReservation {
     }
 
     /// The same, from a place in line if it has one. It also wants `spare_bytes` free, as far as they can be.
-    pub fn grow_in_turn(&self, bytes: usize, spare_bytes: usize, turn: Option<&Turn>) -> Result<(), Error> {
+    pub fn grow_in_turn(
+        &self,
+        bytes: usize,
+        spare_bytes: usize,
+        ticket: Option<&WaitTicket>,
+    ) -> Result<(), Error> {
         let more = bytes.saturating_sub(self.bytes());
         let small_share = self.budget.limit_bytes() / SMALL_SHARE_DIVISOR;
         if more == 0 || bytes <= SMALL_BYTES && self.take_small(more, small_share) {
             return Ok(());
         }
-        self.grow_general(bytes, spare_bytes, turn)
+        self.grow_general(bytes, spare_bytes, ticket)
     }
 
     /// Sets it to what is in use, whatever the limit says.
@@ -224,24 +229,24 @@ impl HostReservation {
 
     /// A place in line for growing to `bytes`. Small reservations get none, since refusing them loses little.
     /// Nor does a second one that holds much already: the two could wait for each other.
-    pub fn join_line(&self, bytes: usize) -> Option<Turn> {
-        let mut line = self.budget.line.lock();
-        line.joined += 1;
-        let number = if self.bytes() > SMALL_BYTES { FRONT } else { line.joined };
-        if bytes <= SMALL_BYTES || line.claims.contains_key(&number) {
+    pub fn join_line(&self, bytes: usize) -> Option<WaitTicket> {
+        let mut waiters = self.budget.waiters.lock();
+        waiters.joined += 1;
+        let number = if self.bytes() > SMALL_BYTES { FRONT } else { waiters.joined };
+        if bytes <= SMALL_BYTES || waiters.claims.contains_key(&number) {
             return None;
         }
         let (held_bytes, now) = (self.bytes(), Instant::now());
         let lacking_bytes = bytes.saturating_sub(held_bytes);
-        line.claims.insert(number, Claim { held_bytes, lacking_bytes, asked: now, advanced: now });
-        Some(Turn { budget: self.budget.clone(), number })
+        waiters.claims.insert(number, Claim { held_bytes, lacking_bytes, asked: now, advanced: now });
+        Some(WaitTicket { budget: self.budget.clone(), number })
     }
 
     /// Whether it could grow to `bytes` only once the front of the line had gone, and that only once it had.
     pub fn would_deadlock(&self, bytes: usize) -> bool {
         let largest = self.budget.largest_bytes();
         self.budget
-            .line
+            .waiters
             .lock()
             .claims
             .get(&FRONT)
@@ -257,7 +262,12 @@ impl HostReservation {
         is_taken
     }
 
-    fn grow_general(&self, bytes: usize, spare_bytes: usize, turn: Option<&Turn>) -> Result<(), Error> {
+    fn grow_general(
+        &self,
+        bytes: usize,
+        spare_bytes: usize,
+        ticket: Option<&WaitTicket>,
+    ) -> Result<(), Error> {
         let (budget, more) = (&*self.budget, bytes.saturating_sub(self.bytes()));
         if bytes <= budget.largest_bytes() {
             budget.purge_for(more);
@@ -266,13 +276,14 @@ impl HostReservation {
         let slack = largest.checked_sub(bytes).ok_or_else(|| budget.too_large(bytes))?;
         let needed = more + spare_bytes.min(slack / 2);
         let claimed = {
-            let (mut line, now) = (budget.line.lock(), Instant::now());
-            if let Some(claim) = turn.and_then(|turn| line.claims.get_mut(&turn.number)) {
+            let (mut waiters, now) = (budget.waiters.lock(), Instant::now());
+            if let Some(claim) = ticket.and_then(|ticket| waiters.claims.get_mut(&ticket.number)) {
                 (claim.lacking_bytes, claim.asked) = (needed, now);
             }
             // One that holds much came before all who wait, and frees it soonest by going on.
-            let own_number = turn.map_or(u64::MAX, |turn| turn.number);
-            let mut ahead = line.claims.range(..if self.bytes() > SMALL_BYTES { FRONT } else { own_number });
+            let own_number = ticket.map_or(u64::MAX, |ticket| ticket.number);
+            let mut ahead =
+                waiters.claims.range(..if self.bytes() > SMALL_BYTES { FRONT } else { own_number });
             let first = ahead.find(|(_, claim)| now - claim.asked < CLAIM_LIFETIME);
             first.map_or(0, |(_, claim)| claim.lacking_bytes)
         };
@@ -283,9 +294,14 @@ impl HostReservation {
         }
         self.general_bytes.fetch_add(more, Relaxed);
         // The front can be taken again and again, so that is no progress for the others.
-        if let Some(turn) = turn.filter(|turn| turn.number != FRONT) {
+        if let Some(ticket) = ticket.filter(|ticket| ticket.number != FRONT) {
             let now = Instant::now();
-            budget.line.lock().claims.range_mut(turn.number..).for_each(|(_, claim)| claim.advanced = now);
+            budget
+                .waiters
+                .lock()
+                .claims
+                .range_mut(ticket.number..)
+                .for_each(|(_, claim)| claim.advanced = now);
         }
         Ok(())
     }
@@ -298,21 +314,21 @@ impl Drop for HostReservation {
 }
 
 /// A place in line, which is given up when dropped.
-pub struct Turn {
+pub struct WaitTicket {
     budget: Arc<HostBudget>,
     number: u64,
 }
 
-impl Turn {
+impl WaitTicket {
     /// Since when the line ahead of it has stood still.
     pub fn advanced(&self) -> Instant {
-        self.budget.line.lock().claims[&self.number].advanced
+        self.budget.waiters.lock().claims[&self.number].advanced
     }
 }
 
-impl Drop for Turn {
+impl Drop for WaitTicket {
     fn drop(&mut self) {
-        self.budget.line.lock().claims.remove(&self.number);
+        self.budget.waiters.lock().claims.remove(&self.number);
     }
 }
 
@@ -351,8 +367,8 @@ mod tests {
         let budget = budget();
         let mut others: Vec<_> = std::iter::from_fn(|| reserve(&budget, 10 * MIB).ok()).collect();
         let large = budget.empty();
-        let turn = large.join_line(60 * MIB).unwrap();
-        while large.grow_in_turn(60 * MIB, 0, Some(&turn)).is_err() {
+        let ticket = large.join_line(60 * MIB).unwrap();
+        while large.grow_in_turn(60 * MIB, 0, Some(&ticket)).is_err() {
             others.pop();
             assert!(reserve(&budget, 10 * MIB).is_err());
         }
@@ -364,10 +380,10 @@ mod tests {
         let budget = budget();
         let [first, second] = [(); 2].map(|()| reserve(&budget, 30 * MIB).unwrap());
         let _earlier = budget.empty().join_line(70 * MIB).unwrap();
-        let turn = first.join_line(60 * MIB).unwrap();
+        let ticket = first.join_line(60 * MIB).unwrap();
         assert!(second.join_line(60 * MIB).is_none());
         drop(second);
-        assert_eq!(first.grow_in_turn(60 * MIB, 0, Some(&turn)), Ok(()));
+        assert_eq!(first.grow_in_turn(60 * MIB, 0, Some(&ticket)), Ok(()));
     }
 
     #[test]
@@ -375,9 +391,9 @@ mod tests {
         let budget = budget();
         let [first, second] = [(); 2].map(|()| reserve(&budget, 20 * MIB).unwrap());
         assert!(!second.would_deadlock(60 * MIB));
-        let turn = first.join_line(51 * MIB).unwrap();
+        let ticket = first.join_line(51 * MIB).unwrap();
         assert!(second.would_deadlock(51 * MIB) && !second.would_deadlock(50 * MIB));
-        drop(turn);
+        drop(ticket);
         let _turn = first.join_line(50 * MIB).unwrap();
         assert!(!second.would_deadlock(51 * MIB));
     }
@@ -386,11 +402,11 @@ mod tests {
     fn a_waiter_advances_only_when_one_ahead_of_it_gets_its_room() {
         let budget = budget();
         let waiters = [(); 3].map(|()| budget.empty());
-        let turns = waiters.each_ref().map(|waiter| waiter.join_line(10 * MIB).unwrap());
-        let joined = turns.each_ref().map(Turn::advanced);
+        let tickets = waiters.each_ref().map(|waiter| waiter.join_line(10 * MIB).unwrap());
+        let joined = tickets.each_ref().map(WaitTicket::advanced);
         std::thread::sleep(Duration::from_millis(1));
-        waiters[1].grow_in_turn(10 * MIB, 0, Some(&turns[1])).unwrap();
-        assert!(turns[0].advanced() == joined[0] && turns[2].advanced() > joined[2]);
+        waiters[1].grow_in_turn(10 * MIB, 0, Some(&tickets[1])).unwrap();
+        assert!(tickets[0].advanced() == joined[0] && tickets[2].advanced() > joined[2]);
     }
 
     #[test]

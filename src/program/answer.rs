@@ -1,15 +1,11 @@
-//! Collects a rollout's returned steps, and turns them into messages.
+//! Collects a rollout's returned steps until they fill a message.
 
-use std::time::Duration;
+use std::ops::Range;
 
-use super::noise;
-use super::plan::{Plan, Wanted, check_message};
-use super::rollout::Rollout;
-use super::spec::STEPS_RUN;
+use super::plan::{Plan, RequestedOutput, check_message};
 use super::version::Version;
-use crate::api::{DType, Error, Message, Number, Result, Shape, Standing, Tensor, invalid};
-use crate::torch::{Fault, HostRows, Rows, Source};
-use crate::worker::reply::Replier;
+use crate::api::{DType, Error, Result, Shape, Tensor, invalid};
+use crate::torch::{HostRows, Rows};
 
 /// One output, laid out as `[rows, capacity, ...]` and zero wherever nothing was written.
 struct Column {
@@ -35,10 +31,9 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(plan: &Plan) -> Self {
-        let outputs = plan
-            .wanted
-            .iter()
-            .filter_map(|wanted| if let Wanted::Output(output) = wanted { Some(*output) } else { None });
+        let outputs = plan.wanted.iter().filter_map(|wanted| {
+            if let RequestedOutput::Output(output) = wanted { Some(*output) } else { None }
+        });
         Self {
             columns: outputs
                 .map(|output| Column { output, shape: None, cell_bytes: 0, data: Vec::new() })
@@ -66,7 +61,7 @@ impl Answer {
         cell_bytes.sum::<usize>().saturating_mul(self.rows).saturating_mul(self.capacity)
     }
 
-    fn filled_bytes(&self) -> usize {
+    pub fn filled_bytes(&self) -> usize {
         self.columns.iter().map(|column| column.cell_bytes * self.rows * self.filled).sum()
     }
 
@@ -78,11 +73,11 @@ impl Answer {
         self.filled > 0
     }
 
-    /// Takes one row's outputs for the current step, from its place in a batch.
-    pub fn record(&mut self, version: &Version, row: usize, batch: &[Option<HostRows>], place: usize) {
+    /// Takes one row's outputs for the current step, from row `batch_row` of a batch.
+    pub fn record(&mut self, version: &Version, row: usize, batch: &[Option<HostRows>], batch_row: usize) {
         for index in 0..self.columns.len() {
             let values = batch[self.columns[index].output].as_ref().expect("a returned output is downloaded");
-            let cell = values.row(place);
+            let cell = values.row(batch_row);
             if self.problem.is_none() && self.columns[index].shape.as_deref() != Some(values.shape()) {
                 self.problem = self.lay_out(version, index, values.shape(), cell.len()).err();
             }
@@ -133,8 +128,13 @@ impl Answer {
         }
     }
 
+    /// Begins the next message, once the columns have been taken. Returns the steps that this one spanned.
+    pub fn reset(&mut self) -> Range<u64> {
+        self.first_step..if std::mem::take(&mut self.filled) > 0 { self.last_step + 1 } else { 0 }
+    }
+
     /// Empties a column into a tensor, closing the gaps of a message that is not full.
-    fn take(&mut self, output: usize, dtype: DType, step_axis: bool) -> Result<Tensor> {
+    pub fn take(&mut self, output: usize, dtype: DType, step_axis: bool) -> Result<Tensor> {
         let column = self
             .columns
             .iter_mut()
@@ -150,125 +150,5 @@ impl Answer {
         data.shrink_to_fit();
         let leading = [self.rows].into_iter().chain(step_axis.then_some(self.filled));
         Tensor::new(dtype, leading.chain(cell_shape).collect(), data.into())
-    }
-}
-
-impl Rollout {
-    /// Sends the steps collected so far. Clients expect outputs in every message but the last.
-    pub fn emit(&mut self, version: &Version, replier: &mut Replier) -> Result<()> {
-        let message = self.take_message(version, false)?;
-        if !message.outputs.is_empty() {
-            replier.send(Ok(message));
-        }
-        Ok(())
-    }
-
-    /// The state that its last message returns.
-    pub fn returned_state_bytes(&self) -> usize {
-        let wanted = self.plan.wanted.iter();
-        let inputs =
-            wanted.filter_map(|wanted| if let Wanted::State(input) = wanted { Some(*input) } else { None });
-        let held = inputs.flat_map(|input| self.rows.iter().filter_map(move |row| row.state.get(input)));
-        held.map(|held| held.row.bytes()).sum()
-    }
-
-    /// Empties the answer into a message. Only the `last` holds state.
-    pub fn take_message(&mut self, version: &Version, last: bool) -> Result<Message> {
-        let step = &version.manifest.step;
-        // Whatever can fail comes first, so that the steps are still there to be sent without the state.
-        let wanted_states = self.plan.wanted.iter().filter_map(|wanted| match *wanted {
-            Wanted::State(index) if last => Some(self.read_state(version, index)),
-            _ => None,
-        });
-        let states: Vec<_> = wanted_states.collect::<Result<_>>()?;
-        if last {
-            let state_bytes: usize = states.iter().map(|tensor| tensor.data().len()).sum();
-            let count_bytes = if self.plan.wanted.contains(&Wanted::StepsRun) {
-                self.rows.len() * DType::I64.size()
-            } else {
-                0
-            };
-            check_message(
-                state_bytes + count_bytes + self.answer.filled_bytes(),
-                version.site.max_message_bytes,
-            )?;
-        }
-        let (mut states, mut outputs) = (states.into_iter(), Vec::with_capacity(self.plan.wanted.len()));
-        for &wanted in &self.plan.wanted {
-            let (name, tensor) = match wanted {
-                Wanted::Output(index) => {
-                    let signature = &step.outputs[index].signature;
-                    (signature.name.as_str(), self.answer.take(index, signature.dtype, self.plan.step_axis)?)
-                }
-                Wanted::StepsRun => {
-                    let counts = self.rows.iter().map(|row| Number::Int(row.steps_run.into()));
-                    (STEPS_RUN, Tensor::from_numbers(DType::I64, [self.rows.len()][..].into(), counts)?)
-                }
-                Wanted::State(index) => match states.next() {
-                    Some(state) => (step.inputs[index].signature.name.as_str(), state),
-                    None => continue,
-                },
-            };
-            outputs.push((name.to_owned(), tensor));
-        }
-        let steps_held =
-            if std::mem::take(&mut self.answer.filled) > 0 { self.answer.last_step + 1 } else { 0 };
-        let position = self.plan.in_sequence.then_some(self.origin + steps_held);
-        Ok(Message {
-            version: version.number,
-            outputs,
-            step: self.answer.first_step,
-            position,
-            seed: self.seed,
-            last,
-            standing: (last && self.plan.in_sequence).then(|| Standing {
-                origin: self.origin,
-                lifetime: if self.ends_sequence(true) {
-                    Duration::ZERO
-                } else {
-                    version.manifest.idle_timeout
-                },
-            }),
-        })
-    }
-
-    /// The value that an input would get at each row's next step.
-    fn read_state(&self, version: &Version, index: usize) -> Result<Tensor> {
-        let input = &version.manifest.step.inputs[index];
-        let signature = &input.signature;
-        let (rows, device) = (0..self.rows.len(), version.site.device);
-        let tensor = |shape: &[usize], data: Vec<u8>| {
-            Tensor::new(signature.dtype, [rows.len()].iter().chain(shape).copied().collect(), data.into())
-        };
-        if let Some(fill) = input.fill {
-            let (keys, shape) = (noise::Keys::new(fill, signature), signature.shape_near(0));
-            let keys: Vec<_> =
-                rows.clone().map(|row| keys.of(self.seed_of(row), self.position(row))).collect();
-            let mut data = vec![0; rows.len() * signature.bytes_of(&shape)];
-            noise::write(fill, signature, &keys, &mut data);
-            return tensor(&shape, data);
-        }
-        let value = |row| self.held(version, row, index).expect("a row that has committed holds every input");
-        let shape = value(0).shape;
-        if rows.clone().any(|row| value(row).shape != shape) {
-            return Err(invalid!(
-                "the rows of `{}` differ in shape; ask for their state in separate requests",
-                signature.name
-            ));
-        }
-        let read = || -> Result<Vec<u8>, Fault> {
-            let mut data = Vec::with_capacity(rows.len() * signature.bytes_of(shape));
-            for row in rows.clone() {
-                let Source::Row(row) = value(row).source else {
-                    unreachable!("what is held is on the device")
-                };
-                row.append_to(&mut data, device)?;
-            }
-            Ok(data)
-        };
-        tensor(
-            shape,
-            read().map_err(|fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name)))?,
-        )
     }
 }

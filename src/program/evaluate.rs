@@ -7,9 +7,9 @@ use std::time::Instant;
 use tch::{Kind, Tensor};
 
 use super::noise;
-use super::spec::{Function, Init, Input};
-use super::step::Failure;
-use super::version::{Stage, Version};
+use super::results::Failure;
+use super::spec::{Function, Init, Input, Stage};
+use super::version::Version;
 use crate::api::{Number, Shape};
 use crate::torch::{Fault, Output, Rows, scalar};
 
@@ -118,7 +118,7 @@ fn check_results(
 /// What the host must look at to check a fed-back value against its input's `range`, if it has one.
 ///
 /// On a GPU that is one element of each row: the first that is out of range, if any is.
-pub fn suspects(version: &Version, input: &Input, value: &Rows) -> Result<Option<Rows>, Fault> {
+pub fn range_samples(version: &Version, input: &Input, value: &Rows) -> Result<Option<Rows>, Fault> {
     let Some((low, high)) = input.range.filter(|_| value.bytes() > 0) else { return Ok(None) };
     if version.site.device.is_cpu() {
         return Ok(Some(value.share()));

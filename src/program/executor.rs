@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::members::Member;
 use super::refusal::{explain, out_of_memory};
-use super::step::{self, Failure, Launched};
-use super::task::{AwaitedAnswer, Job, Sequence, Task};
-use super::version::{Stage, Version};
+use super::results::Failure;
+use super::spec::Stage;
+use super::step::{self, Launched};
+use super::task::{AwaitedAnswer, Job, LiveSequence, Task};
+use super::version::Version;
 use crate::api::{Error, Message, Result};
-use crate::schedule::{Arrival, Batch, Due, Parked, RequestKey, Scheduler};
+use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, RequestKey, Scheduler};
 use crate::telemetry::{ModelMetrics, Share, Timing};
 use crate::worker::reply::Replier;
 use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
@@ -20,12 +22,12 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
 /// How long a request waits for others' answers to be sent. The room may instead be held by a rollout of hours.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(10);
-/// A GPU may be given this many steps whose results nobody reads before the host waits for it. So other models get
-/// their turns on time, and the pinned buffers of those steps are bounded.
+/// The host waits for a GPU at least once in this many steps, even if nobody reads their results. That keeps other
+/// models' turns on time, and bounds the pinned buffers.
 const MOST_QUEUED_STEPS: usize = 16;
 
 /// A batch on the device. Its requests' rollouts are here, and not in their tasks.
-struct Step {
+struct RunningBatch {
     batch: Batch,
     version: Arc<Version>,
     members: Vec<Member>,
@@ -34,17 +36,17 @@ struct Step {
 
 pub struct ProgramExecutor {
     name: String,
-    scheduler: Scheduler<Task, Sequence>,
+    scheduler: Scheduler<Task, LiveSequence>,
     metrics: Arc<ModelMetrics>,
     sequences_active: Share,
-    /// Its last batch was one row that did not fit, so every model has since released what it can.
+    /// The last batch was one row that did not fit, so all models have been asked to release memory.
     has_asked_for_memory: bool,
-    in_flight: Option<(Step, Launched)>,
+    in_flight: Option<(RunningBatch, Launched)>,
     /// Notices that came while a step was in flight.
     late_notices: Vec<RequestKey>,
     /// Steps that were committed without waiting for the device.
     queued_steps: usize,
-    /// Those that have stepped.
+    /// The versions that have stepped.
     versions: Vec<Weak<Version>>,
 }
 
@@ -78,16 +80,16 @@ impl Executor for ProgramExecutor {
     fn poll(&mut self, context: &mut Context) -> Outlook {
         while let Some(due) = self.scheduler.poll(&mut context.room, context.now) {
             match due {
-                Due::Open(key, sequence) => {
+                Action::Open(key, sequence) => {
                     if let Err(error) = self.open(key, sequence, context) {
                         self.finish(key, Err(error), context);
                     }
                 }
-                Due::Refused(key, refusal) => {
+                Action::Refused(key, refusal) => {
                     let error = explain(self.task(key), refusal, context);
                     self.finish(key, Err(error), context);
                 }
-                Due::Expired(id) => {
+                Action::Expired(id) => {
                     tracing::debug!(model = self.name, "{id} expired");
                     self.metrics.sequences_expired.inc();
                 }
@@ -130,17 +132,17 @@ impl Executor for ProgramExecutor {
             members
                 .push((task.rollout.take().expect("a scheduled request has a rollout"), part.rows.clone()));
         }
-        let step = Step { batch, version, members, began: context.now };
+        let step = RunningBatch { batch, version, members, began: context.now };
         match step::launch(&step.version, &step.members, Some(self.queued_steps)) {
             Err(failure) => {
-                let batch = self.disband(step, context);
+                let batch = self.return_rollouts(step, context);
                 self.recover(batch, failure, context)?;
             }
-            Ok(launched) => match self.reserve_answers(&step, &launched) {
+            Ok(launched) => match self.reserve_answers(&step, &launched, context) {
                 Err(shortage) => {
                     self.queued_steps += 1;
                     drop(launched);
-                    let batch = self.disband(step, context);
+                    let batch = self.return_rollouts(step, context);
                     self.wait_for_queued_steps(shortage.0);
                     self.await_answer_room(batch, shortage, context);
                 }
@@ -168,7 +170,7 @@ impl Executor for ProgramExecutor {
 
     fn release_memory(&mut self) {
         for key in self.scheduler.keys().collect::<Vec<_>>() {
-            // No request has room reserved for its batch's padding.
+            // Frees the padding of their batches, for which no request has reserved room.
             self.task(key).rollout.iter().flat_map(|rollout| &rollout.rows).for_each(|row| row.state.rest());
         }
         for version in self.versions() {
@@ -215,7 +217,7 @@ impl ProgramExecutor {
         self.versions.iter().filter_map(Weak::upgrade)
     }
 
-    fn open(&mut self, key: RequestKey, sequence: Option<Sequence>, context: &mut Context) -> Result<()> {
+    fn open(&mut self, key: RequestKey, sequence: Option<LiveSequence>, context: &mut Context) -> Result<()> {
         let task = self.task(key);
         task.open(sequence)?;
         let (version, rollout) =
@@ -223,15 +225,20 @@ impl ProgramExecutor {
         let needs = rollout.needs(version);
         rollout.limit_batches(version, &needs, context.room.capacity_bytes);
         let work = rollout.work(version)?;
-        // What other requests took is reason enough to wait, but not to be refused.
+        // The estimate from other requests may make it wait, but only its least need may have it refused.
         let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.room, context.now);
         admit(needs.expected)
             .or_else(|_| admit(needs.least))
             .map_err(|refusal| explain(self.task(key), refusal, context))
     }
 
-    /// The size of an output with a free dimension is known only now. A request whose answer has no room is named.
-    fn reserve_answers(&mut self, step: &Step, launched: &Launched) -> Result<(), (RequestKey, Error)> {
+    /// Reserves for outputs with a free dimension, whose size is known only now. The error says who found no room.
+    fn reserve_answers(
+        &mut self,
+        step: &RunningBatch,
+        launched: &Launched,
+        context: &mut Context,
+    ) -> Result<(), (RequestKey, Error)> {
         let Version { manifest, site, .. } = &*step.version;
         if manifest.step.outputs.iter().all(|output| output.signature.is_fixed()) {
             return Ok(());
@@ -240,7 +247,8 @@ impl ProgramExecutor {
             if rollout.stage == Stage::Step && rollout.is_scheduled(rollout.step) {
                 let (bytes, task) = (rollout.answer.bytes_with(launched.outputs()), self.task(part.key));
                 if let Err(error) = reserve(&task.replier, bytes, site.max_message_bytes, rollout.committed) {
-                    task.awaited_answer = Some(AwaitedAnswer { bytes, since: Instant::now() });
+                    context.read_clock();
+                    task.awaited_answer = Some(AwaitedAnswer { bytes, since: context.now });
                     return Err((part.key, error));
                 }
             }
@@ -248,7 +256,7 @@ impl ProgramExecutor {
         Ok(())
     }
 
-    /// Spares a request that waits for its answer's room from running its step again to find out.
+    /// Asks again for the room that an answer lacked, so that its step is not run again in vain.
     fn lacks_answer_room(&mut self, key: RequestKey) -> Option<(RequestKey, Error)> {
         let task = self.task(key);
         match task.replier.reserve(task.awaited_answer?.bytes, task.committed()) {
@@ -258,24 +266,49 @@ impl ProgramExecutor {
         None
     }
 
-    /// Sets one request of a batch aside, or ends it once it has waited long enough. The others go on.
+    /// Sets aside the request whose answer has no room. The rest of the batch goes on.
     fn await_answer_room(&mut self, batch: Batch, (key, error): (RequestKey, Error), context: &mut Context) {
         let (task, now) = (self.task(key), context.now);
         let may_wait = !matches!(error, Error::TooLarge(_))
             && task.awaited_answer.is_some_and(|answer| now - answer.since < ANSWER_PATIENCE)
-            && task.start_by().is_none_or(|start_by| now < start_by);
+            && !task.has_timed_out(now);
         let part = batch.parts.iter().find(|part| part.key == key).expect("it is in the batch").clone();
         self.scheduler.retry(batch);
+        self.retry_soon_or_fail(&part, may_wait, error, context);
+    }
+
+    /// Lets a row that did not fit alone wait for rollouts or a load to end, if that can help.
+    fn await_step_memory(&mut self, batch: &Batch, shortfall_bytes: usize, context: &mut Context) {
+        let (part, now, is_loading) = (&batch.parts[0], context.now, context.is_beside_a_load());
+        let task = self.task(part.key);
+        let (error, start_by) = (out_of_memory(task, shortfall_bytes, context), task.start_by());
+        if task.has_timed_out(now) {
+            let error = if matches!(error, Error::TooLarge(_)) { error } else { Error::timed_out() };
+            return self.finish(part.key, Err(error), context);
+        }
+        if !is_loading
+            && self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.room)
+        {
+            return;
+        }
+        let task = self.task(part.key);
+        // A load that is waiting for room may not have been freed yet.
+        let may_wait = (is_loading || context.room.load_bytes > 0)
+            && (task.committed() || now - *task.first_shortage.get_or_insert(now) < LOAD_PATIENCE);
+        self.retry_soon_or_fail(part, may_wait, error, context);
+    }
+
+    fn retry_soon_or_fail(&mut self, part: &BatchPart, may_wait: bool, error: Error, context: &mut Context) {
         if may_wait {
-            self.scheduler.defer(&part, Some(now + RETRY_PAUSE));
+            self.scheduler.defer(part, Some(context.now + RETRY_PAUSE));
         } else {
-            self.finish(key, Err(error), context);
+            self.finish(part.key, Err(error), context);
         }
     }
 
     /// Gives the rollouts back to their tasks.
-    fn disband(&mut self, step: Step, context: &mut Context) -> Batch {
-        context.now = Instant::now();
+    fn return_rollouts(&mut self, step: RunningBatch, context: &mut Context) -> Batch {
+        context.read_clock();
         for (part, (rollout, _)) in step.batch.parts.iter().zip(step.members) {
             self.task(part.key).rollout = Some(rollout);
         }
@@ -284,14 +317,14 @@ impl ProgramExecutor {
 
     fn commit(
         &mut self,
-        mut step: Step,
+        mut step: RunningBatch,
         launched: Launched,
         wait: bool,
         context: &mut Context,
     ) -> Result<(), Fatal> {
         let (version, stage, began) = (step.version.clone(), step.members[0].0.stage, step.began);
         let outcome = launched.complete(&version, &mut step.members, wait);
-        let batch = self.disband(step, context);
+        let batch = self.return_rollouts(step, context);
         match outcome {
             Err(failure) => return self.recover(batch, failure, context),
             // A load's tensors would be taken for the step's.
@@ -311,7 +344,7 @@ impl ProgramExecutor {
         self.scheduler.succeeded(&batch);
         for part in &batch.parts {
             if self.scheduler.advance(part, context.now)
-                && let Some(outcome) = self.carry_on(part.key, context).transpose()
+                && let Some(outcome) = self.after_step(part.key, context).transpose()
             {
                 self.finish(part.key, outcome, context);
             }
@@ -320,7 +353,7 @@ impl ProgramExecutor {
     }
 
     /// Emits what a completed step has made ready and lines up the next, or returns the last message.
-    fn carry_on(&mut self, key: RequestKey, context: &mut Context) -> Result<Option<Message>> {
+    fn after_step(&mut self, key: RequestKey, context: &mut Context) -> Result<Option<Message>> {
         let Task { submission, rollout, replier, previous, .. } = self.task(key);
         let (version, rollout) = (submission.version(), rollout.as_mut().expect("it has just stepped"));
         if rollout.committed {
@@ -356,71 +389,36 @@ impl ProgramExecutor {
         Ok(None)
     }
 
-    /// Nothing was committed, so smaller batches can start from the same state.
+    /// Retries a failed batch in smaller ones, which is safe since nothing was committed, or ends its one request.
     fn recover(&mut self, batch: Batch, failure: Failure, context: &mut Context) -> Result<(), Fatal> {
         let (key, has_asked_for_memory) =
             (batch.parts[0].key, std::mem::take(&mut self.has_asked_for_memory));
         if matches!(failure, Failure::OutOfMemory { .. }) {
             self.metrics.out_of_memory.inc();
         }
-        let error = match failure {
+        match failure {
             Failure::Broken(fault) => {
                 return Err(Fatal(format!("the device failed in a step of `{}`: {fault}", self.name)));
             }
             Failure::OutOfMemory { .. } if batch.rows() > 1 => {
                 tracing::debug!(model = self.name, rows = batch.rows(), "out of memory; halving the batch");
                 self.scheduler.shrink(batch);
-                return Ok(());
             }
-            _ if batch.rows() > 1 => {
-                self.scheduler.bisect(batch);
-                return Ok(());
-            }
+            _ if batch.rows() > 1 => self.scheduler.bisect(batch),
             Failure::OutOfMemory { .. } if !has_asked_for_memory => {
                 (context.wants_memory, self.has_asked_for_memory) = (true, true);
                 self.scheduler.retry(batch);
-                return Ok(());
             }
-            Failure::OutOfMemory { shortfall_bytes } => match self.defer(&batch, shortfall_bytes, context) {
-                Ok(()) => return Ok(()),
-                Err(error) => error,
-            },
-            Failure::Mismatch { problem, .. } => Error::Internal(problem),
+            Failure::OutOfMemory { shortfall_bytes } => {
+                self.await_step_memory(&batch, shortfall_bytes, context)
+            }
+            Failure::Mismatch { problem, .. } => self.finish(key, Err(Error::Internal(problem)), context),
             Failure::Raised(fault) => {
                 tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
-                Error::Internal(format!("the program raised: {fault}"))
+                self.finish(key, Err(Error::Internal(format!("the program raised: {fault}"))), context);
             }
-        };
-        self.finish(key, Err(error), context);
+        }
         Ok(())
-    }
-
-    /// Lets a row that did not fit alone wait for a load or for rollouts to end, or says why it cannot.
-    fn defer(&mut self, batch: &Batch, shortfall_bytes: usize, context: &mut Context) -> Result<()> {
-        let (key, now) = (batch.parts[0].key, context.now);
-        let task = self.task(key);
-        let start_by = task.start_by();
-        if start_by.is_some_and(|start_by| start_by <= now) {
-            return Err(match out_of_memory(task, shortfall_bytes, context) {
-                never @ Error::TooLarge(_) => never,
-                _ => Error::timed_out(),
-            });
-        }
-        let is_loading = context.is_beside_a_load();
-        if !is_loading
-            && self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.room)
-        {
-            return Ok(());
-        }
-        let task = self.task(key);
-        // A load that is waiting for room may not have been freed yet.
-        if (is_loading || context.room.load_bytes > 0)
-            && (task.committed() || now - *task.first_shortage.get_or_insert(now) < LOAD_PATIENCE)
-        {
-            self.scheduler.defer(&batch.parts[0], Some(now + RETRY_PAUSE));
-            return Ok(());
-        }
-        Err(out_of_memory(task, shortfall_bytes, context))
     }
 
     fn cancel(&mut self, key: RequestKey, context: &mut Context) {
@@ -445,13 +443,13 @@ impl ProgramExecutor {
             _ = rollout.emit(task.submission.version(), &mut task.replier);
         }
         let (sequence, position) = task.close(outcome.is_ok());
-        let parked = sequence.map(|sequence| Parked {
-            bytes: sequence.seat_bytes,
+        let idle = sequence.map(|sequence| IdleState {
+            bytes: sequence.granted_bytes,
             expires: context.now + sequence.version.manifest.idle_timeout,
             state: sequence,
         });
         let Task { submission, replier, first_step, .. } =
-            self.scheduler.finish(key, parked, &mut context.room);
+            self.scheduler.finish(key, idle, &mut context.room);
         self.publish();
 
         let (statistics, total) =

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::noise;
 use super::rollout::Rollout;
-use super::spec::Input;
-use super::version::{Stage, Version};
+use super::spec::{Input, Stage};
+use super::version::Version;
 use crate::api::DType;
 use crate::torch::{Fault, Group, Rows, Source};
 
@@ -14,16 +14,16 @@ pub type Member = (Box<Rollout>, Range<usize>);
 
 /// Whose row stands at one index of the batch.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct RowOwner {
     pub member: usize,
     pub row: usize,
 }
 
-pub fn places(members: &[Member]) -> Vec<Place> {
-    let places = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
-        rollout.live[rows.clone()].iter().map(move |&row| Place { member, row })
+pub fn owners(members: &[Member]) -> Vec<RowOwner> {
+    let owners = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
+        rollout.live[rows.clone()].iter().map(move |&row| RowOwner { member, row })
     });
-    places.collect()
+    owners.collect()
 }
 
 /// Where each row's value for one input is.
@@ -88,21 +88,21 @@ impl Values<'_> {
     }
 }
 
-/// They are at the same stage, with equal shapes.
-pub struct Members<'a> {
+/// The rows of one batch, which are at the same stage and have equal shapes.
+pub struct BatchRows<'a> {
     pub version: &'a Version,
     pub stage: Stage,
-    pub places: Vec<Place>,
+    pub owners: Vec<RowOwner>,
     members: &'a [Member],
 }
 
-impl<'a> Members<'a> {
+impl<'a> BatchRows<'a> {
     pub fn new(version: &'a Version, members: &'a [Member]) -> Self {
-        Self { version, stage: members[0].0.stage, places: places(members), members }
+        Self { version, stage: members[0].0.stage, owners: owners(members), members }
     }
 
     pub fn count(&self) -> usize {
-        self.places.len()
+        self.owners.len()
     }
 
     fn any(&self, holds: impl Fn(&Rollout) -> bool) -> bool {
@@ -117,7 +117,7 @@ impl<'a> Members<'a> {
 
     fn values_of(&self, input: &Input, index: usize) -> Result<Values<'a>, Fault> {
         let members = self.members;
-        let rows = self.places.iter().map(|place| (&*members[place.member].0, place.row));
+        let rows = self.owners.iter().map(|owner| (&*members[owner.member].0, owner.row));
         if let Some(fill) = input.fill {
             let keys = noise::Keys::new(fill, &input.signature);
             return Ok(Values::Keys(
@@ -141,8 +141,8 @@ impl<'a> Members<'a> {
         self.any(Rollout::outlives_step)
     }
 
-    /// Whether the batch that this step is given for an input becomes their state. One that had to be gathered
-    /// does so too, so that it is gathered only once.
+    /// Whether the step's argument for an input is kept as state: because a later step needs what the request sent,
+    /// or so that rows that had to be gathered are not gathered again.
     pub fn keep(&self, index: usize, was_gathered: bool) -> bool {
         let input = &self.version.function(self.stage).1.inputs[index];
         if self.stage == Stage::Start

@@ -1,22 +1,25 @@
 //! Step programs: a manifest and a compiled function, with the loop run around them.
 //!
-//! A `Version` is loaded from its `manifest` and tried out by `warmup`. A request is checked into a
-//! `plan` and becomes a `rollout`, which the `executor` puts through one `step` after another while
-//! its `answer` collects the outputs. A `trial` is such a rollout with no executor and no client.
+//! A `Version` is loaded from its `manifest` and tried out by `warmup`. A request is checked into a `plan` and becomes
+//! a `rollout`, which the `executor` puts through one `step` after another. Its `answer` collects the outputs for each
+//! `message`. A `trial` is such a rollout with no executor and no client.
 //!
-//! A step takes its values from its `members` and has the device `evaluate` them. On a GPU, `graphs` chooses the steps
-//! that are `captured`. `usage` keeps what steps were measured to take.
+//! A step takes its values from its `members`, has the device `evaluate` them, and commits the `results`. On a GPU it
+//! may be a `graph_step` instead. `usage` keeps the memory that steps were measured to take.
 
 mod answer;
-mod captured;
 mod evaluate;
 mod executor;
-mod graphs;
+mod graph_buffers;
+mod graph_cache;
+mod graph_step;
 pub(crate) mod manifest;
 mod members;
+mod message;
 mod noise;
 pub(crate) mod plan;
 mod refusal;
+mod results;
 mod rollout;
 mod spec;
 mod step;
@@ -28,8 +31,8 @@ mod warmup;
 
 pub use executor::ProgramExecutor;
 pub use manifest::FILE_NAME as MANIFEST_FILE;
+pub use results::Failure;
 pub use spec::{Init, Input, Manifest};
-pub use step::Failure;
 pub use task::{Job, Submission};
 pub use trial::{Course, Named, Returned, Setback, Trial};
 pub use version::{Site, Version};

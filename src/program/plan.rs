@@ -2,8 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use super::spec::{Init, Input, Manifest, STEPS_RUN};
-use super::version::Stage;
+use super::spec::{Init, Input, Manifest, STEPS_RUN, Stage};
 use crate::api::units::show_size;
 use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
@@ -13,14 +12,14 @@ const MAX_ROWS: usize = 1 << 20;
 const ROW_OVERHEAD_BYTES: usize = 64;
 
 /// An input's value as the request gives it.
-pub struct Given {
+pub struct SentInput {
     /// `[rows, ...]`, or `[rows, steps, ...]` when it is `per_step`.
     tensor: Tensor,
     pub per_step: bool,
     row_bytes: usize,
 }
 
-impl Given {
+impl SentInput {
     pub fn shape(&self) -> &[usize] {
         &self.tensor.shape()[1 + usize::from(self.per_step)..]
     }
@@ -33,7 +32,7 @@ impl Given {
 
 /// One output of an answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Wanted {
+pub enum RequestedOutput {
     Output(usize),
     StepsRun,
     /// The value that this input would get at the next step.
@@ -48,10 +47,10 @@ pub struct Plan {
     /// It begins its rows afresh, rather than continuing a sequence.
     pub starts: bool,
     /// For each of the step's inputs.
-    pub given: Vec<Option<Given>>,
+    pub given: Vec<Option<SentInput>>,
     /// For each of the start program's inputs, if that is to run.
-    pub start_given: Option<Vec<Option<Given>>>,
-    pub wanted: Vec<Wanted>,
+    pub start_given: Option<Vec<Option<SentInput>>>,
+    pub wanted: Vec<RequestedOutput>,
     pub every: u64,
     /// The most returned steps in one message, and whether they lie along an axis.
     pub steps_per_message: u64,
@@ -115,10 +114,10 @@ impl Plan {
 
     /// Whether its rows keep state after their last step.
     pub fn keeps_state(&self) -> bool {
-        self.in_sequence || self.wanted.iter().any(|wanted| matches!(wanted, Wanted::State(_)))
+        self.in_sequence || self.wanted.iter().any(|wanted| matches!(wanted, RequestedOutput::State(_)))
     }
 
-    pub fn given(&self, stage: Stage, input: usize) -> Option<&Given> {
+    pub fn given(&self, stage: Stage, input: usize) -> Option<&SentInput> {
         match (stage, &self.start_given) {
             (Stage::Start, Some(given)) => given[input].as_ref(),
             _ => self.given[input].as_ref(),
@@ -129,7 +128,7 @@ impl Plan {
         let step_inputs = &manifest.step.inputs[..];
         let start_inputs = manifest.start.as_ref().map_or(&[][..], |start| &start.inputs);
         let inputs = || step_inputs.iter().chain(start_inputs);
-        let mut given: Vec<Option<Given>> = inputs().map(|_| None).collect();
+        let mut given: Vec<Option<SentInput>> = inputs().map(|_| None).collect();
         for (place, (name, tensor)) in request.inputs.iter().enumerate() {
             let Some((index, input)) = inputs().enumerate().find(|(_, input)| input.signature.name == *name)
             else {
@@ -151,7 +150,7 @@ impl Plan {
                 Some(checked.map_err(|error| error.about(format_args!("input {}", quoted(name))))?);
         }
 
-        let from_start = |(input, given): (&Input, &Option<Given>)| {
+        let from_start = |(input, given): (&Input, &Option<SentInput>)| {
             matches!(input.init, Some(Init::Start(_))) && given.is_none()
         };
         let runs_start = self.starts && step_inputs.iter().zip(&given).any(from_start);
@@ -178,7 +177,7 @@ impl Plan {
         Ok(())
     }
 
-    fn check_input(&self, input: &Input, tensor: &Tensor, limit_bytes: usize) -> Result<Given> {
+    fn check_input(&self, input: &Input, tensor: &Tensor, limit_bytes: usize) -> Result<SentInput> {
         if input.fill.is_some() {
             return Err(invalid!("the server supplies it (`fill`), so it may not be sent"));
         }
@@ -192,11 +191,15 @@ impl Plan {
         }
         let leading: &[&str] = if per_step { &["rows", "steps"] } else { &["rows"] };
         let tensor = input.accept(tensor, leading, limit_bytes)?;
-        Ok(Given { row_bytes: input.signature.bytes_of(&tensor.shape()[leading.len()..]), tensor, per_step })
+        Ok(SentInput {
+            row_bytes: input.signature.bytes_of(&tensor.shape()[leading.len()..]),
+            tensor,
+            per_step,
+        })
     }
 
     /// The request's first input sets the number of rows.
-    fn check_rows(&mut self, given: Given, place: usize, request: &Request) -> Result<Given> {
+    fn check_rows(&mut self, given: SentInput, place: usize, request: &Request) -> Result<SentInput> {
         let rows = given.tensor.shape()[0];
         if place > 0 && rows != self.rows {
             return Err(invalid!(
@@ -219,9 +222,9 @@ impl Plan {
         let (mut step_bytes, mut closing_bytes) = (0usize, 0usize);
         for wanted in &self.wanted {
             let (total, signature) = match *wanted {
-                Wanted::Output(index) => (&mut step_bytes, &step.outputs[index].signature),
-                Wanted::State(index) => (&mut closing_bytes, &step.inputs[index].signature),
-                Wanted::StepsRun => continue,
+                RequestedOutput::Output(index) => (&mut step_bytes, &step.outputs[index].signature),
+                RequestedOutput::State(index) => (&mut closing_bytes, &step.inputs[index].signature),
+                RequestedOutput::StepsRun => continue,
             };
             *total =
                 total.saturating_add(signature.bytes_of(&signature.shape_near(1)).saturating_mul(self.rows));
@@ -268,14 +271,15 @@ fn check_sequence_options(options: &StepOptions, in_sequence: bool) -> Result<()
     }
 }
 
-fn choose_outputs(manifest: &Manifest, request: &Request, steps: u64) -> Result<Vec<Wanted>> {
+fn choose_outputs(manifest: &Manifest, request: &Request, steps: u64) -> Result<Vec<RequestedOutput>> {
     let outputs = || manifest.step.outputs.iter().enumerate();
     let inputs = || manifest.step.inputs.iter().enumerate();
     let offered = || {
         let outputs =
-            outputs().map(|(index, output)| (output.signature.name.as_str(), Wanted::Output(index)));
-        let inputs = inputs().map(|(index, input)| (input.signature.name.as_str(), Wanted::State(index)));
-        outputs.chain([(STEPS_RUN, Wanted::StepsRun)]).chain(inputs)
+            outputs().map(|(index, output)| (output.signature.name.as_str(), RequestedOutput::Output(index)));
+        let inputs =
+            inputs().map(|(index, input)| (input.signature.name.as_str(), RequestedOutput::State(index)));
+        outputs.chain([(STEPS_RUN, RequestedOutput::StepsRun)]).chain(inputs)
     };
     let mut wanted = Vec::new();
     for name in &request.outputs {
@@ -288,14 +292,16 @@ fn choose_outputs(manifest: &Manifest, request: &Request, steps: u64) -> Result<
         wanted.push(output);
     }
     if request.outputs.is_empty() {
-        wanted.extend(outputs().filter(|(_, output)| output.send).map(|(index, _)| Wanted::Output(index)));
-        wanted.extend(manifest.done.map(|_| Wanted::StepsRun));
+        wanted.extend(
+            outputs().filter(|(_, output)| output.send).map(|(index, _)| RequestedOutput::Output(index)),
+        );
+        wanted.extend(manifest.done.map(|_| RequestedOutput::StepsRun));
     }
     for (index, _) in inputs().filter(|(_, input)| request.options.return_state && input.fill.is_none()) {
-        if !wanted.contains(&Wanted::State(index)) {
-            wanted.push(Wanted::State(index));
+        if !wanted.contains(&RequestedOutput::State(index)) {
+            wanted.push(RequestedOutput::State(index));
         }
     }
-    wanted.retain(|wanted| steps > 0 || matches!(wanted, Wanted::State(_)));
+    wanted.retain(|wanted| steps > 0 || matches!(wanted, RequestedOutput::State(_)));
     Ok(wanted)
 }

@@ -5,16 +5,16 @@ use std::hash::{Hash, Hasher};
 use rustc_hash::FxHasher;
 
 use super::answer::Answer;
-use super::plan::{Given, Plan};
-use super::spec::{Dim, Fill, Input};
-use super::version::{Stage, Version};
+use super::plan::{Plan, SentInput};
+use super::spec::{Dim, Fill, Input, Stage};
+use super::version::Version;
 use crate::api::{Error, Number, Result, invalid};
-use crate::schedule::{Class, Demand, Work};
+use crate::schedule::{BatchClass, Demand, NextStep};
 use crate::telemetry::Timing;
 use crate::torch::{Row, Source};
 
 /// One input's value for one sequence.
-pub struct Held {
+pub struct StateValue {
     pub row: Row,
     /// An element outside the input's range. It fails the next step, unless the client replaces the value.
     pub stray: Option<Number>,
@@ -22,14 +22,14 @@ pub struct Held {
 
 /// Indexed by input. Where there is nothing, the input's `init` value applies.
 #[derive(Default)]
-pub struct State(Vec<Option<Held>>);
+pub struct RowState(Vec<Option<StateValue>>);
 
-impl State {
-    pub fn get(&self, input: usize) -> Option<&Held> {
+impl RowState {
+    pub fn get(&self, input: usize) -> Option<&StateValue> {
         self.0.get(input)?.as_ref()
     }
 
-    pub fn slot(&mut self, input: usize) -> &mut Option<Held> {
+    pub fn slot(&mut self, input: usize) -> &mut Option<StateValue> {
         if self.0.len() <= input {
             self.0.resize_with(input + 1, || None);
         }
@@ -51,8 +51,8 @@ impl State {
 }
 
 #[derive(Default)]
-pub struct Progress {
-    pub state: State,
+pub struct RowProgress {
+    pub state: RowState,
     pub steps_run: u64,
     pub done: bool,
 }
@@ -64,7 +64,7 @@ pub struct Value<'a> {
     stray: Option<Number>,
 }
 
-pub struct Needs {
+pub struct Demands {
     /// With the least working memory that a step of the model has been seen to take.
     pub least: Demand,
     /// With what the latest steps of this size took.
@@ -75,7 +75,7 @@ pub struct Needs {
 
 pub struct Rollout {
     pub plan: Plan,
-    pub rows: Vec<Progress>,
+    pub rows: Vec<RowProgress>,
     /// The rows that are not done. The scheduler's row numbers index this.
     pub live: Vec<usize>,
     pub stage: Stage,
@@ -96,7 +96,7 @@ impl Rollout {
     pub fn new(plan: Plan, origin: u64, seed: u64) -> Self {
         let first = if plan.steps == 0 { Stage::Hold } else { Stage::Step };
         Self {
-            rows: (0..plan.rows).map(|_| Progress::default()).collect(),
+            rows: (0..plan.rows).map(|_| RowProgress::default()).collect(),
             live: (0..plan.rows).collect(),
             stage: if plan.start_given.is_some() { Stage::Start } else { first },
             step: 0,
@@ -119,7 +119,7 @@ impl Rollout {
     }
 
     /// The request's own value for an input, if the coming step is to use it.
-    pub fn given_now(&self, input: usize) -> Option<&Given> {
+    pub fn given_now(&self, input: usize) -> Option<&SentInput> {
         self.plan.given(self.stage, input).filter(|given| self.step == 0 || given.per_step)
     }
 
@@ -156,13 +156,13 @@ impl Rollout {
     }
 
     /// The room that it needs. A value that does not exist yet counts at its smallest.
-    pub fn needs(&self, version: &Version) -> Needs {
+    pub fn needs(&self, version: &Version) -> Demands {
         let step = &version.manifest.step;
         let (mut row_bytes, mut footprint_bytes, mut tensor_bytes) = (0usize, 0usize, 0usize);
         for (index, input) in step.inputs.iter().enumerate() {
             let known = self.plan.given[index]
                 .as_ref()
-                .map(Given::shape)
+                .map(SentInput::shape)
                 .or_else(|| Some(self.held(version, 0, index)?.shape));
             let signature = &input.signature;
             let bytes = known.map_or_else(|| signature.least_bytes(), |shape| signature.bytes_of(shape));
@@ -181,7 +181,7 @@ impl Rollout {
             max_sequences: version.manifest.max_sequences,
         };
         let step_bytes = least.step_bytes.max(usage.working_bytes(row_bytes, self.stage == Stage::Start));
-        Needs { least, expected: Demand { step_bytes, ..least }, row_bytes }
+        Demands { least, expected: Demand { step_bytes, ..least }, row_bytes }
     }
 
     /// Its state's size now, if that can differ from what [`Self::needs`] said at first.
@@ -191,7 +191,7 @@ impl Rollout {
     }
 
     /// Rows that step together share a buffer, so copying them out must fit in the room that state leaves free.
-    pub fn limit_batches(&mut self, version: &Version, needs: &Needs, capacity_bytes: usize) {
+    pub fn limit_batches(&mut self, version: &Version, needs: &Demands, capacity_bytes: usize) {
         let free_bytes = (capacity_bytes / 4).min(capacity_bytes.saturating_sub(needs.least.state_bytes));
         let rows = (free_bytes / needs.row_bytes.max(1)).max(1);
         if rows < version.manifest.max_batch {
@@ -201,7 +201,7 @@ impl Rollout {
     }
 
     /// The coming step, or why the program must not be given it.
-    pub fn work(&self, version: &Version) -> Result<Work> {
+    pub fn work(&self, version: &Version) -> Result<NextStep> {
         let mut shapes = FxHasher::default();
         (version.serial, self.stage).hash(&mut shapes);
         let mut named = Vec::new();
@@ -217,8 +217,12 @@ impl Rollout {
         }
         let manifest = &version.manifest;
         let max_wait = if self.stage == Stage::Hold { Default::default() } else { manifest.max_wait };
-        Ok(Work {
-            class: Class { id: shapes.finish(), max_batch: manifest.max_batch.min(self.max_batch), max_wait },
+        Ok(NextStep {
+            class: BatchClass {
+                id: shapes.finish(),
+                max_batch: manifest.max_batch.min(self.max_batch),
+                max_wait,
+            },
             rows: self.live.len(),
         })
     }
@@ -275,8 +279,8 @@ impl Rollout {
             ));
         }
         // What a request gives was checked on arrival, and has one shape.
-        let suspect = self.given_now(index).is_none() && (input.range.is_some() || !signature.is_fixed());
-        for &row in self.live.iter().filter(|_| suspect) {
+        let needs_check = self.given_now(index).is_none() && (input.range.is_some() || !signature.is_fixed());
+        for &row in self.live.iter().filter(|_| needs_check) {
             let value = value(row)?;
             if let Some(stray) = value.stray.filter(|_| self.stage == Stage::Step) {
                 return Err(input.out_of_range(stray).about(format_args!("fed back to row {row}")));

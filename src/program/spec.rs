@@ -42,6 +42,15 @@ impl Manifest {
     }
 }
 
+/// Which of a model's functions a batch runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Stage {
+    Start,
+    Step,
+    /// Neither: a request with `steps = 0` only commits its inputs.
+    Hold,
+}
+
 /// A file that the manifest names, and the line that names it.
 pub struct FileRef {
     pub path: PathBuf,

@@ -2,63 +2,23 @@
 //!
 //! Until `commit` nothing has changed, so a batch that fails can be run again in smaller pieces.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use super::evaluate::{self, Evaluated, evaluate};
-use super::members::{Member, Members, Place, Values};
-use super::rollout::Held;
+use super::graph_step;
+use super::members::{BatchRows, Member, RowOwner, Values};
+use super::results::{Failure, StateUpdate, StepResults};
+use super::rollout::StateValue;
+use super::spec::Stage;
 use super::usage::StepUsage;
-use super::version::{Stage, Version};
+use super::version::Version;
 use crate::telemetry::Timing;
-use crate::torch::{Fault, Group, HostRows, Meter, Rows};
-
-pub enum Failure {
-    Raised(Fault),
-    /// The program's results disagree with this line of the manifest.
-    Mismatch {
-        line: usize,
-        problem: String,
-    },
-    OutOfMemory {
-        shortfall_bytes: usize,
-    },
-    /// The device is poisoned.
-    Broken(Fault),
-}
-
-impl From<Fault> for Failure {
-    fn from(fault: Fault) -> Self {
-        Self::Raised(fault)
-    }
-}
-
-/// New values of one input, for every row of the batch.
-pub struct Write {
-    pub input: usize,
-    pub group: Arc<Group>,
-    /// The program made them. Otherwise they are what the step was given.
-    pub is_fed: bool,
-    /// What to check against the input's `range`.
-    pub suspects: Option<HostRows>,
-}
-
-/// All that a commit needs, already allocated or queued.
-pub struct Results {
-    pub writes: Vec<Write>,
-    pub outputs: Vec<Rows>,
-    /// By output: those that someone reads.
-    pub downloads: Vec<Option<HostRows>>,
-    /// With the padding.
-    pub count: usize,
-    /// When the program was called, and when it returned.
-    pub ran: [Instant; 2],
-}
+use crate::torch::{Fault, HostRows, Meter, Rows};
 
 /// A step that the device has been given.
 pub struct Launched {
-    results: Results,
-    places: Vec<Place>,
+    results: StepResults,
+    owners: Vec<RowOwner>,
     stage: Stage,
     began: Instant,
     is_answered: bool,
@@ -75,12 +35,14 @@ pub fn launch(
     members: &[Member],
     queued_steps: Option<usize>,
 ) -> Result<Launched, Failure> {
-    let (began, members) = (Instant::now(), Members::new(version, members));
+    let (began, members) = (Instant::now(), BatchRows::new(version, members));
     let (meter, values) = (Meter::start(version.site.device), members.values()?);
-    let (mut usage, state_bytes) = (StepUsage::new(&members, &values), version.state_bytes() as isize);
+    let sent = values.iter().filter(|values| matches!(values, Values::Rows { .. }));
+    let mut usage = StepUsage::new(members.stage, members.count(), sent.map(Values::row_bytes).sum());
+    let state_bytes = version.state_bytes() as isize;
     let replayed = queued_steps
         .filter(|_| members.stage == Stage::Step)
-        .and_then(|queued_steps| version.graphs.lock().launch(&members, &values, queued_steps).transpose());
+        .and_then(|queued_steps| graph_step::launch(&members, &values, queued_steps).transpose());
     let is_measured = replayed.is_none() && members.stage != Stage::Hold;
     let results = replayed.unwrap_or_else(|| launch_uncaptured(&members, &values, &mut usage));
     let results = results.map_err(|failure| diagnose(version, &meter, failure))?;
@@ -88,7 +50,7 @@ pub fn launch(
         usage: is_measured.then(|| usage.add(&meter, version.state_bytes() as isize - state_bytes)),
         is_answered: members.are_answered(),
         stage: members.stage,
-        places: members.places,
+        owners: members.owners,
         results,
         began,
     })
@@ -104,13 +66,13 @@ fn diagnose(version: &Version, meter: &Meter, failure: Failure) -> Failure {
 }
 
 fn launch_uncaptured(
-    members: &Members<'_>,
+    members: &BatchRows<'_>,
     values: &[Values<'_>],
     usage: &mut StepUsage,
-) -> Result<Results, Failure> {
+) -> Result<StepResults, Failure> {
     let (version, stage, real_rows) = (members.version, members.stage, members.count());
     let count = if stage == Stage::Hold { real_rows } else { version.padded_rows(real_rows) };
-    let (mut writes, mut arguments) = (Vec::new(), Vec::with_capacity(values.len()));
+    let (mut updates, mut arguments) = (Vec::new(), Vec::with_capacity(values.len()));
     for (input, values) in values.iter().enumerate() {
         if stage == Stage::Hold && !members.keep(input, false) {
             continue;
@@ -119,13 +81,13 @@ fn launch_uncaptured(
         usage.reused_bytes += if rows.is_exclusive() { 0 } else { rows.bytes() };
         if members.keep(input, rows.is_exclusive()) {
             let group = version.store.adopt(rows.hand_over(), real_rows)?;
-            writes.push(Write { input, group, is_fed: false, suspects: None });
+            updates.push(StateUpdate { input, group, is_fed: false, range_samples: None });
         }
         arguments.push(rows);
     }
     if stage == Stage::Hold {
-        return Ok(Results {
-            writes,
+        return Ok(StepResults {
+            updates,
             outputs: Vec::new(),
             downloads: Vec::new(),
             count,
@@ -135,18 +97,23 @@ fn launch_uncaptured(
 
     let Evaluated { outputs, fed, ran } = evaluate(version, stage, arguments, count, members.outlive_step())?;
     for (input, rows) in fed.into_iter().enumerate().filter_map(|(input, rows)| Some((input, rows?))) {
-        let suspects = evaluate::suspects(version, &version.manifest.step.inputs[input], &rows)?;
-        let suspects = suspects.map(|suspects| suspects.download()).transpose()?;
-        writes.push(Write { input, group: version.store.adopt(rows, real_rows)?, is_fed: true, suspects });
+        let range_samples = evaluate::range_samples(version, &version.manifest.step.inputs[input], &rows)?;
+        let range_samples = range_samples.map(|range_samples| range_samples.download()).transpose()?;
+        updates.push(StateUpdate {
+            input,
+            group: version.store.adopt(rows, real_rows)?,
+            is_fed: true,
+            range_samples,
+        });
     }
     let wanted = members.wanted_outputs().into_iter().zip(&outputs);
     let downloads = wanted.map(|(wanted, output)| wanted.then(|| output.download()).transpose());
-    Ok(Results { writes, downloads: downloads.collect::<Result<_, _>>()?, outputs, count, ran })
+    Ok(StepResults { updates, downloads: downloads.collect::<Result<_, _>>()?, outputs, count, ran })
 }
 
 /// New copies of what [`launch`] would give the program.
 pub fn arguments(version: &Version, members: &[Member]) -> Result<Vec<tch::Tensor>, Fault> {
-    let members = Members::new(version, members);
+    let members = BatchRows::new(version, members);
     let (inputs, count) = (&version.function(members.stage).1.inputs, version.padded_rows(members.count()));
     let values = members.values()?.into_iter().zip(inputs);
     values.map(|(values, input)| evaluate::argument(input, values.gather(version, count)?, true)).collect()
@@ -160,10 +127,10 @@ impl Launched {
 
     /// Whether the commit reads a result, or a client hears of it. Otherwise it need not wait for the device.
     pub fn must_wait(&self) -> bool {
-        let Results { writes, downloads, .. } = &self.results;
+        let StepResults { updates, downloads, .. } = &self.results;
         self.is_answered
             || downloads.iter().any(Option::is_some)
-            || writes.iter().any(|write| write.suspects.is_some())
+            || updates.iter().any(|update| update.range_samples.is_some())
     }
 
     /// Returns the memory that the step took, if that was measured. `members` are those that were launched.
@@ -193,12 +160,12 @@ impl Launched {
 
     /// A row that has become `done` returns this step, although it may not have been scheduled to.
     fn download_last_outputs(&mut self, version: &Version, members: &[Member]) -> Result<(), Fault> {
-        let Results { outputs, downloads, .. } = &mut self.results;
+        let StepResults { outputs, downloads, .. } = &mut self.results;
         let Some(done) = version.manifest.done.filter(|_| self.stage == Stage::Step) else { return Ok(()) };
         let mut has_queued = false;
-        for (index, place) in self.places.iter().enumerate() {
+        for (index, owner) in self.owners.iter().enumerate() {
             if is_done(downloads, Some(done), index) {
-                for output in members[place.member].0.answer.outputs() {
+                for output in members[owner.member].0.answer.outputs() {
                     if downloads[output].is_none() {
                         (downloads[output], has_queued) = (Some(outputs[output].download()?), true);
                     }
@@ -210,28 +177,29 @@ impl Launched {
 
     /// Changes state and position together. It cannot fail.
     fn commit(self, version: &Version, members: &mut [Member]) {
-        let Results { writes, outputs, downloads, count, .. } = self.results;
+        let StepResults { updates, outputs, downloads, count, .. } = self.results;
         drop(outputs);
         let mut leaving = Vec::new();
-        for Write { input, group, is_fed, suspects } in writes {
-            let stray_at = |index| version.manifest.step.inputs[input].stray(suspects.as_ref()?.row(index));
-            if (self.places.len()..count).any(|spare| stray_at(spare).is_some()) {
+        for StateUpdate { input, group, is_fed, range_samples } in updates {
+            let stray_at =
+                |index| version.manifest.step.inputs[input].stray(range_samples.as_ref()?.row(index));
+            if (self.owners.len()..count).any(|spare| stray_at(spare).is_some()) {
                 group.forbid_reuse();
             }
-            for (index, place) in self.places.iter().enumerate() {
-                let (rollout, row) = (&mut members[place.member].0, group.claim(index));
+            for (index, owner) in self.owners.iter().enumerate() {
+                let (rollout, row) = (&mut members[owner.member].0, group.claim(index));
                 if !rollout.outlives_step() {
                     leaving.push(row);
                     continue;
                 }
                 let is_unchanged = !is_fed && rollout.given_now(input).is_none();
-                let slot = rollout.rows[place.row].state.slot(input);
+                let slot = rollout.rows[owner.row].state.slot(input);
                 let stray =
                     if is_unchanged { slot.as_ref().and_then(|held| held.stray) } else { stray_at(index) };
-                *slot = Some(Held { row, stray });
+                *slot = Some(StateValue { row, stray });
             }
         }
-        for (index, &Place { member, row }) in self.places.iter().enumerate() {
+        for (index, &RowOwner { member, row }) in self.owners.iter().enumerate() {
             let rollout = &mut *members[member].0;
             rollout.committed |= self.stage != Stage::Start;
             if self.stage == Stage::Step {

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::plan::Plan;
-use super::rollout::{Rollout, State};
+use super::rollout::{Rollout, RowState};
 use super::version::Version;
 use crate::api::{Error, Request, Result, SequenceId, draw_seed, invalid};
 use crate::worker::reply::Replier;
 
 /// A request, checked on the caller's thread so that the worker need not.
 ///
-/// One that fails the check still goes to the worker if it names a sequence: its error must come in
-/// its turn and say where the sequence stands, and that sequence may be on an older version.
+/// One that fails the check still goes to the worker if it names a sequence. That sequence may be on an older version,
+/// which accepts it. If not, the error must come in order and say where the sequence stands.
 pub struct Submission {
     pub(super) sequence: Option<SequenceId>,
     pub(super) arrived: Instant,
@@ -71,11 +71,11 @@ pub struct Job {
 }
 
 /// A client-driven sequence between requests.
-pub struct Sequence {
+pub struct LiveSequence {
     pub version: Arc<Version>,
-    pub state: State,
+    pub state: RowState,
     /// The room that it keeps, which covers inputs that still stand at their `init`.
-    pub seat_bytes: usize,
+    pub granted_bytes: usize,
     position: u64,
     seed: u64,
     _route: Option<Arc<dyn Any + Send + Sync>>,
@@ -87,7 +87,7 @@ pub struct Task {
     /// Absent until it is opened, and while a step has it.
     pub rollout: Option<Box<Rollout>>,
     /// The sequence as it was. A restart keeps it until its own first step commits.
-    pub previous: Option<Sequence>,
+    pub previous: Option<LiveSequence>,
     pub first_step: Option<Instant>,
     /// When a step of it first lacked memory beside a load.
     pub first_shortage: Option<Instant>,
@@ -119,12 +119,16 @@ impl Task {
         self.submission.start_by().filter(|_| !self.committed())
     }
 
+    pub fn has_timed_out(&self, now: Instant) -> bool {
+        self.start_by().is_some_and(|start_by| start_by <= now)
+    }
+
     pub fn version(&self) -> &Arc<Version> {
         self.submission.version()
     }
 
     /// Begins the rollout, from the sequence as its earlier requests left it.
-    pub fn open(&mut self, sequence: Option<Sequence>) -> Result<()> {
+    pub fn open(&mut self, sequence: Option<LiveSequence>) -> Result<()> {
         self.previous = sequence;
         let plan = self.settle_plan()?;
         let options = &plan.options;
@@ -143,7 +147,7 @@ impl Task {
             ));
         }
         let rollout = match self.previous.take_if(|_| !plan.starts) {
-            Some(Sequence { state, seed, .. }) => {
+            Some(LiveSequence { state, seed, .. }) => {
                 let mut rollout = Rollout::new(plan, origin, seed);
                 rollout.rows[0].state = state;
                 rollout
@@ -185,7 +189,7 @@ impl Task {
     }
 
     /// Frees the request's state, and returns what is left of its sequence and where that stands.
-    pub fn close(&mut self, succeeded: bool) -> (Option<Sequence>, Option<u64>) {
+    pub fn close(&mut self, succeeded: bool) -> (Option<LiveSequence>, Option<u64>) {
         let previous = self.previous.take();
         let rollout = self.rollout.take().filter(|rollout| rollout.plan.in_sequence);
         let Some(mut rollout) = rollout.filter(|rollout| rollout.committed || !rollout.plan.starts) else {
@@ -194,15 +198,15 @@ impl Task {
         };
         let position = rollout.position(0);
         let ended = rollout.ends_sequence(succeeded);
-        let seat_bytes =
+        let granted_bytes =
             rollout.needs(self.version()).least.state_bytes.max(rollout.rows[0].state.footprint());
         let state = mem::take(&mut rollout.rows[0].state);
         state.rest();
         (
-            (!ended).then(|| Sequence {
+            (!ended).then(|| LiveSequence {
                 version: self.version().clone(),
                 state,
-                seat_bytes,
+                granted_bytes,
                 position,
                 seed: rollout.seed,
                 _route: self.submission.route.clone(),

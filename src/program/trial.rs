@@ -4,10 +4,11 @@
 
 use super::members::Member;
 use super::plan::Plan;
+use super::results::Failure;
 use super::rollout::Rollout;
-use super::spec::Function;
-use super::step::{self, Failure};
-use super::version::{Stage, Version};
+use super::spec::{Function, Stage};
+use super::step;
+use super::version::Version;
 use crate::api::{Delivery, Request, Result, StepOptions, Tensor};
 use crate::torch::{Fault, Program};
 

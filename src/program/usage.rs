@@ -1,7 +1,6 @@
-//! What a version takes of the device's memory, as measured: its weights, and its steps while they run and for good.
+//! A version's measured memory: its weights, what its steps need while they run, and what they leave behind.
 
-use super::members::{Members, Values};
-use super::version::Stage;
+use super::spec::Stage;
 use crate::api::units::show_size;
 use crate::memory::{Purpose, Reservation};
 use crate::torch::{Charge, Device, Meter};
@@ -48,19 +47,12 @@ pub struct StepUsage {
 }
 
 impl StepUsage {
-    pub fn new(members: &Members<'_>, values: &[Values<'_>]) -> Self {
-        let sent = values.iter().filter(|values| matches!(values, Values::Rows { .. }));
-        Self {
-            stage: members.stage,
-            rows: members.count(),
-            input_bytes: sent.map(Values::row_bytes).sum(),
-            reused_bytes: 0,
-            peak_bytes: 0,
-            retained_bytes: 0,
-        }
+    /// `input_bytes` are those of one row.
+    pub fn new(stage: Stage, rows: usize, input_bytes: usize) -> Self {
+        Self { stage, rows, input_bytes, reused_bytes: 0, peak_bytes: 0, retained_bytes: 0 }
     }
 
-    /// Adds the launch or the commit: what `meter` has covered, in which the model's state grew by `state_bytes`.
+    /// Adds what `meter` measured of the launch or the commit, during which state grew by `state_bytes`.
     pub fn add(mut self, meter: &Meter, state_bytes: isize) -> Self {
         self.peak_bytes = self.peak_bytes.max(meter.peak_bytes());
         self.retained_bytes += meter.growth_bytes() - state_bytes;
@@ -68,7 +60,7 @@ impl StepUsage {
     }
 }
 
-pub struct Usage {
+pub struct VersionUsage {
     /// What a step of one row takes, by the binary logarithm of its inputs' bytes. Zero where none has run.
     by_size: [usize; usize::BITS as usize],
     start_bytes: usize,
@@ -79,7 +71,7 @@ pub struct Usage {
     warn_at_bytes: usize,
 }
 
-impl Usage {
+impl VersionUsage {
     pub fn new(device: Device, model: &str) -> Self {
         let ledger = device.ledger();
         Self {
@@ -110,7 +102,7 @@ impl Usage {
             Stage::Start => &mut self.start_bytes,
             _ => &mut self.by_size[size_class(step.input_bytes)],
         };
-        // A batch shares what does not grow with its rows, so it can show only that one row needs more.
+        // A batch spreads fixed costs over its rows, so its figure may raise the estimate but not lower it.
         *known = if step.rows == 1 { bytes } else { bytes.max(*known) };
         self.working.resize(*known);
         if step.rows == 1 && step.stage == Stage::Step {

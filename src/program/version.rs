@@ -6,16 +6,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::graphs::Graphs;
-use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN};
-use super::usage::{Usage, Weights};
-use super::{manifest, warmup};
+use super::graph_cache::GraphCache;
+use super::manifest;
+use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN, Stage};
+use super::usage::{VersionUsage, Weights};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
 use crate::telemetry::Statistics;
 use crate::torch::{self, Device, Fault, Format, Meter, Mode, Program, Row, Rows, Source, StateStore};
 
-/// Where, and within what limit, every model of a server runs.
+/// The server's settings that apply to every step program.
 #[derive(Debug, Clone, Copy)]
 pub struct Site {
     pub device: Device,
@@ -23,25 +23,15 @@ pub struct Site {
     pub cuda_graphs: bool,
 }
 
-/// Which of a model's functions a batch runs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Stage {
-    Start,
-    Step,
-    /// Neither: a request with `steps = 0` only commits its inputs.
-    Hold,
-}
-
 pub struct Version {
-    pub(super) name: String,
     pub number: u64,
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
     pub(super) serial: u64,
     pub site: Site,
     pub manifest: Manifest,
-    /// Before the programs, whose weights the graphs point to.
-    pub(super) graphs: Mutex<Graphs>,
+    /// Declared before the programs so that it is dropped first: graphs point to their weights.
+    pub(super) graphs: Mutex<GraphCache>,
     pub step: Program,
     pub start: Option<Program>,
     /// Each input's `init` value on the device. Sequences read it until they have a value of their own.
@@ -50,21 +40,12 @@ pub struct Version {
     /// Batches are padded up to this. By default `torch.export` rules a batch of one out.
     pub min_rows: usize,
     pub(super) store: Arc<StateStore>,
-    pub(super) usage: Mutex<Usage>,
+    pub(super) usage: Mutex<VersionUsage>,
     weights: Weights,
 }
 
 impl Version {
-    /// Loads the files of `folder` as `manifest_path` describes them. It runs steps on the calling thread.
-    pub fn load(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
-        let mut version = Self::open(name, number, manifest_path, folder, site)?;
-        version.warn_of_unchecked_indexes(name);
-        warmup::warm(&mut version)?;
-        tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
-        Ok(version)
-    }
-
-    /// The first half of `load`: no step has run, so the mode is not settled and nothing is proved.
+    /// `load` without the warm-up: no step has run, so the mode is not settled and the manifest is unproved.
     pub fn open(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
         static LOADS: AtomicU64 = AtomicU64::new(0);
         let device = site.device;
@@ -104,8 +85,10 @@ impl Version {
         let weights = Weights::reserve(name, device, meter.growth_bytes().max(0) as usize, package_bytes)
             .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))?;
 
-        let (mut graphs, effects) =
-            (Graphs::new(site, name), [Some(&step), start.as_ref()].map(|program| program?.effects()));
+        let (mut graphs, effects) = (
+            GraphCache::new(site.device, site.cuda_graphs, name, number),
+            [Some(&step), start.as_ref()].map(|program| program?.effects()),
+        );
         for (function, effects) in [&mut manifest.step].into_iter().chain(&mut manifest.start).zip(effects) {
             let Some(read_only) = effects.map(|effects| !effects.writes_inputs) else { continue };
             function.inputs.iter_mut().for_each(|input| input.read_only = read_only);
@@ -113,14 +96,13 @@ impl Version {
         }
         if effects[0].is_some_and(|effects| effects.changes_attributes) {
             // A graph would go on reading a tensor that the program had replaced.
-            graphs.turn_off(name, number, "it assigns to an attribute");
+            graphs.turn_off("it assigns to an attribute");
         }
 
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
-            name: name.to_owned(),
             graphs: Mutex::new(graphs),
-            usage: Mutex::new(Usage::new(device, name)),
+            usage: Mutex::new(VersionUsage::new(device, name)),
             store,
             weights,
             number,
@@ -134,13 +116,6 @@ impl Version {
             mode: Mode::Inference,
             min_rows: 1,
         })
-    }
-
-    /// The second half of `load`, as if the manifest named this mode, or `auto`.
-    pub fn warm_in(&mut self, mode: Option<Mode>) -> Result<()> {
-        let line = self.manifest.mode.map_or(self.manifest.step.program.line, |(_, line)| line);
-        self.manifest.mode = mode.map(|mode| (mode, line));
-        warmup::warm(self)
     }
 
     /// What it holds of the device's budget for as long as it is loaded.
@@ -189,22 +164,10 @@ impl Version {
             .max(self.min_rows)
     }
 
-    fn platform(&self) -> &'static str {
+    pub(super) fn platform(&self) -> &'static str {
         match self.step.format() {
             Format::AotInductor => "torch_aoti",
             Format::TorchScript => "pytorch_libtorch",
-        }
-    }
-
-    fn warn_of_unchecked_indexes(&self, model: &str) {
-        for input in self.manifest.inputs() {
-            if input.signature.dtype.is_integer() && input.range.is_none() && input.fill.is_none() {
-                tracing::warn!(
-                    model,
-                    input = input.signature.name,
-                    "an integer input has no `range`; if it is an index, a bad one can crash an AOTInductor program, and the server with it"
-                );
-            }
         }
     }
 }

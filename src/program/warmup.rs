@@ -1,9 +1,11 @@
-//! Tries a version out before it serves: finds its autograd mode, and holds the manifest to the program.
+//! Loads a version and tries it out: finds its autograd mode, and checks the manifest against the program.
 
+use std::path::Path;
+
+use super::results::Failure;
 use super::spec::{Dim, Input, Manifest};
-use super::step::Failure;
 use super::trial::{Course, Named, Returned, Setback, Trial};
-use super::version::{Version, no_room};
+use super::version::{Site, Version, no_room};
 use crate::api::{Error, Number, Result, Shape, Tensor};
 use crate::torch::{Format, Mode};
 
@@ -38,7 +40,37 @@ pub fn made_up_rows(manifest: &Manifest) -> Vec<Named> {
     SAMPLES.into_iter().filter_map(|sample| make_up_all(manifest, sample, 1)).collect()
 }
 
-pub fn warm(version: &mut Version) -> Result<()> {
+impl Version {
+    /// Loads the files of `folder` as `manifest_path` describes them. It runs steps on the calling thread.
+    pub fn load(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
+        let mut version = Self::open(name, number, manifest_path, folder, site)?;
+        version.warn_of_unchecked_indexes(name);
+        warm(&mut version)?;
+        tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
+        Ok(version)
+    }
+
+    /// Warms up a version from `open`, as if the manifest named this mode, or `auto`.
+    pub fn warm_in(&mut self, mode: Option<Mode>) -> Result<()> {
+        let line = self.manifest.mode.map_or(self.manifest.step.program.line, |(_, line)| line);
+        self.manifest.mode = mode.map(|mode| (mode, line));
+        warm(self)
+    }
+
+    fn warn_of_unchecked_indexes(&self, model: &str) {
+        for input in self.manifest.inputs() {
+            if input.signature.dtype.is_integer() && input.range.is_none() && input.fill.is_none() {
+                tracing::warn!(
+                    model,
+                    input = input.signature.name,
+                    "an integer input has no `range`; if it is an index, a bad one can crash an AOTInductor program, and the server with it"
+                );
+            }
+        }
+    }
+}
+
+fn warm(version: &mut Version) -> Result<()> {
     let sample = find_mode(version)?;
     let manifest = &version.manifest;
     let mut trials: Vec<_> = manifest.batch_sizes.iter().map(|&rows| rows.min(manifest.max_batch)).collect();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Class;
+use super::BatchClass;
 
 /// Full batches that must succeed before a lowered limit rises. Each failed try wastes a step.
 pub(super) const RAISE_AFTER_BATCHES: u32 = 16;
@@ -12,7 +12,7 @@ const MAX_REMEMBERED: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct BatchLimits {
-    lowered: BTreeMap<Class, Lowered>,
+    lowered: BTreeMap<BatchClass, Lowered>,
 }
 
 struct Lowered {
@@ -21,18 +21,18 @@ struct Lowered {
 }
 
 impl BatchLimits {
-    pub fn of(&self, class: &Class) -> usize {
+    pub fn of(&self, class: &BatchClass) -> usize {
         self.lowered.get(class).map_or(class.max_batch, |lowered| lowered.rows)
     }
 
-    pub fn ran_out(&mut self, class: Class, rows: usize) {
+    pub fn ran_out(&mut self, class: BatchClass, rows: usize) {
         if self.lowered.len() >= MAX_REMEMBERED {
             self.lowered.pop_first();
         }
         self.lowered.insert(class, Lowered { rows: (rows / 2).max(1), successes: 0 });
     }
 
-    pub fn succeeded(&mut self, class: &Class, rows: usize) {
+    pub fn succeeded(&mut self, class: &BatchClass, rows: usize) {
         let Some(lowered) = self.lowered.get_mut(class).filter(|lowered| rows >= lowered.rows) else {
             return;
         };

@@ -1,15 +1,19 @@
 //! Who steps next. No tensors, threads, channels or clock: time is an argument.
 //!
-//! A request passes three gates. It waits for the earlier requests of its sequence (`sequences`),
-//! then for room (`room`): first rows in its model's `line`, then bytes in the device's. Last it waits for a place
-//! in a batch (`queue`), where it lines up again after every step, or after a deferral if its step lacked memory.
-//! `Scheduler` joins the three for one model, and `Turns` shares a device
-//! among models. Language models are batched by the token instead, in `tokens`.
+//! A request waits for three things in turn:
+//! 1. the earlier requests of its sequence (`sequences`);
+//! 2. rows within its model's limit, and then bytes within the device's (`budget`), each on a `wait_list`;
+//! 3. a place in a batch (`queue`), for which it queues again after every step.
+//!
+//! `Scheduler` does this for one model, and `FairShare` divides a device among models. Language models are batched
+//! by the token instead, in `tokens`.
 
+mod batch;
+mod budget;
+mod fair_share;
 mod limits;
-mod line;
 mod queue;
-mod room;
+mod request;
 mod scheduler;
 mod sequences;
 #[cfg(test)]
@@ -17,27 +21,11 @@ mod simulator;
 #[cfg(test)]
 mod tests;
 mod tokens;
-mod turns;
+mod wait_list;
 
-use std::num::NonZeroU64;
-
-pub use queue::{Batch, Class, Work};
-pub use room::{Demand, Room};
-pub use scheduler::{Arrival, Due, Parked, Refusal, Scheduler};
+pub use batch::{Batch, BatchClass, BatchPart, NextStep};
+pub use budget::{Demand, Refusal, StateBudget};
+pub use fair_share::{DeviceTime, FairShare};
+pub use request::{Rank, RequestKey};
+pub use scheduler::{Action, Arrival, IdleState, Scheduler};
 pub use tokens::{Chunk, Overdue, TokenCounts, TokenLimits, TokenScheduler, Usage};
-pub use turns::{Account, Turns};
-
-slotmap::new_key_type! {
-    /// Carries a generation, so a key that outlives its request finds nothing.
-    pub struct RequestKey;
-}
-
-/// Orders priorities: smaller goes first, and no priority goes last.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank(u64);
-
-impl From<Option<NonZeroU64>> for Rank {
-    fn from(priority: Option<NonZeroU64>) -> Self {
-        Self(priority.map_or(u64::MAX, |priority| priority.get() - 1))
-    }
-}

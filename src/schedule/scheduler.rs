@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use slotmap::SlotMap;
 
-use super::line::{Line, Ticket};
-use super::queue::{Part, Place, Queue};
-use super::room::{Holder, Rows, Seat};
+use super::budget::{Grant, Holder, RowCounts};
+use super::queue::{BatchQueue, QueueKey};
 use super::sequences::{SequenceKey, Sequences};
-use super::{Batch, Demand, Rank, RequestKey, Room, Work};
+use super::wait_list::{Ticket, WaitList};
+use super::{Batch, BatchPart, Demand, NextStep, Rank, Refusal, RequestKey, StateBudget};
 use crate::api::SequenceId;
 
 #[derive(Debug, Clone, Copy)]
@@ -22,7 +22,7 @@ pub struct Arrival<'a> {
 }
 
 /// A sequence's state, left with the scheduler until its next request.
-pub struct Parked<S> {
+pub struct IdleState<S> {
     pub state: S,
     pub bytes: usize,
     pub expires: Instant,
@@ -30,7 +30,7 @@ pub struct Parked<S> {
 
 /// What the owner of a [`Scheduler`] must attend to.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Due<S> {
+pub enum Action<S> {
     /// The request's turn has come, and it now owns its sequence's state. Admit it or finish it.
     Open(RequestKey, Option<S>),
     /// Finish it.
@@ -39,47 +39,35 @@ pub enum Due<S> {
     Expired(SequenceId),
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Refusal {
-    TimedOut,
-    Stalled,
-    /// Client-driven sequences hold the rows, or the bytes, that it needs.
-    RowsHeld,
-    BytesHeld,
-    /// It needs more than there is.
-    NeverRows,
-    NeverBytes,
-}
-
-enum Stage {
+enum Phase {
     /// Behind an earlier request of its sequence, or not yet opened.
     Unopened,
     /// With the owner: just opened, or between two steps.
     Open,
-    AwaitingRows(Demand, Work, Ticket),
+    AwaitingRows(Demand, NextStep, Ticket),
     /// Its rows are promised to it, so that it never holds up other models while it waits for its own.
-    AwaitingBytes(Demand, Work, Ticket),
-    Queued(Work, Place),
+    AwaitingBytes(Demand, NextStep, Ticket),
+    Queued(NextStep, QueueKey),
     /// Its rows up to `planned` are in a batch, or in the pieces of a split one.
     Running {
-        work: Work,
+        work: NextStep,
         planned: usize,
     },
-    Paused(Work),
+    Paused(NextStep),
     /// Its step did not fit. It goes on from `first_row` at its deadline, if not before.
     Deferred {
-        work: Work,
+        work: NextStep,
         first_row: usize,
     },
 }
 
-struct Request<R> {
+struct RequestEntry<R> {
     payload: R,
-    stage: Stage,
+    phase: Phase,
     sequence: Option<SequenceKey>,
     rank: Rank,
-    /// A request of a sequence uses the sequence's seat instead.
-    seat: Seat,
+    /// A request of a sequence uses the sequence's grant instead.
+    grant: Grant,
     /// What its step has turned out to need, once it has been deferred for rollouts.
     claimed_bytes: usize,
     started: bool,
@@ -89,20 +77,20 @@ struct Request<R> {
 
 /// Owns each request's payload `R` and each idle sequence's state `S`, and knows nothing about either.
 pub struct Scheduler<R, S> {
-    requests: SlotMap<RequestKey, Request<R>>,
+    requests: SlotMap<RequestKey, RequestEntry<R>>,
     sequences: Sequences<S>,
     /// Requests whose turn has come. One that has been finished since is skipped.
     opening: VecDeque<RequestKey>,
-    awaiting_rows: Line<RequestKey>,
-    /// By their tickets in the device's line.
+    awaiting_rows: WaitList<RequestKey>,
+    /// By their tickets in the device's wait list.
     awaiting_bytes: BTreeMap<Ticket, RequestKey>,
     /// The deferred requests that wait for rollouts to end, oldest first.
     awaiting_rollouts: Vec<RequestKey>,
-    queue: Queue,
+    queue: BatchQueue,
     /// The pieces of a batch that failed, next on top.
     retries: Vec<Batch>,
     deadlines: BTreeSet<(Instant, RequestKey)>,
-    rows: Rows,
+    rows: RowCounts,
 }
 
 impl<R, S> Scheduler<R, S> {
@@ -111,23 +99,23 @@ impl<R, S> Scheduler<R, S> {
             requests: SlotMap::with_key(),
             sequences: Sequences::new(),
             opening: VecDeque::new(),
-            awaiting_rows: Line::default(),
+            awaiting_rows: WaitList::default(),
             awaiting_bytes: BTreeMap::new(),
             awaiting_rollouts: Vec::new(),
-            queue: Queue::default(),
+            queue: BatchQueue::default(),
             retries: Vec::new(),
             deadlines: BTreeSet::new(),
-            rows: Rows::default(),
+            rows: RowCounts::default(),
         }
     }
 
     pub fn submit(&mut self, arrival: Arrival<'_>, payload: R) -> RequestKey {
-        let key = self.requests.insert(Request {
+        let key = self.requests.insert(RequestEntry {
             payload,
-            stage: Stage::Unopened,
+            phase: Phase::Unopened,
             sequence: None,
             rank: arrival.rank,
-            seat: Seat::default(),
+            grant: Grant::default(),
             claimed_bytes: 0,
             started: false,
             deadline: None,
@@ -142,31 +130,31 @@ impl<R, S> Scheduler<R, S> {
     }
 
     /// The next thing to attend to. Call it until it gives `None`, acting on each answer, before `plan`.
-    pub fn poll(&mut self, room: &mut Room, now: Instant) -> Option<Due<S>> {
+    pub fn poll(&mut self, budget: &mut StateBudget, now: Instant) -> Option<Action<S>> {
         if self.sequences.next_expiry().is_some_and(|expires| expires <= now) {
-            return self.evict_idle(room).map(Due::Expired);
+            return self.evict_idle(budget).map(Action::Expired);
         }
         // Opening comes first, so that an error can say where the request's sequence stands.
         while let Some(key) = self.opening.pop_front() {
             if let Some(request) = self.requests.get_mut(key) {
-                request.stage = Stage::Open;
+                request.phase = Phase::Open;
                 let state = request.sequence.and_then(|sequence| self.sequences.all[sequence].state.take());
-                return Some(Due::Open(key, state));
+                return Some(Action::Open(key, state));
             }
         }
         while let Some(&(_, key)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
             match &self.requests[key] {
-                Request { stage: Stage::Deferred { .. }, .. } => self.end_deferral(key, room, now),
-                Request { started: true, .. } => return Some(Due::Refused(key, Refusal::Stalled)),
-                _ => return Some(Due::Refused(key, Refusal::TimedOut)),
+                RequestEntry { phase: Phase::Deferred { .. }, .. } => self.end_deferral(key, budget, now),
+                RequestEntry { started: true, .. } => return Some(Action::Refused(key, Refusal::Stalled)),
+                _ => return Some(Action::Refused(key, Refusal::TimedOut)),
             }
         }
         for key in self.awaiting_rollouts.clone() {
-            if room.ends_deferral(self.requests[key].claimed_bytes) {
-                self.end_deferral(key, room, now);
+            if budget.ends_deferral(self.requests[key].claimed_bytes) {
+                self.end_deferral(key, budget, now);
             }
         }
-        self.serve_lines(room, now).err().map(|(key, refusal)| Due::Refused(key, refusal))
+        self.serve_wait_lists(budget, now).err().map(|(key, refusal)| Action::Refused(key, refusal))
     }
 
     /// Lets an open request step as soon as there is room for it. If refused, it must be finished.
@@ -174,23 +162,23 @@ impl<R, S> Scheduler<R, S> {
         &mut self,
         key: RequestKey,
         demand: Demand,
-        work: Work,
-        room: &mut Room,
+        work: NextStep,
+        budget: &mut StateBudget,
         now: Instant,
     ) -> Result<(), Refusal> {
-        let own = *self.seat_of(key).1;
+        let own = *self.grant_of(key).1;
         // What can never fit is told so, whatever else stands in its way.
-        let (rows_fit, bytes_fit) = match (self.rows.fit(&demand, own), room.fits(&demand, own)) {
+        let (rows_fit, bytes_fit) = match (self.rows.fit(&demand, own), budget.fits(&demand, own)) {
             (Err(Refusal::RowsHeld), Err(Refusal::NeverBytes)) => return Err(Refusal::NeverBytes),
             (rows_fit, bytes_fit) => (rows_fit?, bytes_fit?),
         };
         if demand.rows > own.rows && !(rows_fit && self.awaiting_rows.is_empty()) {
             let ticket = self.awaiting_rows.join(self.requests[key].rank, key);
-            self.requests[key].stage = Stage::AwaitingRows(demand, work, ticket);
-        } else if bytes_fit && room.may_pass(&demand, own) {
-            self.seat(key, &demand, work, room, now);
+            self.requests[key].phase = Phase::AwaitingRows(demand, work, ticket);
+        } else if bytes_fit && budget.may_pass(&demand, own) {
+            self.grant_and_enqueue(key, &demand, work, budget, now);
         } else {
-            self.await_bytes(key, demand, work, room);
+            self.await_bytes(key, demand, work, budget);
         }
         Ok(())
     }
@@ -208,8 +196,8 @@ impl<R, S> Scheduler<R, S> {
         let batch = self.queue.pop(now)?;
         for part in &batch.parts {
             let request = &mut self.requests[part.key];
-            let Stage::Queued(work, _) = request.stage else { unreachable!("it came from the queue") };
-            request.stage = Stage::Running { work, planned: part.rows.end };
+            let Phase::Queued(work, _) = request.phase else { unreachable!("it came from the queue") };
+            request.phase = Phase::Running { work, planned: part.rows.end };
             request.started = true;
             self.set_deadline(part.key, None);
         }
@@ -234,28 +222,28 @@ impl<R, S> Scheduler<R, S> {
     }
 
     /// Sets aside the request of a part that did not run, to be tried again at `until`.
-    pub fn defer(&mut self, part: &Part, until: Option<Instant>) {
-        let Part { key, ref rows } = *part;
-        let Stage::Running { work, .. } = self.requests[key].stage else { unreachable!("it was planned") };
+    pub fn defer(&mut self, part: &BatchPart, until: Option<Instant>) {
+        let BatchPart { key, ref rows } = *part;
+        let Phase::Running { work, .. } = self.requests[key].phase else { unreachable!("it was planned") };
         self.retries.iter_mut().for_each(|batch| batch.parts.retain(|part| part.key != key));
-        self.requests[key].stage = Stage::Deferred { work, first_row: rows.start };
+        self.requests[key].phase = Phase::Deferred { work, first_row: rows.start };
         self.set_deadline(key, until);
     }
 
-    /// As `defer`, for a batch of one row. It is also tried again once rollouts have given back the bytes that its step lacked. No new
-    /// state gets those bytes. False, with nothing changed, if no running rollout can give them.
+    /// Defers a batch of one row until rollouts have freed the bytes that it lacked, and keeps new state out of them.
+    /// False if no running rollout can free them.
     pub fn defer_for_rollouts(
         &mut self,
         batch: &Batch,
         shortfall_bytes: usize,
         until: Option<Instant>,
-        room: &mut Room,
+        budget: &mut StateBudget,
     ) -> bool {
         let key = batch.parts[0].key;
-        let Request { seat, claimed_bytes, .. } = &mut self.requests[key];
-        let Some(claim) = room.claim_for(seat.bytes, shortfall_bytes) else { return false };
-        room.exchange_claim(mem::replace(claimed_bytes, claim), claim);
-        room.deferred_bytes += seat.bytes;
+        let RequestEntry { grant, claimed_bytes, .. } = &mut self.requests[key];
+        let Some(claim) = budget.claim_for(grant.bytes, shortfall_bytes) else { return false };
+        budget.exchange_claim(mem::replace(claimed_bytes, claim), claim);
+        budget.deferred_bytes += grant.bytes;
         self.awaiting_rollouts.push(key);
         self.defer(&batch.parts[0], until);
         true
@@ -267,12 +255,12 @@ impl<R, S> Scheduler<R, S> {
 
     /// Records that a part has run. True when that completes its request's step: the request must
     /// then `proceed`, `pause` or be finished.
-    pub fn advance(&mut self, part: &Part, now: Instant) -> bool {
-        let Stage::Running { work, planned } = self.requests[part.key].stage else {
+    pub fn advance(&mut self, part: &BatchPart, now: Instant) -> bool {
+        let Phase::Running { work, planned } = self.requests[part.key].phase else {
             unreachable!("it was planned")
         };
         if part.rows.end == work.rows {
-            self.requests[part.key].stage = Stage::Open;
+            self.requests[part.key].phase = Phase::Open;
             return true;
         }
         if part.rows.end == planned {
@@ -282,44 +270,43 @@ impl<R, S> Scheduler<R, S> {
     }
 
     /// Records that a request's state has outgrown what it was admitted with. It must not be waiting for memory.
-    pub fn grow(&mut self, key: RequestKey, state_bytes: usize, room: &mut Room) {
-        let own = *self.seat_of(key).1;
-        self.hold(key, Seat { bytes: own.bytes.max(state_bytes), ..own }, room);
+    pub fn grow(&mut self, key: RequestKey, state_bytes: usize, budget: &mut StateBudget) {
+        let own = *self.grant_of(key).1;
+        self.set_grant(key, Grant { bytes: own.bytes.max(state_bytes), ..own }, budget);
     }
 
-    pub fn proceed(&mut self, key: RequestKey, work: Work, now: Instant) {
+    pub fn proceed(&mut self, key: RequestKey, work: NextStep, now: Instant) {
         self.enqueue(key, work, 0, now);
     }
 
     /// Holds a request's next step until `resume`. It is refused as stalled at `give_up`.
-    pub fn pause(&mut self, key: RequestKey, work: Work, give_up: Instant) {
-        self.requests[key].stage = Stage::Paused(work);
+    pub fn pause(&mut self, key: RequestKey, work: NextStep, give_up: Instant) {
+        self.requests[key].phase = Phase::Paused(work);
         self.set_deadline(key, Some(give_up));
     }
 
     /// Does nothing unless the request is paused.
     pub fn resume(&mut self, key: RequestKey, now: Instant) {
-        if let Some(&Request { stage: Stage::Paused(work), .. }) = self.requests.get(key) {
+        if let Some(&RequestEntry { phase: Phase::Paused(work), .. }) = self.requests.get(key) {
             self.set_deadline(key, None);
             self.proceed(key, work, now);
         }
     }
 
-    /// The one way out, from any stage. An opened request parks its sequence's state or ends the sequence.
-    pub fn finish(&mut self, key: RequestKey, parked: Option<Parked<S>>, room: &mut Room) -> R {
+    /// The one way out, from any phase. If the request was opened, its sequence goes on with `idle` or else ends.
+    pub fn finish(&mut self, key: RequestKey, idle: Option<IdleState<S>>, budget: &mut StateBudget) -> R {
         self.set_deadline(key, None);
-        self.leave_line(key, room);
+        self.stop_waiting(key, budget);
         let request = &self.requests[key];
         let sequence = request.sequence;
-        room.exchange_claim(request.claimed_bytes, 0);
-        if !matches!(request.stage, Stage::Unopened) {
-            let kept = parked.as_ref().filter(|_| sequence.is_some());
-            let step_bytes = self.seat_of(key).1.step_bytes;
-            let seat = kept.map(|parked| Seat { rows: 1, bytes: parked.bytes, step_bytes });
-            self.hold(key, seat.unwrap_or_default(), room);
+        budget.exchange_claim(request.claimed_bytes, 0);
+        if !matches!(request.phase, Phase::Unopened) {
+            let kept = idle.as_ref().filter(|_| sequence.is_some());
+            let step_bytes = self.grant_of(key).1.step_bytes;
+            let grant = kept.map(|idle| Grant { rows: 1, bytes: idle.bytes, step_bytes });
+            self.set_grant(key, grant.unwrap_or_default(), budget);
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
-                (sequence.state, sequence.expires) =
-                    parked.map(|parked| (parked.state, parked.expires)).unzip();
+                (sequence.state, sequence.expires) = idle.map(|idle| (idle.state, idle.expires)).unzip();
             }
         }
         self.opening.extend(sequence.and_then(|sequence| self.sequences.leave(sequence, key)));
@@ -327,10 +314,10 @@ impl<R, S> Scheduler<R, S> {
     }
 
     /// Ends the idle sequence that is next to expire, due or not.
-    pub fn evict_idle(&mut self, room: &mut Room) -> Option<SequenceId> {
-        let (id, seat) = self.sequences.pop_idle()?;
-        self.rows.held.clients -= seat.rows;
-        room.exchange(Holder::Client, seat, Seat::default());
+    pub fn evict_idle(&mut self, budget: &mut StateBudget) -> Option<SequenceId> {
+        let (id, grant) = self.sequences.pop_idle()?;
+        self.rows.held.clients -= grant.rows;
+        budget.exchange(Holder::Client, grant, Grant::default());
         Some(id)
     }
 
@@ -367,31 +354,36 @@ impl<R, S> Scheduler<R, S> {
         self.requests.is_empty() && self.sequences.all.is_empty()
     }
 
-    fn end_deferral(&mut self, key: RequestKey, room: &mut Room, now: Instant) {
-        let Stage::Deferred { work, first_row } = self.requests[key].stage else {
+    fn end_deferral(&mut self, key: RequestKey, budget: &mut StateBudget, now: Instant) {
+        let Phase::Deferred { work, first_row } = self.requests[key].phase else {
             unreachable!("it was deferred")
         };
-        self.leave_line(key, room);
+        self.stop_waiting(key, budget);
         self.set_deadline(key, None);
         self.enqueue(key, work, first_row, now);
     }
 
-    /// Moves on whoever is at the head of a line and fits, until one must be refused.
-    fn serve_lines(&mut self, room: &mut Room, now: Instant) -> Result<(), (RequestKey, Refusal)> {
+    /// Moves on whoever is at the head of a wait list and fits, until one must be refused.
+    fn serve_wait_lists(
+        &mut self,
+        budget: &mut StateBudget,
+        now: Instant,
+    ) -> Result<(), (RequestKey, Refusal)> {
         loop {
-            let next_for_bytes = room.line.head().and_then(|(ticket, _)| self.awaiting_bytes.get(&ticket));
+            let next_for_bytes =
+                budget.waiting.head().and_then(|(ticket, _)| self.awaiting_bytes.get(&ticket));
             if let Some(&key) = next_for_bytes
                 && let (demand, work, own) = self.wanted_by(key)
-                && room.fits(&demand, own).map_err(|refusal| (key, refusal))?
+                && budget.fits(&demand, own).map_err(|refusal| (key, refusal))?
             {
-                self.leave_line(key, room);
-                self.seat(key, &demand, work, room, now);
+                self.stop_waiting(key, budget);
+                self.grant_and_enqueue(key, &demand, work, budget, now);
             } else if let Some((_, &key)) = self.awaiting_rows.head()
                 && let (demand, work, own) = self.wanted_by(key)
                 && self.rows.fit(&demand, own).map_err(|refusal| (key, refusal))?
             {
-                self.leave_line(key, room);
-                self.await_bytes(key, demand, work, room);
+                self.stop_waiting(key, budget);
+                self.await_bytes(key, demand, work, budget);
             } else {
                 return Ok(());
             }
@@ -399,69 +391,77 @@ impl<R, S> Scheduler<R, S> {
     }
 
     /// What a waiting request asked for, and what it holds.
-    fn wanted_by(&mut self, key: RequestKey) -> (Demand, Work, Seat) {
-        let (Stage::AwaitingRows(demand, work, _) | Stage::AwaitingBytes(demand, work, _)) =
-            self.requests[key].stage
+    fn wanted_by(&mut self, key: RequestKey) -> (Demand, NextStep, Grant) {
+        let (Phase::AwaitingRows(demand, work, _) | Phase::AwaitingBytes(demand, work, _)) =
+            self.requests[key].phase
         else {
-            unreachable!("it stands in a line")
+            unreachable!("it is on a wait list")
         };
-        (demand, work, *self.seat_of(key).1)
+        (demand, work, *self.grant_of(key).1)
     }
 
-    fn await_bytes(&mut self, key: RequestKey, demand: Demand, work: Work, room: &mut Room) {
-        let own = *self.seat_of(key).1;
+    fn await_bytes(&mut self, key: RequestKey, demand: Demand, work: NextStep, budget: &mut StateBudget) {
+        let own = *self.grant_of(key).1;
         self.rows.promised += own.widened(&demand).rows - own.rows;
-        let ticket = room.join(self.requests[key].rank, &demand, own);
+        let ticket = budget.join(self.requests[key].rank, &demand, own);
         self.awaiting_bytes.insert(ticket, key);
-        self.requests[key].stage = Stage::AwaitingBytes(demand, work, ticket);
+        self.requests[key].phase = Phase::AwaitingBytes(demand, work, ticket);
     }
 
-    /// Takes a request out of whichever line its stage names. The caller gives it another stage, or ends it.
-    fn leave_line(&mut self, key: RequestKey, room: &mut Room) {
-        match self.requests[key].stage {
-            Stage::AwaitingRows(_, _, ticket) => self.awaiting_rows.leave(ticket),
-            Stage::AwaitingBytes(demand, _, ticket) => {
-                let own = *self.seat_of(key).1;
+    /// Takes a request out of the queue or wait list that it is in. The caller gives it another phase, or ends it.
+    fn stop_waiting(&mut self, key: RequestKey, budget: &mut StateBudget) {
+        match self.requests[key].phase {
+            Phase::AwaitingRows(_, _, ticket) => self.awaiting_rows.leave(ticket),
+            Phase::AwaitingBytes(demand, _, ticket) => {
+                let own = *self.grant_of(key).1;
                 self.rows.promised -= own.widened(&demand).rows - own.rows;
                 self.awaiting_bytes.remove(&ticket);
-                room.leave(ticket);
+                budget.leave(ticket);
             }
-            Stage::Queued(_, place) => self.queue.remove(place),
-            Stage::Deferred { .. } if self.awaiting_rollouts.contains(&key) => {
+            Phase::Queued(_, queue_key) => self.queue.remove(queue_key),
+            Phase::Deferred { .. } if self.awaiting_rollouts.contains(&key) => {
                 self.awaiting_rollouts.retain(|&other| other != key);
-                room.deferred_bytes -= self.requests[key].seat.bytes;
+                budget.deferred_bytes -= self.requests[key].grant.bytes;
             }
             _ => {}
         }
     }
 
-    fn seat(&mut self, key: RequestKey, demand: &Demand, work: Work, room: &mut Room, now: Instant) {
-        let seat = self.seat_of(key).1.widened(demand);
-        self.hold(key, seat, room);
-        // Only a first step waits for company: a lone rollout would pay for it at every step.
+    fn grant_and_enqueue(
+        &mut self,
+        key: RequestKey,
+        demand: &Demand,
+        work: NextStep,
+        budget: &mut StateBudget,
+        now: Instant,
+    ) {
+        let grant = self.grant_of(key).1.widened(demand);
+        self.set_grant(key, grant, budget);
+        // Only a first step waits for its batch to fill, or a lone rollout would wait at every step.
         self.enqueue(key, work, 0, now + work.class.max_wait);
     }
 
-    fn seat_of(&mut self, key: RequestKey) -> (Holder, &mut Seat) {
+    fn grant_of(&mut self, key: RequestKey) -> (Holder, &mut Grant) {
         let request = &mut self.requests[key];
         match request.sequence {
-            Some(sequence) => (Holder::Client, &mut self.sequences.all[sequence].seat),
-            None => (Holder::Rollout, &mut request.seat),
+            Some(sequence) => (Holder::Client, &mut self.sequences.all[sequence].grant),
+            None => (Holder::Rollout, &mut request.grant),
         }
     }
 
-    fn hold(&mut self, key: RequestKey, seat: Seat, room: &mut Room) {
-        let (holder, own) = self.seat_of(key);
-        let before = mem::replace(own, seat);
+    fn set_grant(&mut self, key: RequestKey, grant: Grant, budget: &mut StateBudget) {
+        let (holder, own) = self.grant_of(key);
+        let before = mem::replace(own, grant);
         let rows = self.rows.held.of(holder);
-        *rows = *rows - before.rows + seat.rows;
-        room.exchange(holder, before, seat);
+        *rows = *rows - before.rows + grant.rows;
+        budget.exchange(holder, before, grant);
     }
 
-    fn enqueue(&mut self, key: RequestKey, work: Work, first_row: usize, due: Instant) {
+    fn enqueue(&mut self, key: RequestKey, work: NextStep, first_row: usize, due: Instant) {
         let request = &mut self.requests[key];
-        let place = self.queue.push(work.class, request.rank, Part { key, rows: first_row..work.rows }, due);
-        request.stage = Stage::Queued(work, place);
+        let queue_key =
+            self.queue.push(work.class, request.rank, BatchPart { key, rows: first_row..work.rows }, due);
+        request.phase = Phase::Queued(work, queue_key);
     }
 
     fn set_deadline(&mut self, key: RequestKey, deadline: Option<Instant>) {
@@ -471,37 +471,37 @@ impl<R, S> Scheduler<R, S> {
         self.deadlines.extend(deadline.map(|deadline| (deadline, key)));
     }
 
-    /// Checks every index against the requests themselves, and returns the model's seats and its tickets
-    /// in the device's line.
+    /// Checks every index against the requests themselves, and returns the model's grants and its tickets
+    /// in the device's wait list.
     #[cfg(test)]
-    pub(super) fn audit(&self) -> (Vec<(Holder, Seat)>, Vec<Ticket>) {
-        let keys = |wanted: fn(&Request<R>) -> bool| -> BTreeSet<_> {
+    pub(super) fn audit(&self) -> (Vec<(Holder, Grant)>, Vec<Ticket>) {
+        let keys = |wanted: fn(&RequestEntry<R>) -> bool| -> BTreeSet<_> {
             self.requests.iter().filter(|(_, request)| wanted(request)).map(|(key, _)| key).collect()
         };
         let queued = self.queue.audit();
-        assert_eq!(queued.len(), keys(|request| matches!(request.stage, Stage::Queued(..))).len());
-        assert_eq!(keys(|request| matches!(request.stage, Stage::Queued(..))), queued.into_iter().collect());
+        assert_eq!(queued.len(), keys(|request| matches!(request.phase, Phase::Queued(..))).len());
+        assert_eq!(keys(|request| matches!(request.phase, Phase::Queued(..))), queued.into_iter().collect());
         assert_eq!(
             keys(|request| request.deadline.is_some()),
             self.deadlines.iter().map(|entry| entry.1).collect()
         );
         let retried = self.retries.iter().flat_map(|batch| &batch.parts).map(|part| part.key);
         let retried = retried.filter(|&key| self.requests.contains_key(key));
-        assert_eq!(keys(|request| matches!(request.stage, Stage::Running { .. })), retried.collect());
+        assert_eq!(keys(|request| matches!(request.phase, Phase::Running { .. })), retried.collect());
         self.sequences.audit();
-        let deferred = keys(|request| matches!(request.stage, Stage::Deferred { .. }));
+        let deferred = keys(|request| matches!(request.phase, Phase::Deferred { .. }));
         for key in deferred.iter().chain(&self.awaiting_rollouts) {
             let can_wake = self.awaiting_rollouts.contains(key) || self.requests[*key].deadline.is_some();
             assert!(deferred.contains(key) && can_wake);
         }
 
         let (mut rows, mut awaiting_rows, mut awaiting_bytes) =
-            (Rows::default(), BTreeSet::new(), BTreeMap::new());
+            (RowCounts::default(), BTreeSet::new(), BTreeMap::new());
         for (key, request) in &self.requests {
-            let own = request.sequence.map_or(request.seat, |sequence| self.sequences.all[sequence].seat);
-            match request.stage {
-                Stage::AwaitingRows(_, _, ticket) => _ = awaiting_rows.insert(ticket),
-                Stage::AwaitingBytes(demand, _, ticket) => {
+            let own = request.sequence.map_or(request.grant, |sequence| self.sequences.all[sequence].grant);
+            match request.phase {
+                Phase::AwaitingRows(_, _, ticket) => _ = awaiting_rows.insert(ticket),
+                Phase::AwaitingBytes(demand, _, ticket) => {
                     awaiting_bytes.insert(ticket, key);
                     rows.promised += demand.rows.saturating_sub(own.rows);
                 }
@@ -509,11 +509,11 @@ impl<R, S> Scheduler<R, S> {
             }
         }
         assert_eq!((awaiting_rows, &awaiting_bytes), (self.awaiting_rows.tickets(), &self.awaiting_bytes));
-        let rollouts = self.requests.values().map(|request| (Holder::Rollout, request.seat));
-        let clients = self.sequences.all.values().map(|sequence| (Holder::Client, sequence.seat));
-        let seats: Vec<_> = rollouts.chain(clients).collect();
-        seats.iter().for_each(|(holder, seat)| *rows.held.of(*holder) += seat.rows);
+        let rollouts = self.requests.values().map(|request| (Holder::Rollout, request.grant));
+        let clients = self.sequences.all.values().map(|sequence| (Holder::Client, sequence.grant));
+        let grants: Vec<_> = rollouts.chain(clients).collect();
+        grants.iter().for_each(|(holder, grant)| *rows.held.of(*holder) += grant.rows);
         assert_eq!(rows, self.rows);
-        (seats, awaiting_bytes.into_keys().collect())
+        (grants, awaiting_bytes.into_keys().collect())
     }
 }

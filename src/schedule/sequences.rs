@@ -6,7 +6,7 @@ use std::time::Instant;
 use slotmap::SlotMap;
 
 use super::RequestKey;
-use super::room::Seat;
+use super::budget::Grant;
 use crate::api::SequenceId;
 
 slotmap::new_key_type! {
@@ -14,18 +14,18 @@ slotmap::new_key_type! {
 }
 
 /// Exists while it has state or a request.
-pub(super) struct Sequence<S> {
+pub(super) struct SequenceEntry<S> {
     id: SequenceId,
     /// Absent before a start has committed, and while the request at the front has it.
     pub state: Option<S>,
-    pub seat: Seat,
+    pub grant: Grant,
     pub requests: VecDeque<RequestKey>,
-    /// When the parked state expires, if no request is queued by then.
+    /// When the idle state expires, if no request is queued by then.
     pub expires: Option<Instant>,
 }
 
 pub(super) struct Sequences<S> {
-    pub all: SlotMap<SequenceKey, Sequence<S>>,
+    pub all: SlotMap<SequenceKey, SequenceEntry<S>>,
     /// Clients choose the ids, so this keeps the standard hasher.
     by_id: std::collections::HashMap<SequenceId, SequenceKey>,
     /// Those with no request, soonest to expire first.
@@ -37,11 +37,12 @@ impl<S> Sequences<S> {
         Self { all: SlotMap::with_key(), by_id: Default::default(), idle: BTreeSet::new() }
     }
 
-    /// Puts a request at the back of its sequence's line.
+    /// Puts a request at the back of its sequence's queue.
     pub fn join(&mut self, id: &SequenceId, request: RequestKey) -> SequenceKey {
         let key = self.by_id.get(id).copied().unwrap_or_else(|| {
-            let (state, seat, requests) = (None, Seat::default(), VecDeque::new());
-            let key = self.all.insert(Sequence { id: id.clone(), state, seat, requests, expires: None });
+            let (state, grant, requests) = (None, Grant::default(), VecDeque::new());
+            let key =
+                self.all.insert(SequenceEntry { id: id.clone(), state, grant, requests, expires: None });
             self.by_id.insert(id.clone(), key);
             key
         });
@@ -53,13 +54,13 @@ impl<S> Sequences<S> {
         key
     }
 
-    /// Takes a request out of line, and returns the one that this moves to the front.
+    /// Takes a request out of its sequence, and returns the one that this moves to the front.
     pub fn leave(&mut self, key: SequenceKey, request: RequestKey) -> Option<RequestKey> {
         let sequence = &mut self.all[key];
-        let place = sequence.requests.iter().position(|&queued| queued == request);
-        sequence.requests.remove(place.expect("a request leaves the sequence that it joined"));
+        let index = sequence.requests.iter().position(|&queued| queued == request);
+        sequence.requests.remove(index.expect("a request leaves the sequence that it joined"));
         match (sequence.requests.front(), sequence.expires) {
-            (Some(&next), _) => return (place == Some(0)).then_some(next),
+            (Some(&next), _) => return (index == Some(0)).then_some(next),
             (None, Some(expires)) => _ = self.idle.insert((expires, key)),
             (None, None) => _ = self.remove(key),
         }
@@ -71,13 +72,13 @@ impl<S> Sequences<S> {
     }
 
     /// Removes the idle sequence that is next to expire.
-    pub fn pop_idle(&mut self) -> Option<(SequenceId, Seat)> {
+    pub fn pop_idle(&mut self) -> Option<(SequenceId, Grant)> {
         let (_, key) = self.idle.pop_first()?;
         let sequence = self.remove(key);
-        Some((sequence.id, sequence.seat))
+        Some((sequence.id, sequence.grant))
     }
 
-    fn remove(&mut self, key: SequenceKey) -> Sequence<S> {
+    fn remove(&mut self, key: SequenceKey) -> SequenceEntry<S> {
         let sequence = self.all.remove(key).expect("a sequence is removed once");
         self.by_id.remove(&sequence.id);
         sequence

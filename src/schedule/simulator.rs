@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::room::{ByHolder, Bytes, Holder, Seat, Steps};
+use super::budget::{ByHolder, Grant, GrantedBytes, Holder, StepSizes};
 use super::*;
 use crate::api::SequenceId;
 
@@ -18,7 +18,7 @@ const MAX_SEQUENCES: usize = 6;
 const STEP_BYTES: [usize; 4] = [1, 12, 30, 60];
 const TICK: Duration = Duration::from_millis(1);
 
-/// A sequence's state. `_alive` is counted, to catch state that outlives its seat.
+/// A sequence's state. `_alive` is counted, to catch state that outlives its grant.
 struct State {
     position: u64,
     _alive: Rc<()>,
@@ -30,7 +30,7 @@ struct Job {
     starts: bool,
     ends: bool,
     start_by: Option<Instant>,
-    class: Class,
+    class: BatchClass,
     steps: u64,
     step_bytes: usize,
     /// Steps that each row has run.
@@ -56,8 +56,8 @@ struct Habit {
 }
 
 impl Job {
-    fn work(&self) -> Work {
-        Work { class: self.class, rows: self.ran.len() }
+    fn work(&self) -> NextStep {
+        NextStep { class: self.class, rows: self.ran.len() }
     }
 
     fn raises(&self, row: usize) -> bool {
@@ -80,7 +80,7 @@ enum Outcome {
 
 struct Model {
     scheduler: Scheduler<Job, State>,
-    account: Account,
+    used: DeviceTime,
     /// What clients know: where each live sequence stands, and the last request that it opened.
     positions: HashMap<SequenceId, u64>,
     last_opened: HashMap<SequenceId, u64>,
@@ -89,8 +89,8 @@ struct Model {
 struct Simulator {
     rng: Rng,
     now: Instant,
-    room: Room,
-    turns: Turns,
+    budget: StateBudget,
+    fair_share: FairShare,
     models: [Model; 2],
     alive: Rc<()>,
     /// Batches with more rows than this run out of memory.
@@ -103,15 +103,15 @@ impl Simulator {
     fn new(seed: u64) -> Self {
         let model = || Model {
             scheduler: Scheduler::new(),
-            account: Account::default(),
+            used: DeviceTime::default(),
             positions: HashMap::new(),
             last_opened: HashMap::new(),
         };
         Self {
             rng: Rng::with_seed(seed),
             now: Instant::now(),
-            room: Room { capacity_bytes: 100, ..Room::default() },
-            turns: Turns::default(),
+            budget: StateBudget { capacity_bytes: 100, ..StateBudget::default() },
+            fair_share: FairShare::default(),
             models: [model(), model()],
             alive: Rc::new(()),
             memory_rows: usize::MAX,
@@ -152,7 +152,7 @@ impl Simulator {
             starts: false,
             ends: false,
             start_by: None,
-            class: Class { id: class, max_batch: 4, max_wait: TICK * class as u32 },
+            class: BatchClass { id: class, max_batch: 4, max_wait: TICK * class as u32 },
             steps,
             step_bytes,
             ran: vec![0; rows],
@@ -190,11 +190,11 @@ impl Simulator {
     }
 
     fn attend(&mut self, model: usize) {
-        while let Some(due) = self.models[model].scheduler.poll(&mut self.room, self.now) {
+        while let Some(due) = self.models[model].scheduler.poll(&mut self.budget, self.now) {
             match due {
-                Due::Open(key, state) => self.open(model, key, state),
-                Due::Refused(key, refusal) => self.refuse(model, key, refusal),
-                Due::Expired(id) => {
+                Action::Open(key, state) => self.open(model, key, state),
+                Action::Refused(key, refusal) => self.refuse(model, key, refusal),
+                Action::Expired(id) => {
                     assert!(self.models[model].positions.remove(&id).is_some(), "expired twice")
                 }
             }
@@ -216,7 +216,7 @@ impl Simulator {
         let rows = if job.sequence.is_none() && job.steps == 1 { 0 } else { work.rows };
         let state_bytes = rows * (4 + 7 * work.class.id as usize);
         let demand = Demand { rows, state_bytes, step_bytes: job.step_bytes, max_sequences: MAX_SEQUENCES };
-        if let Err(refusal) = model.scheduler.admit(key, demand, work, &mut self.room, self.now) {
+        if let Err(refusal) = model.scheduler.admit(key, demand, work, &mut self.budget, self.now) {
             self.refuse(index, key, refusal);
         }
     }
@@ -240,8 +240,8 @@ impl Simulator {
         if job.ends && outcome == Outcome::Completed && state.take().is_some() {
             model.positions.remove(job.sequence.as_ref().unwrap());
         }
-        let parked = state.map(|state| Parked { state, bytes: 4, expires: self.now + TICK * 40 });
-        let job = model.scheduler.finish(key, parked, &mut self.room);
+        let idle = state.map(|state| IdleState { state, bytes: 4, expires: self.now + TICK * 40 });
+        let job = model.scheduler.finish(key, idle, &mut self.budget);
         assert_eq!(self.ended.insert(job.serial, outcome), None, "ended twice");
     }
 
@@ -256,7 +256,7 @@ impl Simulator {
             assert!(job.credit > 0, "stepped for a reader that has stopped");
             assert!(job.planned || job.start_by.is_none_or(|start_by| self.now < start_by), "began too late");
             assert!(
-                self.room.held_bytes() + job.step_bytes <= self.room.capacity_bytes,
+                self.budget.held_bytes() + job.step_bytes <= self.budget.capacity_bytes,
                 "no room for its step"
             );
             job.planned = true;
@@ -276,7 +276,7 @@ impl Simulator {
         let (is_beside_a_load, scheduler) = (self.rng.bool(), &mut self.models[index].scheduler);
         if until.is_some() && is_beside_a_load {
             scheduler.defer(&batch.parts[0], until);
-        } else if !scheduler.defer_for_rollouts(batch, shortfall_bytes, until, &mut self.room) {
+        } else if !scheduler.defer_for_rollouts(batch, shortfall_bytes, until, &mut self.budget) {
             self.finish(index, batch.parts[0].key, Outcome::OutOfMemory);
         }
     }
@@ -310,20 +310,20 @@ impl Simulator {
     }
 
     fn audit(&self) {
-        let (mut held, mut waiting) = (ByHolder::<Bytes>::default(), BTreeSet::new());
+        let (mut held, mut waiting) = (ByHolder::<GrantedBytes>::default(), BTreeSet::new());
         for model in &self.models {
-            let (seats, tickets) = model.scheduler.audit();
+            let (grants, tickets) = model.scheduler.audit();
             assert!(model.scheduler.sequences_active() <= MAX_SEQUENCES);
-            let clients = seats.iter().filter(|(holder, seat)| *holder == Holder::Client && seat.rows > 0);
+            let clients = grants.iter().filter(|(holder, grant)| *holder == Holder::Client && grant.rows > 0);
             assert!(model.positions.len() <= clients.count(), "state without a seat");
-            for (holder, seat) in seats {
-                let has_room = self.room.held_bytes() + seat.step_bytes <= self.room.capacity_bytes;
+            for (holder, grant) in grants {
+                let has_room = self.budget.held_bytes() + grant.step_bytes <= self.budget.capacity_bytes;
                 assert!(has_room, "no room to step");
-                held.of(holder).exchange(Seat::default(), seat);
+                held.of(holder).exchange(Grant::default(), grant);
             }
             waiting.extend(tickets);
         }
-        assert_eq!((&held, waiting), (&self.room.held, self.room.line.tickets()));
+        assert_eq!((&held, waiting), (&self.budget.held, self.budget.waiting.tickets()));
         let live: usize = self.models.iter().map(|model| model.positions.len()).sum();
         assert_eq!(Rc::strong_count(&self.alive) - 1, live);
     }
@@ -331,16 +331,16 @@ impl Simulator {
     /// One turn of a worker. False when it would sleep for ever.
     fn turn(&mut self) -> bool {
         while {
-            let before = self.room.changes();
+            let before = self.budget.changes();
             (0..2).for_each(|model| self.attend(model));
-            self.room.changes() != before
+            self.budget.changes() != before
         } {}
         self.audit();
         let now = self.now;
         let ready = (0..2).filter(|&model| self.models[model].scheduler.next_batch(now) == Some(now));
-        if let Some(model) = self.turns.pick(ready.map(|model| (self.models[model].account, model))) {
+        if let Some(model) = self.fair_share.pick(ready.map(|model| (self.models[model].used, model))) {
             self.step(model);
-            self.turns.charge(&mut self.models[model].account, TICK);
+            self.fair_share.charge(&mut self.models[model].used, TICK);
             self.now += TICK;
             self.audit();
             return true;
@@ -362,14 +362,14 @@ impl Simulator {
         }
         assert!((0..100_000).any(|_| !self.turn()), "never came to rest");
         assert!(self.models.iter().all(|model| model.scheduler.is_empty() && model.positions.is_empty()));
-        assert_eq!((&self.room.held, self.room.deferred_bytes), (&ByHolder::default(), 0));
-        assert_eq!(self.room.claims, Steps::default());
+        assert_eq!((&self.budget.held, self.budget.deferred_bytes), (&ByHolder::default(), 0));
+        assert_eq!(self.budget.claims, StepSizes::default());
         assert_eq!(self.ended.len() as u64, self.submitted);
         self.ended.into_values().collect()
     }
 
     /// Each client sends its request again as soon as it has its answer. Returns the most turns that one took.
-    fn run_steady_clients(mut self, turns: usize) -> usize {
+    fn run_steady_clients(mut self, fair_share: usize) -> usize {
         let mut habit = || Habit {
             model: self.rng.usize(..2),
             priority: self.rng.u64(..3),
@@ -382,7 +382,7 @@ impl Simulator {
         let mut clients: Vec<_> =
             [large].into_iter().chain((0..7).map(|_| habit())).map(|habit| (habit, None)).collect();
         let mut longest = 0;
-        for turn in 0..turns {
+        for turn in 0..fair_share {
             for (habit, sent) in &mut clients {
                 if sent.is_none_or(|(serial, _)| self.ended.contains_key(&serial)) {
                     let job = self.rollout(*habit);

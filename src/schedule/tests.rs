@@ -4,18 +4,18 @@ use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use super::limits::RAISE_AFTER_BATCHES;
-use super::line::MOST_PASSES;
-use super::queue::{Part, RESCUE_AFTER_BATCHES};
+use super::queue::RESCUE_AFTER_BATCHES;
+use super::wait_list::MOST_PASSES;
 use super::*;
 use crate::api::SequenceId;
 
 const NANOSECOND: Duration = Duration::from_nanos(1);
 
 struct Bench {
-    scheduler: Scheduler<Work, ()>,
-    room: Room,
+    scheduler: Scheduler<NextStep, ()>,
+    budget: StateBudget,
     now: Instant,
-    class: Class,
+    class: BatchClass,
     max_sequences: usize,
 }
 
@@ -23,27 +23,27 @@ impl Bench {
     fn new(max_batch: usize) -> Self {
         Self {
             scheduler: Scheduler::new(),
-            room: Room { capacity_bytes: 1000, ..Room::default() },
+            budget: StateBudget { capacity_bytes: 1000, ..StateBudget::default() },
             now: Instant::now(),
-            class: Class { id: 0, max_batch, max_wait: Duration::ZERO },
+            class: BatchClass { id: 0, max_batch, max_wait: Duration::ZERO },
             max_sequences: 100,
         }
     }
 
     fn try_add(&mut self, arrival: Arrival<'_>, rows: usize) -> Result<RequestKey, Refusal> {
-        let work = Work { class: self.class, rows };
+        let work = NextStep { class: self.class, rows };
         let key = self.scheduler.submit(arrival, work);
-        assert!(matches!(self.poll(), Some(Due::Open(opened, _)) if opened == key));
+        assert!(matches!(self.poll(), Some(Action::Open(opened, _)) if opened == key));
         let demand = Demand { rows, state_bytes: rows, step_bytes: 1, max_sequences: self.max_sequences };
-        self.scheduler.admit(key, demand, work, &mut self.room, self.now).map(|()| key)
+        self.scheduler.admit(key, demand, work, &mut self.budget, self.now).map(|()| key)
     }
 
     fn add(&mut self, priority: u64, rows: usize) -> RequestKey {
         self.try_add(Arrival { rank: NonZeroU64::new(priority).into(), ..arrival(None) }, rows).unwrap()
     }
 
-    fn poll(&mut self) -> Option<Due<()>> {
-        self.scheduler.poll(&mut self.room, self.now)
+    fn poll(&mut self) -> Option<Action<()>> {
+        self.scheduler.poll(&mut self.budget, self.now)
     }
 
     /// Runs a batch of rollouts that never end, and returns who was in it.
@@ -128,7 +128,7 @@ fn queue_timeout_fires_on_the_tick() {
     bench.now = start_by - NANOSECOND;
     assert_eq!(bench.poll(), None);
     bench.now = start_by;
-    assert_eq!(bench.poll(), Some(Due::Refused(key, Refusal::TimedOut)));
+    assert_eq!(bench.poll(), Some(Action::Refused(key, Refusal::TimedOut)));
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn new_row_waits_for_a_rollout_but_not_for_a_client() {
     let rollout = bench.add(0, 1);
     let client = bench.try_add(arrival(Some(&SequenceId::Number(7))), 1).unwrap();
     assert_eq!(bench.step(), [rollout]);
-    bench.scheduler.finish(rollout, None, &mut bench.room);
+    bench.scheduler.finish(rollout, None, &mut bench.budget);
     assert_eq!(bench.step(), [client]);
     assert_eq!(bench.try_add(arrival(None), 1), Err(Refusal::RowsHeld));
     assert_eq!(bench.try_add(arrival(None), 2), Err(Refusal::NeverRows));
@@ -160,7 +160,7 @@ fn batch_limit_halves_when_memory_runs_out_and_creeps_back() {
 /// Two models on a device of 100 bytes, each of which may hold three rows.
 struct Device {
     models: [Scheduler<(), ()>; 2],
-    room: Room,
+    budget: StateBudget,
     now: Instant,
 }
 
@@ -168,8 +168,8 @@ type Call = (usize, RequestKey);
 
 impl Device {
     fn new() -> Self {
-        let room = Room { capacity_bytes: 100, ..Room::default() };
-        Self { models: [Scheduler::new(), Scheduler::new()], room, now: Instant::now() }
+        let budget = StateBudget { capacity_bytes: 100, ..StateBudget::default() };
+        Self { models: [Scheduler::new(), Scheduler::new()], budget, now: Instant::now() }
     }
 
     fn ask(
@@ -178,13 +178,13 @@ impl Device {
         arrival: Arrival<'_>,
         [state_bytes, step_bytes]: [usize; 2],
     ) -> Result<Call, Refusal> {
-        let (scheduler, room) = (&mut self.models[model], &mut self.room);
+        let (scheduler, budget) = (&mut self.models[model], &mut self.budget);
         let key = scheduler.submit(arrival, ());
-        assert!(matches!(scheduler.poll(room, self.now), Some(Due::Open(opened, _)) if opened == key));
+        assert!(matches!(scheduler.poll(budget, self.now), Some(Action::Open(opened, _)) if opened == key));
         let demand = Demand { rows: state_bytes.min(1), state_bytes, step_bytes, max_sequences: 3 };
-        let work = Work { class: Class { id: 0, max_batch: 9, max_wait: Duration::ZERO }, rows: 1 };
-        let admitted = scheduler.admit(key, demand, work, room, self.now);
-        admitted.map(|()| (model, key)).inspect_err(|_| scheduler.finish(key, None, room))
+        let work = NextStep { class: BatchClass { id: 0, max_batch: 9, max_wait: Duration::ZERO }, rows: 1 };
+        let admitted = scheduler.admit(key, demand, work, budget, self.now);
+        admitted.map(|()| (model, key)).inspect_err(|_| scheduler.finish(key, None, budget))
     }
 
     fn rollout(&mut self, model: usize, priority: u64, bytes: [usize; 2]) -> Call {
@@ -195,20 +195,20 @@ impl Device {
     fn drive(&mut self, model: usize, id: i128, bytes: [usize; 2]) {
         let call = self.ask(model, arrival(Some(&SequenceId::Number(id))), bytes).unwrap();
         assert_eq!(self.admitted(), [call]);
-        let parked = Parked { state: (), bytes: bytes[0], expires: self.now + NANOSECOND };
-        self.models[model].finish(call.1, Some(parked), &mut self.room);
+        let idle = IdleState { state: (), bytes: bytes[0], expires: self.now + NANOSECOND };
+        self.models[model].finish(call.1, Some(idle), &mut self.budget);
     }
 
     fn finish(&mut self, (model, key): Call) {
-        self.models[model].finish(key, None, &mut self.room);
+        self.models[model].finish(key, None, &mut self.budget);
     }
 
     /// Those that have been let in since the last call.
     fn admitted(&mut self) -> Vec<Call> {
         while {
-            let before = self.room.changes();
-            self.models.iter_mut().for_each(|model| assert_eq!(model.poll(&mut self.room, self.now), None));
-            self.room.changes() != before
+            let before = self.budget.changes();
+            self.models.iter_mut().for_each(|model| assert_eq!(model.poll(&mut self.budget, self.now), None));
+            self.budget.changes() != before
         } {}
         let batches = (0..2).filter_map(|model| Some((model, self.models[model].plan(self.now)?)));
         batches
@@ -294,9 +294,9 @@ fn urgent_requests_pass_a_waiting_one_only_so_often() {
 impl Device {
     /// Defers a running request whose step was `shortfall_bytes` short.
     fn defer(&mut self, (model, key): Call, shortfall_bytes: usize) -> bool {
-        let class = Class { id: 0, max_batch: 9, max_wait: Duration::ZERO };
-        let batch = Batch { class, parts: vec![Part { key, rows: 0..1 }] };
-        self.models[model].defer_for_rollouts(&batch, shortfall_bytes, None, &mut self.room)
+        let class = BatchClass { id: 0, max_batch: 9, max_wait: Duration::ZERO };
+        let batch = Batch { class, parts: vec![BatchPart { key, rows: 0..1 }] };
+        self.models[model].defer_for_rollouts(&batch, shortfall_bytes, None, &mut self.budget)
     }
 }
 
@@ -330,13 +330,13 @@ fn step_is_deferred_only_if_running_rollouts_can_make_room_for_it() {
 #[test]
 fn newcomer_waits_for_the_bytes_that_a_load_has_claimed() {
     let mut device = Device::new();
-    assert_eq!(device.room.loadable_bytes(), usize::MAX);
+    assert_eq!(device.budget.loadable_bytes(), usize::MAX);
     let running = device.rollout(0, 0, [30, 10]);
-    assert_eq!(device.room.loadable_bytes(), 60);
-    device.room.load_bytes = 65;
+    assert_eq!(device.budget.loadable_bytes(), 60);
+    device.budget.load_bytes = 65;
     let [stateless, waiting] = [[0, 10], [30, 10]].map(|bytes| device.rollout(1, 0, bytes));
     assert_eq!(device.admitted(), [running, stateless]);
-    device.room.load_bytes = 0;
+    device.budget.load_bytes = 0;
     assert_eq!(device.admitted(), [waiting]);
 }
 
@@ -348,8 +348,8 @@ fn room_that_a_sequences_deferral_claims_is_waited_for_and_comes_back() {
     assert_eq!(device.admitted(), [call, rollout]);
     assert!(device.defer(call, 30));
     let waiting = device.rollout(1, 0, [60, 1]);
-    let parked = Parked { state: (), bytes: 10, expires: device.now + NANOSECOND };
-    device.models[0].finish(call.1, Some(parked), &mut device.room);
+    let idle = IdleState { state: (), bytes: 10, expires: device.now + NANOSECOND };
+    device.models[0].finish(call.1, Some(idle), &mut device.budget);
     device.finish(rollout);
     assert_eq!(device.admitted(), [waiting]);
 }

@@ -1,15 +1,15 @@
 //! What the worker asks of a model.
 
-use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::loads::{Loads, Mark};
-use crate::schedule::{RequestKey, Room};
+use super::inbox::AnyJob;
+use super::loads::{LoadEpoch, Loads};
+use crate::schedule::{RequestKey, StateBudget};
 
 /// What executors on one device share.
 pub struct Context {
-    pub room: Room,
+    pub room: StateBudget,
     pub now: Instant,
     /// When a request last arrived or a message left, either of which keeps the front end busy.
     pub traffic_at: Instant,
@@ -17,13 +17,27 @@ pub struct Context {
     pub wants_memory: bool,
     pub(super) loads: Arc<Loads>,
     /// Taken at the start of each turn.
-    pub(super) mark: Mark,
+    pub(super) load_epoch: LoadEpoch,
+    clock: Clock,
 }
 
+/// `Instant::now`, except in a simulation.
+pub type Clock = fn() -> Instant;
+
 impl Context {
+    pub(super) fn new(loads: Arc<Loads>, clock: Clock) -> Self {
+        let (room, now, load_epoch) = (StateBudget::default(), clock(), loads.epoch());
+        Self { room, now, traffic_at: now, wants_memory: false, loads, load_epoch, clock }
+    }
+
+    /// Brings `now` up to date, after something that took time.
+    pub fn read_clock(&mut self) {
+        self.now = (self.clock)();
+    }
+
     /// Whether a model has been loading during this turn, so that a lack of memory may pass.
     pub fn is_beside_a_load(&self) -> bool {
-        self.loads.any_since(self.mark)
+        self.loads.any_since(self.load_epoch)
     }
 }
 
@@ -39,7 +53,7 @@ pub struct Outlook {
     pub next_step: Option<Instant>,
     /// When it must be polled again, even if nothing arrives.
     pub next_deadline: Option<Instant>,
-    /// It holds a request. Without one it is polled only for news, or at its next deadline.
+    /// It holds a request. Without one it is polled only after a job or a notice, or at its next deadline.
     pub has_requests: bool,
     /// It holds no request and no sequence.
     pub empty: bool,
@@ -85,13 +99,10 @@ pub trait Executor: Send + 'static {
     fn abort(&mut self, reason: &str, context: &mut Context);
 }
 
-/// A job on its way through the inbox, which all kinds of executor share.
-pub(super) type AnyJob = Box<dyn Any + Send>;
-
 /// Lets the worker hold executors with different jobs in one list.
-pub(super) struct Erased<E>(pub E);
+pub(super) struct AnyExecutor<E>(pub E);
 
-impl<E: Executor> Executor for Erased<E> {
+impl<E: Executor> Executor for AnyExecutor<E> {
     type Job = AnyJob;
 
     fn submit(&mut self, job: AnyJob, context: &mut Context) {

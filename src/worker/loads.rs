@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crossbeam_channel::Sender;
 
-use super::handle::Mail;
+use super::inbox::InboxItem;
 use crate::torch::Device;
 
 pub struct Loads {
-    /// Of beginnings and ends. Loads take turns, so it is odd during one.
+    /// How often a load has begun or ended. Loads take turns, so it is odd during one.
     count: AtomicU64,
     claimed_bytes: AtomicUsize,
     /// What models held when the worker last measured its room.
@@ -27,20 +27,21 @@ impl Default for Loads {
     }
 }
 
+/// A moment, for asking later whether any load has run since.
 #[derive(Clone, Copy)]
-pub(super) struct Mark(u64);
+pub(super) struct LoadEpoch(u64);
 
 impl Loads {
-    pub(super) fn join(self: &Arc<Self>, device: Device, inbox: Sender<Mail>) -> Loader {
+    pub(super) fn loader(self: &Arc<Self>, device: Device, inbox: Sender<InboxItem>) -> Loader {
         Loader { loads: self.clone(), device, inbox }
     }
 
-    pub(super) fn mark(&self) -> Mark {
-        Mark(self.count.load(SeqCst))
+    pub(super) fn epoch(&self) -> LoadEpoch {
+        LoadEpoch(self.count.load(SeqCst))
     }
 
-    pub(super) fn any_since(&self, Mark(count): Mark) -> bool {
-        count % 2 == 1 || self.mark().0 != count
+    pub(super) fn any_since(&self, LoadEpoch(count): LoadEpoch) -> bool {
+        count % 2 == 1 || self.epoch().0 != count
     }
 
     pub(super) fn claimed_bytes(&self) -> usize {
@@ -60,7 +61,7 @@ impl Loads {
 pub struct Loader {
     loads: Arc<Loads>,
     device: Device,
-    inbox: Sender<Mail>,
+    inbox: Sender<InboxItem>,
 }
 
 /// An attempt lasts until this is dropped.
@@ -91,7 +92,7 @@ impl Loader {
 
     fn wake(&self) {
         // A worker with a full inbox is awake.
-        _ = self.inbox.try_send(Mail::Wake);
+        _ = self.inbox.try_send(InboxItem::Wake);
     }
 }
 

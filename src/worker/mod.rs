@@ -1,20 +1,25 @@
 //! Each device's thread, the channels into and out of it, and the trait for what it runs.
 
-mod callers;
+mod accepted;
+mod active_set;
+mod command;
 mod executor;
 mod handle;
-mod intake;
+mod inbox;
 mod loads;
+mod queue_budget;
 pub mod reply;
-mod roster;
+mod status;
 #[cfg(test)]
 mod tests;
-mod thread;
 mod thread_policy;
+mod worker_loop;
 mod workers;
 
+pub use command::Trimmed;
 pub use executor::{Context, Executor, Fatal, Launch, Outlook};
-pub use handle::{Port, Settings, Trimmed, Worker};
-pub use intake::{Intake, Permit};
+pub use handle::{Port, Worker};
 pub use loads::{Loader, Loading};
+pub use queue_budget::{Intake, Permit};
+pub use worker_loop::Settings;
 pub use workers::Workers;

@@ -12,8 +12,8 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::handle::Address;
-use super::intake::Unread;
+use super::command::ExecutorAddress;
+use super::queue_budget::Discardable;
 use super::{Intake, Permit};
 use crate::api::{Error, Message, Result};
 use crate::schedule::RequestKey;
@@ -40,16 +40,16 @@ impl Parcel for Message {
     }
 }
 
-struct Shared<P> {
+struct Channel<P> {
     /// Outside the lock, because it is read before every step.
     closed: AtomicBool,
-    state: Mutex<State<P>>,
-    address: Address,
+    state: Mutex<ChannelState<P>>,
+    address: ExecutorAddress,
     /// Held until the request has ended and its reader has gone.
     permit: Permit,
 }
 
-impl<P: Parcel> Unread for Shared<P> {
+impl<P: Parcel> Discardable for Channel<P> {
     fn discard(&self) {
         let mut state = self.state.lock();
         if let Some(last) = state.events.pop_back() {
@@ -59,7 +59,7 @@ impl<P: Parcel> Unread for Shared<P> {
                 )
             };
             let failure = Err(last.err().unwrap_or_else(unread));
-            state.unread_bytes = weight(&failure);
+            state.unread_bytes = charged_bytes(&failure);
             state.events = [failure].into();
         }
         self.permit.release();
@@ -67,16 +67,16 @@ impl<P: Parcel> Unread for Shared<P> {
 }
 
 /// A request, for failing it without its `Replier`.
-pub(super) trait Caller: Send + Sync {
+pub(super) trait AcceptedRequest: Send + Sync {
     fn fail(&self);
 }
 
-impl<P: Parcel> Caller for Shared<P> {
+impl<P: Parcel> AcceptedRequest for Channel<P> {
     fn fail(&self) {
         let mut state = self.state.lock();
         if !std::mem::replace(&mut state.ended, true) {
             let failure = Err(worker_stopped());
-            state.unread_bytes += weight(&failure);
+            state.unread_bytes += charged_bytes(&failure);
             state.events.push_back(failure);
             state.waiting = None;
             state.reader.take().into_iter().for_each(Waker::wake);
@@ -88,7 +88,7 @@ fn worker_stopped() -> Error {
     Error::Internal("the worker has stopped; see the server's log".into())
 }
 
-struct State<P> {
+struct ChannelState<P> {
     events: VecDeque<Result<P>>,
     unread_bytes: usize,
     reader: Option<Waker>,
@@ -101,11 +101,11 @@ struct State<P> {
 }
 
 pub(super) fn channel<P: Parcel>(
-    address: Address,
+    address: ExecutorAddress,
     permit: Permit,
     waiting: Waiting,
 ) -> (Replier<P>, Answers<P>) {
-    let state = Mutex::new(State {
+    let state = Mutex::new(ChannelState {
         events: VecDeque::new(),
         unread_bytes: 0,
         reader: None,
@@ -115,17 +115,17 @@ pub(super) fn channel<P: Parcel>(
         paused: false,
         ended: false,
     });
-    let shared = Arc::new(Shared { closed: AtomicBool::new(false), state, address, permit });
-    (Replier { shared: shared.clone(), begun: false, ended: false, full: false }, Answers(shared))
+    let channel = Arc::new(Channel { closed: AtomicBool::new(false), state, address, permit });
+    (Replier { channel: channel.clone(), begun: false, ended: false, full: false }, Answers(channel))
 }
 
-fn weight(event: &Result<impl Parcel>) -> usize {
+fn charged_bytes(event: &Result<impl Parcel>) -> usize {
     MESSAGE_OVERHEAD_BYTES + event.as_ref().map_or(0, Parcel::bytes)
 }
 
 /// The worker's end. Dropping it early fails the request, so none is ever left unanswered.
 pub struct Replier<P: Parcel = Message> {
-    shared: Arc<Shared<P>>,
+    channel: Arc<Channel<P>>,
     begun: bool,
     ended: bool,
     /// The window was full after the last send.
@@ -135,26 +135,26 @@ pub struct Replier<P: Parcel = Message> {
 impl<P: Parcel> Replier<P> {
     /// Says under which key to notify the executor. Check [`Replier::is_closed`] afterwards.
     pub fn bind(&self, key: RequestKey) {
-        self.shared.state.lock().key = Some(key);
+        self.channel.state.lock().key = Some(key);
     }
 
     pub fn is_closed(&self) -> bool {
-        self.shared.closed.load(Ordering::Relaxed)
+        self.channel.closed.load(Ordering::Relaxed)
     }
 
     /// Why the request is no longer wanted.
     pub fn departure(&self) -> Error {
-        if self.shared.state.lock().withdrawn {
+        if self.channel.state.lock().withdrawn {
             Error::timed_out()
         } else {
             Error::Cancelled("the client has gone".into())
         }
     }
 
-    /// Asks leave to step. Once it is given, the request can no longer be withdrawn as timed out.
+    /// Whether the request is still wanted. After the first true answer, it cannot be withdrawn as timed out.
     pub fn may_step(&mut self) -> bool {
         if !self.begun {
-            self.begun = self.shared.state.lock().waiting.take().is_some();
+            self.begun = self.channel.state.lock().waiting.take().is_some();
         }
         self.begun && !self.is_closed()
     }
@@ -162,15 +162,15 @@ impl<P: Parcel> Replier<P> {
     /// False means pause: the executor gets a notice when the reader has caught up.
     pub fn has_room(&mut self) -> bool {
         if self.full {
-            self.full = self.shared.state.lock().paused;
+            self.full = self.channel.state.lock().paused;
         }
         !self.full
     }
 
-    /// Has `--max-queue` and the host budget cover an answer whose size was not known when it was admitted.
-    /// A lack of room that may pass is `Aborted` if the request has `committed` a step.
+    /// Charges `--max-queue` and the host budget for an answer whose size was not known on admission. If they are
+    /// full, the error is `Unavailable`, or `Aborted` once the request has `committed` a step.
     pub fn reserve(&self, bytes: usize, committed: bool) -> Result<()> {
-        self.shared.permit.cover_answer(bytes).map_err(|error| match error {
+        self.channel.permit.cover_answer(bytes).map_err(|error| match error {
             Error::Unavailable(full) => Error::interrupted(committed, full),
             other => other,
         })
@@ -179,20 +179,20 @@ impl<P: Parcel> Replier<P> {
     /// Sends the last event. What is still unread at `give_up` stays only until its room is needed.
     pub fn finish(mut self, event: Result<P>, give_up: Instant) {
         // The inputs are gone, and a large request's are worth giving back before its answer has been read.
-        let (permit, bytes) = (&self.shared.permit, weight(&event));
+        let (permit, bytes) = (&self.channel.permit, charged_bytes(&event));
         if bytes > permit.bytes() || permit.bytes() > 2 * WINDOW_BYTES {
-            let unread_bytes = self.shared.state.lock().unread_bytes;
+            let unread_bytes = self.channel.state.lock().unread_bytes;
             permit.settle(Intake::charge_for(unread_bytes + bytes));
         }
         self.send(event);
-        self.shared.permit.expire(give_up, Arc::<Shared<P>>::downgrade(&self.shared));
+        self.channel.permit.expire(give_up, Arc::<Channel<P>>::downgrade(&self.channel));
     }
 
     pub fn send(&mut self, event: Result<P>) {
         debug_assert!(!self.ended, "a request ends once");
-        self.ended = !event.as_ref().is_ok_and(|parcel| !parcel.is_last());
-        let mut state = self.shared.state.lock();
-        state.unread_bytes += weight(&event);
+        self.ended = !event.as_ref().is_ok_and(|item| !item.is_last());
+        let mut state = self.channel.state.lock();
+        state.unread_bytes += charged_bytes(&event);
         state.events.push_back(event);
         state.waiting = None;
         state.ended = self.ended;
@@ -215,7 +215,7 @@ impl<P: Parcel> Drop for Replier<P> {
 }
 
 /// The client's end. Dropping it cancels the request.
-pub struct Answers<P = Message>(Arc<Shared<P>>);
+pub struct Answers<P = Message>(Arc<Channel<P>>);
 
 impl<P: Parcel> Answers<P> {
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<P>> {
@@ -224,7 +224,7 @@ impl<P: Parcel> Answers<P> {
             state.reader = Some(context.waker().clone());
             return Poll::Pending;
         };
-        state.unread_bytes -= weight(&event);
+        state.unread_bytes -= charged_bytes(&event);
         if state.paused && state.unread_bytes <= WINDOW_BYTES / 2 {
             state.paused = false;
             self.0.address.notify(state.key);
@@ -232,8 +232,8 @@ impl<P: Parcel> Answers<P> {
         Poll::Ready(event)
     }
 
-    pub(super) fn caller(&self) -> Weak<dyn Caller> {
-        Arc::<Shared<P>>::downgrade(&self.0)
+    pub(super) fn request(&self) -> Weak<dyn AcceptedRequest> {
+        Arc::<Channel<P>>::downgrade(&self.0)
     }
 
     /// Takes the request back if it has not begun. This lets a timeout fire while the worker is busy.

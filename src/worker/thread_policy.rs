@@ -49,7 +49,7 @@ impl Window {
 }
 
 #[derive(Clone, Copy)]
-struct Trial {
+struct ThreadTrial {
     threads: usize,
     /// The mean step just before it.
     to_beat: Duration,
@@ -63,7 +63,7 @@ pub(super) struct ThreadPolicy {
     window: Window,
     /// The mean step of the window before, if that had the same threads.
     last_mean: Option<Duration>,
-    trial: Option<Trial>,
+    trial: Option<ThreadTrial>,
     trials: usize,
     next_trial: Option<Instant>,
     pause: Duration,
@@ -153,19 +153,19 @@ impl ThreadPolicy {
     }
 
     /// Takes the other counts in turn. Half of the threads suits a large machine with a few busy cores.
-    fn plan_trial(&mut self, to_beat: Duration) -> Option<Trial> {
+    fn plan_trial(&mut self, to_beat: Duration) -> Option<ThreadTrial> {
         let mut counts = vec![self.all, self.all / 2, 1];
         counts.dedup();
         let is_safe = |threads: usize| to_beat * self.chosen as u32 <= LONGEST_TRIAL_STEP * threads as u32;
         counts.retain(|&threads| threads > self.chosen || (threads < self.chosen && is_safe(threads)));
         let threads = *counts.get(self.trials.checked_rem(counts.len())?)?;
         self.trials += 1;
-        Some(Trial { threads, to_beat, lost: None })
+        Some(ThreadTrial { threads, to_beat, lost: None })
     }
 
     /// A draw goes to more threads, so that a model returns to its usual count, and rounding, on idle cores.
-    fn judge(&mut self, trial: Trial, window: Window, now: Instant) {
-        let Trial { threads, to_beat, .. } = trial;
+    fn judge(&mut self, trial: ThreadTrial, window: Window, now: Instant) {
+        let ThreadTrial { threads, to_beat, .. } = trial;
         let lost = trial.lost.unwrap_or_default() + window.time.saturating_sub(to_beat * window.steps);
         let wins = match threads < self.chosen {
             true => window.mean() < to_beat.mul_f64(CLEAR_GAIN),
@@ -175,7 +175,7 @@ impl ThreadPolicy {
             tracing::debug!(threads, step = ?window.mean(), before = ?to_beat, "changed a model's threads");
             (self.chosen, self.pause) = (threads, SHORTEST_PAUSE);
         } else if threads > self.chosen && trial.lost.is_none() {
-            self.trial = Some(Trial { lost: Some(lost), ..trial });
+            self.trial = Some(ThreadTrial { lost: Some(lost), ..trial });
             return;
         } else {
             self.pause = LONGEST_PAUSE.min(self.pause * 2);

@@ -1,20 +1,19 @@
 //! Reads `model.toml`. Every refusal names the file, the line and the fix.
 
+mod reader;
 mod syntax;
 mod tensors;
 
-use std::fmt::Display;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use serde::de::DeserializeOwned;
 use toml::{Spanned, Value};
 
+pub use self::reader::Place;
+use self::reader::Reader;
 use self::syntax::{Key, OutputTable, Root, StartTable, Versioned};
 use super::spec::{FileRef, Function, Manifest, STEPS_RUN};
 use crate::api::units::parse_duration;
-use crate::api::{DType, Error, Result, invalid, quoted, unknown_name};
+use crate::api::{DType, Result, invalid, quoted, unknown_name};
 use crate::torch::Mode;
 
 pub const FILE_NAME: &str = "model.toml";
@@ -23,17 +22,6 @@ const FORMAT_VERSION: u32 = 1;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_MAX_STEPS: u64 = 10_000_000;
 const LARGEST_BATCH: u32 = 1 << 20;
-
-/// Where a manifest lies, and what it is read for.
-#[derive(Clone, Copy)]
-pub struct Place<'a> {
-    pub path: &'a Path,
-    /// One version's. Files are looked for there, and then beside the manifest.
-    pub folder: &'a Path,
-    pub device_kind: &'a str,
-    /// `--memory`.
-    pub limit_bytes: usize,
-}
 
 pub fn read(place: Place) -> Result<Manifest> {
     let unreadable = |error| invalid!("{}: cannot be read: {error}", place.path.display());
@@ -46,11 +34,6 @@ pub fn parse(bytes: &[u8], place: Place) -> Result<Manifest> {
         invalid!("{}:{line}: is not UTF-8 text; save it as UTF-8", place.path.display())
     })?;
     Reader { place, text: text.trim_start_matches('\u{feff}') }.manifest()
-}
-
-struct Reader<'a> {
-    place: Place<'a>,
-    text: &'a str,
 }
 
 impl Reader<'_> {
@@ -89,16 +72,6 @@ impl Reader<'_> {
             batch_sizes,
             step,
             start,
-        })
-    }
-
-    fn parse<T: DeserializeOwned>(&self) -> Result<T> {
-        toml::from_str(self.text).map_err(|error| {
-            let span = error.span().unwrap_or_default();
-            let source =
-                self.text.lines().nth(self.line(&span) - 1).filter(|_| span.start > 0 || !span.is_empty());
-            let place = source.map(|source| format!(", in {}", quoted(source.trim()))).unwrap_or_default();
-            self.error_in(&span, format!("{}{place}", error.message().replace(" field ", " key ")))
         })
     }
 
@@ -187,22 +160,6 @@ impl Reader<'_> {
         self.file(program, name.as_str().ok_or_else(wrong)?)
     }
 
-    fn file<T>(&self, key: &Spanned<T>, name: &str) -> Result<FileRef> {
-        let candidates: [PathBuf; 2] =
-            [self.place.folder.join(name), self.place.path.parent().unwrap_or(self.place.folder).join(name)];
-        let path = candidates.into_iter().find(|path| path.is_file()).ok_or_else(|| {
-            self.error(
-                key,
-                format!(
-                    "there is no file {} in {}; put it there, or correct the name",
-                    quoted(name),
-                    self.place.folder.display()
-                ),
-            )
-        })?;
-        Ok(FileRef { path, line: self.line(&key.span()) })
-    }
-
     fn done(&self, tables: &[Spanned<OutputTable>], step: &Function) -> Result<Option<usize>> {
         let flags = tables
             .iter()
@@ -257,17 +214,6 @@ impl Reader<'_> {
         }
     }
 
-    /// Sorted. Empty only when the key is absent.
-    fn sizes(&self, name: &str, key: &Key<Vec<u32>>) -> Result<Vec<usize>> {
-        let Some(list) = key else { return Ok(Vec::new()) };
-        let mut sizes: Vec<_> = list.get_ref().iter().map(|&size| size as usize).collect();
-        sizes.sort_unstable();
-        match sizes.first() {
-            Some(1..) => Ok(sizes),
-            _ => Err(self.error(list, format!("`{name}` must list sizes of 1 or more, such as [8, 32]"))),
-        }
-    }
-
     fn duration(&self, name: &str, key: &Key<Value>) -> Result<Option<Duration>> {
         let read = |value: &Spanned<Value>| {
             parse_duration(value.get_ref().as_str().unwrap_or_default()).map_err(|expected| {
@@ -285,17 +231,5 @@ impl Reader<'_> {
             )),
             (_, duration) => Ok(duration.unwrap_or(DEFAULT_TIMEOUT)),
         }
-    }
-
-    fn line(&self, span: &Range<usize>) -> usize {
-        self.text.as_bytes()[..span.start.min(self.text.len())].split(|&byte| byte == b'\n').count()
-    }
-
-    fn error<T>(&self, key: &Spanned<T>, message: impl Display) -> Error {
-        self.error_in(&key.span(), message)
-    }
-
-    fn error_in(&self, span: &Range<usize>, message: impl Display) -> Error {
-        invalid!("{}:{}: {message}", self.place.path.display(), self.line(span))
     }
 }

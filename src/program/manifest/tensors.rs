@@ -4,7 +4,7 @@ use std::fs;
 
 use toml::{Spanned, Value};
 
-use super::Reader;
+use super::reader::Reader;
 use super::syntax::{InputTable, OutputTable, Side, SignatureKeys};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, Number, Result, Tensor, invalid, npy, quoted, unknown_name};

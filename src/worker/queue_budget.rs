@@ -24,7 +24,7 @@ const SHARE_DIVISOR: usize = 4;
 const REFUSALS_BYTES: usize = 4 << 20;
 
 /// Something that holds room only because its client is slow.
-pub(super) trait Unread: Send + Sync {
+pub(super) trait Discardable: Send + Sync {
     fn discard(&self);
 }
 
@@ -39,7 +39,7 @@ pub struct Intake {
     host: Arc<HostBudget>,
     refusals: OnceLock<Arc<Intake>>,
     /// The transport never polls a stream whose client has stopped reading, so nothing else would free these.
-    unread: Mutex<BTreeMap<Expiry, Weak<dyn Unread>>>,
+    unread: Mutex<BTreeMap<Expiry, Weak<dyn Discardable>>>,
     expiries: AtomicU64,
 }
 
@@ -239,7 +239,7 @@ impl Permit {
     }
 
     /// From `when` on, the answer is discarded if another request needs its room.
-    pub(super) fn expire(&self, when: Instant, answer: Weak<dyn Unread>) {
+    pub(super) fn expire(&self, when: Instant, answer: Weak<dyn Discardable>) {
         let expiry = self.expiry.get_or_init(|| (when, self.intake.expiries.fetch_add(1, Ordering::Relaxed)));
         self.intake.unread.lock().insert(*expiry, answer);
     }
@@ -256,7 +256,7 @@ struct Revocable<F> {
     revoke: F,
 }
 
-impl<F: Fn() + Send + Sync> Unread for Revocable<F> {
+impl<F: Fn() + Send + Sync> Discardable for Revocable<F> {
     fn discard(&self) {
         (self.revoke)();
         self.permit.release();

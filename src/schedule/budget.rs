@@ -6,8 +6,8 @@
 
 use std::collections::BTreeMap;
 
-use super::line::{Line, Ticket};
-use super::{Rank, Refusal};
+use super::Rank;
+use super::wait_list::{Ticket, WaitList};
 
 /// What a request needs before its first step.
 #[derive(Debug, Clone, Copy, Default)]
@@ -20,17 +20,30 @@ pub struct Demand {
     pub max_sequences: usize,
 }
 
-/// Room that is held.
+/// Why a request must end without its answer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Refusal {
+    TimedOut,
+    Stalled,
+    /// Client-driven sequences hold the rows, or the bytes, that it needs.
+    RowsHeld,
+    BytesHeld,
+    /// It needs more than there is.
+    NeverRows,
+    NeverBytes,
+}
+
+/// The rows and bytes that a rollout or a sequence has been given.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Seat {
+pub(super) struct Grant {
     pub rows: usize,
     pub bytes: usize,
     /// Kept free for its steps, and shared with everyone else's.
     pub step_bytes: usize,
 }
 
-impl Seat {
-    /// A sequence keeps its old state until the request commits, so its seat cannot shrink yet.
+impl Grant {
+    /// A sequence keeps its old state until the request commits, so its grant cannot shrink yet.
     pub fn widened(self, demand: &Demand) -> Self {
         Self {
             rows: self.rows.max(demand.rows),
@@ -65,19 +78,19 @@ impl<T> ByHolder<T> {
 
 /// One model's rows, which `max_sequences` bounds.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Rows {
+pub(super) struct RowCounts {
     pub held: ByHolder<usize>,
     /// Set aside for requests that now wait only for bytes.
     pub promised: usize,
 }
 
-impl Rows {
+impl RowCounts {
     pub fn total_held(&self) -> usize {
         self.held.rollouts + self.held.clients
     }
 
     /// True if the rows fit now, and false if they will once running rollouts have ended.
-    pub fn fit(&self, demand: &Demand, own: Seat) -> Result<bool, Refusal> {
+    pub fn fit(&self, demand: &Demand, own: Grant) -> Result<bool, Refusal> {
         let added = own.widened(demand).rows - own.rows;
         if demand.rows > demand.max_sequences {
             Err(Refusal::NeverRows)
@@ -89,11 +102,11 @@ impl Rows {
     }
 }
 
-/// How many holders want each size of step, but zero.
+/// How many holders need each size of step. Zero is not counted.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Steps(BTreeMap<usize, usize>);
+pub(super) struct StepSizes(BTreeMap<usize, usize>);
 
-impl Steps {
+impl StepSizes {
     pub fn exchange(&mut self, before_bytes: usize, after_bytes: usize) {
         match self.0.get_mut(&before_bytes) {
             Some(1) => _ = self.0.remove(&before_bytes),
@@ -110,15 +123,15 @@ impl Steps {
     }
 }
 
-/// The bytes of some seats.
+/// The bytes of some grants.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Bytes {
+pub(super) struct GrantedBytes {
     state: usize,
-    steps: Steps,
+    steps: StepSizes,
 }
 
-impl Bytes {
-    pub fn exchange(&mut self, before: Seat, after: Seat) {
+impl GrantedBytes {
+    pub fn exchange(&mut self, before: Grant, after: Grant) {
         self.state = self.state - before.bytes + after.bytes;
         if before.step_bytes != after.step_bytes {
             self.steps.exchange(before.step_bytes, after.step_bytes);
@@ -128,22 +141,22 @@ impl Bytes {
 
 /// A device's memory for state and steps, shared by its models.
 #[derive(Debug, Default)]
-pub struct Room {
+pub struct StateBudget {
     /// The device's budget less its weights.
     pub capacity_bytes: usize,
     /// What a load in progress will take of the capacity. New state waits for these bytes as for a rollout's.
     pub load_bytes: usize,
-    pub(super) held: ByHolder<Bytes>,
+    pub(super) held: ByHolder<GrantedBytes>,
     /// The state of the rollouts that are deferred, which will not end unless others do.
     pub(super) deferred_bytes: usize,
     /// What steps that did not fit have turned out to need. Each claim ends with its request.
-    pub(super) claims: Steps,
+    pub(super) claims: StepSizes,
     /// The requests of every model that wait for bytes, each with the state that it would add.
-    pub(super) line: Line<usize>,
+    pub(super) waiting: WaitList<usize>,
     pub(super) changes: u64,
 }
 
-impl Room {
+impl StateBudget {
     pub fn held_bytes(&self) -> usize {
         self.held.rollouts.state + self.held.clients.state
     }
@@ -153,20 +166,19 @@ impl Room {
         self.unpromised_bytes().saturating_sub(self.load_bytes)
     }
 
-    /// What a load may take without stopping a rollout. Sequences may never end, so they alone hold none back.
+    /// What a load may take without stopping a rollout. A load does not wait for sequences, which may never end.
     pub fn loadable_bytes(&self) -> usize {
         if self.held.rollouts.state == 0 { usize::MAX } else { self.unpromised_bytes() }
     }
 
-    /// Counts the times that seats have changed or the line has moved. After either, it may be the turn of a
-    /// model that has been polled already.
+    /// Counts changes to grants and to the wait list. After one, a model that has been polled may be able to go on.
     pub fn changes(&self) -> u64 {
         self.changes
     }
 
-    /// True if the bytes fit now, and false if they will once running rollouts have ended. The requester
-    /// holds `own` already.
-    pub(super) fn fits(&self, demand: &Demand, own: Seat) -> Result<bool, Refusal> {
+    /// True if the bytes fit now, and false if they will once running rollouts have ended. `own` is what the
+    /// request holds already.
+    pub(super) fn fits(&self, demand: &Demand, own: Grant) -> Result<bool, Refusal> {
         if demand.state_bytes.saturating_add(demand.step_bytes) > self.capacity_bytes {
             return Err(Refusal::NeverBytes);
         }
@@ -176,7 +188,7 @@ impl Room {
                 // It takes nothing from the others' steps.
                 (0, _) => 0,
                 (_, 0) => largest_step,
-                // Or batches would be small. Alone, a request may do without.
+                // A quarter stays free so that batches can be large. A request that is alone may use it.
                 _ => largest_step.max(self.capacity_bytes / 4),
             };
             (state + added).saturating_add(headroom.max(demand.step_bytes)) <= self.capacity_bytes
@@ -193,15 +205,15 @@ impl Room {
         }
     }
 
-    /// Whether a request that fits can skip the line, because the head will get in however many like it follow.
-    pub(super) fn may_pass(&self, demand: &Demand, own: Seat) -> bool {
-        let Some((_, &wanted_bytes)) = self.line.head() else { return true };
+    /// Whether a request that fits may skip the wait list. It may if no number of such requests could keep the head out.
+    pub(super) fn may_pass(&self, demand: &Demand, own: Grant) -> bool {
+        let Some((_, &wanted_bytes)) = self.waiting.head() else { return true };
         let left_bytes = self.capacity_bytes.saturating_sub(self.held.clients.state + wanted_bytes);
         demand.state_bytes <= own.bytes && demand.step_bytes <= own.step_bytes.max(left_bytes)
     }
 
-    /// What a step that was `shortfall_bytes` short must have free, if waiting can help. `own_bytes` are its own
-    /// among the rollouts'.
+    /// The free bytes needed by a step that lacked `shortfall_bytes`, or `None` if waiting for other rollouts cannot
+    /// help. `own_bytes` is the state of its own rollout.
     pub(super) fn claim_for(&self, own_bytes: usize, shortfall_bytes: usize) -> Option<usize> {
         let others_bytes = self.held.rollouts.state - own_bytes;
         (others_bytes >= shortfall_bytes && others_bytes > self.deferred_bytes)
@@ -221,16 +233,16 @@ impl Room {
         }
     }
 
-    pub(super) fn join(&mut self, rank: Rank, demand: &Demand, own: Seat) -> Ticket {
-        self.line.join(rank, own.widened(demand).bytes - own.bytes)
+    pub(super) fn join(&mut self, rank: Rank, demand: &Demand, own: Grant) -> Ticket {
+        self.waiting.join(rank, own.widened(demand).bytes - own.bytes)
     }
 
     pub(super) fn leave(&mut self, ticket: Ticket) {
-        self.line.leave(ticket);
+        self.waiting.leave(ticket);
         self.changes += 1;
     }
 
-    pub(super) fn exchange(&mut self, holder: Holder, before: Seat, after: Seat) {
+    pub(super) fn exchange(&mut self, holder: Holder, before: Grant, after: Grant) {
         if before != after {
             self.held.of(holder).exchange(before, after);
             self.changes += 1;

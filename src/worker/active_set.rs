@@ -3,23 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
-use super::handle::ExecutorId;
+use super::inbox::ExecutorId;
 
 /// Each member is active, or else is idle until it is activated or its deadline comes.
-pub(super) struct Roster<T> {
+pub(super) struct ActiveSet<T> {
     active: BTreeMap<ExecutorId, Box<T>>,
     idle: BTreeMap<ExecutorId, (Box<T>, Option<Instant>)>,
     deadlines: BTreeSet<(Instant, ExecutorId)>,
 }
 
 /// What becomes of an active member.
-pub(super) enum Verdict {
+pub(super) enum Activity {
     Active,
     IdleUntil(Option<Instant>),
     Remove,
 }
 
-impl<T> Roster<T> {
+impl<T> ActiveSet<T> {
     pub fn new() -> Self {
         Self { active: BTreeMap::new(), idle: BTreeMap::new(), deadlines: BTreeSet::new() }
     }
@@ -40,19 +40,19 @@ impl<T> Roster<T> {
     }
 
     /// Shows `judge` each member that is active, or whose deadline has come.
-    pub fn review(&mut self, now: Instant, mut judge: impl FnMut(&mut T) -> Verdict) {
+    pub fn review(&mut self, now: Instant, mut judge: impl FnMut(&mut T) -> Activity) {
         while let Some(&(_, id)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
             self.activate(id);
         }
         let mut leaving = Vec::new();
         for (&id, member) in &mut self.active {
             match judge(member) {
-                Verdict::Active => {}
-                verdict => leaving.push((id, verdict)),
+                Activity::Active => {}
+                activity => leaving.push((id, activity)),
             }
         }
-        for (id, verdict) in leaving {
-            if let (Some(member), Verdict::IdleUntil(deadline)) = (self.active.remove(&id), verdict) {
+        for (id, activity) in leaving {
+            if let (Some(member), Activity::IdleUntil(deadline)) = (self.active.remove(&id), activity) {
                 self.deadlines.extend(deadline.map(|deadline| (deadline, id)));
                 self.idle.insert(id, (member, deadline));
             }

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Rank;
 
-/// Once this many have left the line ahead of the one that has waited longest, that one is next.
+/// Once this many have left ahead of the one that has waited longest, that one is next.
 pub(super) const MOST_PASSES: u32 = 8;
 
-/// Counts arrivals in one line.
+/// Counts arrivals in one list.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket(u64);
 
 #[derive(Debug)]
-pub(super) struct Line<T> {
+pub(super) struct WaitList<T> {
     by_arrival: BTreeMap<Ticket, (Rank, T)>,
     by_rank: BTreeSet<(Rank, Ticket)>,
     arrivals: u64,
@@ -20,13 +20,13 @@ pub(super) struct Line<T> {
     passes: u32,
 }
 
-impl<T> Default for Line<T> {
+impl<T> Default for WaitList<T> {
     fn default() -> Self {
         Self { by_arrival: BTreeMap::new(), by_rank: BTreeSet::new(), arrivals: 0, passes: 0 }
     }
 }
 
-impl<T> Line<T> {
+impl<T> WaitList<T> {
     pub fn join(&mut self, rank: Rank, item: T) -> Ticket {
         self.arrivals += 1;
         let ticket = Ticket(self.arrivals);

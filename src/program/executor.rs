@@ -191,6 +191,16 @@ impl Executor for ProgramExecutor {
             self.finish(key, Err(error), context);
         }
     }
+
+    #[cfg(test)]
+    fn audit(&self, recount: &mut crate::schedule::Recount) {
+        let idle_bytes = |sequence: &LiveSequence| sequence.state.footprint();
+        let task_bytes = |task: &Task| {
+            let rows = task.rollout.iter().flat_map(|rollout| &rollout.rows);
+            rows.map(|row| row.state.footprint()).chain(task.previous.iter().map(idle_bytes)).sum()
+        };
+        self.scheduler.audit(recount, task_bytes, idle_bytes);
+    }
 }
 
 impl ProgramExecutor {

@@ -21,6 +21,8 @@ pub(crate) mod plan;
 mod refusal;
 mod results;
 mod rollout;
+#[cfg(test)]
+mod simulation;
 mod spec;
 mod step;
 mod task;

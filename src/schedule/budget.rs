@@ -249,11 +249,35 @@ impl StateBudget {
         }
     }
 
+    pub(super) fn has_room_for_every_step(&self) -> bool {
+        self.held_bytes() + self.largest_step() <= self.capacity_bytes
+    }
+
     fn unpromised_bytes(&self) -> usize {
         self.capacity_bytes.saturating_sub(self.held_bytes() + self.largest_step())
     }
 
     fn largest_step(&self) -> usize {
         self.held.rollouts.steps.largest().max(self.held.clients.steps.largest()).max(self.claims.largest())
+    }
+}
+
+/// What the schedulers of a device say that they hold, for checking its budget.
+#[cfg(test)]
+#[derive(Default)]
+pub struct Recount {
+    pub(super) held: ByHolder<GrantedBytes>,
+    pub(super) deferred_bytes: usize,
+    pub(super) claims: StepSizes,
+    pub(super) tickets: std::collections::BTreeSet<Ticket>,
+}
+
+#[cfg(test)]
+impl StateBudget {
+    pub fn audit(&self, Recount { held, deferred_bytes, claims, tickets }: Recount) {
+        assert_eq!((&self.held, self.deferred_bytes), (&held, deferred_bytes));
+        assert_eq!((&self.claims, self.waiting.tickets()), (&claims, tickets));
+        // A live sequence is left out: its step may have outgrown the room, and it may still try.
+        assert!(self.held_bytes() + held.rollouts.steps.largest() <= self.capacity_bytes, "no room to step");
     }
 }

@@ -16,14 +16,15 @@ mod queue;
 mod request;
 mod scheduler;
 mod sequences;
-#[cfg(test)]
-mod simulator;
+
 #[cfg(test)]
 mod tests;
 mod tokens;
 mod wait_list;
 
 pub use batch::{Batch, BatchClass, BatchPart, NextStep};
+#[cfg(test)]
+pub use budget::Recount;
 pub use budget::{Demand, Refusal, StateBudget};
 pub use fair_share::{DeviceTime, FairShare};
 pub use request::{Rank, RequestKey};

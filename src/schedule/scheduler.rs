@@ -198,6 +198,7 @@ impl<R, S> Scheduler<R, S> {
             let request = &mut self.requests[part.key];
             let Phase::Queued(work, _) = request.phase else { unreachable!("it came from the queue") };
             request.phase = Phase::Running { work, planned: part.rows.end };
+            debug_assert!(request.deadline.is_none_or(|start_by| now < start_by), "it began too late");
             request.started = true;
             self.set_deadline(part.key, None);
         }
@@ -323,7 +324,12 @@ impl<R, S> Scheduler<R, S> {
 
     /// When `plan` will next give a batch, if nothing else happens.
     pub fn next_batch(&self, now: Instant) -> Option<Instant> {
-        if self.retries.is_empty() { self.queue.next_due(now) } else { Some(now) }
+        let mut retried = self.retries.iter().flat_map(|batch| &batch.parts);
+        if retried.any(|part| self.requests.contains_key(part.key)) {
+            Some(now)
+        } else {
+            self.queue.next_due(now)
+        }
     }
 
     /// When `poll` will next have something to say, if nothing else happens.
@@ -435,8 +441,9 @@ impl<R, S> Scheduler<R, S> {
         budget: &mut StateBudget,
         now: Instant,
     ) {
-        let grant = self.grant_of(key).1.widened(demand);
+        let (grant, held_bytes) = (self.grant_of(key).1.widened(demand), budget.held_bytes());
         self.set_grant(key, grant, budget);
+        debug_assert!(budget.held_bytes() == held_bytes || budget.has_room_for_every_step());
         // Only a first step waits for its batch to fill, or a lone rollout would wait at every step.
         self.enqueue(key, work, 0, now + work.class.max_wait);
     }
@@ -471,10 +478,15 @@ impl<R, S> Scheduler<R, S> {
         self.deadlines.extend(deadline.map(|deadline| (deadline, key)));
     }
 
-    /// Checks every index against the requests themselves, and returns the model's grants and its tickets
-    /// in the device's wait list.
+    /// Checks every index against the requests themselves, and each grant against the bytes of state that
+    /// it covers. Adds what the model holds to `recount`.
     #[cfg(test)]
-    pub(super) fn audit(&self) -> (Vec<(Holder, Grant)>, Vec<Ticket>) {
+    pub fn audit(
+        &self,
+        recount: &mut super::Recount,
+        request_bytes: impl Fn(&R) -> usize,
+        idle_bytes: impl Fn(&S) -> usize,
+    ) {
         let keys = |wanted: fn(&RequestEntry<R>) -> bool| -> BTreeSet<_> {
             self.requests.iter().filter(|(_, request)| wanted(request)).map(|(key, _)| key).collect()
         };
@@ -509,11 +521,26 @@ impl<R, S> Scheduler<R, S> {
             }
         }
         assert_eq!((awaiting_rows, &awaiting_bytes), (self.awaiting_rows.tickets(), &self.awaiting_bytes));
-        let rollouts = self.requests.values().map(|request| (Holder::Rollout, request.grant));
-        let clients = self.sequences.all.values().map(|sequence| (Holder::Client, sequence.grant));
-        let grants: Vec<_> = rollouts.chain(clients).collect();
-        grants.iter().for_each(|(holder, grant)| *rows.held.of(*holder) += grant.rows);
+        recount.tickets.extend(awaiting_bytes.into_keys());
+        recount.deferred_bytes +=
+            self.awaiting_rollouts.iter().map(|&key| self.requests[key].grant.bytes).sum::<usize>();
+        self.requests.values().for_each(|request| recount.claims.exchange(0, request.claimed_bytes));
+
+        let rollouts = self.requests.values().filter(|request| request.sequence.is_none());
+        let rollouts =
+            rollouts.map(|request| (Holder::Rollout, request.grant, request_bytes(&request.payload)));
+        let clients = self.sequences.all.values().map(|sequence| {
+            let in_requests = sequence.requests.iter().map(|&key| request_bytes(&self.requests[key].payload));
+            (Holder::Client, sequence.grant, sequence.state.iter().map(&idle_bytes).chain(in_requests).sum())
+        });
+        for (holder, grant, state_bytes) in rollouts.chain(clients) {
+            assert!(
+                state_bytes <= grant.bytes && (state_bytes == 0 || grant.rows > 0),
+                "state without a grant"
+            );
+            *rows.held.of(holder) += grant.rows;
+            recount.held.of(holder).exchange(Grant::default(), grant);
+        }
         assert_eq!(rows, self.rows);
-        (grants, awaiting_bytes.into_keys().collect())
     }
 }

@@ -157,6 +157,17 @@ fn batch_limit_halves_when_memory_runs_out_and_creeps_back() {
     }
 }
 
+#[test]
+fn retry_whose_requests_have_all_ended_does_not_wake_the_worker() {
+    let mut bench = Bench::new(1);
+    let key = bench.add(0, 1);
+    let batch = bench.scheduler.plan(bench.now).unwrap();
+    bench.scheduler.retry(batch);
+    assert_eq!(bench.scheduler.next_batch(bench.now), Some(bench.now));
+    bench.scheduler.finish(key, None, &mut bench.budget);
+    assert_eq!(bench.scheduler.next_batch(bench.now), None);
+}
+
 /// Two models on a device of 100 bytes, each of which may hold three rows.
 struct Device {
     models: [Scheduler<(), ()>; 2],

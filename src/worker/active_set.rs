@@ -68,6 +68,11 @@ impl<T> ActiveSet<T> {
         self.active.iter().map(|(&id, member)| (id, member.as_ref()))
     }
 
+    #[cfg(test)]
+    pub fn all(&self) -> impl Iterator<Item = &T> {
+        self.active.values().chain(self.idle.values().map(|(member, _)| member)).map(Box::as_ref)
+    }
+
     pub fn activate_all(&mut self) -> impl Iterator<Item = &mut T> {
         self.deadlines.clear();
         self.active.extend(std::mem::take(&mut self.idle).into_iter().map(|(id, (member, _))| (id, member)));

@@ -97,6 +97,10 @@ pub trait Executor: Send + 'static {
 
     /// Fails every request, giving `reason`.
     fn abort(&mut self, reason: &str, context: &mut Context);
+
+    /// Checks its own books, and adds up what it holds of the device's budget.
+    #[cfg(test)]
+    fn audit(&self, _: &mut crate::schedule::Recount) {}
 }
 
 /// Lets the worker hold executors with different jobs in one list.
@@ -135,5 +139,10 @@ impl<E: Executor> Executor for AnyExecutor<E> {
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
         self.0.abort(reason, context);
+    }
+
+    #[cfg(test)]
+    fn audit(&self, recount: &mut crate::schedule::Recount) {
+        self.0.audit(recount);
     }
 }

@@ -22,4 +22,6 @@ pub use handle::{Port, Worker};
 pub use loads::{Loader, Loading};
 pub use queue_budget::{Intake, Permit};
 pub use worker_loop::Settings;
+#[cfg(test)]
+pub use worker_loop::{Turn, WorkerLoop};
 pub use workers::Workers;

@@ -130,6 +130,13 @@ impl WorkerLoop {
         Ok(if self.step()? { Turn::Stepped } else { Turn::IdleUntil(wake) })
     }
 
+    #[cfg(test)]
+    pub fn audit(&self) {
+        let mut recount = Default::default();
+        self.executors.all().for_each(|installed| installed.executor.audit(&mut recount));
+        self.context.room.audit(recount);
+    }
+
     /// Takes what is there now and no more, so that a flood of arrivals cannot hold up the next step.
     fn receive(&mut self) {
         self.context.read_clock();

@@ -34,8 +34,7 @@ fn compile_protos() -> Result<(), Box<dyn Error>> {
         .encode_file_descriptor_set();
     fs::write(out.join("recording.bin"), schemas)?;
     // `Bytes` lets tensor data pass through without a copy, and the maps are too small to hash.
-    let builder =
-        tonic_prost_build::configure().bytes(".").btree_map(".").codec_path("crate::grpc::codec::Bounded");
+    let builder = tonic_prost_build::configure().bytes(".").btree_map(".");
     // `stepserve status --json` prints these as they come.
     let printed =
         ["StatusResponse", "DeviceStatus", "ModelStatus"].map(|name| format!(".stepserve.v1.{name}"));

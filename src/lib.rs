@@ -9,21 +9,25 @@
 mod api;
 mod audit;
 mod cli;
+mod client;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod grpc;
 mod kernels;
 mod llm;
 mod memory;
+mod net;
 mod program;
 mod recording;
 mod registry;
 mod replay;
 mod schedule;
+mod service;
 mod sys;
 mod telemetry;
 mod text;
 mod torch;
+mod wire;
 mod worker;
 
 #[cfg(not(fuzzing))]

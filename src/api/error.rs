@@ -1,4 +1,4 @@
-//! The one error type. Each variant becomes one gRPC status code.
+//! The one error type. Code tells errors apart by variant and [`Reason`], never by their words.
 
 use std::fmt::Display;
 
@@ -9,6 +9,9 @@ pub enum Error {
     /// The request or file is wrong, and will be wrong again.
     #[error("{0}")]
     Invalid(String),
+    /// No live sequence has the request's id.
+    #[error("{0}")]
+    UnknownSequence(String),
     #[error("{0}")]
     NotFound(String),
     /// The sequence does not stand where the client expects.
@@ -23,6 +26,11 @@ pub enum Error {
     /// Cut short after a committed step.
     #[error("{0}")]
     Aborted(String),
+    /// The server is draining or shutting down. It counts as `Aborted` after a committed step, or else `Unavailable`.
+    #[error("{message}")]
+    Stopping { committed: bool, message: String },
+    #[error("{0}")]
+    Unauthenticated(String),
     #[error("{0}")]
     Forbidden(String),
     #[error("{0}")]
@@ -32,6 +40,23 @@ pub enum Error {
     Internal(String),
     #[error("{0}")]
     Cancelled(String),
+}
+
+/// A cause that shares its status code with others, and that a client may need to tell from them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Reason {
+    Stopping,
+    UnknownSequence,
+}
+
+impl Reason {
+    /// On the wire and in recordings, so it never changes.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stopping => "stopping",
+            Self::UnknownSequence => "unknown_sequence",
+        }
+    }
 }
 
 impl Error {
@@ -45,18 +70,35 @@ impl Error {
     }
 
     pub fn draining() -> Self {
-        Self::Unavailable("the server is draining, and takes no new sequence".into())
+        Self::stopping(false, "the server is draining, and takes no new sequence")
+    }
+
+    pub fn shutting_down() -> Self {
+        Self::stopping(false, "the server is shutting down")
+    }
+
+    pub fn stopping(committed: bool, message: &str) -> Self {
+        Self::Stopping { committed, message: message.to_owned() }
+    }
+
+    pub fn reason(&self) -> Option<Reason> {
+        match self {
+            Self::Stopping { .. } => Some(Reason::Stopping),
+            Self::UnknownSequence(_) => Some(Reason::UnknownSequence),
+            _ => None,
+        }
     }
 
     /// Its name in metrics: the gRPC code, in lower case.
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Invalid(_) => "invalid_argument",
+            Self::Invalid(_) | Self::UnknownSequence(_) => "invalid_argument",
             Self::NotFound(_) => "not_found",
             Self::WrongPosition(_) => "failed_precondition",
             Self::TooLarge(_) => "resource_exhausted",
-            Self::Unavailable(_) => "unavailable",
-            Self::Aborted(_) => "aborted",
+            Self::Unavailable(_) | Self::Stopping { committed: false, .. } => "unavailable",
+            Self::Aborted(_) | Self::Stopping { committed: true, .. } => "aborted",
+            Self::Unauthenticated(_) => "unauthenticated",
             Self::Forbidden(_) => "permission_denied",
             Self::Unsupported(_) => "unimplemented",
             Self::Internal(_) => "internal",
@@ -67,11 +109,14 @@ impl Error {
     /// Puts the name of the thing at fault in front of the message.
     pub fn about(mut self, subject: impl Display) -> Self {
         let (Self::Invalid(message)
+        | Self::UnknownSequence(message)
         | Self::NotFound(message)
         | Self::WrongPosition(message)
         | Self::TooLarge(message)
         | Self::Unavailable(message)
         | Self::Aborted(message)
+        | Self::Stopping { message, .. }
+        | Self::Unauthenticated(message)
         | Self::Forbidden(message)
         | Self::Unsupported(message)
         | Self::Internal(message)

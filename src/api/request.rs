@@ -4,7 +4,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use super::{Error, Tensor, quoted};
+use super::{Tensor, quoted};
 
 /// A client's name for a sequence. The number 7 and the text "7" are different names.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -62,7 +62,7 @@ pub struct Request {
     pub options: StepOptions,
 }
 
-/// One response.
+/// One response. A request gets any number, and ends exactly once: with a `last` one, or an error.
 #[derive(Debug, Clone)]
 pub struct Message {
     /// The version of the model that ran.
@@ -86,6 +86,3 @@ pub struct Standing {
     /// How long it now lives without another request. Zero if it has ended.
     pub lifetime: Duration,
 }
-
-/// A request gets any number of messages and ends exactly once: with a `last` message, or an error.
-pub type Event = Result<Message, Error>;

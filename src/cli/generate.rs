@@ -6,8 +6,8 @@ use std::time::Instant;
 use clap::Args;
 
 use super::{Failure, Target, print};
-use crate::grpc::proto::v1::generate_request::Input;
-use crate::grpc::proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, Sampling};
+use crate::wire::proto::v1::generate_request::Input;
+use crate::wire::proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 
 /// Stream text from a language model to the terminal
 #[derive(Args)]

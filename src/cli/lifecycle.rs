@@ -11,20 +11,22 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Failure;
 use super::engine::WorkerExit;
-use crate::grpc::{self, Address, Listener, Options, Transport};
+use crate::grpc::Router;
+use crate::net::{self, Address, Frontend, Listener};
 use crate::registry::{Phase, Registry, Watcher};
+use crate::service::Service;
 
 /// The end of a drain that is kept for failing what is left, so that clients hear why.
-const FAREWELL: Duration = Duration::from_millis(250);
+const FAILURE_GRACE: Duration = Duration::from_millis(250);
 /// After a drain that emptied the server, how long clients get to take what is in transit.
-const LINGER: Duration = Duration::from_secs(3);
+const DELIVERY_GRACE: Duration = Duration::from_secs(3);
 
 const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
 
 pub struct Lifecycle {
     pub registry: Arc<Registry>,
-    pub options: Options,
-    pub transport: Transport,
+    pub service: Arc<Service>,
+    pub frontend: Arc<Frontend>,
     pub listen: Vec<Address>,
     pub metrics: Address,
     pub socket_mode: u32,
@@ -41,20 +43,21 @@ impl Lifecycle {
         for address in &self.listen {
             let mut closing = closing.clone();
             let listener = self.bind(address, "--listen", "listening").await?;
-            let (transport, registry) = (self.transport.clone(), self.registry.clone());
+            let (frontend, router) =
+                (self.frontend.clone(), Router::new(self.service.clone(), self.frontend.clone()));
             let shutdown = async move { _ = closing.changed().await };
-            servers.spawn(grpc::serve(listener, transport, registry, self.options.clone(), shutdown));
+            servers.spawn(async move { frontend.serve(listener, router, shutdown).await });
         }
         let listener = self.bind(&self.metrics, "--metrics", "serving metrics").await?;
-        tokio::spawn(grpc::serve_metrics(listener, self.registry.clone()));
+        tokio::spawn(net::serve_metrics(listener, self.registry.clone()));
 
-        if !self.options.credentials.is_open() {
-            let credentials = self.options.credentials.clone();
+        if !self.frontend.credentials.is_open() {
+            let credentials = self.frontend.credentials.clone();
             tokio::spawn(repeat(REFRESH_CREDENTIALS, move || credentials.refresh()));
         }
 
         let outcome = self.supervise(&mut worker_exit).await;
-        let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAREWELL);
+        let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAILURE_GRACE);
         self.registry.set_phase(Phase::Draining);
         self.registry.worker.stop("the server is shutting down");
         _ = close.send(());
@@ -109,7 +112,7 @@ impl Lifecycle {
                     let cause = exit.ok().and_then(Result::err).map_or("it stopped unasked".into(), |fatal| fatal.to_string());
                     return Err(Failure::Job(format!("the worker has died: {cause}")));
                 }
-                _ = interrupt.recv() => return Ok(FAREWELL),
+                _ = interrupt.recv() => return Ok(FAILURE_GRACE),
                 _ = terminate.recv(), if drain_by.is_none() => {
                     drain_by = Some(Instant::now() + self.drain_timeout);
                     self.registry.set_phase(Phase::Draining);
@@ -119,8 +122,8 @@ impl Lifecycle {
             }
             if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {
                 let empty = !self.registry.worker.holds_work() && self.registry.intake.held_bytes() == 0;
-                if empty || left <= FAREWELL {
-                    return Ok(left.clamp(FAREWELL / 2, LINGER));
+                if empty || left <= FAILURE_GRACE {
+                    return Ok(left.clamp(FAILURE_GRACE / 2, DELIVERY_GRACE));
                 }
             }
         }
@@ -154,9 +157,9 @@ mod tests {
     use tokio::sync::oneshot;
 
     use super::*;
-    use crate::grpc::client::Client;
-    use crate::grpc::{Access, Seats, Transit};
+    use crate::client::{Access, Client};
     use crate::llm::{BackendChoice, TextSettings};
+    use crate::net::{ConnectionLimit, MessageBudget};
     use crate::program::Site;
     use crate::registry::Roots;
     use crate::torch::Device;
@@ -184,14 +187,12 @@ mod tests {
         let address = Address::Unix(sockets.path().join("grpc"));
         let lifecycle = Lifecycle {
             registry: registry.clone(),
-            options: Options {
-                max_message_bytes,
-                admin: false,
-                stuck_after: long,
+            service: Service::new(registry.clone(), Default::default()),
+            frontend: Arc::new(Frontend {
                 credentials: Arc::default(),
-                recorder: None,
-            },
-            transport: Transport { seats: Seats::new(1), transit: Transit::new(&intake, 0, long) },
+                connections: ConnectionLimit::new(1),
+                messages: MessageBudget::new(&intake, max_message_bytes, long),
+            }),
             listen: vec![address.clone()],
             metrics: Address::Unix(sockets.path().join("metrics")),
             socket_mode: 0o600,

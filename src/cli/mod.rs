@@ -18,8 +18,8 @@ use clap::{Parser, Subcommand};
 use target::Target;
 
 use crate::api::Error;
-use crate::grpc::client::{Code, Status};
 use crate::sys;
+use crate::wire::status::{Code, Status};
 
 /// Serves autoregressive PyTorch models over gRPC: it runs their loop, batched at every step, in flat memory.
 #[derive(Parser)]

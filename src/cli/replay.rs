@@ -4,7 +4,6 @@ use std::fs;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use clap::Args;
 use tracing::level_filters::LevelFilter;
@@ -12,11 +11,12 @@ use tracing::level_filters::LevelFilter;
 use super::engine::EngineFlags;
 use super::host::Host;
 use super::{Failure, Target, block_on, print};
-use crate::grpc::{CredentialFiles, Credentials, Options, Responder};
 use crate::registry::{Phase, Registry, Roots};
+use crate::replay::Server;
 use crate::replay::summary::Run;
 use crate::replay::text::LengthScale;
 use crate::replay::{self, Ending, Finished, Pace, Selection, Shard, Speed, Tolerance};
+use crate::service::Service;
 use crate::telemetry::logging;
 
 /// Play a recording, a JSON Lines file or a trace against a server or a model
@@ -102,11 +102,11 @@ impl Replay {
         })?;
         if self.model.is_empty() {
             return block_on(async {
-                let responder = Responder::Remote(Box::new(self.target.connect().await?));
-                self.conclude(prepared.play(&responder).await?)
+                let server = Server::Remote(Box::new(self.target.connect().await?));
+                self.conclude(prepared.play(&server).await?)
             });
         }
-        self.in_process(|responder| block_on(async { self.conclude(prepared.play(&responder).await?) }))
+        self.in_process(|server| block_on(async { self.conclude(prepared.play(&server).await?) }))
     }
 
     fn check_flags(&self) -> Result<(), Failure> {
@@ -132,7 +132,7 @@ impl Replay {
         writable.map_err(|error| Failure::Input(format!("cannot write {}: {error}", report.display())))
     }
 
-    fn in_process(&self, play: impl FnOnce(Responder) -> Result<(), Failure>) -> Result<(), Failure> {
+    fn in_process(&self, play: impl FnOnce(Server) -> Result<(), Failure>) -> Result<(), Failure> {
         // A download is worth a line. Otherwise the log would only disturb the progress bar.
         let downloads = self.model.iter().any(|model| model.to_string_lossy().starts_with("hf:"));
         let _traces = logging::start(false, if downloads { LevelFilter::INFO } else { LevelFilter::WARN })?;
@@ -149,18 +149,10 @@ impl Replay {
         }
     }
 
-    fn local(&self, registry: &Arc<Registry>) -> Result<Responder, Failure> {
+    fn local(&self, registry: &Arc<Registry>) -> Result<Server, Failure> {
         registry.load_all()?;
         registry.set_phase(Phase::Ready);
-        let none = CredentialFiles { identity: None, client_authority: None, tokens: None };
-        let options = Options {
-            max_message_bytes: self.engine.max_message,
-            admin: false,
-            stuck_after: Duration::MAX,
-            credentials: Arc::new(Credentials::load(none)?),
-            recorder: None,
-        };
-        Ok(Responder::Local(registry.clone(), options))
+        Ok(Server::Local(Service::new(registry.clone(), Default::default())))
     }
 
     fn conclude(&self, finished: Finished) -> Result<(), Failure> {

@@ -16,9 +16,10 @@ use super::lifecycle::Lifecycle;
 use super::target::SECURITY;
 use super::{Failure, block_on_threads};
 use crate::api::units::{parse_duration, parse_size};
-use crate::grpc::{Address, CredentialFiles, Credentials, Options, Seats, Transit, Transport};
+use crate::net::{Address, ConnectionLimit, CredentialFiles, Credentials, Frontend, MessageBudget};
 use crate::recording::{Recorder, Settings};
 use crate::registry::{Registry, Roots};
+use crate::service::{self, Service};
 use crate::telemetry::logging;
 
 const LEAST_RECORDING_QUEUE_BYTES: usize = 8 << 20;
@@ -146,17 +147,24 @@ impl Serve {
         );
         let serve = async {
             let recorder = self.recording.start(&registry, self.engine.max_message)?;
-            let transit = Transit::new(&registry.intake, self.engine.max_message, self.engine.stall_timeout);
+            let frontend = Frontend {
+                credentials: Arc::new(credentials),
+                connections: ConnectionLimit::new(max_connections),
+                messages: MessageBudget::new(
+                    &registry.intake,
+                    self.engine.max_message,
+                    self.engine.stall_timeout,
+                ),
+            };
+            let settings = service::Settings {
+                admin: self.admin,
+                stuck_after: self.stuck_after,
+                recorder: recorder.clone(),
+            };
             let lifecycle = Lifecycle {
+                service: Service::new(registry.clone(), settings),
+                frontend: Arc::new(frontend),
                 registry,
-                transport: Transport { seats: Seats::new(max_connections), transit },
-                options: Options {
-                    max_message_bytes: self.engine.max_message,
-                    admin: self.admin,
-                    stuck_after: self.stuck_after,
-                    credentials: Arc::new(credentials),
-                    recorder: recorder.clone(),
-                },
                 listen: self.listen,
                 metrics: self.metrics,
                 socket_mode: self.socket_mode,

@@ -7,7 +7,7 @@ use clap::Args;
 use super::{Failure, Target, print};
 use crate::api::units::show_size;
 
-use crate::grpc::proto::v1::StatusResponse;
+use crate::wire::proto::v1::StatusResponse;
 
 /// Show a running server's queues and memory
 #[derive(Args)]

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::Failure;
-use crate::grpc::client::Client;
-use crate::grpc::{Access, Address, ClientTls};
+use crate::client::{Access, Client, ClientTls};
+use crate::net::Address;
 
 #[derive(Args)]
 pub struct Target {

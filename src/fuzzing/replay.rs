@@ -13,11 +13,11 @@ use prost::Message;
 
 use super::{Target, assert_one_line, assert_whole, edgy, pick, request};
 use crate::api::{Error, Result};
-use crate::grpc::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
-use crate::grpc::{AnyRequest, AnyResponse};
 use crate::recording::{Item, Reader, is_recording};
 use crate::replay::Selection;
 use crate::replay::input::Plan;
+use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
+use crate::wire::{AnyRequest, AnyResponse};
 
 pub const REPLAY: Target = Target { check, sample };
 

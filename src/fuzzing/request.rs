@@ -4,22 +4,11 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use futures_util::FutureExt;
 use prost::Message;
 use serde_json::json;
-use tonic::codec::{Codec, Streaming};
 
 use super::{Target, assert_one_line, assert_whole, edgy, manifest, pick, sampling, zeros_and_ones};
 use crate::api::{DType, Delivery, Result, Tensor, invalid};
-use crate::grpc::codec::Bounded;
-use crate::grpc::decode;
-use crate::grpc::proto::inference::infer_parameter::ParameterChoice as Choice;
-use crate::grpc::proto::inference::model_infer_request::InferRequestedOutputTensor;
-use crate::grpc::proto::inference::{InferTensorContents, ModelInferRequest};
-use crate::grpc::proto::v1::generate_request::Input;
-use crate::grpc::proto::v1::{GenerateRequest, Sampling, TokenIds};
-use crate::grpc::text::triton::inputs;
-use crate::grpc::text::typed;
 use crate::kernels::Dtype;
 use crate::llm::model::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
 use crate::llm::{BackendChoice, LanguageModel, Prompt, Reload, TextRequest, TextSettings};
@@ -28,6 +17,13 @@ use crate::program::plan::Plan;
 use crate::telemetry::Metrics;
 use crate::text::testing::byte_level_json;
 use crate::torch::Device;
+use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
+use crate::wire::proto::inference::{InferTensorContents, ModelInferRequest};
+use crate::wire::proto::v1::generate_request::Input;
+use crate::wire::proto::v1::{GenerateRequest, Sampling, TokenIds};
+use crate::wire::protobuf::{self, RequestType};
+use crate::wire::{AnyRequest, decode, text};
 
 pub const REQUEST: Target = Target { check, sample };
 
@@ -54,21 +50,18 @@ static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
 
 fn check(input: &[u8]) -> Result<()> {
     let (call, bytes) = input.split_first().ok_or_else(|| invalid!("it chooses no call"))?;
-    match call % 4 {
-        0 => check_steps(receive(bytes)?, Delivery::Unary),
-        1 => check_steps(receive(bytes)?, Delivery::Stream),
-        2 => check_text_tensors(receive(bytes)?),
-        _ => typed::request(&LANGUAGE_MODEL, receive(bytes)?).and_then(check_text),
-    }
-    .inspect_err(assert_one_line)
-}
-
-fn receive<M: Message + Default + 'static>(bytes: &[u8]) -> Result<M> {
-    let frame = [&[0][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat();
-    let decoder = Bounded::<(), M>::default().decoder();
-    let mut messages = Streaming::new_request(decoder, axum::body::Body::from(frame), None, None);
-    let message = messages.message().now_or_never().expect("the whole body is there");
-    Ok(message.map_err(|status| invalid!("{status}"))?.expect("it holds one message"))
+    let request_type = if call % 4 == 3 { RequestType::Generate } else { RequestType::Infer };
+    let received = protobuf::decoding_bytes(Some(request_type), bytes)
+        .and_then(|_| protobuf::decode(request_type, bytes.to_vec().into()));
+    let checked = received.and_then(|message| match (message, call % 4) {
+        (AnyRequest::Infer(message), 0) => check_steps(message, Delivery::Unary),
+        (AnyRequest::Infer(message), 1) => check_steps(message, Delivery::Stream),
+        (AnyRequest::Infer(message), _) => {
+            check_text(text::inputs::request(&LANGUAGE_MODEL, message, Delivery::Stream).1?.0)
+        }
+        (AnyRequest::Generate(message), _) => check_text(text::generate::request(&LANGUAGE_MODEL, message)?),
+    });
+    checked.inspect_err(assert_one_line)
 }
 
 fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
@@ -95,12 +88,6 @@ fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
         assert_eq!((row.len(), input.stray(row)), (input.signature.bytes_of(given.shape()), None));
     }
     Ok(())
-}
-
-fn check_text_tensors(message: ModelInferRequest) -> Result<()> {
-    let parameters = inputs::sampling_keys(&message.parameters);
-    let (envelope, incoming) = decode::request(message, Delivery::Stream);
-    check_text(inputs::read(&LANGUAGE_MODEL, &envelope, incoming, parameters)?.0)
 }
 
 fn check_text(request: TextRequest) -> Result<()> {

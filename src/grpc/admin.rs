@@ -1,104 +1,18 @@
 //! `stepserve.v1.AdminService`.
 
-use std::sync::Arc;
-
-use tokio::sync::{Mutex, oneshot};
 use tonic::{Request, Response, Status};
 
-use super::client::Client;
-use super::proto::v1::admin_service_client::AdminServiceClient;
-use super::proto::v1::admin_service_server::AdminService;
-use super::proto::v1::{DeviceStatus, ModelStatus, StatusRequest, StatusResponse, TrimRequest, TrimResponse};
-use crate::api::Error;
-use crate::registry::{Phase, Registry};
-use crate::torch::Device;
-use crate::worker::Trimmed;
-
-pub struct Admin {
-    registry: Arc<Registry>,
-    may_trim: bool,
-    /// Held until the worker has trimmed, so that calls cannot pile up in its orders.
-    trimming: Arc<Mutex<()>>,
-}
-
-impl Admin {
-    pub fn new(registry: Arc<Registry>, options: &super::Options) -> Self {
-        Self { registry, may_trim: options.admin, trimming: Arc::default() }
-    }
-}
-
-impl Client {
-    pub async fn trim(&self) -> Result<TrimResponse, Status> {
-        Ok(AdminServiceClient::new(self.channel.clone()).trim(TrimRequest {}).await?.into_inner())
-    }
-}
-
-fn device_status(device: Device) -> DeviceStatus {
-    let memory = device.memory();
-    DeviceStatus {
-        name: device.to_string(),
-        threads: device.threads() as u32,
-        active_bytes: memory.active_bytes as u64,
-        peak_bytes: memory.peak_bytes as u64,
-        reserved_bytes: memory.reserved_bytes as u64,
-        limit_bytes: memory.limit_bytes as u64,
-    }
-}
+use crate::service::Service;
+use crate::wire::proto::v1::admin_service_server::AdminService;
+use crate::wire::proto::v1::{StatusRequest, StatusResponse, TrimRequest, TrimResponse};
 
 #[tonic::async_trait]
-impl AdminService for Admin {
+impl AdminService for Service {
     async fn status(&self, _: Request<StatusRequest>) -> Result<Response<StatusResponse>, Status> {
-        let registry = &self.registry;
-        let models = registry.models().map(|model| ModelStatus {
-            name: model.name.clone(),
-            versions: model.versions.keys().copied().collect(),
-            sequences_active: model.metrics.sequences_active.get() as u64,
-            requests_waiting: model.metrics.requests_waiting.get() as u64,
-            steps: model.metrics.steps.get(),
-            rows: model.metrics.rows.get(),
-            device: model.device.to_string(),
-        });
-        let state = match registry.phase() {
-            Phase::Loading => "loading",
-            Phase::Ready => "ready",
-            Phase::Draining => "draining",
-        };
-        Ok(Response::new(StatusResponse {
-            version: env!("CARGO_PKG_VERSION").into(),
-            state: state.into(),
-            uptime_seconds: registry.started.elapsed().as_secs_f64(),
-            devices: registry.worker.devices().into_iter().map(device_status).collect(),
-            models: models.collect(),
-            queue_bytes: registry.intake.held_bytes() as u64,
-            queue_limit_bytes: registry.intake.limit_bytes() as u64,
-        }))
+        Ok(Response::new(Service::status(self)))
     }
 
     async fn trim(&self, _: Request<TrimRequest>) -> Result<Response<TrimResponse>, Status> {
-        if !self.may_trim {
-            return Err(Error::Forbidden("trimming is off; start the server with --admin".into()).into());
-        }
-        let turn = Arc::new(self.trimming.clone().lock_owned().await);
-        let mut total: Option<Trimmed> = None;
-        // The CPU goes first, since a GPU's trim empties the host's cache too.
-        for worker in self.registry.worker.iter().rev() {
-            let (turn, (done, trimmed)) = (turn.clone(), oneshot::channel());
-            worker.trim(move |trimmed| {
-                _ = done.send(trimmed);
-                drop(turn);
-            });
-            let trimmed =
-                trimmed.await.map_err(|_| Error::Unavailable("the server is shutting down".into()))?;
-            total = Some(total.map_or(trimmed, |earlier| earlier.then(trimmed)));
-        }
-        let Trimmed { reserved_bytes, resident_bytes, took } = total.expect("a server has a worker");
-        tracing::info!(?reserved_bytes, ?resident_bytes, ?took, "trimmed");
-        Ok(Response::new(TrimResponse {
-            reserved_bytes_before: reserved_bytes[0] as u64,
-            reserved_bytes_after: reserved_bytes[1] as u64,
-            resident_bytes_before: resident_bytes[0] as u64,
-            resident_bytes_after: resident_bytes[1] as u64,
-            pause_seconds: took.as_secs_f64(),
-        }))
+        Ok(Response::new(Service::trim(self).await?))
     }
 }

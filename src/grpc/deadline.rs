@@ -1,12 +1,31 @@
-//! A call's gRPC deadline. tonic keeps it only until the response's headers, and then answers `CANCELLED`.
+//! A call's gRPC deadline.
 
+use std::task::Poll;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-use tokio::time::Instant;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use tokio::time::{Instant, sleep_until};
+use tonic::Status;
 
 pub fn of(headers: &HeaderMap) -> Option<Instant> {
     Instant::now().checked_add(parse(headers.get("grpc-timeout")?.to_str().ok()?)?)
+}
+
+pub fn exceeded() -> Status {
+    Status::deadline_exceeded("the call's deadline passed")
+}
+
+/// Fails the responses once the deadline has passed.
+pub fn limit<T>(
+    mut responses: impl Stream<Item = Result<T, Status>> + Unpin,
+    deadline: Option<Instant>,
+) -> impl Stream<Item = Result<T, Status>> + Unpin {
+    let mut timer = deadline.map(|deadline| Box::pin(sleep_until(deadline)));
+    stream::poll_fn(move |context| match timer.take_if(|timer| timer.poll_unpin(context).is_ready()) {
+        Some(_) => Poll::Ready(Some(Err(exceeded()))),
+        None => responses.poll_next_unpin(context),
+    })
 }
 
 /// Up to eight digits, and a unit.

@@ -1,4 +1,4 @@
-//! Liveness and readiness, and `grpc.health.v1`. A probe reads the server's state directly, and never queues.
+//! `grpc.health.v1`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,32 +9,19 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse, health_server};
 
 use crate::api::{Error, unknown_name};
-use crate::registry::{Phase, Registry};
-
-/// The empty service name stands for readiness, as in Triton, so liveness needs a name of its own.
-pub const LIVENESS: &str = "liveness";
+use crate::service::Service;
+use crate::wire::describe::LIVENESS;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone)]
-pub struct Health {
-    pub registry: Arc<Registry>,
-    pub stuck_after: Duration,
-}
+pub struct Health(pub Arc<Service>);
 
 impl Health {
-    pub fn is_live(&self) -> bool {
-        self.registry.worker.is_running() && self.registry.worker.step_age() < self.stuck_after
-    }
-
-    pub fn is_ready(&self) -> bool {
-        self.registry.phase() == Phase::Ready && self.is_live()
-    }
-
     fn of(&self, service: &str) -> ServingStatus {
         let well = match service {
-            "" => self.is_ready(),
-            LIVENESS => self.is_live(),
+            "" => self.0.is_ready(),
+            LIVENESS => self.0.is_live(),
             _ => return ServingStatus::ServiceUnknown,
         };
         if well { ServingStatus::Serving } else { ServingStatus::NotServing }

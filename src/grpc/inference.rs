@@ -1,136 +1,75 @@
-//! `inference.GRPCInferenceService`. None of these calls waits for the worker.
-
-use std::sync::Arc;
+//! The calls of `inference.GRPCInferenceService` that tonic answers.
 
 use futures_util::stream::Empty;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::health::Health;
-use super::proto::inference::grpc_inference_service_server::GrpcInferenceService;
-use super::proto::inference::*;
-use super::{Options, describe};
-use crate::api::{Error, Result, quoted};
-use crate::registry::{Phase, Registry};
-
-const EXTENSIONS: [&str; 7] = [
-    "classification",
-    "sequence",
-    "schedule_policy",
-    "parameters",
-    "model_configuration",
-    "model_repository",
-    "statistics",
-];
+use crate::service::Service;
+use crate::wire::describe;
+use crate::wire::proto::inference::grpc_inference_service_server::GrpcInferenceService;
+use crate::wire::proto::inference::*;
 
 type Reply<T> = Result<Response<T>, Status>;
 
-pub struct Inference {
-    pub registry: Arc<Registry>,
-    pub options: Options,
-    pub health: Health,
-}
-
-impl Inference {
-    /// Loads or unloads. Triton's clients put the model's name in the second field, and KServe's in the first.
-    async fn change(&self, names: [String; 2], change: fn(&Registry, &str) -> Result<()>) -> Result<String> {
-        if !self.options.admin {
-            return Err(Error::Forbidden(
-                "loading and unloading are off; start the server with --admin".into(),
-            ));
-        }
-        let name = names.into_iter().rfind(|name| !name.is_empty()).unwrap_or_default();
-        let registry = self.registry.clone();
-        let changed = tokio::task::spawn_blocking(move || change(&registry, &name).map(|()| name)).await;
-        let changed = changed.map_err(|error| Error::Internal(error.to_string()))?;
-        changed.inspect_err(|error| tracing::warn!(%error, "a repository call failed"))
-    }
+/// Triton's clients put the model's name in the second field, and KServe's in the first.
+fn either(repository_name: String, model_name: String) -> String {
+    if model_name.is_empty() { repository_name } else { model_name }
 }
 
 #[tonic::async_trait]
-impl GrpcInferenceService for Inference {
+impl GrpcInferenceService for Service {
     type ModelStreamInferStream = Empty<Result<ModelStreamInferResponse, Status>>;
 
     async fn model_infer(&self, _: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        unreachable!("`server::Front` answers it, to keep its tensors out of tonic's buffers")
+        unreachable!("the router answers it")
     }
 
     async fn model_stream_infer(
         &self,
         _: Request<Streaming<ModelInferRequest>>,
     ) -> Reply<Self::ModelStreamInferStream> {
-        unreachable!("`server::Front` answers it, to keep its tensors out of tonic's buffers")
+        unreachable!("the router answers it")
     }
 
     async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {
-        Ok(Response::new(ServerLiveResponse { live: self.health.is_live() }))
+        Ok(Response::new(ServerLiveResponse { live: self.is_live() }))
     }
 
     async fn server_ready(&self, _: Request<ServerReadyRequest>) -> Reply<ServerReadyResponse> {
-        Ok(Response::new(ServerReadyResponse { ready: self.health.is_ready() }))
+        Ok(Response::new(ServerReadyResponse { ready: self.is_ready() }))
     }
 
     async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Reply<ModelReadyResponse> {
-        let ModelReadyRequest { name, version } = request.into_inner();
-        let loaded = self.registry.model(&name).is_ok_and(|model| model.version(&version).is_ok());
-        Ok(Response::new(ModelReadyResponse { ready: loaded && self.registry.phase() != Phase::Draining }))
+        let ModelReadyRequest { name, version } = request.get_ref();
+        Ok(Response::new(ModelReadyResponse { ready: self.is_model_ready(name, version) }))
     }
 
     async fn server_metadata(&self, _: Request<ServerMetadataRequest>) -> Reply<ServerMetadataResponse> {
-        let (name, version) = (env!("CARGO_PKG_NAME").into(), env!("CARGO_PKG_VERSION").into());
-        Ok(Response::new(ServerMetadataResponse {
-            name,
-            version,
-            extensions: EXTENSIONS.map(String::from).into(),
-        }))
+        Ok(Response::new(describe::server()))
     }
 
     async fn model_metadata(&self, request: Request<ModelMetadataRequest>) -> Reply<ModelMetadataResponse> {
-        let ModelMetadataRequest { name, version } = request.into_inner();
-        let model = self.registry.model(&name)?;
-        Ok(Response::new(describe::metadata(&model, model.version(&version)?)))
+        let ModelMetadataRequest { name, version } = request.get_ref();
+        Ok(Response::new(self.metadata(name, version)?))
     }
 
     async fn model_config(&self, request: Request<ModelConfigRequest>) -> Reply<ModelConfigResponse> {
-        let ModelConfigRequest { name, version } = request.into_inner();
-        let model = self.registry.model(&name)?;
-        Ok(Response::new(ModelConfigResponse {
-            config: Some(describe::config(&model, model.version(&version)?)),
-        }))
+        let ModelConfigRequest { name, version } = request.get_ref();
+        Ok(Response::new(ModelConfigResponse { config: Some(self.config(name, version)?) }))
     }
 
     async fn model_statistics(
         &self,
         request: Request<ModelStatisticsRequest>,
     ) -> Reply<ModelStatisticsResponse> {
-        let ModelStatisticsRequest { name, version } = request.into_inner();
-        let models = if name.is_empty() {
-            self.registry.models().collect()
-        } else {
-            vec![self.registry.model(&name)?]
-        };
-        let mut model_stats = Vec::new();
-        for model in models {
-            let chosen = match model.version(&version) {
-                _ if version.is_empty() => model.versions.values().collect(),
-                Err(Error::NotFound(_)) if name.is_empty() => Vec::new(),
-                named => vec![named?],
-            };
-            model_stats.extend(
-                chosen.iter().map(|version| {
-                    describe::statistics(&model, version.number(), version.statistics().read())
-                }),
-            );
-        }
-        Ok(Response::new(ModelStatisticsResponse { model_stats }))
+        let ModelStatisticsRequest { name, version } = request.get_ref();
+        Ok(Response::new(ModelStatisticsResponse { model_stats: self.statistics(name, version)? }))
     }
 
     async fn repository_index(
         &self,
         request: Request<RepositoryIndexRequest>,
     ) -> Reply<RepositoryIndexResponse> {
-        let rows = self.registry.entries().into_iter().flat_map(|(name, entry)| describe::index(name, entry));
-        let models = rows.filter(|row| !request.get_ref().ready || row.state == describe::READY).collect();
-        Ok(Response::new(RepositoryIndexResponse { models }))
+        Ok(Response::new(RepositoryIndexResponse { models: self.index(request.get_ref().ready) }))
     }
 
     async fn repository_model_load(
@@ -138,14 +77,8 @@ impl GrpcInferenceService for Inference {
         request: Request<RepositoryModelLoadRequest>,
     ) -> Reply<RepositoryModelLoadResponse> {
         let RepositoryModelLoadRequest { repository_name, model_name, parameters } = request.into_inner();
-        if let Some(key) = parameters.keys().find(|key| *key == "config" || key.starts_with("file:")) {
-            return Err(Error::Unsupported(format!(
-                "parameter {}: models cannot be uploaded, only read from disk",
-                quoted(key)
-            ))
-            .into());
-        }
-        let model_name = self.change([repository_name, model_name], Registry::load).await?;
+        let model_name = either(repository_name, model_name);
+        self.load(&model_name, parameters.keys()).await?;
         Ok(Response::new(RepositoryModelLoadResponse { model_name, is_loaded: true }))
     }
 
@@ -154,7 +87,8 @@ impl GrpcInferenceService for Inference {
         request: Request<RepositoryModelUnloadRequest>,
     ) -> Reply<RepositoryModelUnloadResponse> {
         let RepositoryModelUnloadRequest { repository_name, model_name, .. } = request.into_inner();
-        let model_name = self.change([repository_name, model_name], Registry::unload).await?;
+        let model_name = either(repository_name, model_name);
+        self.unload(&model_name).await?;
         Ok(Response::new(RepositoryModelUnloadResponse { model_name, is_unloaded: true }))
     }
 }

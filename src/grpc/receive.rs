@@ -8,18 +8,18 @@ use std::sync::Arc;
 use axum::http::HeaderMap;
 use bytes::{Buf, Bytes};
 use flate2::bufread::{GzDecoder, ZlibDecoder};
+use futures_util::stream::{BoxStream, StreamExt, unfold};
 use http_body_util::BodyExt;
-use prost::Message;
-use tonic::Status;
 use tonic::body::Body;
 use tonic::metadata::MetadataValue;
+use tonic::{Code, Status};
 
-use super::seats::Ticket;
-use super::transit::{Lease, Method, PREFIX_BYTES, SMALL_BYTES};
-use super::{Transit, codec, wait};
+use super::PREFIX_BYTES;
 use crate::api::units::show_size;
-use crate::api::{Error, quoted};
-use crate::memory::HostReservation;
+use crate::api::{Delivery, Error, quoted};
+use crate::net::{ConnectionSlot, MessageBudget, SMALL_BYTES};
+use crate::service::{Received, wait};
+use crate::wire::protobuf::{self, RequestType};
 
 #[derive(Clone, Copy)]
 enum Compression {
@@ -55,63 +55,63 @@ impl Compression {
     }
 }
 
-/// A message, and the memory that it takes.
-pub struct Received<M> {
-    pub message: M,
-    /// Before it was decoded.
-    pub size: usize,
-    /// A small message has none yet: it is queued or refused before the next is read.
-    pub memory: HostReservation,
-    pub lease: Option<Lease>,
-}
-
 pub struct Reader {
     body: Body,
     /// What is left of the last frame.
     rest: Bytes,
     compression: Option<Compression>,
-    max_message_bytes: usize,
-    method: Method,
-    transit: Arc<Transit>,
-    ticket: Arc<Ticket>,
-    has_read_one: bool,
+    /// Whether the call has one request or a stream of them.
+    delivery: Delivery,
+    budget: Arc<MessageBudget>,
+    slot: Arc<ConnectionSlot>,
 }
 
 impl Reader {
     pub fn new(
-        (headers, body): (&HeaderMap, Body),
-        method: Method,
-        max_message_bytes: usize,
-        transit: Arc<Transit>,
-        ticket: Arc<Ticket>,
+        headers: &HeaderMap,
+        body: Body,
+        budget: Arc<MessageBudget>,
+        slot: Arc<ConnectionSlot>,
     ) -> Result<Self, Status> {
-        let (compression, rest) = (Compression::of(headers)?, Bytes::new());
-        Ok(Self { body, rest, compression, max_message_bytes, method, transit, ticket, has_read_one: false })
+        let compression = Compression::of(headers)?;
+        Ok(Self { body, rest: Bytes::new(), compression, delivery: Delivery::Unary, budget, slot })
     }
 
-    /// The message of a call that has one. It does not wait for the client to half-close.
-    pub async fn only(mut self) -> Result<Received<Bytes>, Status> {
+    /// The request of a call that has one.
+    pub async fn request(self, request_type: RequestType) -> Result<Received, Status> {
+        Ok(decode(self.only().await?, request_type, Delivery::Unary).await?)
+    }
+
+    /// The message of a call that has one, with memory for tonic to copy and decode it.
+    pub async fn bytes_for_tonic(self) -> Result<Received<Bytes>, Status> {
+        Ok(reserve_decoded(self.only().await?, None, 1, Delivery::Unary).await?)
+    }
+
+    /// The requests of `ModelStreamInfer`, until the client half-closes.
+    pub fn requests(self) -> BoxStream<'static, Result<Received, Status>> {
+        let reader = Box::new(Self { delivery: Delivery::Stream, ..self });
+        let next = async |(mut reader, has_read_one): (Box<Self>, bool)| {
+            let received = match reader.next().await.transpose()? {
+                Ok(bytes) => decode(bytes, RequestType::Infer, Delivery::Stream).await.map_err(Status::from),
+                Err(status) => Err(status),
+            };
+            // It ends the whole stream, whose earlier requests may have committed steps.
+            let received = received.map_err(|status| match status.code() {
+                Code::Unavailable if has_read_one => Status::aborted(status.message()),
+                _ => status,
+            });
+            Some((received, (reader, true)))
+        };
+        unfold((reader, false), next).boxed()
+    }
+
+    /// It does not wait for the client to half-close.
+    async fn only(mut self) -> Result<Received<Bytes>, Status> {
         match self.next().await? {
             None => Err(Status::internal("the call has no message")),
             Some(_) if !self.rest.is_empty() => Err(Status::internal("the call has more than one message")),
             Some(received) => Ok(received),
         }
-    }
-
-    /// The next message of a stream, or `None` once the client has half-closed.
-    pub async fn next_decoded<M: Message + Default + 'static>(
-        &mut self,
-    ) -> Result<Option<Received<M>>, Status> {
-        let received = match self.next().await {
-            Ok(Some(received)) => received.decode(self.method).await.map(Some).map_err(Status::from),
-            other => other.map(|_| None),
-        };
-        let has_read_one = std::mem::replace(&mut self.has_read_one, true);
-        // It ends the whole stream, whose earlier requests may have committed steps.
-        received.map_err(|status| match status.code() {
-            tonic::Code::Unavailable if has_read_one => Status::aborted(status.message()),
-            _ => status,
-        })
     }
 
     async fn next(&mut self) -> Result<Option<Received<Bytes>>, Status> {
@@ -134,13 +134,13 @@ impl Reader {
             _ => return Err(Status::internal(format!("expected a compression flag of 0 or 1, got {flag}"))),
         };
         let size = u32::from_be_bytes(length) as usize;
-        if size > self.max_message_bytes {
+        if size > self.budget.max_message_bytes {
             return Err(self.too_large(&format!("it has {size} bytes")).into());
         }
 
-        let (memory, mut lease) = (self.transit.host().empty(), None);
+        let (memory, mut lease) = (self.budget.host().empty(), None);
         if size > SMALL_BYTES {
-            lease = Some(Box::pin(self.transit.admit(&memory, size, self.method, &self.ticket)).await?);
+            lease = Some(Box::pin(self.budget.admit(&memory, size, self.delivery, &self.slot)).await?);
         } else if size > self.rest.len() {
             memory.grow_to(size)?;
         }
@@ -162,7 +162,7 @@ impl Reader {
         packed: Received<Bytes>,
         compression: Compression,
     ) -> Result<Received<Bytes>, Error> {
-        let (mut data, limit) = (Vec::new(), self.max_message_bytes);
+        let (mut data, limit) = (Vec::new(), self.budget.max_message_bytes);
         let most = SMALL_BYTES.min(limit);
         if packed.size <= most && compression.unpack(&packed.message, most + 1, &mut data)? <= most {
             return Ok(Received { size: data.len(), message: data.into(), ..packed });
@@ -175,7 +175,7 @@ impl Reader {
         if size > limit {
             return Err(self.too_large("once it is decompressed"));
         }
-        wait::for_decoding(&packed.memory, packed.size + size, self.method).await?;
+        wait::for_decoding(&packed.memory, packed.size + size, self.delivery).await?;
         let unpack = move || {
             let mut data = Vec::with_capacity(size);
             compression.unpack(&packed.message, size, &mut data)?;
@@ -206,27 +206,36 @@ impl Reader {
     }
 
     fn too_large(&self, detail: &str) -> Error {
-        let limit = show_size(self.max_message_bytes);
+        let limit = show_size(self.budget.max_message_bytes);
         Error::TooLarge(format!("the message is larger than the {limit} of --max-message ({detail})"))
     }
 }
 
-impl Received<Bytes> {
-    /// Grows the reservation to cover the message once decoded, and `copies` more of its bytes.
-    pub async fn reserve_decoded<M: 'static>(self, copies: usize, method: Method) -> Result<Self, Error> {
-        if self.size <= SMALL_BYTES {
-            return Ok(self);
-        }
-        let size = self.size;
-        let tally = move || (codec::decoding_bytes::<M>(&self.message), self);
-        let (decoding_bytes, received) = wait::offload(size, tally).await?;
-        wait::for_decoding(&received.memory, size * (1 + copies) + decoding_bytes?, method).await?;
-        Ok(received)
+/// Grows the reservation to cover the message once decoded, and `copies` more of its bytes.
+async fn reserve_decoded(
+    received: Received<Bytes>,
+    request_type: Option<RequestType>,
+    copies: usize,
+    delivery: Delivery,
+) -> Result<Received<Bytes>, Error> {
+    let size = received.size;
+    if size <= SMALL_BYTES {
+        return Ok(received);
     }
+    let measure = move || (protobuf::decoding_bytes(request_type, &received.message), received);
+    let (decoding_bytes, received) = wait::offload(size, measure).await?;
+    wait::for_decoding(&received.memory, size * (1 + copies) + decoding_bytes?, delivery).await?;
+    Ok(received)
+}
 
-    pub async fn decode<M: Message + Default + 'static>(self, method: Method) -> Result<Received<M>, Error> {
-        let Self { message, size, memory, lease } = self.reserve_decoded::<M>(0, method).await?;
-        wait::offload(size, move || Ok(Received { message: codec::decode(message)?, size, memory, lease }))
-            .await?
-    }
+async fn decode(
+    received: Received<Bytes>,
+    request_type: RequestType,
+    delivery: Delivery,
+) -> Result<Received, Error> {
+    let Received { message, size, memory, lease } =
+        reserve_decoded(received, Some(request_type), 0, delivery).await?;
+    let decode =
+        move || Ok(Received { message: protobuf::decode(request_type, message)?, size, memory, lease });
+    wait::offload(size, decode).await?
 }

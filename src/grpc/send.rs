@@ -9,17 +9,18 @@ use std::task::{Context, Poll};
 
 use axum::http::{HeaderMap, HeaderValue, Response, header};
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use http_body::Frame;
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 use tonic::Status;
 use tonic::body::Body;
 
-use super::Transit;
-use super::proto::inference::{ModelInferResponse, ModelStreamInferResponse};
-use super::seats::Ticket;
-use super::transit::{Method, PREFIX_BYTES, SMALL_BYTES};
+use super::PREFIX_BYTES;
+use crate::api::Delivery;
+use crate::net::{ConnectionSlot, MessageBudget, SMALL_BYTES};
+use crate::wire::AnyResponse;
+use crate::wire::proto::inference::{ModelInferResponse, ModelStreamInferResponse};
 
 /// Small messages that are ready together leave together, up to this size.
 const BATCH_BYTES: usize = 32 << 10;
@@ -30,53 +31,84 @@ const TAIL_BYTES: usize = 1024;
 const RAW_OUTPUTS: u32 = 6;
 const INFER_RESPONSE: u32 = 2;
 
-/// Turns messages into frames.
+/// A message that a call may answer with.
+pub trait Outgoing: Sized {
+    fn write(self, writer: &mut Writer) -> Result<(), Status>;
+}
+
+impl Outgoing for AnyResponse {
+    fn write(self, writer: &mut Writer) -> Result<(), Status> {
+        match self {
+            Self::Infer(response) => {
+                writer.begin(response.encoded_len(), &response.raw_output_contents)?;
+                writer.write_response(response);
+            }
+            Self::Generate(response) => {
+                writer.begin(response.encoded_len(), &[])?;
+                response.encode_raw(&mut writer.batch);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Outgoing for ModelStreamInferResponse {
+    fn write(mut self, writer: &mut Writer) -> Result<(), Status> {
+        let size = self.encoded_len();
+        let response = self.infer_response.take().unwrap_or_default();
+        writer.begin(size, &response.raw_output_contents)?;
+        self.encode_raw(&mut writer.batch);
+        writer.begin_field(INFER_RESPONSE, response.encoded_len());
+        writer.write_response(response);
+        Ok(())
+    }
+}
+
+/// Turns messages into frames. They are never compressed: tensors gain little by it.
 pub struct Writer {
-    transit: Arc<Transit>,
-    ticket: Arc<Ticket>,
+    budget: Arc<MessageBudget>,
+    slot: Arc<ConnectionSlot>,
+    delivery: Delivery,
     frames: VecDeque<Bytes>,
     /// What follows `frames`.
     batch: Vec<u8>,
 }
 
 impl Writer {
-    pub fn new(transit: Arc<Transit>, ticket: Arc<Ticket>) -> Self {
-        Self { transit, ticket, frames: VecDeque::new(), batch: Vec::new() }
+    pub fn new(budget: Arc<MessageBudget>, slot: Arc<ConnectionSlot>) -> Self {
+        Self { budget, slot, delivery: Delivery::Unary, frames: VecDeque::new(), batch: Vec::new() }
     }
 
-    pub fn unary(mut self, response: ModelInferResponse) -> Result<Response<Body>, Status> {
-        self.begin(response.encoded_len(), &response)?;
-        self.write_response(response, Method::Unary);
-        Ok(self.into_response(None::<futures_util::stream::Empty<_>>))
+    pub fn unary(mut self, response: AnyResponse) -> Result<Response<Body>, Status> {
+        self.write(response)?;
+        Ok(self.stream(stream::empty::<Result<AnyResponse, Status>>()))
     }
 
-    pub fn stream(self, responses: impl Responses) -> Response<Body> {
-        self.into_response(Some(responses))
-    }
-
-    fn into_response(self, responses: Option<impl Responses>) -> Response<Body> {
-        let mut response =
-            Response::new(Body::new(Answers { writer: self, responses, status: Some(Status::ok("")) }));
+    pub fn stream<M: Outgoing>(
+        self,
+        responses: impl Stream<Item = Result<M, Status>> + Unpin + Send + 'static,
+    ) -> Response<Body> {
+        let writer = Self { delivery: Delivery::Stream, ..self };
+        let body = ResponseBody { writer, responses: Some(responses), status: Some(Status::ok("")) };
+        let mut response = Response::new(Body::new(body));
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
         response
     }
 
-    fn write_streamed(&mut self, mut message: ModelStreamInferResponse) -> Result<(), Status> {
-        let size = message.encoded_len();
-        let response = message.infer_response.take().unwrap_or_default();
-        self.begin(size, &response)?;
-        message.encode_raw(&mut self.batch);
-        self.begin_field(INFER_RESPONSE, response.encoded_len());
-        self.write_response(response, Method::Stream);
+    fn write(&mut self, message: impl Outgoing) -> Result<(), Status> {
+        message.write(self)?;
+        if self.batch.len() >= BATCH_BYTES {
+            self.flush();
+        }
         Ok(())
     }
 
-    fn begin(&mut self, size: usize, response: &ModelInferResponse) -> Result<(), Status> {
+    fn begin(&mut self, size: usize, tensors: &[Bytes]) -> Result<(), Status> {
         let too_large =
             |_| Status::resource_exhausted(format!("gRPC cannot carry a message of {size} bytes"));
         let length = u32::try_from(size).map_err(too_large)?;
-        let sizes = response.raw_output_contents.iter().map(Bytes::len);
-        self.batch.reserve(PREFIX_BYTES + size - sizes.filter(|&size| size > SMALL_BYTES).sum::<usize>());
+        let uncopied: usize = tensors.iter().map(Bytes::len).filter(|&size| size > SMALL_BYTES).sum();
+        self.batch.reserve(PREFIX_BYTES + size - uncopied);
         self.batch.push(0);
         self.batch.extend(length.to_be_bytes());
         Ok(())
@@ -87,37 +119,27 @@ impl Writer {
         encode_varint(size as u64, &mut self.batch);
     }
 
-    fn write_response(&mut self, mut response: ModelInferResponse, method: Method) {
+    fn write_response(&mut self, mut response: ModelInferResponse) {
         let tensors = std::mem::take(&mut response.raw_output_contents);
         response.encode_raw(&mut self.batch);
         for mut tensor in tensors {
             self.begin_field(RAW_OUTPUTS, tensor.len());
             if tensor.len() > SMALL_BYTES {
-                self.flush(method);
+                self.flush();
                 let most = tensor.split_to(tensor.len() - TAIL_BYTES);
-                self.frames.push_back(self.transit.count_until_sent(most, method, &self.ticket));
+                self.frames.push_back(self.budget.count_until_sent(most, self.delivery, &self.slot));
             }
             self.batch.extend_from_slice(&tensor);
         }
-        if self.batch.len() >= BATCH_BYTES {
-            self.flush(method);
-        }
     }
 
-    fn flush(&mut self, method: Method) {
+    fn flush(&mut self) {
         let batch = std::mem::take(&mut self.batch).into();
-        self.frames.push_back(self.transit.count_until_sent(batch, method, &self.ticket));
+        self.frames.push_back(self.budget.count_until_sent(batch, self.delivery, &self.slot));
     }
 }
 
-pub trait Responses:
-    Stream<Item = Result<ModelStreamInferResponse, Status>> + Unpin + Send + 'static
-{
-}
-
-impl<S: Stream<Item = Result<ModelStreamInferResponse, Status>> + Unpin + Send + 'static> Responses for S {}
-
-struct Answers<S> {
+struct ResponseBody<S> {
     writer: Writer,
     /// Dropped at the first error, so that its requests do not run on while the status waits to be read.
     responses: Option<S>,
@@ -125,7 +147,7 @@ struct Answers<S> {
     status: Option<Status>,
 }
 
-impl<S: Responses> http_body::Body for Answers<S> {
+impl<M: Outgoing, S: Stream<Item = Result<M, Status>> + Unpin> http_body::Body for ResponseBody<S> {
     type Data = Bytes;
     type Error = Status;
 
@@ -145,14 +167,14 @@ impl<S: Responses> http_body::Body for Answers<S> {
             && let Some(source) = responses
             && let Poll::Ready(next) = source.poll_next_unpin(context)
         {
-            match next.map(|message| writer.write_streamed(message?)) {
+            match next.map(|message| writer.write(message?)) {
                 Some(Ok(())) => {}
                 Some(Err(failure)) => (*responses, *status) = (None, Some(failure)),
                 None => *responses = None,
             }
         }
         if writer.frames.is_empty() && !writer.batch.is_empty() {
-            writer.flush(Method::Stream);
+            writer.flush();
         }
         match writer.frames.pop_front() {
             Some(frame) => Poll::Ready(Some(Ok(Frame::data(frame)))),

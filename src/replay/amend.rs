@@ -8,9 +8,9 @@ use smallvec::smallvec;
 use super::catalog::Catalog;
 use super::job::Job;
 use crate::api::{DType, SequenceId, Tensor};
-use crate::grpc::AnyRequest;
-use crate::grpc::proto::inference::ModelInferRequest;
-use crate::grpc::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::wire::AnyRequest;
+use crate::wire::proto::inference::ModelInferRequest;
+use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 
 /// An output that counts tokens, and the input that asks for it.
 const COUNTERS: [(&str, &str); 2] =

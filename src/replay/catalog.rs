@@ -1,9 +1,9 @@
 //! What the server says of its models, asked once before the replay.
 
+use super::server::Server;
 use crate::api::{Result, invalid, quoted};
-use crate::grpc::Responder;
-use crate::grpc::proto::inference::model_metadata_response::TensorMetadata;
-use crate::grpc::proto::inference::{ModelInferRequest, ModelMetadataResponse};
+use crate::wire::proto::inference::model_metadata_response::TensorMetadata;
+use crate::wire::proto::inference::{ModelInferRequest, ModelMetadataResponse};
 
 pub struct Catalog {
     /// `--name`.
@@ -14,9 +14,9 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub async fn fetch(responder: &Responder, name: Option<String>) -> Self {
-        let models = responder.models().await.map_err(|status| status.message().to_owned());
-        Self { name, is_stepserve: responder.is_stepserve().await, models }
+    pub async fn fetch(server: &Server, name: Option<String>) -> Self {
+        let models = server.models().await.map_err(|status| status.message().to_owned());
+        Self { name, is_stepserve: server.is_stepserve().await, models }
     }
 
     pub fn input(&self, model: &str, name: &str) -> Option<&TensorMetadata> {

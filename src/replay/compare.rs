@@ -4,9 +4,9 @@ use serde_json::Value;
 
 use super::job::Job;
 use crate::api::{DType, Delivery, Number, Tensor, quoted};
-use crate::grpc::AnyResponse;
-use crate::grpc::proto::inference::ModelInferResponse;
-use crate::grpc::proto::v1::GenerateResponse;
+use crate::wire::AnyResponse;
+use crate::wire::proto::inference::ModelInferResponse;
+use crate::wire::proto::v1::GenerateResponse;
 
 /// For floats. Everything else must be equal.
 #[derive(Clone, Copy)]

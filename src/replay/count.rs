@@ -2,8 +2,8 @@
 
 use super::job::Job;
 use crate::api::Delivery;
-use crate::grpc::AnyResponse;
-use crate::grpc::proto::inference::ModelInferResponse;
+use crate::wire::AnyResponse;
+use crate::wire::proto::inference::ModelInferResponse;
 
 #[derive(Default, Clone, Copy)]
 pub struct Count {

@@ -19,11 +19,11 @@ use super::job::{Job, Role};
 use super::output::Writing;
 use super::play::{Played, Stage};
 use super::progress::Progress;
+use super::server::Server;
 use super::summary::ServerSample;
 use super::{Ending, Finished, Tolerance};
 use crate::api::{Error, Result};
-use crate::grpc::Responder;
-use crate::grpc::client::Code;
+use crate::wire::status::Code;
 
 const CONCURRENCY: usize = 64;
 /// An open loop has no limit but the streams that a connection carries.
@@ -97,15 +97,15 @@ pub struct Engine<'a> {
 
 impl<'a> Engine<'a> {
     pub async fn run(
-        responder: &Responder,
+        server: &Server,
         feed: Feed,
         output: Option<Writing>,
         pace: Pace,
         tolerance: Option<Tolerance>,
     ) -> Result<Finished> {
-        let baseline = sample(responder).await;
+        let baseline = sample(server).await;
         let stage = Stage {
-            responder,
+            server,
             began: Instant::now(),
             speed: pace.speed,
             tolerance,
@@ -119,11 +119,11 @@ impl<'a> Engine<'a> {
         let ending = tokio::select! {
             ending = engine.play_all(feed) => ending,
             stopped = interruption() => Ending::Stopped(stopped?.into()),
-            () = watch(responder, baseline.is_some(), note) => unreachable!("it never ends"),
+            () = watch(server, baseline.is_some(), note) => unreachable!("it never ends"),
         };
         let (elapsed, paced) = (stage.began.elapsed(), engine.origin.is_some());
         if baseline.is_some() && matches!(ending, Ending::Complete) {
-            sample(responder).await.into_iter().for_each(note);
+            sample(server).await.into_iter().for_each(note);
         }
         let Engine { output, differences, warnings, .. } = { engine };
         let ending = match output.map(|output| output.finish(matches!(ending, Ending::Complete))) {
@@ -283,19 +283,19 @@ async fn interruption() -> Result<&'static str> {
 }
 
 /// Never ends.
-async fn watch(responder: &Responder, has_status: bool, note: impl Fn(ServerSample)) {
+async fn watch(server: &Server, has_status: bool, note: impl Fn(ServerSample)) {
     if !has_status {
         return std::future::pending().await;
     }
     loop {
         sleep(SAMPLE_INTERVAL).await;
-        sample(responder).await.into_iter().for_each(&note);
+        sample(server).await.into_iter().for_each(&note);
     }
 }
 
 /// Only stepserve gives one.
-async fn sample(responder: &Responder) -> Option<ServerSample> {
-    let status = responder.status().await.ok()?;
+async fn sample(server: &Server) -> Option<ServerSample> {
+    let status = server.status().await.ok()?;
     Some(ServerSample {
         steps: status.models.iter().map(|model| model.steps).sum(),
         rows: status.models.iter().map(|model| model.rows).sum(),

@@ -5,12 +5,12 @@ use std::time::Duration;
 use prost::Message;
 
 use crate::api::{Delivery, Result, SequenceId, invalid, quoted};
-use crate::grpc::client::Code;
-use crate::grpc::proto::inference::ModelInferRequest;
-use crate::grpc::proto::inference::infer_parameter::ParameterChoice as Choice;
-use crate::grpc::proto::v1::RecordedResponse;
-use crate::grpc::{AnyRequest, AnyResponse};
 use crate::recording::Stored;
+use crate::wire::proto::inference::ModelInferRequest;
+use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::wire::proto::v1::RecordedResponse;
+use crate::wire::status::Code;
+use crate::wire::{AnyRequest, AnyResponse};
 
 /// A sequence belongs to a model.
 pub type SequenceKey = (String, SequenceId);
@@ -112,18 +112,6 @@ impl Job {
         if let AnyRequest::Infer(request) = &self.request { Some(request) } else { None }
     }
 
-    pub fn model(&self) -> &str {
-        match &self.request {
-            AnyRequest::Infer(request) => &request.model_name,
-            AnyRequest::Generate(request) => &request.model,
-        }
-    }
-
-    /// The client's own name for the request, or nothing.
-    pub fn id(&self) -> &str {
-        self.infer().map_or("", |request| &request.id)
-    }
-
     pub fn sequence(&self) -> Option<SequenceKey> {
         self.infer().and_then(sequence_of)
     }
@@ -140,8 +128,9 @@ impl Job {
     /// Enough for a person to find it in the file.
     pub fn title(&self) -> String {
         let kind = if self.recorded.is_some() { "request" } else { "line" };
-        let id = (!self.id().is_empty()).then(|| format!("id {}", quoted(self.id())));
-        let model = (!self.model().is_empty()).then(|| format!("model {}", quoted(self.model())));
+        let id = (!self.request.id().is_empty()).then(|| format!("id {}", quoted(self.request.id())));
+        let model =
+            (!self.request.model().is_empty()).then(|| format!("model {}", quoted(self.request.model())));
         let sequence = self.sequence().map(|(_, id)| id.to_string());
         let details: Vec<_> = [id, model, sequence].into_iter().flatten().collect();
         match details.is_empty() {

@@ -13,6 +13,7 @@ pub(crate) mod job;
 mod output;
 mod play;
 mod progress;
+mod server;
 pub mod summary;
 pub mod text;
 
@@ -27,9 +28,9 @@ pub use self::engine::{Pace, Speed};
 use self::input::{Feed, Plan, Resumption};
 pub use self::input::{Selection, Shard};
 use self::output::Output;
+pub use self::server::Server;
 use self::summary::Tally;
 use crate::api::{Error, Result};
-use crate::grpc::Responder;
 
 pub struct Settings {
     pub selection: Selection,
@@ -80,24 +81,24 @@ pub fn prepare(settings: Settings) -> Result<Prepared> {
 }
 
 impl Prepared {
-    pub async fn play(self, responder: &Responder) -> Result<Finished> {
+    pub async fn play(self, server: &Server) -> Result<Finished> {
         let Self { settings, plan, output, resumption } = self;
-        wait_for_models(responder).await;
-        let catalog = Arc::new(Catalog::fetch(responder, settings.name).await);
+        wait_for_models(server).await;
+        let catalog = Arc::new(Catalog::fetch(server, settings.name).await);
         let (earlier, earlier_faults) = (resumption.results, resumption.faults);
         if earlier > 0 {
             eprintln!("resuming after {earlier} results");
         }
         let feed = Feed::start(plan, resumption, catalog)?;
         let output = output.map(Output::start).transpose()?;
-        let finished = Engine::run(responder, feed, output, settings.pace, settings.tolerance).await?;
+        let finished = Engine::run(server, feed, output, settings.pace, settings.tolerance).await?;
         Ok(Finished { earlier_faults, ..finished })
     }
 }
 
 /// A server listens before it has loaded its models, and would turn the whole file away meanwhile.
-async fn wait_for_models(responder: &Responder) {
-    let is_loading = async || responder.status().await.is_ok_and(|status| status.state == "loading");
+async fn wait_for_models(server: &Server) {
+    let is_loading = async || server.status().await.is_ok_and(|status| status.state == "loading");
     if is_loading().await {
         eprintln!("waiting for the server to load its models");
         while is_loading().await {

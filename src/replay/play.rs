@@ -9,18 +9,19 @@ use tokio::task::coop::consume_budget;
 use super::compare::{self, Tolerance};
 use super::count::Count;
 use super::job::{Expected, Job, read_response};
+use super::server::Server;
 use super::summary::{Outcome, Tally};
 use super::{Speed, amend};
 use crate::api::quoted;
-use crate::grpc::client::{Code, Status};
-use crate::grpc::{AnyResponse, Responder};
+use crate::wire::status::{Code, Status};
+use crate::wire::{AnyResponse, encode};
 
 /// With no pace to keep, a request that was cancelled before its first response gets at most this long.
 const BRIEFLY: Duration = Duration::from_millis(20);
 
 /// What all jobs share.
 pub struct Stage<'a> {
-    pub responder: &'a Responder,
+    pub server: &'a Server,
     pub began: Instant,
     pub speed: Speed,
     pub tolerance: Option<Tolerance>,
@@ -68,7 +69,7 @@ impl Stage<'_> {
         played.outcome.ended = self.began.elapsed();
         match played.status.code() {
             Code::Ok => count.complete(),
-            _ => played.is_lost = self.responder.is_gone(&played.status).await,
+            _ => played.is_lost = self.server.is_gone(&played.status).await,
         }
         let Count { steps, input_tokens, output_tokens, .. } = count;
         played.outcome = Outcome { steps, input_tokens, output_tokens, ..played.outcome };
@@ -82,7 +83,7 @@ impl Stage<'_> {
         let stop_at =
             recorded.filter(|recorded| recorded.cancel_after.is_some()).map(|recorded| recorded.count);
         let comparable = recorded.filter(|recorded| !matches!(recorded.expected, Expected::Unknown));
-        let mut answer = self.responder.send(amend::outgoing(job, self.first_id), job.delivery);
+        let mut answer = self.server.send(amend::outgoing(job, self.first_id), job.delivery);
         let mut previous = None;
         while let Some(next) = answer.next().await {
             let mut response = match next {
@@ -133,7 +134,8 @@ impl Stage<'_> {
         if is_failure {
             // Without the request's own id, failures of one cause read alike.
             let message = status.message();
-            let cause = message.strip_prefix(&format!("request {}: ", quoted(job.id()))).unwrap_or(message);
+            let prefix = encode::error_subject(job.request.id()).map(|subject| subject + ": ");
+            let cause = message.strip_prefix(&prefix.unwrap_or_default()).unwrap_or(message);
             outcome.failure = Some(format!("{code:?}: {cause}"));
         }
         if let Some(recorded) =

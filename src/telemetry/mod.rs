@@ -9,5 +9,5 @@ pub mod traces;
 
 pub use families::Share;
 pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, Waiting};
-pub use statistics::{Statistics, Tally, Timing};
+pub use statistics::{Statistics, Timing};
 pub use text::TextMetrics;

@@ -1,6 +1,7 @@
 //! `stepserve infer`: one request from files, and its answer to files or the terminal.
 
 pub(super) mod input;
+mod messages;
 mod output;
 mod table;
 
@@ -12,7 +13,9 @@ use clap::Args;
 use self::output::{Format, Sink};
 use super::{Failure, Target};
 use crate::api::{Delivery, Request, SequenceId, StepOptions, quoted};
-use crate::grpc::client::{Client, Destination};
+use crate::client::Client;
+use futures_util::TryStreamExt;
+use messages::Destination;
 
 /// Send one request to a step model, and print or save the answer
 #[derive(Args)]
@@ -114,21 +117,21 @@ impl Infer {
                 id.parse::<i64>().map_or(SequenceId::Text(id), |number| SequenceId::Number(number.into()))
             }),
         };
-        let inputs = input::read_all(&self.input, &client.inputs(&to).await?)?;
+        let expected = messages::inputs(client.metadata(&to.model, &to.version).await?)?;
+        let inputs = input::read_all(&self.input, &expected)?;
         let request =
             Request { delivery, inputs, outputs: self.output, priority: None, timeout: None, options };
         // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
         let mut sink = Sink::new(self.save, self.format, &request)?;
+        let request = messages::request(&to, request);
         if !self.stream {
-            return sink.write(client.infer(&to, request).await?).map(drop);
+            return sink.write(messages::reply(client.infer(request).await?)?).map(drop);
         }
-        let mut written = Ok(true);
-        let each = |reply| {
-            written = sink.write(reply);
-            matches!(written, Ok(true))
-        };
-        client.stream(&to, request, each).await?;
-        written.map(drop)
+        let mut responses = client.infer_streamed(request).await?;
+        while let Some(response) = responses.try_next().await?
+            && sink.write(messages::reply(response)?)?
+        {}
+        Ok(())
     }
 }
 

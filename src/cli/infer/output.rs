@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
+use super::messages::Reply;
 use crate::api::{DType, Delivery, Number, Request, StepOptions, Tensor, npy};
 use crate::cli::{Failure, print};
-use crate::grpc::client::Reply;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {

@@ -9,10 +9,10 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::api::{Result, invalid};
-use crate::grpc::AnyRequest;
-use crate::grpc::proto::v1::{RecordedEnd, RecordedRequest};
 use crate::recording::{Dropped, Item, Reader, Stored, Topic};
 use crate::replay::job::{SequenceKey, decode, sequence_of};
+use crate::wire::AnyRequest;
+use crate::wire::proto::v1::{RecordedEnd, RecordedRequest};
 
 const WINDOW_REQUESTS: usize = 2048;
 const WINDOW_BYTES: usize = 32 << 20;

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use super::exchanges::{Exchange, Exchanges};
 use super::expiries::Expiries;
-use crate::api::{Delivery, Result};
-use crate::grpc::AnyRequest;
-use crate::grpc::client::Code;
+use crate::api::{Delivery, Reason, Result};
 use crate::recording::Reader;
 use crate::replay::job::{Expected, Job, Recorded, SequenceKey};
+use crate::wire::AnyRequest;
+use crate::wire::status::Code;
 
-/// How a server says that an id is not live. Recordings hold these words, so they must stay recognised.
-const NOT_LIVE: &str = "it is unknown, or has ended or expired";
+/// The oldest recordings hold no reasons. In them, these words stand for `Reason::UnknownSequence`.
+const OLD_UNKNOWN_SEQUENCE: &str = "it is unknown, or has ended or expired";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Fate {
@@ -232,7 +232,10 @@ impl Exchange {
     }
 
     fn missed_sequence(&self) -> bool {
-        self.end.as_ref().is_some_and(|end| end.message.contains(NOT_LIVE))
+        self.end.as_ref().is_some_and(|end| match &end.reason {
+            Some(reason) => reason == Reason::UnknownSequence.name(),
+            None => end.message.contains(OLD_UNKNOWN_SEQUENCE),
+        })
     }
 
     fn flag(&self, name: &str) -> bool {

@@ -17,7 +17,7 @@ use super::catalog::Catalog;
 use super::job::Job;
 use super::{amend, progress};
 use crate::api::{Error, Result};
-use crate::grpc::AnyRequest;
+use crate::wire::AnyRequest;
 
 /// Jobs change threads in batches, since waking a thread costs more than a small request does.
 const BATCH_BYTES: usize = 64 << 10;

@@ -9,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use super::history::History;
 use crate::api::encoding::decoded;
 use crate::api::{Delivery, Result, invalid};
-use crate::grpc::AnyRequest;
 use crate::recording::{Reader, is_recording};
 use crate::replay::job::{Job, SequenceKey};
 use crate::replay::text::{self, LengthScale, Line, Lines};
+use crate::wire::AnyRequest;
 
 #[derive(Clone)]
 pub struct Selection {

@@ -39,7 +39,8 @@ impl Resumption {
             expiry.lane.and_then(|lane| self.unfinished.remove(&lane));
             job = plan.next()?;
         }
-        let Some(job) = job.as_ref().filter(|job| job.number == earlier.number && job.id() == earlier.id)
+        let Some(job) =
+            job.as_ref().filter(|job| job.number == earlier.number && job.request.id() == earlier.id)
         else {
             return Err(invalid!(
                 "its result {} is not for {}; resume with the same input and --shard, or name another --output",

@@ -9,11 +9,10 @@ use serde_json::{Value, json};
 
 use super::{Earlier, Format, unwritable};
 use crate::api::{DType, Delivery, Result, invalid};
-use crate::grpc::AnyResponse;
-use crate::grpc::client::Code;
-use crate::grpc::proto::v1::GenerateResponse;
 use crate::replay::play::Played;
-use crate::replay::text::response_json;
+use crate::wire::AnyResponse;
+use crate::wire::json;
+use crate::wire::status::Code;
 
 /// How every line begins, which tells a line that a crash cut off from someone else's text.
 const OPENING: &[u8] = b"{\"request\":";
@@ -72,9 +71,9 @@ impl Format for Lines {
 }
 
 fn line(Played { job, outcome, responses, status, difference, .. }: &Played) -> Result<Value> {
-    let mut line = json!({"request": job.number, "model_name": job.model()});
-    if !job.id().is_empty() {
-        line["id"] = job.id().into();
+    let mut line = json!({"request": job.number, "model_name": job.request.model()});
+    if !job.request.id().is_empty() {
+        line["id"] = job.request.id().into();
     }
     if job.is_text && !responses.is_empty() {
         line["text"] = responses.iter().filter_map(|(_, response)| text(response)).collect::<String>().into();
@@ -82,8 +81,8 @@ fn line(Played { job, outcome, responses, status, difference, .. }: &Played) -> 
         line["output_tokens"] = outcome.output_tokens.into();
     }
     let bodies = responses.iter().map(|(_, response)| match response {
-        AnyResponse::Infer(response) => response_json(response),
-        AnyResponse::Generate(response) => Ok(piece(response)),
+        AnyResponse::Infer(response) => json::response::write(response),
+        AnyResponse::Generate(response) => Ok(json::response::write_piece(response)),
     });
     let mut bodies = bodies.collect::<Result<Vec<_>>>()?;
     if job.delivery == Delivery::Stream || job.infer().is_none() {
@@ -111,17 +110,4 @@ fn text(response: &AnyResponse) -> Option<String> {
             Some(tensor.strings().map(String::from_utf8_lossy).collect())
         }
     }
-}
-
-fn piece(piece: &GenerateResponse) -> Value {
-    let logprobs = piece.logprobs.iter().map(|entry| {
-        json!({"token_id": entry.token_id, "text": entry.text, "logprob": entry.logprob, "rank": entry.rank})
-    });
-    json!({
-        "text": piece.text,
-        "token_id": piece.token_id,
-        "finish_reason": piece.finish_reason().as_str_name(),
-        "seed": piece.seed,
-        "logprobs": logprobs.collect::<Value>(),
-    })
 }

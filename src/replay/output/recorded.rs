@@ -10,11 +10,12 @@ use prost::Message;
 
 use super::{Earlier, Format, unwritable};
 use crate::api::{Delivery, Result, invalid};
-use crate::grpc::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
-use crate::grpc::{AnyRequest, AnyResponse};
 use crate::recording::{Item, Label, Reader, Topic, Writer, is_recording, now_ns};
 use crate::replay::job::decode;
 use crate::replay::play::Played;
+use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
+use crate::wire::status::recorded_end;
+use crate::wire::{AnyRequest, AnyResponse};
 
 /// A request's messages, while they wait for their turn.
 #[derive(Message)]
@@ -79,8 +80,7 @@ impl Mcap {
         while let Some(Item::Message { topic, time_ns, data, .. }) = reader.next()? {
             held.push((topic, time_ns, data.clone()));
             if topic == Topic::Requests {
-                let request = decode::<RecordedRequest>(&data)?.request;
-                id = if let Some(AnyRequest::Infer(request)) = request { request.id } else { String::new() };
+                id = decode::<RecordedRequest>(&data)?.request.as_ref().map_or("", AnyRequest::id).to_owned();
             } else if topic == Topic::Ends {
                 let end: RecordedEnd = decode(&data)?;
                 pass(Earlier {
@@ -117,12 +117,9 @@ impl Format for Mcap {
         let number = job.number;
         let end = RecordedEnd {
             number,
-            code: status.code().into(),
-            message: status.message().to_owned(),
             position: parameter("position"),
-
             replay_fault: outcome.mismatched || outcome.failure.is_some(),
-            ..Default::default()
+            ..recorded_end(&status)
         };
         let request = RecordedRequest {
             number,

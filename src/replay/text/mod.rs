@@ -1,16 +1,12 @@
 //! Requests from text files: JSON Lines, and the Azure and Mooncake traces. docs/replay-files.md has the formats.
 
-mod body;
 mod clock;
 mod date;
-mod fields;
 mod prompt;
 mod record;
-mod response;
 mod source;
 mod table;
 mod trace;
-mod values;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -22,13 +18,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::clock::Clock;
-pub use self::response::response_json;
 use self::source::Source;
 use self::table::Columns;
 pub use self::trace::LengthScale;
 use self::trace::Prompts;
 use crate::api::{Result, invalid, quoted};
-use crate::grpc::proto::inference::ModelInferRequest;
+use crate::wire::json::fields;
+use crate::wire::proto::inference::ModelInferRequest;
 
 /// How far down a file its header or first request may stand.
 const MAX_TITLE_LINES: usize = 50;

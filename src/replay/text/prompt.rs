@@ -4,11 +4,11 @@ use bytes::Bytes;
 use serde_json::{Map, Value};
 
 use super::Entry;
-use super::fields::{Fields, flag, integer, list, number, string};
 use crate::api::{DType, Result, invalid};
-use crate::grpc::proto::inference::ModelInferRequest;
-use crate::grpc::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use crate::llm::SamplingParams;
+use crate::wire::json::fields::{Fields, flag, integer, list, number, string};
+use crate::wire::proto::inference::ModelInferRequest;
+use crate::wire::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 
 pub enum Prompt {
     Text(String),

@@ -2,12 +2,15 @@
 
 use serde_json::error::Category;
 
-use super::fields::{Fields, expected, integer, letters, list, name, same_name, string, whole};
 use super::trace::{BLOCK_TOKENS, Lengths, Prompts};
-use super::{Entry, body, prompt, warn};
+use super::{Entry, prompt, warn};
 use crate::api::encoding::without_python_numbers;
-use crate::api::{Error, Result, invalid, quoted};
+use crate::api::{DType, Error, Result, invalid, quoted};
 use crate::llm::SamplingParams;
+use crate::wire::json::fields::{
+    Fields, cause, expected, flag, integer, letters, list, name, same_name, string, whole,
+};
+use crate::wire::json::request;
 
 const KEYS: [&str; 10] = [
     "timestamp",
@@ -57,7 +60,7 @@ pub fn read(line: &[u8], number: u64, prompts: &mut Prompts) -> Result<Entry> {
         entry
     } else if let Some(lengths) = lengths(&mut fields, number)? {
         prompts.make(&lengths)?
-    } else if let Some(entry) = body::read(&mut fields)? {
+    } else if let Some(entry) = body(&mut fields)? {
         entry
     } else {
         let keys: Vec<_> = fields.0.iter().take(10).map(|(key, _)| quoted(key)).collect();
@@ -73,6 +76,24 @@ pub fn read(line: &[u8], number: u64, prompts: &mut Prompts) -> Result<Entry> {
     entry.request.model_version = model_version.unwrap_or_default();
     entry.request.id = id.unwrap_or_default();
     Ok(Entry { timestamp, ..entry })
+}
+
+/// `None` when the line is no REST body.
+fn body(fields: &mut Fields) -> Result<Option<Entry>> {
+    let Some(request) = request::read(fields)? else { return Ok(None) };
+    // A step program may use these names too, but its tensors have a row axis.
+    let find = |name: &str, dtype: DType| {
+        let mut inputs = request.inputs.iter().zip(&request.raw_input_contents);
+        let found = inputs.find(|(input, _)| {
+            input.name == name && input.datatype == dtype.wire_name() && input.shape.len() == 1
+        });
+        found.map(|(_, data)| &data[..])
+    };
+    let text = find("text_input", DType::Bytes).or(find("input_ids", DType::I32)).is_some();
+    let asks_stream =
+        text && find("stream", DType::Bool) == Some(&[1]) || request.parameters.contains_key("chunk");
+    let streamed = fields.take(&["stream"], flag)?.unwrap_or(asks_stream);
+    Ok(Some(Entry { timestamp: None, request, text, streamed }))
 }
 
 /// Under Mooncake's names or Azure's.
@@ -96,7 +117,7 @@ fn lengths(fields: &mut Fields, line: u64) -> Result<Option<Lengths>> {
 fn check_unused(key: &str) -> Result<()> {
     let shown = quoted(key);
     let ours = || KEYS.into_iter().chain(SamplingParams::KEYS);
-    if ours().chain(body::PARAMETERS).any(|known| same_name(key, known)) {
+    if ours().chain(request::PARAMETERS).any(|known| same_name(key, known)) {
         return Err(invalid!(
             "{shown} does not go with the line's other keys: sampling keys stand beside `prompt`, and beside \
              `inputs` options go into `parameters`"
@@ -142,13 +163,10 @@ fn not_json(line: &str, error: &serde_json::Error) -> Error {
              `jq -c .` joins"
         );
     }
-    // Its own line number is always 1.
-    let cause = error.to_string();
-    let cause = cause.split(" at line ").next().unwrap_or_default();
     let hint = if line.starts_with("{'") || line.contains('“') {
         "; JSON takes straight double quotes"
     } else {
         ""
     };
-    invalid!("it is not JSON: {cause} at column {}{hint}", error.column())
+    invalid!("it is not JSON: {} at column {}{hint}", cause(error), error.column())
 }

@@ -3,8 +3,6 @@ use std::io::{Cursor, Write};
 use serde_json::json;
 
 use super::*;
-use crate::grpc::proto::inference::ModelInferResponse;
-use crate::grpc::proto::inference::model_infer_response::InferOutputTensor;
 
 fn read(file: impl Into<Vec<u8>>, scale: &str) -> Vec<Result<Line>> {
     match Lines::new(Cursor::new(file.into()), scale.parse().unwrap()) {
@@ -123,27 +121,4 @@ fn an_endless_line_or_a_cut_archive_ends_the_file_with_an_error() {
     assert!(
         lines[0].is_ok() && lines.last().unwrap().as_ref().unwrap_err().to_string().contains("cut short")
     );
-}
-
-#[test]
-fn a_response_keeps_what_json_lacks_and_gains_no_digits() {
-    let output = |datatype: &str, length| InferOutputTensor {
-        datatype: datatype.into(),
-        shape: vec![length],
-        ..Default::default()
-    };
-    let floats = [0.1, f32::NAN, f32::NEG_INFINITY].map(f32::to_le_bytes).concat();
-    let mut response = ModelInferResponse {
-        outputs: vec![output("FP32", 3), output("UINT64", 1), output("BYTES", 2)],
-        raw_output_contents: [floats, vec![255; 8], b"\x01\0\0\0a\x01\0\0\0\xff".into()]
-            .map(Into::into)
-            .into(),
-        ..Default::default()
-    };
-    let body = response_json(&response).unwrap();
-    let data = [0, 1, 2].map(|index| body["outputs"][index]["data"].clone());
-    assert_eq!(data, [json!([0.1, null, "-inf"]), json!([u64::MAX]), json!(["a", {"b64": "/w=="}])]);
-
-    response.outputs[0].shape = vec![4];
-    assert!(response_json(&response).is_err());
 }

@@ -1,0 +1,192 @@
+//! Sends each call to what answers it.
+//!
+//! Requests for a model are read and answered by `receive` and `send`, which keep tensors out of tonic's buffers.
+//! tonic answers every other call.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, Request, Response};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use hyper::body::Incoming;
+use tokio::time::{Instant, timeout_at};
+use tonic::body::Body;
+use tonic::service::Routes;
+use tonic::{Code, Status};
+use tonic_health::pb::health_server::HealthServer;
+use tower::ServiceExt;
+
+use super::deadline;
+use super::health::Health;
+use super::receive::Reader;
+use super::send::Writer;
+use crate::api::Delivery;
+use crate::net::{Caller, Frontend, Handler};
+use crate::service::{Call, OrderedCalls, Origin, Service};
+use crate::telemetry::traces::Parent;
+use crate::wire::proto::DESCRIPTORS;
+use crate::wire::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
+use crate::wire::proto::v1::admin_service_server::AdminServiceServer;
+use crate::wire::protobuf::RequestType;
+
+/// What HTTP/2 and this server keep for a stream of requests.
+const STREAM_BYTES: usize = 16 << 10;
+/// For services whose requests hold a name at most. Anyone may ask for health, and a watch keeps its name.
+const MAX_SMALL_REQUEST_BYTES: usize = 1024;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    /// `grpc.health.v1`.
+    Health,
+    /// The inference protocol's own health calls.
+    Probe,
+    Infer,
+    StreamInfer,
+    Generate,
+    /// The protocol's other calls, whose requests may be large.
+    Repository,
+    /// Administration, reflection, and whatever is unknown.
+    Other,
+}
+
+impl Method {
+    fn of(path: &str) -> Self {
+        match path.rsplit_once('/').unwrap_or_default() {
+            ("/grpc.health.v1.Health", _) => Self::Health,
+            ("/inference.GRPCInferenceService", name) => match name {
+                "ServerLive" | "ServerReady" => Self::Probe,
+                "ModelInfer" => Self::Infer,
+                "ModelStreamInfer" => Self::StreamInfer,
+                _ => Self::Repository,
+            },
+            ("/stepserve.v1.GenerationService", "Generate") => Self::Generate,
+            _ => Self::Other,
+        }
+    }
+}
+
+pub struct Router {
+    service: Arc<Service>,
+    frontend: Arc<Frontend>,
+    tonic_routes: Routes,
+}
+
+impl Handler for Router {
+    type Body = Body;
+
+    async fn answer(&self, call: Request<Incoming>, caller: Caller) -> Response<Body> {
+        let (head, body) = call.into_parts();
+        let deadline = deadline::of(&head.headers);
+        let answer = self.route(head, body, caller, deadline);
+        let outcome = match deadline {
+            Some(deadline) => {
+                timeout_at(deadline, answer).await.unwrap_or_else(|_| Err(deadline::exceeded()))
+            }
+            None => answer.await,
+        };
+        outcome.unwrap_or_else(Status::into_http)
+    }
+}
+
+impl Router {
+    pub fn new(service: Arc<Service>, frontend: Arc<Frontend>) -> Self {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let (compiled, small) = ("the descriptors were compiled with the server", MAX_SMALL_REQUEST_BYTES);
+        let inference = GrpcInferenceServiceServer::from_arc(service.clone());
+        let tonic_routes =
+            Routes::new(inference.max_decoding_message_size(frontend.messages.max_message_bytes))
+                .add_service(AdminServiceServer::from_arc(service.clone()).max_decoding_message_size(small))
+                .add_service(HealthServer::new(Health(service.clone())).max_decoding_message_size(small))
+                .add_service(reflection().build_v1().expect(compiled).max_decoding_message_size(small))
+                .add_service(reflection().build_v1alpha().expect(compiled).max_decoding_message_size(small))
+                .prepare();
+        Self { service, frontend, tonic_routes }
+    }
+
+    async fn route(
+        &self,
+        mut head: Parts,
+        body: Incoming,
+        caller: Caller,
+        deadline: Option<Instant>,
+    ) -> Result<Response<Body>, Status> {
+        let (method, body) = (Method::of(head.uri.path()), Body::new(body));
+        match method {
+            Method::Health => return self.pass_to_tonic(head, body).await,
+            // Their requests are empty, but tonic would read a stranger's up to `--max-message`.
+            Method::Probe => return self.pass_to_tonic(head, framed(Bytes::new())).await,
+            _ => self.frontend.authorize(&caller, &head.headers)?,
+        }
+        if method == Method::Other {
+            return self.pass_to_tonic(head, body).await;
+        }
+
+        let (messages, headers) = (&self.frontend.messages, &head.headers);
+        caller.slot.reserve_buffers(messages.host())?;
+        let reader = Reader::new(headers, body, messages.clone(), caller.slot.clone())?;
+        let writer = Writer::new(messages.clone(), caller.slot);
+        match method {
+            Method::Infer => {
+                let received = reader.request(RequestType::Infer).await?;
+                let call =
+                    Call::start(&self.service, received, &Origin::new(Delivery::Unary, parent(headers)))
+                        .await?;
+                writer.unary(call.responses().next().await.expect("a call ends with a response or an error")?)
+            }
+            Method::Generate => {
+                let received = reader.request(RequestType::Generate).await?;
+                let mut call =
+                    Call::start(&self.service, received, &Origin::new(Delivery::Stream, parent(headers)))
+                        .await?;
+                // A client's retry policy applies only to a call that has had no response headers.
+                call.queued().await?;
+                Ok(writer.stream(deadline::limit(call.responses().err_into(), deadline)))
+            }
+            Method::StreamInfer => {
+                let memory = messages.host().reserve_lasting(STREAM_BYTES)?;
+                let fail_fast = header(headers, "triton_grpc_error")
+                    .is_some_and(|value| value.eq_ignore_ascii_case("true"));
+                let calls =
+                    OrderedCalls::new(self.service.clone(), reader.requests(), parent(headers), fail_fast);
+                let calls = calls.inspect(move |_| _ = &memory);
+                Ok(writer.stream(deadline::limit(calls, deadline)))
+            }
+            _ => {
+                let received = Box::pin(reader.bytes_for_tonic()).await?;
+                head.headers.remove("grpc-encoding");
+                self.pass_to_tonic(head, framed(received.message)).await
+            }
+        }
+    }
+
+    async fn pass_to_tonic(&self, head: Parts, body: Body) -> Result<Response<Body>, Status> {
+        let Ok(response) = self.tonic_routes.clone().oneshot(Request::from_parts(head, body)).await;
+        match Status::from_header_map(response.headers()) {
+            // tonic's code for a message that is too large. gRPC prescribes another.
+            Some(status) if status.code() == Code::OutOfRange => {
+                Err(Status::resource_exhausted(status.message()))
+            }
+            _ => Ok(response),
+        }
+    }
+}
+
+fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+fn parent(headers: &HeaderMap) -> Option<Parent> {
+    Parent::parse(header(headers, "traceparent")?, header(headers, "tracestate"))
+}
+
+/// The body of a call with this one message, uncompressed.
+fn framed(message: Bytes) -> Body {
+    let prefix = Bytes::from([&[0][..], &(message.len() as u32).to_be_bytes()].concat());
+    Body::new(axum::body::Body::from_stream(stream::iter([prefix, message].map(Ok::<_, Infallible>))))
+}

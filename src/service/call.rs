@@ -1,0 +1,199 @@
+//! The life of a request, for every transport and kind of model, streamed or not.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::{FutureExt, Stream, stream};
+use tokio::task::coop::poll_proceed;
+use tokio::time::{Sleep, sleep};
+use tracing::Span;
+
+use super::admit::{Decoded, Source};
+use super::record::{CallRecord, RequestCopy};
+use super::{Service, wait};
+use crate::api::{Delivery, Error, Result, SequenceId};
+use crate::memory::HostReservation;
+use crate::telemetry::traces::{self, Parent};
+use crate::wire::decode::Envelope;
+use crate::wire::status::Status;
+use crate::wire::{AnyRequest, AnyResponse, classify, encode};
+
+/// A message, and the memory that it takes.
+pub struct Received<M = AnyRequest> {
+    pub message: M,
+    /// Before it was decoded.
+    pub size: usize,
+    /// A small message has none yet: it is queued or refused before the next is read.
+    pub memory: HostReservation,
+    /// The transport's room for a large message, which is kept until the request is queued or refused.
+    pub lease: Option<Arc<dyn Send + Sync>>,
+}
+
+/// What a transport knows of a request, beside its message.
+pub struct Origin {
+    pub delivery: Delivery,
+    /// The caller's trace.
+    pub parent: Option<Parent>,
+    /// In a recording, the number of the stream that it shares with other requests. Otherwise 0.
+    pub stream: u64,
+}
+
+impl Origin {
+    pub fn new(delivery: Delivery, parent: Option<Parent>) -> Self {
+        Self { delivery, parent, stream: 0 }
+    }
+}
+
+pub struct Response {
+    pub message: AnyResponse,
+    pub last: bool,
+}
+
+/// A request that has been admitted or refused. It ends once, with a last response or an error.
+/// Dropping it earlier cancels it.
+pub struct Call {
+    pub(super) envelope: Envelope,
+    pub(super) sequence: Option<SequenceId>,
+    /// It is for a step program and has no `steps`, so a stream answers it in its turn among others like it.
+    pub(super) in_stream_order: bool,
+    source: Source,
+    /// The worker keeps this deadline too, but cannot while it is inside a step.
+    queue_timeout: Option<Pin<Box<Sleep>>>,
+    span: Span,
+    record: Option<CallRecord>,
+}
+
+impl Call {
+    /// Traces, records and admits a request. A refusal is not returned: it is how the call ends.
+    pub async fn start(service: &Arc<Service>, received: Received, origin: &Origin) -> Result<Box<Self>> {
+        let Received { message, size, memory, lease: _lease } = received;
+        let span = traces::request_span(message.model(), message.id(), origin.parent.as_ref());
+        let has_steps =
+            matches!(&message, AnyRequest::Infer(infer) if infer.parameters.contains_key("steps"));
+        let (shared, stream, delivery) = (service.clone(), origin.stream, origin.delivery);
+        let decode = move || {
+            let (copy, message) = match shared.settings.recorder.clone() {
+                Some(recorder) => {
+                    let (copy, message) = RequestCopy::new(recorder, stream, message);
+                    (Some(copy), message)
+                }
+                None => (None, message),
+            };
+            (copy, Decoded::new(&shared.registry, message, delivery), memory)
+        };
+        let (copy, (envelope, mut request), memory) = wait::offload(size, decode).await?;
+        let seed = request.fix_seed();
+        Ok(Box::new(Self {
+            record: copy.map(|copy| copy.record(seed)),
+            sequence: request.sequence(),
+            in_stream_order: matches!(request, Decoded::Steps(_)) && !has_steps,
+            queue_timeout: request.timeout().map(|timeout| Box::pin(sleep(timeout))),
+            source: request.admit(&service.registry, &envelope.model, memory).await,
+            envelope,
+            span,
+        }))
+    }
+
+    /// Waits until a worker has the request, so that a transport can report a refusal before it begins an answer.
+    pub async fn queued(&mut self) -> Result<()> {
+        poll_fn(|context| self.poll_queued(context)).await.map_err(|error| self.fail(error))
+    }
+
+    /// Not to be called once the call has ended.
+    pub fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<Response>> {
+        let mut response = ready!(self.poll_worker(context)).map_err(|error| self.fail(error))?;
+        if let Some(record) = &mut self.record {
+            response.message = record.add(response.message);
+        }
+        if response.last {
+            tracing::debug!(parent: &self.span, "request succeeded");
+            self.end(|| Status::ok(""));
+        }
+        Poll::Ready(Ok(response))
+    }
+
+    pub fn responses(self: Box<Self>) -> impl Stream<Item = Result<AnyResponse>> + Unpin {
+        let mut open = Some(self);
+        stream::poll_fn(move |context| {
+            let Some(call) = &mut open else { return Poll::Ready(None) };
+            let response = ready!(call.poll_response(context));
+            open.take_if(|_| is_end(&response));
+            Poll::Ready(Some(response.map(|response| response.message)))
+        })
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        let request_bytes = match &self.source {
+            Source::Refused(_) => 0,
+            Source::Steps(answers) => answers.held_bytes(),
+            Source::Tokenizing(_, held_bytes) => *held_bytes,
+            Source::Text(pieces, _) => pieces.held_bytes(),
+        };
+        self.envelope.id.len() + self.envelope.model.len() + request_bytes
+    }
+
+    fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Source::Tokenizing(queue, _) = &mut self.source {
+            self.source = ready!(queue.poll_unpin(context)).unwrap_or_else(Source::Refused);
+        }
+        Poll::Ready(if let Source::Refused(error) = &self.source { Err(error.clone()) } else { Ok(()) })
+    }
+
+    fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Result<Response>> {
+        ready!(self.poll_queued(context))?;
+        let mut is_late = |context: &mut Context<'_>| {
+            self.queue_timeout.take_if(|timer| timer.poll_unpin(context).is_ready()).is_some()
+        };
+        let is_withdrawn = match &mut self.source {
+            Source::Steps(answers) => {
+                if let Poll::Ready(message) = answers.poll_next(context) {
+                    let message = classify::check(message?, &self.envelope.classes)?;
+                    if let Some(record) = &mut self.record {
+                        (record.position, record.standing) = (message.position, message.standing);
+                    }
+                    let last = message.last;
+                    let message = AnyResponse::Infer(encode::response(&self.envelope, message));
+                    return Poll::Ready(Ok(Response { message, last }));
+                }
+                is_late(context) && answers.withdraw()
+            }
+            Source::Text(pieces, encoder) => {
+                while let Poll::Ready(piece) = pieces.poll_next(context)? {
+                    let last = piece.finish.is_some();
+                    if let Some(message) = encoder.add(piece, &self.envelope)? {
+                        return Poll::Ready(Ok(Response { message, last }));
+                    }
+                    // Pieces may be ready faster than their logprobs are written out.
+                    ready!(poll_proceed(context)).made_progress();
+                }
+                is_late(context) && pieces.withdraw()
+            }
+            Source::Refused(_) | Source::Tokenizing(..) => unreachable!("it has been queued"),
+        };
+        if is_withdrawn {
+            return Poll::Ready(Err(Error::timed_out().about_any(self.sequence.as_ref())));
+        }
+        Poll::Pending
+    }
+
+    /// Returns the error as the client should see it.
+    fn fail(&mut self, error: Error) -> Error {
+        tracing::debug!(parent: &self.span, %error, "request failed");
+        traces::mark_failed(&self.span, &error);
+        let error = error.about_any(encode::error_subject(&self.envelope.id));
+        self.end(|| error.clone().into());
+        error
+    }
+
+    fn end(&mut self, status: impl FnOnce() -> Status) {
+        if let Some(record) = self.record.take() {
+            record.end(status());
+        }
+    }
+}
+
+pub(super) fn is_end(response: &Result<Response>) -> bool {
+    !response.as_ref().is_ok_and(|response| !response.last)
+}

@@ -1,0 +1,55 @@
+//! What the server does for a caller, whatever the transport. [`Call`] is the life of one request.
+
+mod admin;
+mod admit;
+mod call;
+mod models;
+mod order;
+mod record;
+pub mod wait;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use call::{Call, Origin, Received};
+pub use order::OrderedCalls;
+use tokio::sync::Mutex;
+
+use crate::recording::Recorder;
+use crate::registry::{Phase, Registry};
+
+pub struct Settings {
+    /// Callers may load, unload and trim.
+    pub admin: bool,
+    /// A step that takes this long fails the probes.
+    pub stuck_after: Duration,
+    pub recorder: Option<Arc<Recorder>>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { admin: false, stuck_after: Duration::MAX, recorder: None }
+    }
+}
+
+pub struct Service {
+    pub registry: Arc<Registry>,
+    settings: Settings,
+    /// Held until the worker has trimmed, so that calls cannot pile up in its inbox.
+    trimming: Arc<Mutex<()>>,
+}
+
+impl Service {
+    pub fn new(registry: Arc<Registry>, settings: Settings) -> Arc<Self> {
+        Arc::new(Self { registry, settings, trimming: Arc::default() })
+    }
+
+    /// A probe reads the server's state directly, and never queues.
+    pub fn is_live(&self) -> bool {
+        self.registry.worker.is_running() && self.registry.worker.step_age() < self.settings.stuck_after
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.registry.phase() == Phase::Ready && self.is_live()
+    }
+}

@@ -1,0 +1,119 @@
+//! The protocol's REST request body as its gRPC message.
+
+use std::collections::BTreeMap;
+
+use super::fields::{Fields, expected, flag, integer, list, number, same_name, string};
+use super::values;
+use crate::api::{DType, Error, Result, invalid, quoted, unknown_name};
+use crate::llm::SamplingParams;
+use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::wire::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
+use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
+
+/// A server ignores a parameter that it doesn't know, so these are put right however they are spelled.
+pub const PARAMETERS: [&str; 12] = [
+    "steps",
+    "chunk",
+    "every",
+    "sequence_id",
+    "sequence_start",
+    "sequence_end",
+    "position",
+    "expect_position",
+    "return_state",
+    "seed",
+    "priority",
+    "timeout",
+];
+
+type Parameters = BTreeMap<String, InferParameter>;
+
+/// `None` when the object has neither inputs nor parameters. A model may need only one of the two.
+pub fn read(fields: &mut Fields) -> Result<Option<ModelInferRequest>> {
+    let inputs = fields.take(&["inputs"], |json| list(json, input))?;
+    let parameters = fields.take(&["parameters"], parameters)?;
+    if inputs.is_none() && parameters.is_none() {
+        return Ok(None);
+    }
+    let (inputs, data): (Vec<_>, Vec<_>) = inputs.unwrap_or_default().into_iter().unzip();
+    let request = ModelInferRequest {
+        inputs,
+        raw_input_contents: data.into_iter().map(Into::into).collect(),
+        parameters: parameters.unwrap_or_default(),
+        outputs: fields.take(&["outputs"], |json| list(json, output))?.unwrap_or_default(),
+        ..Default::default()
+    };
+    Ok(Some(request))
+}
+
+fn input(json: &str) -> Result<(InferInputTensor, Vec<u8>)> {
+    let mut fields = Fields::parse(json)?;
+    let name = fields.require(&["name"], string)?;
+    let mut read = || {
+        let dtype = fields.require(&["datatype"], datatype)?;
+        let shape = fields.require(&["shape"], |json| list(json, integer::<u32>))?;
+        let sizes: Vec<_> = shape.iter().map(|&size| size as usize).collect();
+        let data = fields.require(&["data"], |json| values::read(json, dtype, &sizes))?;
+        let tensor = InferInputTensor {
+            name: name.clone(),
+            datatype: dtype.wire_name().into(),
+            shape: shape.into_iter().map(i64::from).collect(),
+            parameters: fields.take(&["parameters"], parameters)?.unwrap_or_default(),
+            contents: None,
+        };
+        refuse_rest(&fields, &["name", "datatype", "shape", "data", "parameters"]).map(|()| (tensor, data))
+    };
+    read().map_err(|error| error.about(quoted(&name)))
+}
+
+fn output(json: &str) -> Result<InferRequestedOutputTensor> {
+    if json.starts_with('"') {
+        return Ok(InferRequestedOutputTensor { name: string(json)?, ..Default::default() });
+    }
+    let mut fields = Fields::parse(json)?;
+    let name = fields.require(&["name"], string)?;
+    let parameters = fields.take(&["parameters"], parameters)?.unwrap_or_default();
+    refuse_rest(&fields, &["name", "parameters"]).map(|()| InferRequestedOutputTensor { name, parameters })
+}
+
+fn refuse_rest(fields: &Fields, known: &[&str]) -> Result<()> {
+    match fields.0.first() {
+        Some((key, _)) => Err(Error::Invalid(unknown_name("key", key, known.iter().copied()))),
+        None => Ok(()),
+    }
+}
+
+fn datatype(json: &str) -> Result<DType> {
+    let name = string(json)?;
+    DType::all()
+        .find(|dtype| same_name(&name, dtype.wire_name()) || same_name(&name, dtype.torch_name()))
+        .ok_or_else(|| Error::Invalid(unknown_name("datatype", &name, DType::all().map(DType::wire_name))))
+}
+
+fn parameters(json: &str) -> Result<Parameters> {
+    let mut parameters = Parameters::new();
+    for (key, json) in Fields::parse(json)?.0 {
+        let known = PARAMETERS.into_iter().chain(SamplingParams::KEYS).find(|known| same_name(&key, known));
+        let choice = parameter(known, json).map_err(|error| error.about(quoted(&key)))?;
+        let value = InferParameter { parameter_choice: Some(choice) };
+        if parameters.insert(known.unwrap_or(&key).to_owned(), value).is_some() {
+            return Err(invalid!("{} is given twice", quoted(&key)));
+        }
+    }
+    Ok(parameters)
+}
+
+fn parameter(known: Option<&str>, json: &str) -> Result<Choice> {
+    let whole = || integer(json).map(Choice::Int64Param).or_else(|_| integer(json).map(Choice::Uint64Param));
+    match (known, json.as_bytes()[0]) {
+        (Some("sequence_start" | "sequence_end" | "return_state"), _) | (_, b't' | b'f') => {
+            flag(json).map(Choice::BoolParam)
+        }
+        (Some(name), b'"') if name != "sequence_id" && PARAMETERS.contains(&name) => whole(),
+        (_, b'"') => string(json).map(Choice::StringParam),
+        (_, b'[' | b'{') => Err(expected("a number, a string or a bool", json)),
+        (Some(name), _) if PARAMETERS.contains(&name) => whole(),
+        _ if json.contains(['.', 'e', 'E']) => number(json).map(Choice::DoubleParam),
+        _ => whole(),
+    }
+}

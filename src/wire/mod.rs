@@ -1,0 +1,15 @@
+//! The protocol's messages, in protobuf and JSON, to and from `api`. Nothing here waits or does I/O.
+
+pub mod classify;
+pub mod decode;
+pub mod describe;
+pub mod encode;
+pub mod json;
+mod messages;
+pub mod proto;
+pub mod protobuf;
+pub mod status;
+pub mod text;
+
+pub use proto::v1::recorded_request::Request as AnyRequest;
+pub use proto::v1::recorded_response::Response as AnyResponse;

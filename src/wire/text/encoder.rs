@@ -1,0 +1,46 @@
+//! An answer's pieces as responses, in the form that its request came in.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::generate;
+use super::outputs::{Gathered, Generation, Wanted};
+use crate::api::Result;
+use crate::llm::{LanguageModel, Piece, Submission};
+use crate::wire::decode::Envelope;
+use crate::wire::{AnyResponse, encode};
+
+#[derive(Clone, Copy)]
+pub enum Form {
+    Generate,
+    Tensors(Wanted),
+}
+
+pub struct Encoder {
+    form: Form,
+    generation: Generation,
+    gathered: Gathered,
+}
+
+impl Encoder {
+    pub fn new(form: Form, model: Arc<LanguageModel>, submission: &Submission) -> Self {
+        let (seed, prompt_tokens) = (submission.seed, submission.prompt.len());
+        let generation = Generation { model, seed, prompt_tokens, generated_tokens: 0 };
+        Self { form, generation, gathered: Gathered::default() }
+    }
+
+    /// `None` for a piece that is kept for a later response.
+    pub fn add(&mut self, piece: Piece, envelope: &Envelope) -> Result<Option<AnyResponse>> {
+        self.generation.generated_tokens += 1;
+        let Form::Tensors(wanted) = self.form else {
+            return Ok(Some(AnyResponse::Generate(generate::response(&self.generation, piece))));
+        };
+        let is_due = wanted.each_piece || piece.finish.is_some();
+        self.gathered.add(piece, &self.generation, wanted);
+        if !is_due {
+            return Ok(None);
+        }
+        let message = mem::take(&mut self.gathered).into_message(&self.generation, wanted)?;
+        Ok(Some(AnyResponse::Infer(encode::response(envelope, message))))
+    }
+}

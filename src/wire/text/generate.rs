@@ -1,0 +1,81 @@
+//! The messages of `Generate`.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use super::outputs::Generation;
+use crate::api::{Result, invalid};
+use crate::llm::{Finish, LanguageModel, Logprob, Piece, Prompt, SamplingParams, TextRequest};
+use crate::text::ChatMessage;
+use crate::wire::proto::v1::generate_request::Input;
+use crate::wire::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
+
+pub fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRequest> {
+    let turn = |v1::ChatMessage { role, content }| ChatMessage { role, content };
+    let prompt = match message.input {
+        Some(Input::Prompt(text)) => Prompt::Text(text),
+        Some(Input::TokenIds(tokens)) => {
+            Prompt::Tokens(model.token_ids(tokens.ids.into_iter().map(i64::from))?)
+        }
+        Some(Input::Chat(chat)) => Prompt::Chat(chat.messages.into_iter().map(turn).collect()),
+        None => return Err(invalid!("expected one of `prompt`, `token_ids` and `chat`, got none")),
+    };
+    let sampling = message.sampling.unwrap_or_default();
+    Ok(TextRequest {
+        prompt,
+        open_ended: sampling.max_tokens.is_none(),
+        sampling: parameters(sampling),
+        cumulative_logprob: false,
+        echo: false,
+        streams: true,
+        priority: NonZeroU64::new(message.priority),
+        timeout: Some(Duration::from_micros(message.queue_timeout_microseconds))
+            .filter(|timeout| !timeout.is_zero()),
+    })
+}
+
+fn parameters(sampling: Sampling) -> SamplingParams {
+    let default = SamplingParams::default();
+    SamplingParams {
+        max_tokens: sampling.max_tokens.map_or(default.max_tokens, |tokens| tokens as usize),
+        min_tokens: sampling.min_tokens as usize,
+        temperature: sampling.temperature.unwrap_or(default.temperature),
+        top_p: sampling.top_p.unwrap_or(default.top_p),
+        top_k: sampling.top_k as usize,
+        min_p: sampling.min_p,
+        repetition_penalty: sampling.repetition_penalty.unwrap_or(default.repetition_penalty),
+        presence_penalty: sampling.presence_penalty,
+        frequency_penalty: sampling.frequency_penalty,
+        seed: sampling.seed,
+        stop: sampling.stop,
+        stop_token_ids: sampling.stop_token_ids,
+        ignore_eos: sampling.ignore_eos,
+        skip_special_tokens: sampling.skip_special_tokens.unwrap_or(default.skip_special_tokens),
+        include_stop_str_in_output: sampling.include_stop_str_in_output,
+        logprobs: sampling.logprobs.map(|top| top as usize),
+    }
+}
+
+pub(super) fn response(generation: &Generation, piece: Piece) -> GenerateResponse {
+    let logprob = |Logprob { token, logprob, rank }| v1::Logprob {
+        token_id: token,
+        text: generation.model.tokenizer.token_text(token),
+        logprob,
+        rank,
+    };
+    let finish_reason = match piece.finish {
+        None => FinishReason::Unspecified,
+        Some(Finish::Stop) => FinishReason::Stop,
+        Some(Finish::Length) => FinishReason::Length,
+    };
+    GenerateResponse {
+        text: piece.text,
+        token_id: piece.token,
+        finish_reason: finish_reason.into(),
+        seed: generation.seed,
+        prompt_tokens: generation.prompt_tokens as u32,
+        generated_tokens: generation.generated_tokens as u32,
+        logprobs: piece.logprobs.into_iter().map(logprob).collect(),
+        cumulative_logprob: piece.cumulative_logprob,
+    }
+}

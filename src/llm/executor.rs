@@ -106,6 +106,11 @@ impl Executor for TextExecutor {
             self.finish(key, Err(error), context.now);
         }
     }
+
+    #[cfg(test)]
+    fn audit(&self, _: &mut crate::schedule::Recount) {
+        self.scheduler.audit(self.model.limits.current().pages);
+    }
 }
 
 /// A planned step, as a back end takes it.
@@ -171,14 +176,15 @@ impl TextExecutor {
             Ok(logits) => logits,
             Err(error) => return self.recover(chunks, error, refusals, context),
         };
-        let computed = Instant::now();
+        context.read_clock();
+        let computed = context.now;
         let mut rows = logits.chunks_exact_mut(self.model.vocab_size);
         let sample = |chunk: &Chunk| {
             let task = self.scheduler.get_mut(chunk.key).filter(|_| chunk.samples)?;
             Some(task.next_piece(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
         };
         let pieces: Vec<_> = chunks.iter().map(sample).collect();
-        context.now = Instant::now();
+        context.read_clock();
 
         self.model.metrics.stepped(chunks.len(), context.now - began);
         self.model.statistics.ran_batch();
@@ -267,7 +273,8 @@ impl TextExecutor {
                 Error::Internal(format!("the model raised: {fault}"))
             }
         };
-        self.finish(*key, Err(error), Instant::now());
+        context.read_clock();
+        self.finish(*key, Err(error), context.now);
         Ok(())
     }
 

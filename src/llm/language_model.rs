@@ -57,8 +57,8 @@ impl LanguageModel {
 }
 
 impl Reload {
-    /// Runs steps on the calling thread. The cache leaves room for `sharing_models` models, this one among them. If memory is
-    /// short it calls `trim`, which must return once the device's executors have released what they can.
+    /// Runs steps on the calling thread. The cache leaves room for `sharing_models`, which counts this one. If memory
+    /// is short it calls `trim`, which must return once the device's executors have released what they can.
     pub fn load(
         &mut self,
         (name, number): (&str, u64),

@@ -13,6 +13,8 @@ mod reload;
 mod request;
 mod reserved_memory;
 pub(crate) mod sampling;
+#[cfg(test)]
+mod simulation;
 mod sizing;
 mod task;
 #[cfg(test)]

@@ -6,9 +6,9 @@
 //! Sequences are ordered by priority and then arrival. One that lacks pages preempts those after it, so the
 //! first sequence always finishes.
 
-mod page_pool;
 #[cfg(test)]
-mod simulator;
+mod audit;
+mod page_pool;
 #[cfg(test)]
 mod tests;
 
@@ -153,7 +153,10 @@ impl<T> TokenScheduler<T> {
                 samples: tokens == sequence.uncomputed_tokens(),
             })
         });
-        chunks.collect()
+        let chunks: Vec<_> = chunks.collect();
+        #[cfg(test)]
+        self.audit_plan(&chunks);
+        chunks
     }
 
     /// The chunk is in the cache. If it `samples`, the caller goes on to [`Self::push`] or [`Self::finish`].

@@ -1,0 +1,283 @@
+//! Plays the clients of one language model on a small device, and turns the worker's loop by hand.
+
+use std::cell::Cell;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::toy::{POISON, TOKEN_BYTES, ToyBackend, VOCAB_SIZE, logit_after};
+use crate::api::Error;
+use crate::llm::model::{BackendKind, Footprint};
+use crate::llm::reserved_memory::{CacheLimits, ReservedMemory};
+use crate::llm::{
+    BackendChoice, Finish, LanguageModel, Piece, Prompt, SamplingParams, TextExecutor, TextJob, TextRequest,
+    TextSettings,
+};
+use crate::memory::Purpose;
+use crate::schedule::TokenLimits;
+use crate::telemetry::{Metrics, Statistics};
+use crate::text::Tokenizer;
+use crate::torch::{Charge, Device};
+use crate::worker::reply::{Answers, MESSAGE_OVERHEAD_BYTES, Parcel, WINDOW_BYTES};
+use crate::worker::{Intake, Port, Settings, Turn, Worker, WorkerLoop};
+
+pub const MEMORY_BYTES: usize = 1 << 20;
+const FOOTPRINT: Footprint = Footprint { weight_bytes: 5000, scratch_bytes: 300, page_bytes: 32 << 10 };
+const TICK: Duration = Duration::from_micros(500);
+const STALL_TIMEOUT: Duration = Duration::from_millis(30);
+
+thread_local! {
+    /// Far ahead of the real clock, by which the queue would discard unread answers.
+    static NOW: Cell<Instant> = Cell::new(Instant::now() + Duration::from_hours(24));
+}
+
+/// Time passes with each reading, so a step takes some.
+fn clock() -> Instant {
+    NOW.set(NOW.get() + TICK);
+    NOW.get()
+}
+
+pub struct Simulation {
+    rng: Rng,
+    model: Arc<LanguageModel>,
+    worker: Worker,
+    worker_loop: WorkerLoop,
+    port: Port<TextExecutor>,
+    queue: Arc<Intake>,
+    clients: Vec<Client>,
+    /// Memory that something else on the device has taken, and its size.
+    neighbour: Option<(Charge, usize)>,
+}
+
+impl Simulation {
+    pub fn new(device: Device, metrics: &Metrics, tokenizer: Arc<Tokenizer>, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let (step_tokens, least_pages) = (rng.usize(1..12), rng.usize(2..14));
+        let full = TokenLimits {
+            step_tokens,
+            step_rows: rng.usize(1..=step_tokens),
+            page_tokens: rng.usize(1..=4),
+            pages: least_pages + rng.usize(..6),
+            idle_pages: rng.usize(..14),
+        };
+        let limits = Arc::new(CacheLimits::new(full, least_pages, FOOTPRINT, 1, Vec::new()));
+        let model = Arc::new(LanguageModel {
+            name: "toy".into(),
+            number: 1,
+            statistics: Statistics::default(),
+            metrics: metrics.of_model("toy"),
+            vocab_size: VOCAB_SIZE,
+            // The longest request just fits the smallest cache, since its last token needs no slot.
+            context_tokens: least_pages * full.page_tokens + 1,
+            eos_ids: Vec::new(),
+            limits: limits.clone(),
+            settings: TextSettings {
+                backend: BackendChoice::Auto,
+                step_tokens: None,
+                kv_tokens: None,
+                stall_timeout: STALL_TIMEOUT,
+                max_message_bytes: usize::MAX,
+            },
+            tokenizer,
+            device,
+        });
+        let kind = BackendKind::Tuned { threads: 1 };
+        let memory = ReservedMemory::new("toy", device, kind, limits.clone(), least_pages).unwrap();
+        let backend = Box::new(ToyBackend::new(limits.current(), rng.fork()));
+        let settings = Settings { low_memory: false, crowded: false, adapts_threads: false };
+        let (worker, worker_loop) = Worker::new(device, settings, clock);
+        let port = worker.install(TextExecutor::new(
+            model.clone(),
+            backend,
+            memory,
+            metrics.of_language_model("toy"),
+        ));
+        let queue = Intake::new(16 << 20);
+        Self { rng, model, worker, worker_loop, port, queue, clients: Vec::new(), neighbour: None }
+    }
+
+    /// Requests arrive, time out, fail, go unread and are cancelled, while memory and the cache shrink and grow.
+    pub fn run(mut self, turns: usize) {
+        for _ in 0..turns {
+            let client = self.rng.choice(0..self.clients.len());
+            match (self.rng.u8(..100), client) {
+                (0..25, _) if self.clients.len() < 8 => self.submit(),
+                (25..28, Some(index)) => drop(self.clients.remove(index)),
+                (28..33, Some(index)) => self.clients[index].withdraw(),
+                (33, _) => {
+                    self.model.limits.asked_to_shrink.store(true, Relaxed);
+                    self.worker.trim(drop);
+                }
+                (34..36, _) if self.neighbour.is_none() => {
+                    let free_bytes = self.model.device.memory().free_bytes();
+                    // Mostly this only stops the cache from growing. libtorch takes milliseconds to refuse a tensor.
+                    let bytes = free_bytes.saturating_sub(self.rng.usize(..6 * FOOTPRINT.page_bytes));
+                    self.neighbour = Charge::new(bytes).zip(Some(bytes));
+                }
+                (36..40, _) => self.neighbour = None,
+                _ => {}
+            }
+            self.turn();
+        }
+        self.finish();
+    }
+
+    fn submit(&mut self) {
+        let (rng, context_tokens) = (&mut self.rng, self.model.context_tokens);
+        let mut tokens: Vec<_> =
+            (0..rng.usize(1..context_tokens)).map(|_| u32::from(rng.u8(..4) == 0)).collect();
+        if rng.u8(..12) == 0 {
+            let at = rng.usize(..tokens.len());
+            tokens[at] = POISON;
+        }
+        let max_tokens = rng.usize(1..=context_tokens - tokens.len());
+        let request = TextRequest {
+            prompt: Prompt::Tokens(tokens.clone()),
+            sampling: SamplingParams {
+                max_tokens,
+                temperature: 0.0,
+                logprobs: Some(0),
+                ..Default::default()
+            },
+            priority: NonZeroU64::new(rng.u64(..3)),
+            timeout: (rng.u8(..4) == 0).then(|| TICK * rng.u32(..60)),
+            open_ended: false,
+            cumulative_logprob: false,
+            echo: false,
+            streams: true,
+        };
+        let (mut submission, reads_slowly) = (self.model.prepare(request, NOW.get()).unwrap(), rng.bool());
+        if reads_slowly {
+            // The first piece is so large that a few more fill the reply channel.
+            submission.echo = "x".repeat(WINDOW_BYTES - rng.usize(..5) * MESSAGE_OVERHEAD_BYTES);
+        }
+        let (start_by, permit) = (submission.start_by, self.queue.admit(0).unwrap());
+        let answers =
+            self.port.submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
+        self.clients.push(Client {
+            answers: answers.unwrap(),
+            prompt_tokens: tokens.len(),
+            tokens,
+            max_tokens,
+            start_by,
+            reads_slowly,
+            last_read: NOW.get(),
+            lacked_memory: false,
+        });
+    }
+
+    /// One turn of the worker, an audit, and a chance for each client to read. False if the worker would sleep for ever.
+    fn turn(&mut self) -> bool {
+        let turn = self.worker_loop.turn().unwrap();
+        self.audit();
+        // The allocator rounds sizes up, so one token may need more than its own bytes.
+        let lacks_memory = self.model.device.memory().free_bytes() < 2 * TOKEN_BYTES;
+        self.clients.retain_mut(|client| {
+            client.lacked_memory |= lacks_memory;
+            client.reads_slowly && self.rng.u8(..12) > 0 || client.read()
+        });
+        !matches!(turn, Turn::IdleUntil(None))
+    }
+
+    fn audit(&self) {
+        self.worker_loop.audit();
+        let (device, cache) = (self.model.device, self.model.limits.current());
+        let (ledger, neighbour_bytes) =
+            (device.ledger(), self.neighbour.as_ref().map_or(0, |(_, bytes)| *bytes));
+        assert_eq!(ledger.total_bytes(Purpose::KvCache), cache.pages * FOOTPRINT.page_bytes);
+        assert_eq!(ledger.loaded_bytes(), self.model.loaded_bytes());
+        let active_bytes = device.memory().active_bytes;
+        assert_eq!(
+            ledger.loaded_bytes() + neighbour_bytes,
+            active_bytes,
+            "the ledger disagrees with the allocator"
+        );
+    }
+
+    /// Left alone, every request ends and the cache regains its full size. Unloading then gives everything back.
+    fn finish(mut self) {
+        self.neighbour = None;
+        self.clients.iter_mut().for_each(|client| client.reads_slowly = false);
+        assert!((0..5000).any(|_| !self.turn() && self.clients.is_empty()), "it never came to rest");
+        assert!(!self.worker.holds_work());
+        assert_eq!((self.model.limits.bytes_to_grow(), self.queue.held_bytes()), (0, 0));
+        drop(self.port);
+        self.worker_loop.turn().unwrap();
+        let device = self.model.device;
+        assert_eq!((device.ledger().loaded_bytes(), device.memory().active_bytes), (0, 0));
+    }
+}
+
+/// A request that has not ended, and what would excuse its failure.
+struct Client {
+    answers: Answers<Piece>,
+    /// The prompt, and then what it has read.
+    tokens: Vec<u32>,
+    prompt_tokens: usize,
+    max_tokens: usize,
+    start_by: Option<Instant>,
+    reads_slowly: bool,
+    last_read: Instant,
+    lacked_memory: bool,
+}
+
+impl Client {
+    fn withdraw(&mut self) {
+        if self.answers.withdraw() {
+            self.start_by = Some(NOW.get());
+        }
+    }
+
+    /// Takes and checks all that has been sent. False once the request has ended.
+    fn read(&mut self) -> bool {
+        let mut unread_bytes = 0;
+        while let Poll::Ready(event) = self.answers.poll_next(&mut Context::from_waker(Waker::noop())) {
+            let piece = match event {
+                Ok(piece) => piece,
+                Err(error) => {
+                    assert!(self.excuses(&error, unread_bytes), "{:?} failed: {error}", self.tokens);
+                    return false;
+                }
+            };
+            assert!(unread_bytes < WINDOW_BYTES, "it stepped for a reader that had fallen behind");
+            unread_bytes += piece.bytes() + MESSAGE_OVERHEAD_BYTES;
+            self.accept(&piece);
+            if piece.is_last() {
+                return false;
+            }
+        }
+        self.last_read = NOW.get();
+        true
+    }
+
+    fn accept(&mut self, piece: &Piece) {
+        let logit = logit_after(&self.tokens);
+        let logprob = -(-logit.abs()).exp().ln_1p();
+        let is_right =
+            piece.token == u32::from(logit > 0.0) && (piece.logprobs[0].logprob - logprob).abs() < 1e-5;
+        assert!(
+            is_right && !self.tokens.contains(&POISON),
+            "{:?} is wrong after {:?}",
+            piece.logprobs,
+            self.tokens
+        );
+        self.tokens.push(piece.token);
+        let is_last = self.tokens.len() == self.prompt_tokens + self.max_tokens;
+        assert_eq!(piece.finish, is_last.then_some(Finish::Length));
+    }
+
+    fn excuses(&self, error: &Error, unread_bytes: usize) -> bool {
+        let (now, has_tokens) = (NOW.get(), self.tokens.len() > self.prompt_tokens);
+        let stalled = unread_bytes >= WINDOW_BYTES && now - self.last_read >= STALL_TIMEOUT;
+        match error {
+            Error::Internal(_) => self.tokens.contains(&POISON),
+            Error::TooLarge(_) => self.lacked_memory,
+            Error::Aborted(_) => stalled,
+            _ => *error == Error::timed_out() && !has_tokens && self.start_by.is_some_and(|due| due <= now),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! What must always hold of the scheduler's books, for tests and the simulation to check.
+
+use super::{Chunk, TokenScheduler};
+
+impl<T> TokenScheduler<T> {
+    /// `cache_pages` is the size that the caller believes the cache to have.
+    pub fn audit(&self, cache_pages: usize) {
+        let Self { limits, sequences, running, waiting, deadlines, pool, .. } = self;
+        pool.audit(sequences.values().flat_map(|sequence| sequence.pages.iter().copied()));
+        assert_eq!(pool.held() + pool.available(), cache_pages, "the scheduler has the wrong cache size");
+        assert!(running.values().chain(waiting.values()).all(|&key| sequences.contains_key(key)));
+        assert_eq!(
+            deadlines.len(),
+            sequences.values().filter(|sequence| sequence.deadline.is_some()).count()
+        );
+        assert_eq!(self.can_step(), sequences.values().any(|sequence| !sequence.paused));
+        for sequence in sequences.values() {
+            assert_eq!(running.contains_key(&sequence.order), !sequence.pages.is_empty());
+            assert_eq!(waiting.contains_key(&sequence.order), sequence.pages.is_empty() && !sequence.paused);
+            assert!(sequence.uncomputed_tokens() > 0);
+            assert!(sequence.computed <= sequence.pages.len() * limits.page_tokens);
+        }
+    }
+
+    pub(super) fn audit_plan(&self, chunks: &[Chunk]) {
+        self.audit(self.limits.pages);
+        assert_eq!(self.can_step(), !chunks.is_empty());
+        assert!(chunks.len() <= self.limits.step_rows);
+        assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= self.limits.step_tokens);
+        for Chunk { key, positions, samples } in chunks {
+            let sequence = &self.sequences[*key];
+            assert!(!sequence.paused && positions.start == sequence.computed);
+            assert_eq!(*samples, positions.end == sequence.tokens.len());
+        }
+    }
+}

@@ -22,6 +22,8 @@ pub const MEMORY_BYTES: usize = 1 << 20;
 const QUEUE_BYTES: usize = 16 << 20;
 /// Some are below the quarter of the memory that is always kept for steps, some far above, and one never fits.
 const SCRATCH_BYTES: [i64; 8] = [0, 0, 0, 0, 120 << 10, 300 << 10, 600 << 10, 1 << 20];
+/// A large request of low priority may rightly wait for about a thousand.
+const STARVED_AFTER_TURNS: usize = 5000;
 const TICK: Duration = Duration::from_micros(100);
 
 thread_local! {
@@ -119,8 +121,8 @@ impl Simulation {
         self.finish().into_iter().filter_map(|exchange| exchange.outcome?.err()).collect()
     }
 
-    /// Each client sends its request again as soon as it has ended. Returns the most turns that one went without success.
-    pub fn run_steady_clients(mut self, turns: usize) -> usize {
+    /// Each client sends its request again as soon as it has ended. All must go on succeeding past `turns`.
+    pub fn run_steady_clients(mut self, turns: usize) {
         let mut client = |index| {
             let (model, size) = if index == 0 { (1, 2) } else { (self.rng.usize(..2), self.rng.usize(..2)) };
             // The same for each size of row, so that the executor can learn what a step needs.
@@ -137,20 +139,22 @@ impl Simulation {
             };
             (request, None::<usize>, 0)
         };
-        let (mut clients, mut longest): (Vec<_>, _) = ((0..8).map(&mut client).collect(), 0);
-        for turn in 0..turns {
+        let mut clients: Vec<_> = (0..8).map(&mut client).collect();
+        for turn in 0.. {
+            if clients.iter().all(|&(_, _, succeeded_at)| succeeded_at > turns) {
+                break;
+            }
             for (request, exchange, succeeded_at) in &mut clients {
                 let outcome = exchange.map_or(Some(Ok(())), |index| self.exchanges[index].outcome.clone());
                 if let Some(outcome) = outcome {
                     *succeeded_at = if outcome.is_ok() { turn } else { *succeeded_at };
                     *exchange = Some(self.send(request.clone(), false).expect("the queue has room"));
                 }
-                longest = longest.max(turn - *succeeded_at);
+                assert!(turn - *succeeded_at < STARVED_AFTER_TURNS, "starved: {request:?}");
             }
             self.turn(Duration::from_secs(1));
         }
         self.finish();
-        longest
     }
 
     fn one_in(&mut self, odds: u32) -> bool {

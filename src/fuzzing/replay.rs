@@ -15,7 +15,7 @@ use super::{Target, assert_one_line, assert_whole, edgy, pick, request};
 use crate::api::{Error, Result};
 use crate::recording::{Item, Reader, is_recording};
 use crate::replay::Selection;
-use crate::replay::input::Plan;
+use crate::replay::input::JobList;
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
 use crate::wire::{AnyRequest, AnyResponse};
 
@@ -40,8 +40,8 @@ fn check(bytes: &[u8]) -> Result<()> {
         .inspect_err(assert_one_line)
 }
 
-fn open(path: &Path, verify: bool) -> Result<Plan> {
-    Plan::open(&Selection {
+fn open(path: &Path, verify: bool) -> Result<JobList> {
+    JobList::open(&Selection {
         file: path.into(),
         length_scale: None,
         limit: Some(MAX_JOBS),
@@ -70,8 +70,8 @@ fn check_text(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 fn read_lines(path: &Path) -> Result<Vec<(u64, Option<Duration>, AnyRequest)>> {
-    let (mut plan, mut lines) = (open(path, false)?, Vec::new());
-    while let Some(job) = plan.next()? {
+    let (mut jobs, mut lines) = (open(path, false)?, Vec::new());
+    while let Some(job) = jobs.next()? {
         let request = job.infer().expect("a line is an inference request");
         // What the reader lets through is well formed. Shared memory is the server's to refuse.
         match request.tensors() {
@@ -84,9 +84,11 @@ fn read_lines(path: &Path) -> Result<Vec<(u64, Option<Duration>, AnyRequest)>> {
 }
 
 fn check_recording(path: &Path) -> Result<()> {
-    let mut plan = open(path, true)?;
-    while let Some(job) = plan.next()? {
-        assert!((0.0..=1.0).contains(&job.share) && job.lane.is_some() == job.sequence().is_some());
+    let mut jobs = open(path, true)?;
+    while let Some(job) = jobs.next()? {
+        assert!(
+            (0.0..=1.0).contains(&job.share) && job.sequence_number.is_some() == job.sequence().is_some()
+        );
         assert!(job.recorded.is_none_or(|recorded| recorded.responses.len() == recorded.count));
     }
     let (whole, outcome) = read_messages(path);

@@ -17,7 +17,7 @@ const COUNTERS: [(&str, &str); 2] =
     [("num_input_tokens", "return_num_input_tokens"), ("num_output_tokens", "return_num_output_tokens")];
 
 pub fn prepare(job: &mut Job, catalog: &Catalog) {
-    if job.recorded.is_none() && catalog.is_stepserve && (job.lane.is_none() || job.starts()) {
+    if job.recorded.is_none() && catalog.is_stepserve && (job.sequence_number.is_none() || job.starts()) {
         job.seed = Some(seed_of_line(job.number));
     }
     let request = match &mut job.request {
@@ -47,11 +47,11 @@ pub fn prepare(job: &mut Job, catalog: &Catalog) {
 pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
     let mut outgoing = job.request.clone();
     let AnyRequest::Infer(request) = &mut outgoing else { return outgoing };
-    if let Some((lane, id)) = job.lane.zip(request.sequence()) {
+    if let Some((sequence_number, id)) = job.sequence_number.zip(request.sequence()) {
         // Triton's models take ids of one type only.
         let fresh = match id {
-            SequenceId::Number(_) => Choice::Int64Param((first_id + lane) as i64),
-            SequenceId::Text(_) => Choice::StringParam(format!("replay-{}", first_id + lane)),
+            SequenceId::Number(_) => Choice::Int64Param((first_id + sequence_number) as i64),
+            SequenceId::Text(_) => Choice::StringParam(format!("replay-{}", first_id + sequence_number)),
         };
         request.set("sequence_id", fresh);
     }

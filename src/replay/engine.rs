@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
 use std::pin::pin;
-use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
@@ -14,10 +13,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-use super::input::{Feed, Supply};
+use super::input::{JobBatch, JobReader};
 use super::job::{Job, Role};
-use super::output::Writing;
-use super::play::{Played, Stage};
+use super::output::ResultWriter;
+use super::pace::Pace;
+use super::play::{Played, Player};
 use super::progress::Progress;
 use super::server::Server;
 use super::summary::ServerSample;
@@ -28,45 +28,15 @@ use crate::wire::status::Code;
 const CONCURRENCY: usize = 64;
 /// An open loop has no limit but the streams that a connection carries.
 const PACED_CONCURRENCY: usize = 4096;
-const FLYING_BYTES: usize = 256 << 20;
+const IN_FLIGHT_BYTES: usize = 256 << 20;
 /// Of jobs behind an earlier one of their sequence: how far to read on in search of other sequences.
 const WAITING_BYTES: usize = 4 << 20;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 const DIFFERENCES_SHOWN: usize = 10;
 
-/// A multiple of the recorded pace, or `None` for as fast as possible.
-#[derive(Clone, Copy)]
-pub struct Speed(pub Option<f64>);
-
-impl FromStr for Speed {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().trim_end_matches(['x', '×']).parse::<f64>() {
-            _ if text.trim().eq_ignore_ascii_case("max") => Ok(Self(None)),
-            Ok(speed) if speed.is_finite() && speed > 0.0 => Ok(Self(Some(speed))),
-            _ => Err("expected a number above 0, or `max`"),
-        }
-    }
-}
-
-impl Speed {
-    pub fn scale(self, recorded: Duration) -> Option<Duration> {
-        // Longer than any replay, and short enough to add to an `Instant`.
-        const MOST_SECONDS: f64 = 1e9;
-        self.0.map(|speed| Duration::from_secs_f64((recorded.as_secs_f64() / speed).min(MOST_SECONDS)))
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Pace {
-    pub speed: Speed,
-    pub concurrency: Option<NonZeroUsize>,
-}
-
 /// What the engine knows of a job that it has admitted.
 #[derive(Clone, Copy)]
-struct Ticket {
+struct Admission {
     /// Its place among the results.
     place: u64,
     bytes: usize,
@@ -74,21 +44,21 @@ struct Ticket {
 }
 
 pub struct Engine<'a> {
-    stage: &'a Stage<'a>,
+    player: &'a Player<'a>,
     concurrency: Option<NonZeroUsize>,
     /// Read, and yet to be admitted.
     upcoming: VecDeque<Job>,
     /// When the first job with a time was sent, and that time.
     origin: Option<(Duration, Duration)>,
-    /// Rings when the next job is due. Tokio's timer would add a millisecond or two to every latency.
-    alarm: Option<JoinHandle<()>>,
-    flying: FuturesUnordered<LocalBoxFuture<'a, (Ticket, Played)>>,
-    flying_bytes: usize,
-    /// Each lane that has a job in flight, with those behind it.
-    lanes: FxHashMap<u64, VecDeque<(Ticket, Job)>>,
+    /// Ends when the next job is due. Tokio's timer would add a millisecond or two to every latency.
+    timer: Option<JoinHandle<()>>,
+    in_flight: FuturesUnordered<LocalBoxFuture<'a, (Admission, Played)>>,
+    in_flight_bytes: usize,
+    /// Each sequence that has a job in flight, with those behind it.
+    sequences_in_flight: FxHashMap<u64, VecDeque<(Admission, Job)>>,
     waiting_bytes: usize,
     places: u64,
-    output: Option<Writing>,
+    output: Option<ResultWriter>,
     progress: Progress,
     /// The earliest in the file, by their places.
     differences: Vec<(u64, String)>,
@@ -98,13 +68,13 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     pub async fn run(
         server: &Server,
-        feed: Feed,
-        output: Option<Writing>,
+        reader: JobReader,
+        output: Option<ResultWriter>,
         pace: Pace,
         tolerance: Option<Tolerance>,
     ) -> Result<Finished> {
         let baseline = sample(server).await;
-        let stage = Stage {
+        let player = Player {
             server,
             began: Instant::now(),
             speed: pace.speed,
@@ -113,15 +83,15 @@ impl<'a> Engine<'a> {
             first_id: fastrand::u64(1 << 32..1 << 52),
             tally: Default::default(),
         };
-        let note = |found| stage.tally.borrow_mut().server(stage.began.elapsed(), found);
+        let note = |found| player.tally.borrow_mut().server(player.began.elapsed(), found);
         baseline.into_iter().for_each(note);
-        let mut engine = Engine::new(&stage, pace.concurrency, output);
+        let mut engine = Engine::new(&player, pace.concurrency, output);
         let ending = tokio::select! {
-            ending = engine.play_all(feed) => ending,
+            ending = engine.play_all(reader) => ending,
             stopped = interruption() => Ending::Stopped(stopped?.into()),
             () = watch(server, baseline.is_some(), note) => unreachable!("it never ends"),
         };
-        let (elapsed, paced) = (stage.began.elapsed(), engine.origin.is_some());
+        let (elapsed, paced) = (player.began.elapsed(), engine.origin.is_some());
         if baseline.is_some() && matches!(ending, Ending::Complete) {
             sample(server).await.into_iter().for_each(note);
         }
@@ -132,7 +102,7 @@ impl<'a> Engine<'a> {
         };
         let differences = differences.into_iter().map(|(_, difference)| difference).collect();
         Ok(Finished {
-            tally: stage.tally.take(),
+            tally: player.tally.take(),
             elapsed,
             paced,
             differences,
@@ -142,16 +112,16 @@ impl<'a> Engine<'a> {
         })
     }
 
-    fn new(stage: &'a Stage<'a>, concurrency: Option<NonZeroUsize>, output: Option<Writing>) -> Self {
+    fn new(player: &'a Player<'a>, concurrency: Option<NonZeroUsize>, output: Option<ResultWriter>) -> Self {
         Self {
-            stage,
+            player,
             concurrency,
             upcoming: VecDeque::new(),
             origin: None,
-            alarm: None,
-            flying: FuturesUnordered::new(),
-            flying_bytes: 0,
-            lanes: FxHashMap::default(),
+            timer: None,
+            in_flight: FuturesUnordered::new(),
+            in_flight_bytes: 0,
+            sequences_in_flight: FxHashMap::default(),
             waiting_bytes: 0,
             places: 0,
             output,
@@ -161,13 +131,13 @@ impl<'a> Engine<'a> {
         }
     }
 
-    async fn play_all(&mut self, mut feed: Feed) -> Ending {
+    async fn play_all(&mut self, mut reader: JobReader) -> Ending {
         let mut ending = None;
         let mut redraw = pin!(interval(SAMPLE_INTERVAL));
         redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             while self.admit() {}
-            if self.flying.is_empty()
+            if self.in_flight.is_empty()
                 && self.upcoming.is_empty()
                 && let Some(ending) = ending
             {
@@ -175,17 +145,17 @@ impl<'a> Engine<'a> {
             }
             tokio::select! {
                 biased;
-                _ = redraw.tick() => self.progress.draw(self.flying.len()),
-                Some(_) = OptionFuture::from(self.alarm.as_mut()) => self.alarm = None,
-                supply = feed.next(), if self.upcoming.is_empty() && ending.is_none() => match supply {
-                    Supply::Jobs(jobs) => self.upcoming = jobs.into(),
-                    Supply::End { warnings, error } => {
+                _ = redraw.tick() => self.progress.draw(self.in_flight.len()),
+                Some(_) = OptionFuture::from(self.timer.as_mut()) => self.timer = None,
+                batch = reader.next(), if self.upcoming.is_empty() && ending.is_none() => match batch {
+                    JobBatch::Jobs(jobs) => self.upcoming = jobs.into(),
+                    JobBatch::End { warnings, error } => {
                         self.warnings = warnings;
                         ending = Some(error.map_or(Ending::Complete, Ending::BadInput));
                     }
                 },
-                Some((ticket, played)) = self.flying.next() => {
-                    if let Err(cause) = self.land(ticket, played).await {
+                Some((admission, played)) = self.in_flight.next() => {
+                    if let Err(cause) = self.complete(admission, played).await {
                         return Ending::Stopped(cause);
                     }
                 }
@@ -196,65 +166,67 @@ impl<'a> Engine<'a> {
     /// Takes the file's next job, if it is due and there is room.
     fn admit(&mut self) -> bool {
         let Some(job) = self.upcoming.front() else { return false };
-        let scheduled = job.at.and_then(|at| self.stage.speed.scale(at)).map(|at| {
-            let (sent, first) = *self.origin.get_or_insert_with(|| (self.stage.began.elapsed(), at));
+        let scheduled = job.at.and_then(|at| self.player.speed.scale(at)).map(|at| {
+            let (sent, first) = *self.origin.get_or_insert_with(|| (self.player.began.elapsed(), at));
             sent + at.saturating_sub(first)
         });
         let usual = if scheduled.is_some() { PACED_CONCURRENCY } else { CONCURRENCY };
-        if self.flying.len() >= self.concurrency.map_or(usual, usize::from)
-            || self.flying_bytes >= FLYING_BYTES
+        if self.in_flight.len() >= self.concurrency.map_or(usual, usize::from)
+            || self.in_flight_bytes >= IN_FLIGHT_BYTES
             || self.waiting_bytes >= WAITING_BYTES
         {
             return false;
         }
-        if let Some(due) = scheduled.map(|time| self.stage.began + time).filter(|&due| due > Instant::now()) {
+        if let Some(due) = scheduled.map(|time| self.player.began + time).filter(|&due| due > Instant::now())
+        {
             let wait = move || std::thread::sleep(due.saturating_duration_since(Instant::now()));
-            self.alarm.get_or_insert_with(|| spawn_blocking(wait));
+            self.timer.get_or_insert_with(|| spawn_blocking(wait));
             return false;
         }
         let job = self.upcoming.pop_front().expect("it was just looked at");
-        let ticket = Ticket { place: self.places, bytes: job.bytes(), scheduled };
+        let admission = Admission { place: self.places, bytes: job.bytes(), scheduled };
         self.places += u64::from(job.is_counted());
-        match job.lane.map(|lane| self.lanes.entry(lane)) {
-            Some(Entry::Occupied(mut lane)) => {
-                self.waiting_bytes += ticket.bytes;
-                lane.get_mut().push_back((ticket, job));
+        match job.sequence_number.map(|sequence_number| self.sequences_in_flight.entry(sequence_number)) {
+            Some(Entry::Occupied(mut sequence_number)) => {
+                self.waiting_bytes += admission.bytes;
+                sequence_number.get_mut().push_back((admission, job));
                 return true;
             }
-            Some(Entry::Vacant(lane)) => _ = lane.insert(VecDeque::new()),
+            Some(Entry::Vacant(sequence_number)) => _ = sequence_number.insert(VecDeque::new()),
             None => {}
         }
-        self.launch(ticket, job);
+        self.launch(admission, job);
         true
     }
 
-    fn launch(&mut self, ticket: Ticket, job: Job) {
-        let stage = self.stage;
-        self.flying_bytes += ticket.bytes;
-        self.flying.push(Box::pin(async move { (ticket, stage.play(job, ticket.scheduled).await) }));
+    fn launch(&mut self, admission: Admission, job: Job) {
+        let player = self.player;
+        self.in_flight_bytes += admission.bytes;
+        self.in_flight
+            .push(Box::pin(async move { (admission, player.play(job, admission.scheduled).await) }));
     }
 
     /// Fails with the reason to stop.
-    async fn land(&mut self, ticket: Ticket, played: Played) -> Result<(), String> {
-        self.flying_bytes -= ticket.bytes;
-        if let Some(lane) = played.job.lane {
+    async fn complete(&mut self, admission: Admission, played: Played) -> Result<(), String> {
+        self.in_flight_bytes -= admission.bytes;
+        if let Some(sequence_number) = played.job.sequence_number {
             // The next takes this one's place in flight.
-            match self.lanes.get_mut(&lane).and_then(VecDeque::pop_front) {
-                Some((ticket, job)) => {
-                    self.waiting_bytes -= ticket.bytes;
-                    self.launch(ticket, job);
+            match self.sequences_in_flight.get_mut(&sequence_number).and_then(VecDeque::pop_front) {
+                Some((admission, job)) => {
+                    self.waiting_bytes -= admission.bytes;
+                    self.launch(admission, job);
                 }
-                None => _ = self.lanes.remove(&lane),
+                None => _ = self.sequences_in_flight.remove(&sequence_number),
             }
         }
         if played.job.is_counted() {
-            self.stage.tally.borrow_mut().add(&played.outcome);
+            self.player.tally.borrow_mut().add(&played.outcome);
             self.progress
                 .add(played.job.share, played.outcome.mismatched || played.outcome.failure.is_some());
             if let Some(difference) = &played.difference {
-                let index = self.differences.partition_point(|(place, _)| *place < ticket.place);
+                let index = self.differences.partition_point(|(place, _)| *place < admission.place);
                 self.differences
-                    .insert(index, (ticket.place, format!("{}: {difference}", played.job.title())));
+                    .insert(index, (admission.place, format!("{}: {difference}", played.job.title())));
                 self.differences.truncate(DIFFERENCES_SHOWN);
             }
         }
@@ -266,7 +238,7 @@ impl<'a> Engine<'a> {
             {
                 Err(format!("cannot run {} again: {}", played.job.title(), played.status.message()))
             }
-            Some(output) if played.job.is_counted() => output.put(ticket.place, played).await,
+            Some(output) if played.job.is_counted() => output.put(admission.place, played).await,
             _ => Ok(()),
         }
     }

@@ -28,11 +28,11 @@ pub struct Job {
     pub is_text: bool,
     pub seed: Option<u64>,
     /// The number of its sequence. Unlike an id, a number is never used again.
-    pub lane: Option<u64>,
+    pub sequence_number: Option<u64>,
     /// No later request belongs to its sequence.
     pub closes: bool,
     /// It was sent to an id that was not live, and so must reach no sequence now.
-    pub strays: bool,
+    pub missed_sequence: bool,
     pub role: Role,
     /// Outputs that were asked for only to count tokens.
     pub added_outputs: Vec<&'static str>,
@@ -85,9 +85,9 @@ impl Job {
             request,
             delivery,
             seed: None,
-            lane: None,
+            sequence_number: None,
             closes: false,
-            strays: false,
+            missed_sequence: false,
             role: Role::Counted,
             added_outputs: Vec::new(),
             recorded: None,

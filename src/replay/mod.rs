@@ -11,6 +11,7 @@ mod engine;
 pub(crate) mod input;
 pub(crate) mod job;
 mod output;
+mod pace;
 mod play;
 mod progress;
 mod server;
@@ -24,10 +25,10 @@ use std::time::Duration;
 use self::catalog::Catalog;
 pub use self::compare::Tolerance;
 use self::engine::Engine;
-pub use self::engine::{Pace, Speed};
-use self::input::{Feed, Plan, Resumption};
+use self::input::{JobList, JobReader, Resumption};
 pub use self::input::{Selection, Shard};
 use self::output::Output;
+pub use self::pace::{Pace, Speed};
 pub use self::server::Server;
 use self::summary::Tally;
 use crate::api::{Error, Result};
@@ -46,7 +47,7 @@ pub struct Settings {
 /// A replay whose files are open, and known to belong together.
 pub struct Prepared {
     settings: Settings,
-    plan: Plan,
+    jobs: JobList,
     output: Option<Output>,
     resumption: Resumption,
 }
@@ -73,25 +74,25 @@ pub struct Finished {
 }
 
 pub fn prepare(settings: Settings) -> Result<Prepared> {
-    let plan = Plan::open(&settings.selection)?;
+    let jobs = JobList::open(&settings.selection)?;
     let mut resumption = Resumption::new(&settings.selection);
     let open = |path: &PathBuf| Output::open(path, settings.resume, |earlier| resumption.pass(earlier));
     let output = settings.output.as_ref().map(open).transpose()?;
-    Ok(Prepared { settings, plan, output, resumption })
+    Ok(Prepared { settings, jobs, output, resumption })
 }
 
 impl Prepared {
     pub async fn play(self, server: &Server) -> Result<Finished> {
-        let Self { settings, plan, output, resumption } = self;
+        let Self { settings, jobs, output, resumption } = self;
         wait_for_models(server).await;
         let catalog = Arc::new(Catalog::fetch(server, settings.name).await);
         let (earlier, earlier_faults) = (resumption.results, resumption.faults);
         if earlier > 0 {
             eprintln!("resuming after {earlier} results");
         }
-        let feed = Feed::start(plan, resumption, catalog)?;
+        let reader = JobReader::start(jobs, resumption, catalog)?;
         let output = output.map(Output::start).transpose()?;
-        let finished = Engine::run(server, feed, output, settings.pace, settings.tolerance).await?;
+        let finished = Engine::run(server, reader, output, settings.pace, settings.tolerance).await?;
         Ok(Finished { earlier_faults, ..finished })
     }
 }

@@ -20,13 +20,13 @@ use crate::wire::{AnyResponse, encode};
 const BRIEFLY: Duration = Duration::from_millis(20);
 
 /// What all jobs share.
-pub struct Stage<'a> {
+pub struct Player<'a> {
     pub server: &'a Server,
     pub began: Instant,
     pub speed: Speed,
     pub tolerance: Option<Tolerance>,
     pub keeps_responses: bool,
-    /// Lane n runs as the sequence `first_id + n`.
+    /// Sequence number n runs under the id `first_id + n`.
     pub first_id: u64,
     pub tally: RefCell<Tally>,
 }
@@ -43,7 +43,7 @@ pub struct Played {
     pub is_lost: bool,
 }
 
-impl Stage<'_> {
+impl Player<'_> {
     /// `scheduled` is `None` for a job with no time to keep.
     pub async fn play(&self, job: Job, scheduled: Option<Duration>) -> Played {
         let sent = self.began.elapsed();

@@ -15,7 +15,7 @@ use crate::wire::status::Code;
 const OLD_UNKNOWN_SEQUENCE: &str = "it is unknown, or has ended or expired";
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum RecordedOutcome {
     Succeeded,
     /// For a reason that should recur.
     Failed(Code),
@@ -73,9 +73,9 @@ impl History {
             }
             let at = self.since_first(exchange.time_ns);
             let mut recorded = recorded(&mut exchange);
-            let strays = exchange.sequence.is_some() && exchange.missed_sequence();
+            let missed_sequence = exchange.sequence.is_some() && exchange.missed_sequence();
             if let Some(key) = &exchange.sequence {
-                if strays {
+                if missed_sequence {
                     self.sequences.remove(key);
                 } else if !self.follow(key, &exchange, &mut recorded)? {
                     continue;
@@ -89,7 +89,7 @@ impl History {
                 share: exchange.share,
                 seed: exchange.seed,
                 closes,
-                strays,
+                missed_sequence,
                 recorded: Some(recorded),
                 ..job
             }));
@@ -102,12 +102,12 @@ impl History {
 
     /// Moves the request's sequence on. False if the request is to be left out.
     fn follow(&mut self, key: &SequenceKey, exchange: &Exchange, recorded: &mut Recorded) -> Result<bool> {
-        let (fate, live) = (exchange.fate(), self.sequences.get(key).copied());
+        let (outcome, live) = (exchange.outcome(), self.sequences.get(key).copied());
         let begun =
             Sequence { position: Some(exchange.count_of("position").unwrap_or(0)), is_faithful: true };
         let Some(mut sequence) = exchange.flag("sequence_start").then_some(begun).or(live) else {
             // These need no live sequence in order to recur.
-            let recurs = matches!(fate, Fate::Failed(Code::InvalidArgument | Code::NotFound));
+            let recurs = matches!(outcome, RecordedOutcome::Failed(Code::InvalidArgument | Code::NotFound));
             self.orphans += u64::from(!recurs);
             return Ok(recurs);
         };
@@ -115,12 +115,12 @@ impl History {
             recorded.expected = Expected::Unknown;
             self.unknown += 1;
         }
-        let committed = match fate {
-            Fate::Refused => Some(0),
-            Fate::Interrupted => self.committed_steps(key, exchange, sequence.position)?,
+        let committed = match outcome {
+            RecordedOutcome::Refused => Some(0),
+            RecordedOutcome::Interrupted => self.committed_steps(key, exchange, sequence.position)?,
             _ => None,
         };
-        match (fate, committed) {
+        match (outcome, committed) {
             (_, Some(0)) => {
                 self.idle += 1;
                 return Ok(false);
@@ -133,10 +133,14 @@ impl History {
                 self.sequences.remove(key);
                 return Ok(true);
             }
-            (Fate::Succeeded, _) => sequence.position = exchange.end.as_ref().and_then(|end| end.position),
-            (Fate::Failed(Code::FailedPrecondition), _) => return Ok(true),
+            (RecordedOutcome::Succeeded, _) => {
+                sequence.position = exchange.end.as_ref().and_then(|end| end.position)
+            }
+            (RecordedOutcome::Failed(Code::FailedPrecondition), _) => return Ok(true),
             // It may have committed steps, or none. Either way it will again.
-            (Fate::Failed(_), _) => sequence = Sequence { position: None, ..live.unwrap_or(sequence) },
+            (RecordedOutcome::Failed(_), _) => {
+                sequence = Sequence { position: None, ..live.unwrap_or(sequence) }
+            }
             _ => sequence = Sequence::default(),
         }
         self.sequences.insert(key.clone(), sequence);
@@ -154,15 +158,15 @@ impl History {
         let (mut index, mut asked) = (0, exchange.steps());
         while let Some(next) = self.exchanges.peek(index)?.filter(|next| !next.follows_gap) {
             index += 1;
-            match next.fate() {
+            match next.outcome() {
                 _ if next.sequence.as_ref() != Some(key) => {}
                 _ if next.flag("sequence_start") => break,
-                Fate::Refused | Fate::Failed(Code::FailedPrecondition) => {}
+                RecordedOutcome::Refused | RecordedOutcome::Failed(Code::FailedPrecondition) => {}
                 // They were cancelled together, and this one waited behind the first.
-                Fate::Interrupted if next.stream > 0 && next.stream == exchange.stream => {
+                RecordedOutcome::Interrupted if next.stream > 0 && next.stream == exchange.stream => {
                     asked = asked.saturating_add(next.steps());
                 }
-                Fate::Succeeded => {
+                RecordedOutcome::Succeeded => {
                     let reached = next.end.as_ref().and_then(|end| {
                         end.start_position.or_else(|| end.position?.checked_sub(next.steps()))
                     });
@@ -200,35 +204,36 @@ impl History {
 }
 
 fn recorded(exchange: &mut Exchange) -> Recorded {
-    let fate = exchange.fate();
+    let outcome = exchange.outcome();
     let end = exchange.end.clone().unwrap_or_default();
     Recorded {
-        has_all: matches!(fate, Fate::Succeeded | Fate::Failed(_)) && !end.responses_dropped,
-        expected: match fate {
-            Fate::Succeeded => Expected::Success,
-            Fate::Failed(code) => Expected::Failure(code, end.message),
-            Fate::Refused | Fate::Interrupted => Expected::Prefix,
+        has_all: matches!(outcome, RecordedOutcome::Succeeded | RecordedOutcome::Failed(_))
+            && !end.responses_dropped,
+        expected: match outcome {
+            RecordedOutcome::Succeeded => Expected::Success,
+            RecordedOutcome::Failed(code) => Expected::Failure(code, end.message),
+            RecordedOutcome::Refused | RecordedOutcome::Interrupted => Expected::Prefix,
         },
         count: exchange.count,
         responses: std::mem::take(&mut exchange.responses),
-        cancel_after: exchange.lasted.filter(|_| fate == Fate::Interrupted),
+        cancel_after: exchange.lasted.filter(|_| outcome == RecordedOutcome::Interrupted),
         committed_steps: None,
     }
 }
 
 impl Exchange {
-    fn fate(&self) -> Fate {
+    fn outcome(&self) -> RecordedOutcome {
         match self.end.as_ref().map_or(Code::Cancelled, |end| Code::from(end.code)) {
-            Code::Ok => Fate::Succeeded,
-            Code::Unavailable => Fate::Refused,
-            Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => Fate::Interrupted,
-            code => Fate::Failed(code),
+            Code::Ok => RecordedOutcome::Succeeded,
+            Code::Unavailable => RecordedOutcome::Refused,
+            Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => RecordedOutcome::Interrupted,
+            code => RecordedOutcome::Failed(code),
         }
     }
 
     fn ended_sequence(&self) -> bool {
         let is_over = self.end.as_ref().is_some_and(|end| end.lifetime_microseconds == Some(0));
-        self.fate() == Fate::Succeeded && (is_over || self.flag("sequence_end"))
+        self.outcome() == RecordedOutcome::Succeeded && (is_over || self.flag("sequence_end"))
     }
 
     fn missed_sequence(&self) -> bool {

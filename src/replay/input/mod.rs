@@ -3,7 +3,7 @@
 mod exchanges;
 mod expiries;
 mod history;
-mod plan;
+mod jobs;
 mod resume;
 
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
-pub use self::plan::{Plan, Selection, Shard};
+pub use self::jobs::{JobList, Selection, Shard};
 pub use self::resume::Resumption;
 use super::catalog::Catalog;
 use super::job::Job;
@@ -22,45 +22,47 @@ use crate::wire::AnyRequest;
 /// Jobs change threads in batches, since waking a thread costs more than a small request does.
 const BATCH_BYTES: usize = 64 << 10;
 
-pub enum Supply {
+pub enum JobBatch {
     Jobs(Vec<Job>),
     End { warnings: Vec<String>, error: Option<Error> },
 }
 
 /// Dropping it stops the reading.
-pub struct Feed(mpsc::Receiver<Supply>);
+pub struct JobReader(mpsc::Receiver<JobBatch>);
 
-impl Feed {
-    pub fn start(plan: Plan, resumption: Resumption, catalog: Arc<Catalog>) -> Result<Self> {
+impl JobReader {
+    pub fn start(jobs: JobList, resumption: Resumption, catalog: Arc<Catalog>) -> Result<Self> {
         if progress::is_shown() {
-            plan.measure();
+            jobs.measure();
         }
         let (sender, receiver) = mpsc::channel(2);
-        let supplier = Supplier { plan, resumption, catalog, models: FxHashMap::default() };
-        let spawned = std::thread::Builder::new().name("reader".into()).spawn(move || supplier.run(&sender));
+        let source = JobSource { list: jobs, resumption, catalog, models: FxHashMap::default() };
+        let spawned = std::thread::Builder::new().name("reader".into()).spawn(move || source.run(&sender));
         spawned.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
         Ok(Self(receiver))
     }
 
-    pub async fn next(&mut self) -> Supply {
-        let died =
-            || Supply::End { warnings: Vec::new(), error: Some(Error::Internal("the reader failed".into())) };
+    pub async fn next(&mut self) -> JobBatch {
+        let died = || JobBatch::End {
+            warnings: Vec::new(),
+            error: Some(Error::Internal("the reader failed".into())),
+        };
         self.0.recv().await.unwrap_or_else(died)
     }
 }
 
-struct Supplier {
-    plan: Plan,
+struct JobSource {
+    list: JobList,
     resumption: Resumption,
     catalog: Arc<Catalog>,
-    /// By lane: the model chosen for a sequence's first line. Later ones may have no inputs to choose by.
+    /// By sequence number: the model chosen for a sequence's first line. Later ones may have no inputs to choose by.
     models: FxHashMap<u64, String>,
 }
 
-impl Supplier {
-    fn run(mut self, sender: &mpsc::Sender<Supply>) -> Option<()> {
+impl JobSource {
+    fn run(mut self, sender: &mpsc::Sender<JobBatch>) -> Option<()> {
         // A pipe's next line may be long in coming, and must not hold back those before it.
-        let batch_bytes = if self.plan.file.is_file() { BATCH_BYTES } else { 0 };
+        let batch_bytes = if self.list.file.is_file() { BATCH_BYTES } else { 0 };
         let (mut jobs, mut bytes) = (Vec::new(), 0);
         let error = loop {
             match self.next() {
@@ -71,19 +73,19 @@ impl Supplier {
                 end => break end.err(),
             }
             if bytes >= batch_bytes {
-                sender.blocking_send(Supply::Jobs(std::mem::take(&mut jobs))).ok()?;
+                sender.blocking_send(JobBatch::Jobs(std::mem::take(&mut jobs))).ok()?;
                 bytes = 0;
             }
         };
-        sender.blocking_send(Supply::Jobs(jobs)).ok()?;
-        sender.blocking_send(Supply::End { warnings: self.plan.warnings(), error }).ok()
+        sender.blocking_send(JobBatch::Jobs(jobs)).ok()?;
+        sender.blocking_send(JobBatch::End { warnings: self.list.warnings(), error }).ok()
     }
 
     fn next(&mut self) -> Result<Option<Job>> {
-        while let Some(job) = self.plan.next()? {
-            if let Some(mut job) = self.resumption.sift(job) {
+        while let Some(job) = self.list.next()? {
+            if let Some(mut job) = self.resumption.filter(job) {
                 self.name_model(&mut job)
-                    .map_err(|error| error.about(job.title()).about(self.plan.file.display()))?;
+                    .map_err(|error| error.about(job.title()).about(self.list.file.display()))?;
                 amend::prepare(&mut job, &self.catalog);
                 return Ok(Some(job));
             }
@@ -94,12 +96,18 @@ impl Supplier {
     fn name_model(&mut self, job: &mut Job) -> Result<()> {
         match &mut job.request {
             AnyRequest::Infer(request) if request.model_name.is_empty() && job.recorded.is_none() => {
-                request.model_name = match job.lane.and_then(|lane| self.models.remove(&lane)) {
+                request.model_name = match job
+                    .sequence_number
+                    .and_then(|sequence_number| self.models.remove(&sequence_number))
+                {
                     Some(model) => model,
                     None => self.catalog.choose(request, job.is_text)?.to_owned(),
                 };
-                self.models
-                    .extend(job.lane.filter(|_| !job.closes).map(|lane| (lane, request.model_name.clone())));
+                self.models.extend(
+                    job.sequence_number
+                        .filter(|_| !job.closes)
+                        .map(|sequence_number| (sequence_number, request.model_name.clone())),
+                );
             }
             AnyRequest::Generate(request) if request.model.is_empty() => {
                 request.model = self.catalog.name.clone().unwrap_or_default();

@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::{Earlier, Format, unwritable};
+use super::{EarlierResult, Format, unwritable};
 use crate::api::{DType, Delivery, Result, invalid};
 use crate::replay::play::Played;
 use crate::wire::AnyResponse;
@@ -18,7 +18,7 @@ use crate::wire::status::Code;
 const OPENING: &[u8] = b"{\"request\":";
 
 #[derive(Deserialize)]
-struct Written {
+struct ResultLine {
     request: u64,
     #[serde(default)]
     id: String,
@@ -30,7 +30,11 @@ struct Written {
 pub struct Lines(BufWriter<File>);
 
 impl Lines {
-    pub fn open(file: File, has_results: bool, mut pass: impl FnMut(Earlier) -> Result<()>) -> Result<Self> {
+    pub fn open(
+        file: File,
+        has_results: bool,
+        mut pass: impl FnMut(EarlierResult) -> Result<()>,
+    ) -> Result<Self> {
         let (mut reader, mut line, mut whole_bytes) = (BufReader::new(&file), Vec::new(), 0);
         for number in (1u64..).take_while(|_| has_results) {
             line.clear();
@@ -40,10 +44,10 @@ impl Lines {
                 break;
             }
             let written = serde_json::from_slice(&line).ok().filter(|_| line.ends_with(b"\n"));
-            let Some(Written { request, id, failed, mismatch }) = written else {
+            let Some(ResultLine { request, id, failed, mismatch }) = written else {
                 return Err(invalid!("line {number} is not a result of `replay`; name another --output"));
             };
-            pass(Earlier { number: request, id, is_fault: failed || mismatch.is_some() })?;
+            pass(EarlierResult { number: request, id, is_fault: failed || mismatch.is_some() })?;
             whole_bytes += line.len() as u64;
         }
         Ok(Self(BufWriter::with_capacity(64 << 10, file)))

@@ -20,7 +20,7 @@ use crate::api::{Error, Result, invalid};
 const QUEUE_BYTES: usize = 2 << 20;
 
 /// A result that the file already holds.
-pub struct Earlier {
+pub struct EarlierResult {
     pub number: u64,
     pub id: String,
     /// It failed or mismatched.
@@ -42,7 +42,7 @@ pub struct Output {
 
 impl Output {
     /// Shows `pass` each result that is there. Nothing in the file changes unless it accepts them all.
-    pub fn open(path: &Path, resume: bool, pass: impl FnMut(Earlier) -> Result<()>) -> Result<Self> {
+    pub fn open(path: &Path, resume: bool, pass: impl FnMut(EarlierResult) -> Result<()>) -> Result<Self> {
         let open = || -> Result<Box<dyn Format>> {
             let file = lock(path)?;
             let has_results = file.metadata().map_err(unwritable)?.len() > 0;
@@ -58,9 +58,9 @@ impl Output {
         Ok(Self { format: open().map_err(|error| error.about(path.display()))?, path: path.to_owned() })
     }
 
-    pub fn start(self) -> Result<Writing> {
+    pub fn start(self) -> Result<ResultWriter> {
         let Self { path, mut format } = self;
-        let (sender, mut receiver) = mpsc::unbounded_channel::<Parcel>();
+        let (sender, mut receiver) = mpsc::unbounded_channel::<QueuedResult>();
         // Beside the output, since the temporary folder may be in memory.
         let folder = path
             .canonicalize()
@@ -78,7 +78,7 @@ impl Output {
             Ok(format)
         };
         let thread = std::thread::Builder::new().name("writer".into()).spawn(write_all);
-        Ok(Writing {
+        Ok(ResultWriter {
             thread: thread.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?,
             room: Arc::new(Semaphore::new(QUEUE_BYTES)),
             sender,
@@ -102,16 +102,16 @@ fn unwritable(error: io::Error) -> Error {
 }
 
 /// A result with its place, and its share of the queue.
-type Parcel = (u64, Played, OwnedSemaphorePermit);
+type QueuedResult = (u64, Played, OwnedSemaphorePermit);
 
-pub struct Writing {
+pub struct ResultWriter {
     path: PathBuf,
     thread: JoinHandle<io::Result<Box<dyn Format>>>,
-    sender: mpsc::UnboundedSender<Parcel>,
+    sender: mpsc::UnboundedSender<QueuedResult>,
     room: Arc<Semaphore>,
 }
 
-impl Writing {
+impl ResultWriter {
     /// Places count from 0. If it fails, [`Self::finish`] says why.
     pub async fn put(&self, place: u64, played: Played) -> Result<(), String> {
         let responses = played.responses.iter().map(|(_, response)| 1024 + response.encoded_len());

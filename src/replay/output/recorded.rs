@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Earlier, Format, unwritable};
+use super::{EarlierResult, Format, unwritable};
 use crate::api::{Delivery, Result, invalid};
 use crate::recording::{Item, Label, Reader, Topic, Writer, is_recording, now_ns};
 use crate::replay::job::decode;
@@ -51,7 +51,7 @@ impl Mcap {
         path: &Path,
         file: File,
         has_results: bool,
-        pass: impl FnMut(Earlier) -> Result<()>,
+        pass: impl FnMut(EarlierResult) -> Result<()>,
     ) -> Result<Self> {
         let start = |file| Self { empty: Some(file), writer: None, began_ns: now_ns(), latest_request_ns: 0 };
         if !has_results {
@@ -75,7 +75,7 @@ impl Mcap {
         Ok(mcap)
     }
 
-    fn copy(&mut self, mut reader: Reader, mut pass: impl FnMut(Earlier) -> Result<()>) -> Result<()> {
+    fn copy(&mut self, mut reader: Reader, mut pass: impl FnMut(EarlierResult) -> Result<()>) -> Result<()> {
         let (mut held, mut id) = (Vec::new(), String::new());
         while let Some(Item::Message { topic, time_ns, data, .. }) = reader.next()? {
             held.push((topic, time_ns, data.clone()));
@@ -83,7 +83,7 @@ impl Mcap {
                 id = decode::<RecordedRequest>(&data)?.request.as_ref().map_or("", AnyRequest::id).to_owned();
             } else if topic == Topic::Ends {
                 let end: RecordedEnd = decode(&data)?;
-                pass(Earlier {
+                pass(EarlierResult {
                     number: end.number,
                     id: std::mem::take(&mut id),
                     is_fault: end.replay_fault,

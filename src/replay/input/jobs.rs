@@ -48,7 +48,7 @@ enum Source {
     Text(Box<Lines>, Arc<OnceLock<u64>>),
 }
 
-pub struct Plan {
+pub struct JobList {
     pub file: PathBuf,
     source: Source,
     limit: u64,
@@ -57,10 +57,10 @@ pub struct Plan {
     read_all: bool,
     /// Sequences and lone requests so far. Shards take them in turn.
     units: u64,
-    lanes: HashMap<SequenceKey, u64>,
+    sequences_in_flight: HashMap<SequenceKey, u64>,
 }
 
-impl Plan {
+impl JobList {
     pub fn open(Selection { file, length_scale, limit, shard, verify }: &Selection) -> Result<Self> {
         let source = if is_recording(file) {
             if length_scale.is_some() {
@@ -86,7 +86,7 @@ impl Plan {
             read: 0,
             read_all: false,
             units: 0,
-            lanes: HashMap::new(),
+            sequences_in_flight: HashMap::new(),
         })
     }
 
@@ -135,16 +135,19 @@ impl Plan {
         }))
     }
 
-    /// Gives the job its lane, if it is in a sequence, and returns the number of its unit of work.
+    /// Gives the job its sequence number, if it is in one, and returns the number of its unit of work.
     fn place(&mut self, job: &mut Job) -> u64 {
         let key = job.sequence();
-        let live = key.as_ref().and_then(|key| self.lanes.remove(key)).filter(|_| !job.strays);
+        let live = key
+            .as_ref()
+            .and_then(|key| self.sequences_in_flight.remove(key))
+            .filter(|_| !job.missed_sequence);
         let unit = live.unwrap_or(self.units);
         self.units += u64::from(live.is_none());
         if let Some(key) = key {
-            job.lane = Some(unit);
-            job.closes |= job.strays || (live.is_none() && !job.starts());
-            self.lanes.extend((!job.closes).then_some((key, unit)));
+            job.sequence_number = Some(unit);
+            job.closes |= job.missed_sequence || (live.is_none() && !job.starts());
+            self.sequences_in_flight.extend((!job.closes).then_some((key, unit)));
         }
         unit
     }

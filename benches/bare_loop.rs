@@ -9,6 +9,8 @@
 mod api;
 #[path = "../src/memory/mod.rs"]
 mod memory;
+#[path = "../src/sys/mod.rs"]
+mod sys;
 #[path = "../src/torch/mod.rs"]
 mod torch;
 

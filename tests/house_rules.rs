@@ -126,7 +126,7 @@ fn product_code(path: &Path) -> String {
         return String::new();
     }
     let text = fs::read_to_string(path).unwrap();
-    let lines = text.lines().take_while(|&line| line != "mod tests {");
+    let lines = text.lines().take_while(|line| !line.ends_with("mod tests {"));
     lines.flat_map(|line| [line.split("//").next().unwrap(), "\n"]).collect()
 }
 

@@ -4,7 +4,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -15,6 +14,7 @@ use crate::grpc::Router;
 use crate::net::{self, Address, Frontend, Listener};
 use crate::registry::{Phase, Registry, Watcher};
 use crate::service::Service;
+use crate::sys::{StopSignal, StopSignals};
 
 /// The end of a drain that is kept for failing what is left, so that clients hear why.
 const FAILURE_GRACE: Duration = Duration::from_millis(250);
@@ -85,10 +85,7 @@ impl Lifecycle {
 
     /// Returns when it is time to stop, with how long the stop may take.
     async fn supervise(&self, worker_exit: &mut WorkerExit) -> Result<Duration, Failure> {
-        let listen =
-            |kind| signal(kind).map_err(|error| Failure::Job(format!("cannot handle signals: {error}")));
-        let (mut terminate, mut interrupt) =
-            (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let mut signals = StopSignals::listen().map_err(|error| Failure::Job(error.to_string()))?;
         let mut watcher = self.watch.map(|_| Watcher::new(&self.registry)).transpose()?;
         let registry = self.registry.clone();
         let mut loading = pin!(spawn_blocking(move || registry.load_all()));
@@ -112,12 +109,15 @@ impl Lifecycle {
                     let cause = exit.ok().and_then(Result::err).map_or("it stopped unasked".into(), |fatal| fatal.to_string());
                     return Err(Failure::Job(format!("the worker has died: {cause}")));
                 }
-                _ = interrupt.recv() => return Ok(FAILURE_GRACE),
-                _ = terminate.recv(), if drain_by.is_none() => {
-                    drain_by = Some(Instant::now() + self.drain_timeout);
-                    self.registry.set_phase(Phase::Draining);
-                    tracing::info!(timeout = ?self.drain_timeout, "draining");
-                }
+                signal = signals.next() => match signal {
+                    StopSignal::Interrupt => return Ok(FAILURE_GRACE),
+                    StopSignal::Terminate if drain_by.is_some() => {}
+                    StopSignal::Terminate => {
+                        drain_by = Some(Instant::now() + self.drain_timeout);
+                        self.registry.set_phase(Phase::Draining);
+                        tracing::info!(timeout = ?self.drain_timeout, "draining");
+                    }
+                },
                 () = sleep(Duration::from_millis(10)), if drain_by.is_some() => {}
             }
             if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {

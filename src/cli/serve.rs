@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 
 use super::engine::EngineFlags;
@@ -20,6 +19,7 @@ use crate::net::{Address, ConnectionLimit, CredentialFiles, Credentials, Fronten
 use crate::recording::{Recorder, Settings};
 use crate::registry::{Registry, Roots};
 use crate::service::{self, Service};
+use crate::sys;
 use crate::telemetry::logging;
 
 const LEAST_RECORDING_QUEUE_BYTES: usize = 8 << 20;
@@ -188,8 +188,7 @@ impl Serve {
 impl RecordingFlags {
     fn start(self, registry: &Registry, max_message_bytes: usize) -> Result<Option<Arc<Recorder>>, Failure> {
         let Some(path) = self.record else { return Ok(None) };
-        // A limit on the size of files would otherwise kill the server, rather than fail a write.
-        _ = signal(SignalKind::from_raw(libc::SIGXFSZ));
+        sys::survive_file_size_limit();
         let queue_bytes = max_message_bytes.max(LEAST_RECORDING_QUEUE_BYTES);
         let settings = Settings {
             path,

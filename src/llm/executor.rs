@@ -102,7 +102,7 @@ impl Executor for TextExecutor {
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
         for key in self.scheduler.keys().collect::<Vec<_>>() {
-            let error = Error::interrupted(self.task(key).last_token.is_some(), reason.to_owned());
+            let error = Error::stopping(self.task(key).last_token.is_some(), reason);
             self.finish(key, Err(error), context.now);
         }
     }
@@ -294,16 +294,10 @@ impl TextExecutor {
     fn finish(&mut self, key: RequestKey, outcome: Result<Piece>, now: Instant) {
         let Task { submission, replier, timing, first_step, .. } = self.scheduler.finish(key);
         self.publish_metrics();
-        let total = now.saturating_duration_since(submission.arrived);
-        match &outcome {
-            Ok(_) => {
-                let queue =
-                    first_step.map_or(total, |began| began.saturating_duration_since(submission.arrived));
-                self.model.statistics.succeeded(1, total, Timing { queue, ..timing });
-                self.model.metrics.succeeded(total, queue);
-            }
-            Err(error) => self.model.count_failure(error, total),
-        }
+        let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
+        let timing = Timing { queue: since_arrival(first_step.unwrap_or(now)), ..timing };
+        let counted = outcome.as_ref().map(|_| (1, timing));
+        self.model.metrics.count_request(&self.model.statistics, counted, since_arrival(now));
         replier.finish(outcome, now + self.model.settings.stall_timeout);
     }
 

@@ -8,6 +8,7 @@
 
 mod executor;
 mod language_model;
+mod load;
 pub(crate) mod model;
 mod reload;
 mod request;

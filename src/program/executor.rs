@@ -187,7 +187,7 @@ impl Executor for ProgramExecutor {
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
         for key in self.scheduler.keys().collect::<Vec<_>>() {
-            let error = Error::interrupted(self.task(key).committed(), reason.to_owned());
+            let error = Error::stopping(self.task(key).committed(), reason);
             self.finish(key, Err(error), context);
         }
     }
@@ -462,20 +462,10 @@ impl ProgramExecutor {
             self.scheduler.finish(key, idle, &mut context.room);
         self.publish();
 
-        let (statistics, total) =
-            (&submission.version().statistics, context.now.saturating_duration_since(submission.arrived));
-        match &outcome {
-            Ok(_) => {
-                let queue =
-                    first_step.map_or(total, |began| began.saturating_duration_since(submission.arrived));
-                statistics.succeeded(rows, total, Timing { queue, ..timing });
-                self.metrics.succeeded(total, queue);
-            }
-            Err(error) => {
-                statistics.failed(total);
-                self.metrics.failed(error);
-            }
-        }
+        let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
+        let timing = Timing { queue: since_arrival(first_step.unwrap_or(context.now)), ..timing };
+        let counted = outcome.as_ref().map(|_| (rows, timing));
+        self.metrics.count_request(&submission.version().statistics, counted, since_arrival(context.now));
         let outcome = outcome.map_err(|error| match (&submission.sequence, position) {
             (Some(id), Some(position)) => error.about(format_args!("{id} at position {position}")),
             (Some(id), None) => error.about(id),

@@ -13,7 +13,7 @@ use super::spec::{Input, Stage};
 use super::version::Version;
 use crate::api::units::show_size;
 use crate::memory::Account;
-use crate::torch::{Fault, Graph, Group, Meter, Rows};
+use crate::torch::{Fault, Graph, Group, MemoryMeter, Rows};
 
 /// Past this size a spare row costs more than a graph of its own.
 const LARGEST_PADDED_ROW_BYTES: usize = 256 << 10;
@@ -148,7 +148,7 @@ fn capture(
     room_bytes: usize,
     account: &Account,
 ) -> Result<Result<CapturedStep, Uncapturable>, Failure> {
-    let (device, meter) = (version.site.device, Meter::start(version.site.device));
+    let (device, meter) = (version.site.device, MemoryMeter::start(version.site.device));
     let too_large = |bytes| {
         let (needed, room) = (show_size(bytes), show_size(room_bytes));
         Uncapturable::Batch(format!("a graph would hold at least {needed}, and {room} is left for graphs"))

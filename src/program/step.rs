@@ -13,7 +13,7 @@ use super::spec::Stage;
 use super::usage::StepUsage;
 use super::version::Version;
 use crate::telemetry::Timing;
-use crate::torch::{Fault, HostRows, Meter, Rows};
+use crate::torch::{Fault, HostRows, MemoryMeter, Rows};
 
 /// A step that the device has been given.
 pub struct Launched {
@@ -36,7 +36,7 @@ pub fn launch(
     queued_steps: Option<usize>,
 ) -> Result<Launched, Failure> {
     let (began, members) = (Instant::now(), BatchRows::new(version, members));
-    let (meter, values) = (Meter::start(version.site.device), members.values()?);
+    let (meter, values) = (MemoryMeter::start(version.site.device), members.values()?);
     let sent = values.iter().filter(|values| matches!(values, Values::Rows { .. }));
     let mut usage = StepUsage::new(members.stage, members.count(), sent.map(Values::row_bytes).sum());
     let state_bytes = version.state_bytes() as isize;
@@ -56,7 +56,7 @@ pub fn launch(
     })
 }
 
-fn diagnose(version: &Version, meter: &Meter, failure: Failure) -> Failure {
+fn diagnose(version: &Version, meter: &MemoryMeter, failure: Failure) -> Failure {
     let raised = if let Failure::Raised(fault) = &failure { Some(fault) } else { None };
     match (version.site.device.synchronize(), meter.shortfall_bytes(raised)) {
         (Err(fault), _) => Failure::Broken(fault),
@@ -140,7 +140,7 @@ impl Launched {
         members: &mut [Member],
         wait: bool,
     ) -> Result<Option<StepUsage>, Failure> {
-        let (device, meter) = (version.site.device, Meter::start(version.site.device));
+        let (device, meter) = (version.site.device, MemoryMeter::start(version.site.device));
         let state_bytes = version.state_bytes() as isize;
         if wait {
             device.synchronize().map_err(Failure::Broken)?;

@@ -169,7 +169,9 @@ impl Task {
         let plan = plan.take().expect("a request is opened once");
         match &self.previous {
             _ if begins => plan,
-            None => Err(invalid!("it is unknown, or has ended or expired; begin it with `sequence_start`")),
+            None => Err(Error::UnknownSequence(
+                "it is unknown, or has ended or expired; begin it with `sequence_start`".into(),
+            )),
             Some(live) if let Some(named) = pinned.filter(|&named| named != live.version.number) => {
                 Err(invalid!(
                     "it began on version {}, and cannot go on with version {named}",

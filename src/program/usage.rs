@@ -3,7 +3,7 @@
 use super::spec::Stage;
 use crate::api::units::show_size;
 use crate::memory::{Purpose, Reservation};
-use crate::torch::{Charge, Device, Meter};
+use crate::torch::{Charge, Device, MemoryMeter};
 
 /// A program that has kept this much, or a sixteenth of the budget, is named in the log.
 const SUSPECT_RETAINED_BYTES: usize = 64 << 20;
@@ -53,7 +53,7 @@ impl StepUsage {
     }
 
     /// Adds what `meter` measured of the launch or the commit, during which state grew by `state_bytes`.
-    pub fn add(mut self, meter: &Meter, state_bytes: isize) -> Self {
+    pub fn add(mut self, meter: &MemoryMeter, state_bytes: isize) -> Self {
         self.peak_bytes = self.peak_bytes.max(meter.peak_bytes());
         self.retained_bytes += meter.growth_bytes() - state_bytes;
         self

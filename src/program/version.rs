@@ -13,7 +13,7 @@ use super::usage::{VersionUsage, Weights};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
 use crate::telemetry::Statistics;
-use crate::torch::{self, Device, Fault, Format, Meter, Mode, Program, Row, Rows, Source, StateStore};
+use crate::torch::{self, Device, Fault, Format, MemoryMeter, Mode, Program, Row, Rows, Source, StateStore};
 
 /// The server's settings that apply to every step program.
 #[derive(Debug, Clone, Copy)]
@@ -54,7 +54,7 @@ impl Version {
         let mut manifest =
             manifest::read(manifest::Place { path: manifest_path, folder, device_kind, limit_bytes })?;
 
-        let meter = Meter::start(device);
+        let meter = MemoryMeter::start(device);
         let refuse = |file: &FileRef, problem: String| {
             if meter.shortfall_bytes(None).is_some() {
                 return no_room(&manifest, file, "does not fit", device);

@@ -2,19 +2,18 @@
 
 mod discover;
 mod hub;
+mod language;
 mod load;
 mod model;
 mod placement;
-mod program_request;
 mod rollout_memory;
 mod router;
 mod state;
-mod text_request;
 mod watch;
 
 pub use discover::{Roots, VersionFolder, versions};
 pub use model::{Language, Model, Version};
 pub use placement::place;
-pub use program_request::Incoming;
+pub use router::Router;
 pub use state::{Entry, Phase, Registry};
 pub use watch::Watcher;

@@ -22,6 +22,7 @@ pub struct Model {
     pub metrics: Arc<ModelMetrics>,
 }
 
+#[derive(Clone)]
 pub enum Version {
     Program(Arc<program::Version>, Arc<Router>),
     Language(Language),

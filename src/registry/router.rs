@@ -43,7 +43,7 @@ impl Router {
     }
 
     /// `device` is where the requested version runs. A live sequence stays on the device where it began.
-    pub(super) fn submit(
+    pub fn submit(
         &self,
         mut submission: Submission,
         sequence: Option<&SequenceId>,

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use futures_util::future::{LocalBoxFuture, OptionFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use rustc_hash::FxHashMap;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
@@ -22,7 +21,8 @@ use super::progress::Progress;
 use super::server::Server;
 use super::summary::ServerSample;
 use super::{Ending, Finished, Tolerance};
-use crate::api::{Error, Result};
+use crate::api::Result;
+use crate::sys::{StopSignal, StopSignals};
 use crate::wire::status::Code;
 
 const CONCURRENCY: usize = 64;
@@ -245,13 +245,10 @@ impl<'a> Engine<'a> {
 }
 
 async fn interruption() -> Result<&'static str> {
-    let listen =
-        |kind| signal(kind).map_err(|error| Error::Internal(format!("cannot handle signals: {error}")));
-    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
-    tokio::select! {
-        _ = interrupt.recv() => Ok("the replay was interrupted"),
-        _ = terminate.recv() => Ok("the replay was terminated"),
-    }
+    Ok(match StopSignals::listen()?.next().await {
+        StopSignal::Interrupt => "the replay was interrupted",
+        StopSignal::Terminate => "the replay was terminated",
+    })
 }
 
 /// Never ends.

@@ -90,7 +90,10 @@ impl Call {
             sequence: request.sequence(),
             in_stream_order: matches!(request, Decoded::Steps(_)) && !has_steps,
             queue_timeout: request.timeout().map(|timeout| Box::pin(sleep(timeout))),
-            source: request.admit(&service.registry, &envelope.model, memory).await,
+            source: request
+                .admit(&service.registry, &envelope.model, memory)
+                .await
+                .unwrap_or_else(Source::Refused),
             envelope,
             span,
         }))
@@ -136,7 +139,8 @@ impl Call {
 
     fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         if let Source::Tokenizing(queue, _) = &mut self.source {
-            self.source = ready!(queue.poll_unpin(context)).unwrap_or_else(Source::Refused);
+            self.source = ready!(queue.poll_unpin(context))
+                .map_or_else(Source::Refused, |(pieces, encoder)| Source::Text(pieces, encoder));
         }
         Poll::Ready(if let Source::Refused(error) = &self.source { Err(error.clone()) } else { Ok(()) })
     }

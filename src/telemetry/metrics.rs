@@ -12,6 +12,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use super::families::{Counters, Gauges, Histograms, Labels, add, histograms};
+use super::statistics::{Statistics, Timing};
 use super::text::{TextFamilies, TextMetrics};
 use crate::api::Error;
 use crate::torch::Device;
@@ -41,14 +42,26 @@ impl ModelMetrics {
         self.step_seconds.observe(time.as_secs_f64());
     }
 
-    pub fn succeeded(&self, total: Duration, queued: Duration) {
-        self.succeeded.inc();
-        self.request_seconds.observe(total.as_secs_f64());
-        self.queue_seconds.observe(queued.as_secs_f64());
-    }
-
-    pub fn failed(&self, error: &Error) {
-        self.requests.get_or_create(&with_outcome(&self.labels, error.label())).inc();
+    /// Counts a request that has ended after `total`, here and in its version's `statistics`. A success comes with
+    /// its number of rows.
+    pub fn count_request(
+        &self,
+        statistics: &Statistics,
+        outcome: Result<(usize, Timing), &Error>,
+        total: Duration,
+    ) {
+        match outcome {
+            Ok((rows, timing)) => {
+                statistics.succeeded(rows, total, timing);
+                self.succeeded.inc();
+                self.request_seconds.observe(total.as_secs_f64());
+                self.queue_seconds.observe(timing.queue.as_secs_f64());
+            }
+            Err(error) => {
+                statistics.failed(total);
+                self.requests.get_or_create(&with_outcome(&self.labels, error.label())).inc();
+            }
+        }
     }
 
     /// Counts a request as waiting until the result is dropped.

@@ -40,7 +40,7 @@ pub struct Tally {
 pub struct Statistics(Mutex<Tally>);
 
 impl Statistics {
-    pub fn succeeded(&self, rows: usize, total: Duration, timing: Timing) {
+    pub(super) fn succeeded(&self, rows: usize, total: Duration, timing: Timing) {
         let mut tally = self.0.lock();
         tally.successes += 1;
         tally.success_time += total;
@@ -49,7 +49,7 @@ impl Statistics {
         tally.last_success = Some(SystemTime::now());
     }
 
-    pub fn failed(&self, total: Duration) {
+    pub(super) fn failed(&self, total: Duration) {
         let mut tally = self.0.lock();
         tally.failures += 1;
         tally.failure_time += total;

@@ -36,13 +36,16 @@ impl Detokenizer {
             out.push(char::REPLACEMENT_CHARACTER);
         }
     }
+}
 
-    pub fn decode_all(mut self, tokenizer: &Tokenizer, tokens: &[u32]) -> String {
-        let mut text = String::new();
+impl Tokenizer {
+    /// Ids that the tokenizer lacks have no text: models often pad their vocabulary.
+    pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> String {
+        let (mut detokenizer, mut text) = (Detokenizer::after(self, &[], skip_special_tokens), String::new());
         for &token in tokens {
-            self.push(tokenizer, token, &mut text);
+            detokenizer.push(self, token, &mut text);
         }
-        self.finish(&mut text);
+        detokenizer.finish(&mut text);
         text
     }
 }

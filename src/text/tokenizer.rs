@@ -9,7 +9,6 @@ use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper};
 
 use super::chat::{ChatMessage, ChatTemplate};
 use super::config::{self, Object};
-use super::detokenizer::Detokenizer;
 use super::token_bytes::TokenBytes;
 use crate::api::{Result, invalid};
 
@@ -59,11 +58,6 @@ impl Tokenizer {
     pub fn encode_chat(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
         // The template writes the special tokens itself.
         self.encode(&self.render_chat(messages)?, false)
-    }
-
-    /// Ids that the tokenizer lacks have no text: models often pad their vocabulary.
-    pub fn decode(&self, tokens: &[u32], skip_special_tokens: bool) -> String {
-        Detokenizer::after(self, &[], skip_special_tokens).decode_all(self, tokens)
     }
 
     /// One token as it reads in the middle of a text: a logprob's `decoded_token`.

@@ -4,6 +4,7 @@
 //! devices and out-of-memory handling is the same code.
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
@@ -11,7 +12,7 @@ use std::ptr::{self, NonNull};
 
 use parking_lot::Mutex;
 
-use super::{Memory, memcheck, meter};
+use super::memcheck;
 
 /// libtorch's alignment. It is also the size of a block's header, which records the bytes that were asked for.
 const ALIGNMENT: usize = 64;
@@ -28,6 +29,37 @@ pub fn block_bytes(bytes: usize) -> usize {
     let needed = bytes.saturating_add(ALIGNMENT);
     let grain = ((1 << needed.ilog2()) / 8).max(ALIGNMENT);
     needed.checked_next_multiple_of(grain).unwrap_or(usize::MAX)
+}
+
+thread_local! {
+    /// Bytes allocated less bytes freed by this thread, and the most that this has been since a meter started.
+    pub(super) static THREAD_BYTES: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
+}
+
+fn count_for_thread(change_bytes: isize) {
+    let (live, peak) = THREAD_BYTES.get();
+    THREAD_BYTES.set((live + change_bytes, peak.max(live + change_bytes)));
+}
+
+/// The allocator's figures, with the weights of packages added.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Memory {
+    pub active_bytes: usize,
+    pub peak_bytes: usize,
+    pub reserved_bytes: usize,
+    pub limit_bytes: usize,
+    /// Allocations refused so far. Programs wrap exceptions, so this is how out-of-memory is told apart.
+    pub refusals: u64,
+    /// By how much the last refused allocation missed the limit. Zero where that is not known.
+    pub shortfall_bytes: usize,
+    /// The part of the active bytes that the limit does not apply to.
+    pub exempt_bytes: usize,
+}
+
+impl Memory {
+    pub fn free_bytes(&self) -> usize {
+        self.limit_bytes.saturating_sub(self.active_bytes - self.exempt_bytes)
+    }
 }
 
 /// Memory from the system, returned to it on drop.
@@ -204,7 +236,7 @@ impl Drop for HostBytes {
 /// Null when the budget, or the system, has no room.
 pub extern "C" fn acquire(bytes: usize) -> *mut c_void {
     let Some(block) = POOL.lock().take(bytes) else { return ptr::null_mut() };
-    meter::count(bytes as isize);
+    count_for_thread(bytes as isize);
     let block = ManuallyDrop::new(block);
     let header = block.start.as_ptr();
     memcheck::allow(header, size_of::<usize>());
@@ -228,7 +260,7 @@ pub unsafe extern "C" fn release(data: *mut c_void) {
     };
     let block = Block { start, bytes: block_bytes(bytes) };
     memcheck::forbid(start.as_ptr(), block.bytes);
-    meter::count(-(bytes as isize));
+    count_for_thread(-(bytes as isize));
     POOL.lock().give_back(block, bytes);
 }
 

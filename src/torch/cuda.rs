@@ -7,7 +7,7 @@ use std::ptr;
 
 use libloading::os::unix::Library;
 
-use super::sys;
+use crate::sys;
 
 /// The driver's numbers for the two halves of a compute capability.
 const CAPABILITY_ATTRIBUTES: [c_int; 2] = [75, 76];

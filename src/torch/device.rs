@@ -4,10 +4,10 @@ use std::ffi::CString;
 use std::str::FromStr;
 use std::{env, fmt};
 
-use super::allocator::{self, POOL};
-use super::sys;
+use super::allocator::{self, Memory, POOL};
 use super::{Fault, cuda, graph, shim};
 use crate::memory::{Ledger, Purpose};
+use crate::sys;
 
 /// The share of a GPU's free memory that tensors get. The rest is for kernels' code and for libraries, which the
 /// allocator does not see.
@@ -33,27 +33,6 @@ impl FromStr for DeviceChoice {
                 index.map(Self::Cuda).ok_or("expected auto, cpu, cuda or cuda:N")
             }
         }
-    }
-}
-
-/// The allocator's figures, with the weights of packages added.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Memory {
-    pub active_bytes: usize,
-    pub peak_bytes: usize,
-    pub reserved_bytes: usize,
-    pub limit_bytes: usize,
-    /// Allocations refused so far. Programs wrap exceptions, so this is how out-of-memory is told apart.
-    pub refusals: u64,
-    /// By how much the last refused allocation missed the limit. Zero where that is not known.
-    pub shortfall_bytes: usize,
-    /// The part of the active bytes that the limit does not apply to.
-    pub exempt_bytes: usize,
-}
-
-impl Memory {
-    pub fn free_bytes(&self) -> usize {
-        self.limit_bytes.saturating_sub(self.active_bytes - self.exempt_bytes)
     }
 }
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use zip::ZipArchive;
 
 use super::Device;
-use super::sys;
+use crate::sys;
 
 const EXPORT: &str = "export the model with stepserve.export";
 

@@ -3,19 +3,8 @@
 //! On a CPU it counts the calling thread's own tensors. A GPU's allocator counts only for the whole device, so
 //! there a load and a step that overlap are measured together.
 
-use std::cell::Cell;
-
+use super::allocator::THREAD_BYTES;
 use super::{Device, Fault, FaultReason, shim};
-
-thread_local! {
-    /// Bytes allocated less bytes freed by this thread, and the most that this has been since a meter started.
-    static COUNTED: Cell<(isize, isize)> = const { Cell::new((0, 0)) };
-}
-
-pub(super) fn count(change_bytes: isize) {
-    let (live, peak) = COUNTED.get();
-    COUNTED.set((live + change_bytes, peak.max(live + change_bytes)));
-}
 
 pub struct MemoryMeter {
     device: Device,
@@ -28,8 +17,8 @@ impl MemoryMeter {
     pub fn start(device: Device) -> Self {
         let memory = device.allocator_memory();
         let start_bytes = if device.is_cpu() {
-            let (live, _) = COUNTED.get();
-            COUNTED.set((live, live));
+            let (live, _) = THREAD_BYTES.get();
+            THREAD_BYTES.set((live, live));
             live
         } else {
             // The ledger keeps the peak that is about to be forgotten.
@@ -67,7 +56,7 @@ impl MemoryMeter {
 
     fn read(&self) -> (isize, isize) {
         if self.device.is_cpu() {
-            return COUNTED.get();
+            return THREAD_BYTES.get();
         }
         let memory = self.device.allocator_memory();
         (memory.active_bytes as isize, memory.peak_bytes as isize)

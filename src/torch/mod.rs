@@ -7,6 +7,7 @@ mod cuda;
 mod device;
 mod fault;
 mod format;
+mod gather;
 mod graph;
 pub mod memcheck;
 mod meter;
@@ -15,22 +16,17 @@ mod program;
 mod rows;
 mod shim;
 mod state;
-// benches/bare_loop.rs includes this module without `crate::sys`.
-#[allow(clippy::duplicate_mod)]
-#[path = "../sys/mod.rs"]
-mod sys;
 mod training;
 
 pub use allocator::Charge;
-pub use device::{Device, DeviceChoice, Devices, Memory, prepare};
+pub use device::{Device, DeviceChoice, Devices, prepare};
 pub use fault::{Fault, FaultReason, uncaught_exception};
 pub use format::{Format, compiled_for};
+pub use gather::Source;
 pub use graph::{Graph, between_captures};
-pub use meter::MemoryMeter as Meter;
+pub use meter::MemoryMeter;
 pub use poison::survive_poisoned_frees;
-pub use program::{Effects, Mode, Output, Program, load_operators};
-pub use rows::{HostRows, Location, Rows, Source, scalar, supports};
-pub use shim::torch_version;
+pub use program::{Output, Program, load_operators};
+pub use rows::{HostRows, Location, Rows, scalar, supports};
+pub use shim::{Effects, Mode, TrainingLayers, torch_version};
 pub use state::{Group, Row, StateStore};
-pub use sys::{CoreTime, resident_bytes, team_core_time, thread_time};
-pub use training::TrainingLayers;

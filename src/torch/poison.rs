@@ -6,8 +6,8 @@
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use super::sys;
 use super::{Device, Fault};
+use crate::sys;
 
 /// How long the server has to exit by itself. It cannot if it needs a lock that the stopped thread holds.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(3);

@@ -3,58 +3,21 @@
 use std::ffi::{CString, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::{fmt, ptr};
+use std::ptr;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::sys;
-use super::{Device, Fault, Format, shim};
-
-/// The autograd mode of a call. It lasts for that call alone, so it cannot leak or change threads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[repr(C)]
-pub enum Mode {
-    Inference,
-    NoGrad,
-    Grad,
-}
-
-impl Mode {
-    /// Fastest first.
-    pub const ALL: [Self; 3] = [Self::Inference, Self::NoGrad, Self::Grad];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Inference => "inference",
-            Self::NoGrad => "no_grad",
-            Self::Grad => "grad",
-        }
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
+use super::{Device, Effects, Fault, Format, Mode, shim};
+use crate::sys;
 
 /// One result of a program: contiguous, and with no graph.
 pub struct Output {
     pub tensor: Tensor,
     /// It fills its memory, which the program has let go of. Other outputs may be views of it.
     pub exclusive: bool,
-}
-
-/// What a TorchScript program may do beside returning its outputs.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Effects {
-    pub writes_inputs: bool,
-    pub changes_attributes: bool,
 }
 
 struct ProgramHandle(*mut c_void);

@@ -1,7 +1,6 @@
 //! A batch of rows on the device, and the copies that make one.
 //!
 //! On a GPU every copy is queued and none is waited for, and those to and from the host go through pinned memory.
-//! A CPU gathers by copying bytes, which is several times quicker than the dispatcher for small rows.
 
 use std::ops::Range;
 use std::{ptr, slice};
@@ -10,7 +9,7 @@ use smallvec::SmallVec;
 use tch::{Kind, TchError, Tensor};
 
 use super::allocator::HostBytes;
-use super::{Device, Fault, Output, Row, shim};
+use super::{Device, Fault, Output, shim};
 use crate::api::{DType, Number, Shape};
 
 /// libtorch shares a larger copy among its threads.
@@ -53,28 +52,8 @@ fn sizes(count: usize, shape: &[usize]) -> Sizes {
     [count].iter().chain(shape).map(|&size| size as i64).collect()
 }
 
-fn bytes_of(dtype: DType, shape: &[usize]) -> usize {
+pub(super) fn bytes_of(dtype: DType, shape: &[usize]) -> usize {
     shape.iter().product::<usize>() * dtype.size()
-}
-
-/// Where one row of a batch comes from.
-#[derive(Clone, Copy)]
-pub enum Source<'a> {
-    Host(&'a [u8]),
-    Row(&'a Row),
-}
-
-impl Source<'_> {
-    fn read<T>(self, look: impl FnOnce(Location<'_>) -> T) -> T {
-        match self {
-            Self::Host(bytes) => look(Location::Host(bytes)),
-            Self::Row(row) => row.read(look),
-        }
-    }
-
-    fn is_bytes(&self) -> bool {
-        self.read(|location| matches!(location, Location::Host(_)))
-    }
 }
 
 /// Where one row's value is.
@@ -101,7 +80,7 @@ impl OwnedRow {
 
 /// A batch whose first axis is its rows.
 pub struct Rows {
-    tensor: Tensor,
+    pub(super) tensor: Tensor,
     device: tch::Device,
     dtype: DType,
     count: usize,
@@ -131,7 +110,13 @@ impl Rows {
         Ok(Self::wrap(tensor, device, dtype, count, shape.into()))
     }
 
-    fn wrap(tensor: Tensor, device: tch::Device, dtype: DType, count: usize, shape: Shape) -> Self {
+    pub(super) fn wrap(
+        tensor: Tensor,
+        device: tch::Device,
+        dtype: DType,
+        count: usize,
+        shape: Shape,
+    ) -> Self {
         let is_bytes = device == tch::Device::Cpu && tensor.is_contiguous();
         let host = if is_bytes { tensor.data_ptr().cast() } else { ptr::null_mut() };
         Self {
@@ -185,63 +170,6 @@ impl Rows {
         // SAFETY: either is contiguous, this long and in host memory, and nothing else runs on this thread.
         write(unsafe { slice::from_raw_parts_mut(start, self.bytes()) });
         staging.map_or(Ok(()), |staging| self.copy_from(&staging))
-    }
-
-    /// Copies rows of one `shape` into a new batch.
-    pub fn gather(
-        device: Device,
-        dtype: DType,
-        shape: &[usize],
-        sources: &[Source<'_>],
-    ) -> Result<Self, Fault> {
-        let row_bytes = bytes_of(dtype, shape);
-        let fits = |source: &Source<'_>| match source {
-            Source::Host(bytes) => bytes.len() == row_bytes,
-            Source::Row(row) => row.bytes() == row_bytes && row.shape() == shape,
-        };
-        if row_bytes > 0 && !sources.iter().all(fits) {
-            return Err(Fault::new(format!("a batch of shape {shape:?} was given a row of another")));
-        }
-        if row_bytes == 0 || sources.iter().all(Source::is_bytes) {
-            Self::gather_bytes(device, dtype, shape, sources)
-        } else {
-            Self::gather_tensors(device, dtype, shape, sources)
-        }
-    }
-
-    fn gather_bytes(
-        device: Device,
-        dtype: DType,
-        shape: &[usize],
-        sources: &[Source<'_>],
-    ) -> Result<Self, Fault> {
-        Self::written(device, dtype, sources.len(), shape, |bytes| {
-            for (target, source) in bytes.chunks_exact_mut(bytes_of(dtype, shape)).zip(sources) {
-                source.read(|location| match location {
-                    Location::Host(bytes) => target.copy_from_slice(bytes),
-                    Location::Batch(..) => unreachable!("the sources are bytes"),
-                });
-            }
-        })
-    }
-
-    /// One transfer for all that comes from the host, and one kernel.
-    fn gather_tensors(
-        device: Device,
-        dtype: DType,
-        shape: &[usize],
-        sources: &[Source<'_>],
-    ) -> Result<Self, Fault> {
-        let on_host: Vec<_> = sources.iter().copied().filter(Source::is_bytes).collect();
-        let (uploaded, mut next) = (Self::gather_bytes(device, dtype, shape, &on_host)?, 0..);
-        let parts = sources.iter().map(|source| {
-            source.read(|location| match location {
-                Location::Host(_) => uploaded.tensor.f_select(0, next.next().unwrap_or_default()),
-                Location::Batch(rows, index) => rows.tensor.f_select(0, index as i64),
-            })
-        });
-        let tensor = Tensor::f_stack(&parts.collect::<Result<Vec<_>, _>>()?, 0)?;
-        Ok(Self::wrap(tensor, device.to_tch(), dtype, sources.len(), shape.into()))
     }
 
     /// Copies each of these rows out. On a GPU it is one kernel.
@@ -461,6 +389,7 @@ impl HostRows {
 
 #[cfg(test)]
 pub(super) mod tests {
+    use super::super::Source;
     use super::*;
 
     const CPU: Device = Device::PLAIN_CPU;

@@ -1,10 +1,56 @@
-//! The declarations of shim.cpp and gpu.cpp.
+//! The declarations of shim.cpp and gpu.cpp, with the types that cross them.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fmt;
 
 use torch_sys::C_tensor;
 
-use super::{Effects, Fault, Mode, TrainingLayers};
+use super::Fault;
+
+/// The autograd mode of a call. It lasts for that call alone, so it cannot leak or change threads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[repr(C)]
+pub enum Mode {
+    Inference,
+    NoGrad,
+    Grad,
+}
+
+impl Mode {
+    /// Fastest first.
+    pub const ALL: [Self; 3] = [Self::Inference, Self::NoGrad, Self::Grad];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Inference => "inference",
+            Self::NoGrad => "no_grad",
+            Self::Grad => "grad",
+        }
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// What a TorchScript program may do beside returning its outputs.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Effects {
+    pub writes_inputs: bool,
+    pub changes_attributes: bool,
+}
+
+/// The kinds of layer that were seen to train.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct TrainingLayers {
+    pub dropout: bool,
+    pub batch_norm: bool,
+}
 
 /// Null, or a message from `malloc`.
 #[must_use]

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::rows::OwnedRow;
-use super::{Device, Fault, Location, Rows, Source, allocator};
+use super::{Device, Fault, Location, Rows, allocator};
 use crate::api::Shape;
 use crate::memory::{Account, Purpose, Reservation};
 
@@ -95,20 +95,16 @@ pub struct Group {
 }
 
 impl Group {
-    /// The group whose buffer is exactly these rows, padded to `count`, and a handle on that buffer.
-    pub fn of<'a>(sources: &[Source<'a>], count: usize) -> Option<(&'a Arc<Self>, Rows)> {
-        let Source::Row(Row { group, .. }) = sources.first()? else { return None };
-        let in_place = |(index, source): (usize, &Source<'_>)| matches!(source, Source::Row(row) if row.index == index && Arc::ptr_eq(&row.group, group));
-        if !sources.iter().enumerate().all(in_place) {
-            return None;
-        }
-        let rows = match &*group.contents.lock() {
-            Contents::Whole { buffer, claimed, reusable: true, .. } if claimed.len() == sources.len() => {
-                buffer.rows.share()
+    /// A handle on its buffer, if that may be the next input: it has these many real rows, padded to `count`.
+    pub(super) fn reuse(&self, real_rows: usize, count: usize) -> Option<Rows> {
+        match &*self.contents.lock() {
+            Contents::Whole { buffer, claimed, reusable: true, .. }
+                if claimed.len() == real_rows && buffer.rows.count() == count =>
+            {
+                Some(buffer.rows.share())
             }
-            _ => return None,
-        };
-        (rows.count() == count).then_some((group, rows))
+            _ => None,
+        }
     }
 
     /// Each row is claimed once, before the group's memory can move.
@@ -166,8 +162,8 @@ impl Group {
 
 /// One input's value for one sequence. It never has a graph.
 pub struct Row {
-    group: Arc<Group>,
-    index: usize,
+    pub(super) group: Arc<Group>,
+    pub(super) index: usize,
 }
 
 impl Row {
@@ -230,6 +226,7 @@ impl Drop for Row {
 
 #[cfg(test)]
 mod tests {
+    use super::super::Source;
     use super::super::rows::tests::{batch, read};
     use super::*;
 

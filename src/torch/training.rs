@@ -6,15 +6,7 @@ use std::path::Path;
 
 use zip::ZipArchive;
 
-use super::shim;
-
-/// The kinds of layer that were seen to train.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[repr(C)]
-pub struct TrainingLayers {
-    pub dropout: bool,
-    pub batch_norm: bool,
-}
+use super::shim::{self, TrainingLayers};
 
 impl TrainingLayers {
     /// Observes the operators that `run` calls on this thread. Those that a package has fused are not seen.

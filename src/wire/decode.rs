@@ -12,7 +12,6 @@ use super::proto::inference::{InferParameter, InferTensorContents, ModelInferReq
 use crate::api::{
     DType, Delivery, Error, Number, Request, Result, SequenceId, Shape, StepOptions, Tensor, invalid, quoted,
 };
-use crate::registry::Incoming;
 
 /// libtorch's own limit is 64.
 const MAX_RANK: usize = 32;
@@ -22,6 +21,14 @@ const MAX_ID_BYTES: usize = 1024;
 const MAX_TEXT_BYTES: usize = 1 << 20;
 
 type Parameters = BTreeMap<String, InferParameter>;
+
+/// A decoded request. Its version and sequence are known even when the rest of it is malformed.
+pub struct Incoming {
+    /// Empty for the newest.
+    pub version: String,
+    pub sequence: Option<SequenceId>,
+    pub request: Result<Request>,
+}
 
 /// What a response needs from its request.
 #[derive(Default)]

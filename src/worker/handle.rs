@@ -139,16 +139,15 @@ impl<E: Executor> Port<E> {
     ) -> Result<Answers<P>> {
         let ExecutorAddress { senders, id } = &self.address;
         let (replier, answers) = reply::channel(self.address.clone(), permit, waiting);
-        let shutting_down = || Error::Unavailable("the server is shutting down".into());
         if !self.status.accepted.lock().add(answers.request()) {
-            return Err(shutting_down());
+            return Err(Error::shutting_down());
         }
         match senders.inbox.try_send(InboxItem::Job(*id, Box::new(job(replier)))) {
             Ok(()) => Ok(answers),
             Err(TrySendError::Full(_)) => Err(Error::Unavailable(format!(
                 "the queue is full: {INBOX_JOBS} requests arrived during one step"
             ))),
-            Err(TrySendError::Disconnected(_)) => Err(shutting_down()),
+            Err(TrySendError::Disconnected(_)) => Err(Error::shutting_down()),
         }
     }
 }

@@ -9,7 +9,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::torch::CoreTime;
+use crate::sys::CoreTime;
 
 const BRIEF_STEP: Duration = Duration::from_millis(2);
 /// One slow step may only have met cold memory, so it takes this much in a row to show a heavy model.

@@ -14,7 +14,8 @@ use super::status::WorkerStatus;
 use super::thread_policy::ThreadPolicy;
 use super::{Context, Executor, Fatal, Launch, Trimmed};
 use crate::schedule::{DeviceTime, FairShare};
-use crate::torch::{Device, resident_bytes, team_core_time, thread_time};
+use crate::sys::{resident_bytes, team_core_time, thread_time};
+use crate::torch::Device;
 
 /// Under `--low-memory`, a pause this long counts as idle. A client's own round trip is shorter.
 const TRIM_AFTER: Duration = Duration::from_millis(50);

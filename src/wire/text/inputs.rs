@@ -8,8 +8,7 @@ use super::outputs::Wanted;
 use super::tensors::{INPUTS, OUTPUTS};
 use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
 use crate::llm::{LanguageModel, Prompt, SamplingParams, TextRequest};
-use crate::registry::Incoming;
-use crate::wire::decode::{self, Envelope};
+use crate::wire::decode::{self, Envelope, Incoming};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
 

@@ -2,11 +2,11 @@
 
 use tch::{Device, TchError, Tensor};
 
+use super::indices::{slot_index, upload};
 use super::padded::Padded;
 use super::ragged::{self, Ragged};
-use crate::kernels::Slot;
+use crate::llm::model::Segment;
 use crate::llm::model::architecture::Architecture;
-use crate::llm::model::{PAGE_TOKENS, Segment};
 
 /// Bounds the copy of the cache that one attention call reads.
 pub fn max_gathered_tokens(architecture: &Architecture) -> usize {
@@ -90,13 +90,4 @@ fn next_group<'a, 'b>(alike: &'a [Segment<'b>], most: usize) -> (&'a [Segment<'b
     // Fused attention takes fewer operations, which is worth some padding.
     let is_ragged = count > padded_count || count == padded_count && count * longest > 4 * gathered;
     (&alike[..if is_ragged { count } else { padded_count }], is_ragged)
-}
-
-pub fn slot_index(segment: &Segment, position: usize) -> usize {
-    let Slot { page, token } = segment.slot(position);
-    page as usize * PAGE_TOKENS + token
-}
-
-pub fn upload(indices: impl Iterator<Item = usize>, device: Device) -> Result<Tensor, TchError> {
-    Tensor::f_from_slice(&indices.map(|index| index as i64).collect::<Vec<_>>())?.f_to_device(device)
 }

@@ -3,6 +3,7 @@
 //! A step uploads its indices, queues every layer, and waits for the device once, to read the logits.
 
 mod batch;
+mod indices;
 mod operations;
 mod padded;
 mod ragged;

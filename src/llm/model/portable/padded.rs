@@ -4,7 +4,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 
 use tch::{Device, TchError, Tensor};
 
-use super::batch::{slot_index, upload};
+use super::indices::{slot_index, upload};
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::Architecture;
 use crate::torch::scalar;

@@ -9,7 +9,7 @@ use std::iter::repeat_n;
 
 use tch::{Device, Kind, TchError, Tensor};
 
-use super::batch::{slot_index, upload};
+use super::indices::{slot_index, upload};
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::Architecture;
 use crate::torch::scalar;

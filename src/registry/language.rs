@@ -1,14 +1,8 @@
-//! Finds the language model that a request is for, and admits the request.
+//! Finds the language model that a request is for.
 
 use super::model::Language;
 use super::state::{Phase, Registry};
-use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid, quoted};
-use crate::llm::TextRequest;
-use crate::worker::Permit;
-
-/// Tokenizing a prompt may take this much, however small `--max-queue` is.
-const MIN_TOKENIZING_BYTES: usize = 128 << 20;
 
 impl Registry {
     /// `None` for a step program, and for a model or version that is not being served.
@@ -22,23 +16,6 @@ impl Registry {
         let step_program =
             || invalid!("model {} is a step program, not a language model", quoted(&model.name));
         model.version(version)?.language().cloned().ok_or_else(step_program)
-    }
-
-    pub fn admit_text(&self, language: &Language, request: &TextRequest) -> Result<Permit> {
-        let held_bytes = language.model.review(request)?;
-        let (needed, allowed) =
-            (request.tokenizing_bytes(), self.intake.limit_bytes().max(MIN_TOKENIZING_BYTES));
-        if needed > allowed {
-            return Err(Error::TooLarge(format!(
-                "tokenizing the prompt would take about {}, and --max-queue allows {}",
-                show_size(needed),
-                show_size(allowed)
-            )));
-        }
-        if self.phase() == Phase::Draining {
-            return Err(Error::draining());
-        }
-        self.intake.admit(held_bytes)
     }
 
     fn only_language(&self) -> Result<String> {

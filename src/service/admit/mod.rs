@@ -1,0 +1,120 @@
+//! Takes a request from its message to its worker's inbox: decodes it, checks it, and finds room for it.
+
+mod steps;
+mod text;
+
+use std::time::{Duration, Instant};
+
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+use steps::Destination;
+
+use crate::api::{Delivery, Error, Result, SequenceId, draw_seed};
+use crate::llm::{Piece, TextRequest};
+use crate::memory::HostReservation;
+use crate::registry::{Language, Registry};
+use crate::telemetry::{ModelMetrics, Statistics};
+use crate::wire::AnyRequest;
+use crate::wire::decode::{self, Envelope, Incoming};
+use crate::wire::text::{Encoder, Form, generate, inputs};
+use crate::worker::reply::Answers;
+
+/// A request that has been read, and not yet checked against its model.
+pub enum Decoded {
+    Steps(Incoming),
+    Text(Language, Result<(TextRequest, Form)>),
+    NoModel(Error),
+}
+
+/// Where a request's responses come from.
+pub enum Source {
+    Refused(Error),
+    Steps(Answers),
+    /// It holds so many bytes of the queue's budget, and is queued once it has been tokenized.
+    Tokenizing(BoxFuture<'static, Result<(Answers<Piece>, Encoder)>>, usize),
+    Text(Answers<Piece>, Encoder),
+}
+
+impl Decoded {
+    /// It takes time in proportion to the message's size.
+    pub fn new(registry: &Registry, message: AnyRequest, delivery: Delivery) -> (Envelope, Self) {
+        match message {
+            AnyRequest::Infer(message) => {
+                let Some(language) = registry.find_language(&message.model_name, &message.model_version)
+                else {
+                    let (envelope, incoming) = decode::request(message, delivery);
+                    return (envelope, Self::Steps(incoming));
+                };
+                let (envelope, request) = inputs::request(&language.model, message, delivery);
+                let request = request.map(|(request, wanted)| (request, Form::Tensors(wanted)));
+                (envelope, Self::Text(language, request))
+            }
+            AnyRequest::Generate(message) => {
+                let found = registry.language(&message.model, &message.model_version);
+                let decoded = found.map_or_else(Self::NoModel, |language| {
+                    let request = generate::request(&language.model, message);
+                    Self::Text(language, request.map(|request| (request, Form::Generate)))
+                });
+                (Envelope::default(), decoded)
+            }
+        }
+    }
+
+    /// The seed of a request that begins a sequence. It is drawn now if there is none, so that a recording
+    /// has it even if no response ever carries it.
+    pub fn fix_seed(&mut self) -> Option<u64> {
+        let seed = match self {
+            Self::Steps(Incoming { sequence, request: Ok(request), .. })
+                if sequence.is_none() || request.options.sequence_start =>
+            {
+                &mut request.options.seed
+            }
+            Self::Text(_, Ok((request, _))) => &mut request.sampling.seed,
+            _ => return None,
+        };
+        Some(*seed.get_or_insert_with(draw_seed))
+    }
+
+    pub fn sequence(&self) -> Option<SequenceId> {
+        if let Self::Steps(incoming) = self { incoming.sequence.clone() } else { None }
+    }
+
+    pub fn timeout(&self) -> Option<Duration> {
+        match self {
+            Self::Steps(Incoming { request: Ok(request), .. }) => request.timeout,
+            Self::Text(_, Ok((request, _))) => request.timeout,
+            _ => None,
+        }
+    }
+
+    /// `memory` covers the message.
+    ///
+    /// A refusal is counted here. Once a request is queued its executor counts it, since only that sees the end of
+    /// one whose client has gone.
+    pub async fn admit(self, registry: &Registry, model: &str, memory: HostReservation) -> Result<Source> {
+        let arrived = Instant::now();
+        let start_by = self.timeout().and_then(|timeout| arrived.checked_add(timeout));
+        let refused = move |metrics: &ModelMetrics, statistics: &Statistics, error: Error| {
+            metrics.count_request(statistics, Err(&error), arrived.elapsed());
+            error
+        };
+        match self {
+            Self::Steps(incoming) => {
+                let to = Destination::find(registry, model, &incoming)?;
+                let queued = to.admit(registry, incoming.request, memory, start_by).await;
+                let refused = |error| refused(&to.model.metrics, &to.version.statistics, error);
+                queued.map(Source::Steps).map_err(|error| refused(error).about_any(incoming.sequence))
+            }
+            Self::Text(language, request) => {
+                drop(memory);
+                let model = language.model.clone();
+                let refused = move |error| refused(&model.metrics, &model.statistics, error);
+                let admitted =
+                    request.and_then(|request| text::admit(registry, language, request, arrived, start_by));
+                let (held_bytes, queue) = admitted.map_err(&refused)?;
+                Ok(Source::Tokenizing(queue.map_err(refused).boxed(), held_bytes))
+            }
+            Self::NoModel(error) => Err(error),
+        }
+    }
+}

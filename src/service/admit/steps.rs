@@ -1,0 +1,102 @@
+//! Admits a request for a step program.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::api::{Error, Request, Result, SequenceId, quoted};
+use crate::memory::HostReservation;
+use crate::program::{self, Submission};
+use crate::registry::{Model, Phase, Registry, Router, Version};
+use crate::service::wait;
+use crate::wire::decode::Incoming;
+use crate::worker::reply::Answers;
+use crate::worker::{Intake, Permit};
+
+/// Where a request for a step program is going.
+pub struct Destination {
+    pub model: Arc<Model>,
+    pub version: Arc<program::Version>,
+    router: Arc<Router>,
+    /// The version that the request names, if any.
+    pinned: Option<u64>,
+    sequence: Option<SequenceId>,
+}
+
+impl Destination {
+    pub fn find(registry: &Registry, model: &str, incoming: &Incoming) -> Result<Self> {
+        let Incoming { version, sequence, request } = incoming;
+        let model = registry.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
+        let pinned = version.parse().ok();
+        let continues =
+            sequence.is_some() && request.as_ref().is_ok_and(|request| !request.options.sequence_start);
+        let found = match model.version(version) {
+            // A reload may have dropped the version that a live sequence began on, and still holds.
+            Err(Error::NotFound(_)) if continues && pinned.is_some() => model.version(""),
+            found => found,
+        };
+        let Version::Program(version, router) = found?.clone() else {
+            // The caller found no language model here a moment ago.
+            return Err(Error::Unavailable(format!("model {} was loading", quoted(&model.name))));
+        };
+        Ok(Self { model, version, router, pinned, sequence: sequence.clone() })
+    }
+
+    /// Checks the request against the manifest and queues it, growing `memory` for each stage before it is used.
+    pub async fn admit(
+        &self,
+        registry: &Registry,
+        mut request: Result<Request>,
+        memory: HostReservation,
+        start_by: Option<Instant>,
+    ) -> Result<Answers> {
+        let (sent_bytes, padded_bytes) = request.as_ref().map_or((0, 0), |request| self.input_bytes(request));
+        let mut input_bytes = sent_bytes + padded_bytes;
+        if padded_bytes > 0
+            && let Err(refusal) = wait::for_memory_by(&memory, input_bytes, start_by).await
+        {
+            (request, input_bytes) = (Err(refusal), 0);
+        }
+        let work_bytes = if memory.bytes() > 0 { input_bytes } else { 0 };
+        let (version, pinned, sequence) = (self.version.clone(), self.pinned, self.sequence.clone());
+        let check = move || (Submission::new(version, pinned, sequence, request), memory);
+        let (submission, memory) = wait::offload(work_bytes, check).await?;
+        let submission = submission?;
+
+        let held_bytes = submission.held_bytes();
+        let reserved = wait::for_memory_by(&memory, Intake::charge_for(held_bytes), start_by).await;
+        if registry.phase() == Phase::Draining && submission.begins_sequence() {
+            return Err(Error::draining());
+        }
+        match reserved.and_then(|()| registry.intake.admit_in(memory, held_bytes, input_bytes)) {
+            Ok(permit) => self.send(submission, permit),
+            Err(refusal) => self.refuse(refusal, &registry.intake),
+        }
+    }
+
+    /// The bytes of its inputs, and of the padded copies that checking it would make.
+    fn input_bytes(&self, request: &Request) -> (usize, usize) {
+        request.inputs.iter().fold((0, 0), |(sent, padded), (name, tensor)| {
+            let input = self.version.manifest.inputs().find(|input| input.signature.name == *name);
+            let copy = input.and_then(|input| input.padded_bytes(tensor));
+            // A larger copy is refused before it is made.
+            let copy = copy.filter(|&bytes| bytes <= self.version.site.max_message_bytes);
+            (sent + tensor.data().len(), padded + copy.unwrap_or(0))
+        })
+    }
+
+    fn send(&self, submission: Submission, permit: Permit) -> Result<Answers> {
+        let (sequence, device) = (self.sequence.as_ref(), self.version.site.device);
+        self.router.submit(submission, sequence, device, permit, self.model.metrics.wait())
+    }
+
+    /// Sends the refusal through the worker if the request has a sequence, so that this does not expire as idle.
+    fn refuse(&self, refusal: Error, intake: &Intake) -> Result<Answers> {
+        let Some(permit) = self.sequence.as_ref().and_then(|_| intake.admit_refusal().ok()) else {
+            return Err(refusal);
+        };
+        self.send(
+            Submission::new(self.version.clone(), self.pinned, self.sequence.clone(), Err(refusal))?,
+            permit,
+        )
+    }
+}

@@ -1,0 +1,76 @@
+//! Admits a request for a language model.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::sync::Semaphore;
+use tokio::task::spawn_blocking;
+
+use crate::api::units::show_size;
+use crate::api::{Error, Result};
+use crate::llm::{LanguageModel, Piece, Submission, TextRequest};
+use crate::memory::HostReservation;
+use crate::registry::{Language, Phase, Registry};
+use crate::service::wait;
+use crate::wire::text::{Encoder, Form};
+use crate::worker::reply::Answers;
+
+/// Tokenizing a prompt may take this much, however small `--max-queue` is.
+const MIN_TOKENIZING_BYTES: usize = 128 << 20;
+
+/// Tokenizing takes far more memory than its text, and takes cores from the worker.
+static TOKENIZERS: Semaphore = Semaphore::const_new(4);
+
+/// Charges the request against `--max-queue`. Returns that charge, and the work that tokenizes and queues it.
+pub fn admit(
+    registry: &Registry,
+    language: Language,
+    (request, form): (TextRequest, Form),
+    arrived: Instant,
+    start_by: Option<Instant>,
+) -> Result<(usize, impl Future<Output = Result<(Answers<Piece>, Encoder)>> + use<>)> {
+    let held_bytes = language.model.review(&request)?;
+    let (needed, allowed) =
+        (request.tokenizing_bytes(), registry.intake.limit_bytes().max(MIN_TOKENIZING_BYTES));
+    if needed > allowed {
+        return Err(Error::TooLarge(format!(
+            "tokenizing the prompt would take about {}, and --max-queue allows {}",
+            show_size(needed),
+            show_size(allowed)
+        )));
+    }
+    if registry.phase() == Phase::Draining {
+        return Err(Error::draining());
+    }
+    let (permit, memory) = (registry.intake.admit(held_bytes)?, registry.intake.host().empty());
+    Ok((permit.bytes(), async move {
+        let waiting = language.model.metrics.wait();
+        let submission = tokenize(language.model.clone(), request, memory, arrived, start_by).await?;
+        let encoder = Encoder::new(form, language.model.clone(), &submission);
+        Ok((language.submit(submission, permit, waiting)?, encoder))
+    }))
+}
+
+async fn tokenize(
+    model: Arc<LanguageModel>,
+    request: TextRequest,
+    memory: HostReservation,
+    arrived: Instant,
+    start_by: Option<Instant>,
+) -> Result<Submission> {
+    if request.is_quick() {
+        return model.prepare(request, arrived);
+    }
+    let take_turn = async || TOKENIZERS.acquire().await.expect("it is never closed");
+    let (mut turn, bytes) = (take_turn().await, request.tokenizing_bytes());
+    if memory.grow_to(bytes).is_err() {
+        // Shorter prompts may have room meanwhile.
+        drop(turn);
+        let reserved = wait::for_memory_by(&memory, bytes, start_by).await;
+        reserved.map_err(|error| error.about("tokenizing the prompt"))?;
+        turn = take_turn().await;
+    }
+    // The turn and the memory go with the work, which a cancelled call cannot stop.
+    let prepared = spawn_blocking(move || (model.prepare(request, arrived), turn, memory).0).await;
+    prepared.unwrap_or_else(|_| Err(Error::Internal("the tokenizer failed; see the server's log".into())))
+}

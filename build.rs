@@ -7,8 +7,13 @@ use std::{env, fs};
 use prost::Message;
 
 const RECORDING: &str = "stepserve/v1/recording.proto";
-const SHIM: [&str; 4] =
-    ["src/torch/shim.cpp", "src/torch/aliasing.cpp", "src/torch/gpu.cpp", "src/torch/memcheck.cpp"];
+const SHIM: [&str; 5] = [
+    "src/torch/shim.cpp",
+    "src/torch/aliasing.cpp",
+    "src/torch/gpu.cpp",
+    "src/torch/memcheck.cpp",
+    "src/sys/spin_count.cpp",
+];
 
 fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()?;

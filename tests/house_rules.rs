@@ -104,7 +104,7 @@ fn each_dependency_stays_with_its_owner() {
 
 #[test]
 fn the_scheduler_reads_no_clock() {
-    let is_test = |place: &str| place.contains("tests.rs") || place.contains("simulator.rs");
+    let is_test = |place: &str| place.contains("tests.rs");
     for (_, place, code) in
         lines().iter().filter(|(module, place, _)| module == "schedule" && !is_test(place))
     {

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::{Target, assert_one_line, assert_whole, edgy, manifest, pick, sampling, zeros_and_ones};
 use crate::api::{DType, Delivery, Result, Tensor, invalid};
-use crate::kernels::Dtype;
+use crate::kernels::WeightType;
 use crate::llm::model::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
 use crate::llm::{BackendChoice, LanguageModel, Prompt, Reload, TextRequest, TextSettings};
 use crate::program::Manifest;
@@ -32,7 +32,7 @@ const MAX_MESSAGE_BYTES: usize = 64 << 10;
 static STEP_MODEL: LazyLock<Manifest> = LazyLock::new(|| manifest::read(manifest::ROLLOUT).unwrap());
 
 static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
-    let folder = folder(&config("gpt2", json!({})), Dtype::F32, 1);
+    let folder = folder(&config("gpt2", json!({})), WeightType::F32, 1);
     std::fs::write(folder.path().join("tokenizer.json"), byte_level_json().to_string()).unwrap();
     let settings = TextSettings {
         backend: BackendChoice::Auto,

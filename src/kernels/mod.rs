@@ -31,8 +31,6 @@ mod tile;
 pub use attention::Queries;
 pub use cache::{CacheShape, KvCache, PAGE_TOKENS, Slot};
 pub use element::WeightType;
-#[cfg(any(test, fuzzing))]
-pub use element::WeightType as Dtype;
 pub use matrix::Matrix;
 pub use memory::{Arena, Buffer};
 pub use noise::{Distribution, GAMMA, MIX_LAST_SHIFT, MIX_ROUNDS, fill_noise, mix, uniform_bits};

@@ -10,7 +10,7 @@ use super::spec::{Function, Stage};
 use super::step;
 use super::version::Version;
 use crate::api::{Delivery, Request, Result, StepOptions, Tensor};
-use crate::torch::{Fault, Program};
+use crate::torch::{Fault, FaultReason, Program};
 
 /// Values by name, each leading with the row axis.
 pub type Named = Vec<(String, Tensor)>;
@@ -37,13 +37,13 @@ pub struct Setback {
 }
 
 impl Setback {
-    pub(super) fn mentions(&self, words: &str) -> bool {
-        matches!(&self.failure, Failure::Raised(fault) if fault.full_text().contains(words))
+    pub(super) fn reason(&self) -> Option<FaultReason> {
+        if let Failure::Raised(fault) = &self.failure { Some(fault.reason()) } else { None }
     }
 
     /// Whether a package may have refused the batch for having one row, which `min_rows` cures.
-    pub fn needs_two_rows(&self) -> bool {
-        self.mentions("dim value is too small")
+    pub(super) fn needs_two_rows(&self) -> bool {
+        self.reason() == Some(FaultReason::DimensionTooSmall)
     }
 }
 

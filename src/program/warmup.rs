@@ -7,7 +7,7 @@ use super::spec::{Dim, Input, Manifest};
 use super::trial::{Course, Named, Returned, Setback, Trial};
 use super::version::{Site, Version, no_room};
 use crate::api::{Error, Number, Result, Shape, Tensor};
-use crate::torch::{Format, Mode};
+use crate::torch::{FaultReason, Format, Mode};
 
 /// Trials larger than this are left out, so that a generous bound does not slow the start.
 const LARGEST_TRIAL_BYTES: usize = 256 << 20;
@@ -92,7 +92,7 @@ fn warm(version: &mut Version) -> Result<()> {
         probe(version, at(0), 1, "at `max_shape`", "lower `max_shape`, or export it for these sizes")?;
         // A package may rightly need multiples of some size, so only its own check of a fixed one counts.
         if let Err(setback) = trial(version, at(1), 1, 1)?
-            && setback.mentions("unmatched dim value")
+            && setback.reason() == Some(FaultReason::DimensionMismatch)
         {
             return Err(explain(
                 version,

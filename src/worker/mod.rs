@@ -9,6 +9,8 @@ mod inbox;
 mod loads;
 mod queue_budget;
 pub mod reply;
+#[cfg(test)]
+pub mod simulation;
 mod status;
 #[cfg(test)]
 mod tests;

@@ -2,45 +2,18 @@
 //! allocator run a `toy` program on a simulated clock.
 //!
 //! The `driver` plays the clients and audits the books after every turn. At the end, each answer is checked against a
-//! plain `reference` model. Seeds count up from `STEPSERVE_SIMULATION_SEED`, or from 0.
+//! plain `reference` model.
 
 mod driver;
 mod reference;
 mod toy;
 
-use std::env;
-use std::process::Command;
-
 use self::driver::{MEMORY_BYTES, Simulation};
-use crate::torch::{self, Device, DeviceChoice};
-
-const SEED_VARIABLE: &str = "STEPSERVE_SIMULATION_SEED";
-const CHILD_VARIABLE: &str = "STEPSERVE_SIMULATION_CHILD";
-
-/// Runs the test of this name again in a process of its own, because the allocator and its budget are global.
-fn in_own_process(name: &str, test: impl FnOnce(Device)) {
-    if env::var_os(CHILD_VARIABLE).is_some() {
-        return test(torch::prepare(DeviceChoice::Cpu, 1, Some(MEMORY_BYTES), 0).unwrap().cpu);
-    }
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--exact", &format!("program::simulation::{name}"), "--nocapture"]).env(CHILD_VARIABLE, "1");
-    let output = child.output().unwrap();
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
-    let replay = stdout.lines().rfind(|line| line.starts_with(SEED_VARIABLE)).unwrap_or_default();
-    assert!(output.status.success() && stdout.contains(" 1 passed"), "{stderr}\nreplay it with {replay}");
-}
-
-/// Prints each seed as it is taken, so that even a crash names it.
-fn seeds(count: u64) -> impl Iterator<Item = u64> {
-    let first: u64 = env::var(SEED_VARIABLE).map_or(0, |seed| seed.parse().expect("a seed is a number"));
-    (0..count)
-        .map(move |index| first.wrapping_add(index))
-        .inspect(|seed| println!("\n{SEED_VARIABLE}={seed}"))
-}
+use crate::worker::simulation::{in_own_process, seeds};
 
 #[test]
 fn books_balance_and_every_answer_is_right_whatever_goes_wrong() {
-    in_own_process("books_balance_and_every_answer_is_right_whatever_goes_wrong", |device| {
+    in_own_process(MEMORY_BYTES, |device| {
         let errors: Vec<_> =
             seeds(12).flat_map(|seed| Simulation::new(device, seed).run_with_faults(1500)).collect();
         // Or the simulation has stopped testing these.
@@ -64,7 +37,7 @@ fn books_balance_and_every_answer_is_right_whatever_goes_wrong() {
 
 #[test]
 fn no_size_priority_or_model_starves_among_clients_that_never_pause() {
-    in_own_process("no_size_priority_or_model_starves_among_clients_that_never_pause", |device| {
+    in_own_process(MEMORY_BYTES, |device| {
         for seed in seeds(3) {
             Simulation::new(device, seed).run_steady_clients(2000);
         }

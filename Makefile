@@ -44,6 +44,9 @@ BINARY := target/release/stepserve
 .PHONY: test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
+# These test the binary that users get, where the harness would take the checked one.
+memcheck test-install: export STEPSERVE_BINARY ?= $(CURDIR)/$(BINARY)
+
 run: build $(VENV)/.examples
 	$(PY) examples/demo.py $(BINARY) models
 
@@ -55,7 +58,7 @@ build-checked: libtorch
 
 test: build-checked $(VENV)/.tests
 	$(CARGO) test $(CHECKED_FLAGS)
-	STEPSERVE_BINARY=target/checked/release/stepserve $(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: lint-rust lint-python
 

@@ -14,7 +14,7 @@ import psutil
 import tritonclient.grpc as triton
 
 ROOT = Path(__file__).resolve().parent.parent
-BINARY = Path(os.environ.get("STEPSERVE_BINARY", ROOT / "target/release/stepserve")).resolve()
+BINARY = Path(os.environ.get("STEPSERVE_BINARY", ROOT / "target/checked/release/stepserve")).resolve()
 
 # Seconds before a wait counts as a hang. Only failing tests pay it, so it suits a loaded machine.
 PATIENCE = float(os.environ.get("STEPSERVE_TEST_PATIENCE", "60"))
@@ -84,7 +84,7 @@ class Server:
 
     def __enter__(self):
         if not BINARY.is_file():
-            raise AssertionError(f"{BINARY} is missing: run `make build`, or set STEPSERVE_BINARY")
+            raise AssertionError(f"{BINARY} is missing: run `make build-checked`, or set STEPSERVE_BINARY")
         self._folder = tempfile.TemporaryDirectory(prefix="stepserve-test-")
         # A file, not a pipe: a full pipe would block the server.
         self._log_path = Path(self._folder.name, "log")

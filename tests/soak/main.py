@@ -15,6 +15,8 @@ from pathlib import Path
 
 # As in tests/conftest.py: gRPC's fork handlers can hang a child.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# It measures speed, so it runs the binary that users get.
+os.environ.setdefault("STEPSERVE_BINARY", str(Path(__file__).parents[2] / "target/release/stepserve"))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.append(str(Path(__file__).resolve().parents[2] / "benches"))
 

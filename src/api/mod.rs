@@ -14,5 +14,5 @@ pub use dtype::{DType, Number};
 pub(crate) use error::invalid;
 pub use error::{Error, Reason, Result, quoted, unknown_name};
 pub use model::{Advertise, ModelInfo, TensorInfo};
-pub use request::{Delivery, Message, Request, SequenceId, Standing, StepOptions, draw_seed};
+pub use request::{Delivery, Message, Request, SequenceId, SequenceStatus, StepOptions, draw_seed};
 pub use tensor::{Shape, Tensor, element_count};

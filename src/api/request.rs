@@ -75,12 +75,12 @@ pub struct Message {
     pub seed: u64,
     pub last: bool,
     /// In the last message of a client-driven sequence's request.
-    pub standing: Option<Standing>,
+    pub sequence_status: Option<SequenceStatus>,
 }
 
 /// What a recording needs to know of a sequence, and the wire does not say.
 #[derive(Debug, Clone, Copy)]
-pub struct Standing {
+pub struct SequenceStatus {
     /// Its position before the request.
     pub origin: u64,
     /// How long it now lives without another request. Zero if it has ended.

@@ -2,11 +2,11 @@
 
 use super::samples::{row_of, with_rows};
 use crate::api::{DType, Number, Tensor, quoted};
-use crate::program::Named;
+use crate::program::NamedTensors;
 
 /// Every output, by step.
 #[derive(Default)]
-pub struct Trajectory(pub Vec<Named>);
+pub struct Trajectory(pub Vec<NamedTensors>);
 
 #[derive(Clone, Copy)]
 pub enum Rounding {

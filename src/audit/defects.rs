@@ -9,7 +9,7 @@ use super::journal::Entry;
 use super::report::{Finding, Severity};
 use super::samples::DISTINCT_ROWS;
 use crate::api::quoted;
-use crate::program::Returned;
+use crate::program::TrialOutputs;
 use crate::torch::{Fault, TrainingLayers};
 
 /// Half of the samples, so that the other half can replace a row's neighbours.
@@ -58,7 +58,7 @@ impl DefectTests<'_> {
         if !reload {
             return self.harness.trajectory(rows, steps, seeds);
         }
-        let mut version = self.model.open(self.harness.version.site).map_err(RunError::Invalid)?;
+        let mut version = self.model.open(self.harness.version.run_settings).map_err(RunError::Invalid)?;
         (version.mode, version.min_rows) = (self.harness.version.mode, self.harness.version.min_rows);
         Harness { version: &version, ..self.harness }.trajectory(rows, steps, seeds)
     }
@@ -125,7 +125,7 @@ impl DefectTests<'_> {
 
     /// Looks at several steps, since multiplying a state of zeros changes nothing.
     fn written_inputs(&self) -> Verdict {
-        let mut trial = self.harness.begin(&[0], COMPARED_STEPS, 0, Returned::Nothing)?;
+        let mut trial = self.harness.begin(&[0], COMPARED_STEPS, 0, TrialOutputs::Nothing)?;
         let mut written = Vec::new();
         while trial.live_rows() > 0 {
             let ((program, function), given) = (trial.function(), trial.arguments()?);

@@ -8,7 +8,7 @@ use super::journal::Journal;
 use super::samples::Samples;
 use crate::api::Error;
 use crate::api::units::show_size;
-use crate::program::{Course, Failure, Named, Returned, Setback, Trial, Version};
+use crate::program::{NamedTensors, StepFailure, Trial, TrialFailure, TrialOptions, TrialOutputs, Version};
 use crate::torch::{Device, Fault};
 
 /// Enough for a defect to pass through the state, and too few for rounding errors to grow.
@@ -73,7 +73,7 @@ pub struct Harness<'a> {
 
 impl<'a> Harness<'a> {
     pub fn device(&self) -> Device {
-        self.version.site.device
+        self.version.run_settings.device
     }
 
     /// `rows` are indexes of samples.
@@ -82,17 +82,17 @@ impl<'a> Harness<'a> {
         rows: &[usize],
         steps: u64,
         seed: u64,
-        returned: Returned,
+        returned: TrialOutputs,
     ) -> Result<Trial<'a>, RunError> {
-        let course = Course { rows: rows.len(), steps, seed, returned };
-        Trial::begin(self.version, self.samples.batch(rows), course).map_err(RunError::Invalid)
+        let options = TrialOptions { rows: rows.len(), steps, seed, returned };
+        Trial::begin(self.version, self.samples.batch(rows), options).map_err(RunError::Invalid)
     }
 
     /// Runs whichever program is next, and returns a step's outputs.
-    pub fn advance(&self, trial: &mut Trial<'_>) -> Result<Option<Named>, RunError> {
+    pub fn advance(&self, trial: &mut Trial<'_>) -> Result<Option<NamedTensors>, RunError> {
         let starting = trial.is_starting();
         self.journal.heartbeat();
-        trial.advance().map_err(|setback| self.explain(setback))?;
+        trial.advance().map_err(|failed| self.explain(failed))?;
         if starting && trial.live_rows() == 0 {
             let problem = "the start program's results are out of the bounds of the step's inputs";
             return Err(Fault::new(problem).into());
@@ -103,7 +103,7 @@ impl<'a> Harness<'a> {
     /// The time to the first step's result, including the start program if there is one.
     pub fn first_step(&self) -> Result<Duration, RunError> {
         let began = Instant::now();
-        let mut trial = self.begin(&[0], u64::MAX, 0, Returned::Usual)?;
+        let mut trial = self.begin(&[0], u64::MAX, 0, TrialOutputs::Usual)?;
         while self.advance(&mut trial)?.is_none() {}
         Ok(began.elapsed())
     }
@@ -111,7 +111,7 @@ impl<'a> Harness<'a> {
     pub fn trajectory(&self, rows: &[usize], steps: u64, seeds: Seeds) -> Result<Trajectory, RunError> {
         tch::manual_seed(seeds.torch);
         let (mut trial, mut trajectory) =
-            (self.begin(rows, steps, seeds.request, Returned::Everything)?, Trajectory::default());
+            (self.begin(rows, steps, seeds.request, TrialOutputs::Everything)?, Trajectory::default());
         while trial.live_rows() > 0 {
             trajectory.0.extend(self.advance(&mut trial)?);
         }
@@ -127,7 +127,7 @@ impl<'a> Harness<'a> {
             timed => timed >= MOST_TIMED_STEPS || began.elapsed() > budget,
         };
         while !enough(times.len()) {
-            let mut trial = self.begin(&indexes, u64::MAX, 0, Returned::Usual)?;
+            let mut trial = self.begin(&indexes, u64::MAX, 0, TrialOutputs::Usual)?;
             while trial.live_rows() == rows && !enough(times.len()) {
                 self.journal.heartbeat();
                 let began = Instant::now();
@@ -148,13 +148,13 @@ impl<'a> Harness<'a> {
         })
     }
 
-    fn explain(&self, setback: Setback) -> RunError {
-        match setback.failure {
-            Failure::Raised(fault) | Failure::Broken(fault) => RunError::Raised(fault),
-            Failure::Mismatch { line, problem } => {
+    fn explain(&self, failed: TrialFailure) -> RunError {
+        match failed.failure {
+            StepFailure::Raised(fault) | StepFailure::Broken(fault) => RunError::Raised(fault),
+            StepFailure::Mismatch { line, problem } => {
                 RunError::Mismatch(self.version.manifest.error_at(line, problem))
             }
-            Failure::OutOfMemory { .. } => {
+            StepFailure::OutOfMemory { .. } => {
                 RunError::OutOfMemory { limit_bytes: self.device().memory().limit_bytes }
             }
         }

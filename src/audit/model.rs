@@ -4,8 +4,8 @@ use std::path::Path;
 
 use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::BackendChoice;
-use crate::program::{Site, Version};
-use crate::registry::{Roots, VersionFolder, place, versions};
+use crate::program::{RunSettings, Version};
+use crate::registry::{ModelPaths, VersionFolder, place, versions};
 use crate::torch::Device;
 
 pub struct AuditedModel {
@@ -26,7 +26,7 @@ impl AuditedModel {
                 quoted(name)
             )
         };
-        let models = Roots::new(vec![path.to_owned()], None).models()?;
+        let models = ModelPaths::new(vec![path.to_owned()], None).models()?;
         let (Some((name, source)), 1) = (models.first_key_value(), models.len()) else {
             let names: Vec<_> = models.keys().map(|name| quoted(name)).collect();
             let (path, names) = (path.display(), names.join(", "));
@@ -49,8 +49,8 @@ impl AuditedModel {
         Ok(Self { name: name.clone(), number, other_versions: numbers, found })
     }
 
-    pub(super) fn open(&self, site: Site) -> Result<Version> {
-        Version::open(&self.name, self.number, &self.found.manifest, &self.found.folder, site)
+    pub(super) fn open(&self, run_settings: RunSettings) -> Result<Version> {
+        Version::open(&self.name, self.number, &self.found.manifest, &self.found.folder, run_settings)
     }
 
     /// Tries the devices in the order that a server would.
@@ -58,8 +58,8 @@ impl AuditedModel {
         place(&self.name, &self.found, devices, BackendChoice::Auto, load)
     }
 
-    pub(super) fn warm_up(&self, site: Site) -> Result<()> {
-        match Version::load(&self.name, self.number, &self.found.manifest, &self.found.folder, site) {
+    pub(super) fn warm_up(&self, run_settings: RunSettings) -> Result<()> {
+        match Version::load(&self.name, self.number, &self.found.manifest, &self.found.folder, run_settings) {
             // Nothing else holds memory here, so no room will come.
             Err(Error::Unavailable(message)) => Err(Error::TooLarge(message)),
             loaded => loaded.map(drop),

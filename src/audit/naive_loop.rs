@@ -6,7 +6,7 @@ use super::harness::{Harness, RunError};
 use super::journal::Entry;
 use super::report::{Finding, Severity};
 use crate::api::units::show_size;
-use crate::program::{Input, Manifest, Returned};
+use crate::program::{Input, Manifest, TrialOutputs};
 use crate::torch::{Fault, Format};
 
 /// The first step's inputs have no graph, so it saves less than later ones.
@@ -42,7 +42,7 @@ fn describe(bytes: usize, limit_bytes: usize) -> String {
 }
 
 fn growth_bytes(harness: Harness<'_>) -> Result<usize, RunError> {
-    let mut trial = harness.begin(&[0], u64::MAX, 0, Returned::Nothing)?;
+    let mut trial = harness.begin(&[0], u64::MAX, 0, TrialOutputs::Nothing)?;
     if trial.is_starting() {
         harness.advance(&mut trial)?;
     }

@@ -11,7 +11,7 @@ use super::report::{Finding, ModeFigures, Setup, Severity};
 use super::samples::{SampleReader, Samples};
 use super::{AuditedModel, compare, naive_loop, sweep};
 use crate::api::{Error, Result};
-use crate::program::{Site, Version};
+use crate::program::{RunSettings, Version};
 use crate::sys;
 use crate::torch::{self, Device, FaultReason, Format};
 
@@ -42,10 +42,10 @@ impl JobRunner {
                 self.place(model, &devices);
                 return Ok(());
             };
-            let site = site(devices[index]);
+            let run_settings = run_settings(devices[index]);
             self.journal.begin("loading", true);
             let began = Instant::now();
-            let mut version = model.open(site)?;
+            let mut version = model.open(run_settings)?;
             let load = began.elapsed();
             version.mode = self.job.mode;
             self.journal.record(Entry::Loaded(setup(&version)));
@@ -71,7 +71,7 @@ impl JobRunner {
                 devices.iter().take_while(|other| other.kind() != device.kind()).count(),
             ));
             // The CPU is the last resort, so there is nothing to find out there.
-            if device.is_cpu() { Ok(()) } else { model.warm_up(site(device)) }
+            if device.is_cpu() { Ok(()) } else { model.warm_up(run_settings(device)) }
         });
     }
 
@@ -186,12 +186,12 @@ impl JobRunner {
     }
 }
 
-fn site(device: Device) -> Site {
-    Site { device, max_message_bytes: usize::MAX, cuda_graphs: false }
+fn run_settings(device: Device) -> RunSettings {
+    RunSettings { device, max_message_bytes: usize::MAX, cuda_graphs: false }
 }
 
 fn setup(version: &Version) -> Setup {
-    let device = version.site.device;
+    let device = version.run_settings.device;
     let format = match version.step.format() {
         Format::AotInductor => "aoti",
         Format::TorchScript => "torchscript",

@@ -3,15 +3,15 @@
 use fastrand::Rng;
 
 use crate::api::{DType, Number, Result, Tensor, TensorInfo, invalid, quoted, unknown_name};
-use crate::program::{self, Init, Input, Manifest, Named};
+use crate::program::{self, Init, Input, Manifest, NamedTensors};
 
 /// Larger batches repeat these rows.
 pub const DISTINCT_ROWS: usize = 8;
 
 /// Reads the user's samples, given what the model takes.
-pub type SampleReader<'a> = &'a dyn Fn(&[TensorInfo]) -> Result<Named>;
+pub type SampleReader<'a> = &'a dyn Fn(&[TensorInfo]) -> Result<NamedTensors>;
 
-pub struct Samples(Named);
+pub struct Samples(NamedTensors);
 
 impl Samples {
     /// The user's samples, or else several guesses to try in turn.
@@ -25,7 +25,7 @@ impl Samples {
         varied.chain(made_up.iter().cloned().map(|row| Ok(Self(row)))).collect()
     }
 
-    pub fn batch(&self, rows: &[usize]) -> Named {
+    pub fn batch(&self, rows: &[usize]) -> NamedTensors {
         let pick = |tensor: &Tensor| {
             let data: Vec<_> = rows.iter().map(|&row| row_of(tensor, row % tensor.shape()[0])).collect();
             with_rows(tensor, rows.len(), data.concat())
@@ -45,7 +45,7 @@ impl Samples {
         free.map(|(name, tensor)| format!("{} {:?}", quoted(name), &tensor.shape()[1..])).collect()
     }
 
-    fn varied(manifest: &Manifest, made_up: &Named, real: &Named) -> Result<Self> {
+    fn varied(manifest: &Manifest, made_up: &NamedTensors, real: &NamedTensors) -> Result<Self> {
         let mut rng = Rng::with_seed(0);
         let mut samples = Self(Vec::new());
         for (name, tensor) in real.iter().chain(made_up.iter().filter(|(name, _)| !has(real, name))) {
@@ -69,7 +69,7 @@ impl Samples {
     }
 }
 
-fn read_real(manifest: &Manifest, read: SampleReader<'_>) -> Result<Named> {
+fn read_real(manifest: &Manifest, read: SampleReader<'_>) -> Result<NamedTensors> {
     let sendable = || manifest.inputs().filter(|input| input.fill.is_none());
     let infos = |all: bool| -> Vec<_> {
         sendable().filter(|input| all || input.is_required()).map(|input| input.signature.info()).collect()
@@ -156,7 +156,7 @@ pub fn with_rows(like: &Tensor, rows: usize, data: Vec<u8>) -> Tensor {
         .expect("the data is whole rows of the same tensor")
 }
 
-fn has(values: &Named, name: &str) -> bool {
+fn has(values: &NamedTensors, name: &str) -> bool {
     values.iter().any(|(other, _)| other == name)
 }
 

@@ -7,9 +7,9 @@ use std::time::Duration;
 use clap::Args;
 use indicatif::ProgressBar;
 
-use super::host::Host;
+use super::host::HostShares;
 use super::infer::input;
-use super::{Failure, print};
+use super::{CommandError, print};
 use crate::api::units::{parse_duration, parse_size};
 use crate::api::{Error, quoted};
 use crate::audit::{self, AuditedModel, JobRunner};
@@ -52,23 +52,23 @@ pub struct Check {
 }
 
 impl Check {
-    pub fn run(self) -> Result<(), Failure> {
+    pub fn run(self) -> Result<(), CommandError> {
         let model = AuditedModel::find(&self.model, self.model_version)?;
         match JobRunner::of_this_process() {
             None => self.audit(&model),
             Some(Ok(runner)) => {
-                let host = Host::detect();
+                let host = HostShares::detect();
                 let threads = self.threads.map_or(host.cpus, usize::from);
                 let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
                 let devices = devices.map(Devices::usable).map_err(Error::Invalid);
                 runner.run(&model, devices, &|taken| input::read_all(&self.inputs, taken));
                 Ok(())
             }
-            Some(Err(error)) => Err(Failure::Job(format!("cannot open the check's journal: {error}"))),
+            Some(Err(error)) => Err(CommandError::Job(format!("cannot open the check's journal: {error}"))),
         }
     }
 
-    fn audit(&self, model: &AuditedModel) -> Result<(), Failure> {
+    fn audit(&self, model: &AuditedModel) -> Result<(), CommandError> {
         let spinner = ProgressBar::new_spinner();
         spinner.enable_steady_tick(Duration::from_millis(200));
         let report = audit::run(model, self.timeout, &|activity| spinner.set_message(activity.to_owned()));
@@ -77,7 +77,7 @@ impl Check {
         print(if self.json { format!("{:#}\n", report.to_json()) } else { report.to_text() }.as_bytes())?;
         match report.errors().into_iter().map(quoted).collect::<Vec<_>>().join(" and ").as_str() {
             "" => Ok(()),
-            names => Err(Failure::Job(format!("the model failed the check of {names}"))),
+            names => Err(CommandError::Job(format!("the model failed the check of {names}"))),
         }
     }
 }

@@ -8,16 +8,16 @@ use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Args, ValueEnum};
 use tokio::sync::oneshot;
 
-use super::Failure;
-use super::host::Host;
+use super::CommandError;
+use super::host::HostShares;
 use crate::api::units::{parse_duration, parse_size, show_size};
 use crate::kernels;
 use crate::llm::{BackendChoice, TextSettings};
-use crate::program::Site;
-use crate::registry::{Registry, Roots};
+use crate::program::RunSettings;
+use crate::registry::{ModelPaths, Registry};
 use crate::sys;
 use crate::torch::{self, DeviceChoice};
-use crate::worker::{Fatal, Intake, Settings, Workers};
+use crate::worker::{Fatal, QueueBudget, WorkerSettings, Workers};
 
 /// With this few cores, compute threads compete with the threads that move requests.
 const CROWDED_CPUS: usize = 4;
@@ -81,29 +81,33 @@ fn step_tokens() -> RangedU64ValueParser<usize> {
 
 impl EngineFlags {
     /// Finds the models, but loads none.
-    pub fn start(&self, roots: Roots, host: &Host) -> Result<(Arc<Registry>, WorkerExit), Failure> {
+    pub fn start(
+        &self,
+        roots: ModelPaths,
+        host: &HostShares,
+    ) -> Result<(Arc<Registry>, WorkerExit), CommandError> {
         let threads = self.threads.map_or(host.cpus, usize::from);
         let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
-        let devices = devices.map_err(Failure::Input)?.usable();
+        let devices = devices.map_err(CommandError::Input)?.usable();
         let device = devices[0];
         let memory = show_size(device.memory().limit_bytes);
         tracing::info!(version = env!("CARGO_PKG_VERSION"), %device, threads, memory, "starting");
 
-        let settings = Settings {
+        let settings = WorkerSettings {
             low_memory: self.low_memory,
             crowded: host.cpus <= CROWDED_CPUS && threads >= host.cpus,
             adapts_threads: !sys::spinning_is_set_by_user(),
         };
         let (exited, worker_exit) = oneshot::channel();
         let worker = Workers::spawn(&devices, settings, move |outcome| _ = exited.send(outcome))
-            .map_err(|error| Failure::Job(format!("cannot start the worker: {error}")))?;
+            .map_err(|error| CommandError::Job(format!("cannot start the worker: {error}")))?;
         if !device.is_cpu() {
             let worker = worker.of(device).clone();
             torch::survive_poisoned_frees(device, move |fault| {
                 worker.fail(Fatal(format!("the device failed: {fault}")));
             });
         }
-        let site = Site {
+        let run_settings = RunSettings {
             device,
             max_message_bytes: self.max_message,
             cuda_graphs: self.cuda_graphs == CudaGraphs::Auto,
@@ -119,7 +123,7 @@ impl EngineFlags {
             stall_timeout: self.stall_timeout,
             max_message_bytes: self.max_message,
         };
-        let intake = Intake::new(self.max_queue.unwrap_or(host.queue_share()));
-        Ok((Arc::new(Registry::new(roots, site, text, worker, intake)?), worker_exit))
+        let queue_budget = QueueBudget::new(self.max_queue.unwrap_or(host.queue_share()));
+        Ok((Arc::new(Registry::new(roots, run_settings, text, worker, queue_budget)?), worker_exit))
     }
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use clap::Args;
 
-use super::{Failure, Target, print};
+use super::{CommandError, Target, print};
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 
@@ -69,7 +69,7 @@ struct SamplingFlags {
 }
 
 impl Generate {
-    pub async fn run(self) -> Result<(), Failure> {
+    pub async fn run(self) -> Result<(), CommandError> {
         let client = self.target.connect().await?;
         let prompt = self.prompt.map_or_else(read_standard_input, Ok)?;
         let input = if self.chat || self.system.is_some() {
@@ -127,12 +127,12 @@ impl From<SamplingFlags> for Sampling {
     }
 }
 
-fn read_standard_input() -> Result<String, Failure> {
+fn read_standard_input() -> Result<String, CommandError> {
     if io::stdin().is_terminal() {
         eprintln!("Type the prompt, and end it with Ctrl-D.");
     }
     io::read_to_string(io::stdin())
-        .map_err(|error| Failure::Input(format!("cannot read the prompt: {error}")))
+        .map_err(|error| CommandError::Input(format!("cannot read the prompt: {error}")))
 }
 
 fn statistics(last: &GenerateResponse, sent: Instant, first_token: Instant) -> String {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::{Failure, Target, print};
+use super::{CommandError, Target, print};
 use crate::api::units::parse_duration;
 
 /// Exit with 0 if a server is ready and 1 if not, as an exec probe needs
@@ -21,16 +21,17 @@ pub struct Health {
 }
 
 impl Health {
-    pub async fn run(self) -> Result<(), Failure> {
+    pub async fn run(self) -> Result<(), CommandError> {
         let (address, state) = (&self.target.target, if self.live { "live" } else { "ready" });
         let check = async { Ok(self.target.connect().await?.is_healthy(self.live).await?) };
         match tokio::time::timeout(self.timeout, check).await {
             Ok(Ok(true)) => print(format!("{state}\n").as_bytes()).map(drop),
-            Ok(Ok(false)) => Err(Failure::Job(format!("the server at {address} is not {state}"))),
+            Ok(Ok(false)) => Err(CommandError::Job(format!("the server at {address} is not {state}"))),
             Ok(Err(failure)) => Err(failure),
-            Err(_) => {
-                Err(Failure::Job(format!("the server at {address} did not answer within {:?}", self.timeout)))
-            }
+            Err(_) => Err(CommandError::Job(format!(
+                "the server at {address} did not answer within {:?}",
+                self.timeout
+            ))),
         }
     }
 }

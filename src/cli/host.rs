@@ -17,7 +17,7 @@ const MARGIN_BYTES: usize = 32 << 20;
 /// The smallest host budget that holds one message of the default `--max-message`.
 const ONE_MESSAGE_BYTES: usize = HostBudget::limit_for(257 << 20);
 
-pub struct Host {
+pub struct HostShares {
     pub cpus: usize,
     pub memory_bytes: usize,
     /// What the process takes before it holds any model or request.
@@ -25,7 +25,7 @@ pub struct Host {
     open_files: usize,
 }
 
-impl Host {
+impl HostShares {
     pub fn detect() -> Self {
         let Limits { cpus, memory_bytes, open_files } = Limits::detect();
         Self { cpus, memory_bytes, open_files, base_bytes: sys::resident_bytes() + WARM_UP_BYTES }
@@ -83,7 +83,7 @@ impl Host {
 mod tests {
     use super::*;
 
-    const HOST: Host = Host { cpus: 1, memory_bytes: 0, base_bytes: 200 << 20, open_files: 1024 };
+    const HOST: HostShares = HostShares { cpus: 1, memory_bytes: 0, base_bytes: 200 << 20, open_files: 1024 };
 
     #[test]
     fn connections_stay_under_the_soft_limit_on_open_files() {
@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn tensors_get_their_share_unless_the_largest_message_would_not_fit_beside_them() {
-        let host = |mebibytes: usize| Host { memory_bytes: mebibytes << 20, ..HOST };
+        let host = |mebibytes: usize| HostShares { memory_bytes: mebibytes << 20, ..HOST };
         assert_eq!(host(2000).tensor_share(), 1200 << 20);
         assert_eq!(host(1024).tensor_share(), (824 << 20) - MARGIN_BYTES - ONE_MESSAGE_BYTES);
         assert_eq!(host(200).tensor_share(), 30 << 20);

@@ -8,11 +8,11 @@ use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::Failure;
+use super::CommandError;
 use super::engine::WorkerExit;
 use crate::grpc::Router;
 use crate::net::{self, Address, Frontend, Listener};
-use crate::registry::{Phase, Registry, Watcher};
+use crate::registry::{Registry, ServerState, Watcher};
 use crate::service::Service;
 use crate::sys::{StopSignal, StopSignals};
 
@@ -36,7 +36,7 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
-    pub async fn run(self, mut worker_exit: WorkerExit) -> Result<(), Failure> {
+    pub async fn run(self, mut worker_exit: WorkerExit) -> Result<(), CommandError> {
         let (close, closing) = watch::channel(());
         let mut servers = JoinSet::new();
         // Before the models load, so that liveness probes pass during a long warm-up.
@@ -58,7 +58,7 @@ impl Lifecycle {
 
         let outcome = self.supervise(&mut worker_exit).await;
         let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAILURE_GRACE);
-        self.registry.set_phase(Phase::Draining);
+        self.registry.set_phase(ServerState::Draining);
         self.registry.worker.stop("the server is shutting down");
         _ = close.send(());
         _ = timeout_at(leave_by, servers.join_all()).await;
@@ -74,9 +74,16 @@ impl Lifecycle {
         outcome.map(|_| tracing::info!("stopped"))
     }
 
-    async fn bind(&self, address: &Address, flag: &str, announcement: &str) -> Result<Listener, Failure> {
+    async fn bind(
+        &self,
+        address: &Address,
+        flag: &str,
+        announcement: &str,
+    ) -> Result<Listener, CommandError> {
         let refused = |error| {
-            Failure::Input(format!("cannot listen on {address}: {error}; choose another address with {flag}"))
+            CommandError::Input(format!(
+                "cannot listen on {address}: {error}; choose another address with {flag}"
+            ))
         };
         let (listener, bound) = Listener::bind(address, self.socket_mode).await.map_err(refused)?;
         tracing::info!(address = %bound, "{announcement}");
@@ -84,8 +91,8 @@ impl Lifecycle {
     }
 
     /// Returns when it is time to stop, with how long the stop may take.
-    async fn supervise(&self, worker_exit: &mut WorkerExit) -> Result<Duration, Failure> {
-        let mut signals = StopSignals::listen().map_err(|error| Failure::Job(error.to_string()))?;
+    async fn supervise(&self, worker_exit: &mut WorkerExit) -> Result<Duration, CommandError> {
+        let mut signals = StopSignals::listen().map_err(|error| CommandError::Job(error.to_string()))?;
         let mut watcher = self.watch.map(|_| Watcher::new(&self.registry)).transpose()?;
         let registry = self.registry.clone();
         let mut loading = pin!(spawn_blocking(move || registry.load_all()));
@@ -93,13 +100,13 @@ impl Lifecycle {
         loop {
             let phase = self.registry.phase();
             tokio::select! {
-                loaded = &mut loading, if phase == Phase::Loading => {
-                    match loaded.map_err(|error| Failure::Job(error.to_string()))? {
+                loaded = &mut loading, if phase == ServerState::Loading => {
+                    match loaded.map_err(|error| CommandError::Job(error.to_string()))? {
                         // The device is to blame, and not the model.
-                        Err(error) if self.registry.worker.has_failed() => return Err(Failure::Job(error.to_string())),
+                        Err(error) if self.registry.worker.has_failed() => return Err(CommandError::Job(error.to_string())),
                         loaded => loaded?,
                     }
-                    self.registry.set_phase(Phase::Ready);
+                    self.registry.set_phase(ServerState::Ready);
                     tracing::info!("ready");
                     if let Some((interval, watcher)) = self.watch.zip(watcher.take()) {
                         self.follow(watcher, interval);
@@ -107,21 +114,22 @@ impl Lifecycle {
                 }
                 exit = &mut *worker_exit => {
                     let cause = exit.ok().and_then(Result::err).map_or("it stopped unasked".into(), |fatal| fatal.to_string());
-                    return Err(Failure::Job(format!("the worker has died: {cause}")));
+                    return Err(CommandError::Job(format!("the worker has died: {cause}")));
                 }
                 signal = signals.next() => match signal {
                     StopSignal::Interrupt => return Ok(FAILURE_GRACE),
                     StopSignal::Terminate if drain_by.is_some() => {}
                     StopSignal::Terminate => {
                         drain_by = Some(Instant::now() + self.drain_timeout);
-                        self.registry.set_phase(Phase::Draining);
+                        self.registry.set_phase(ServerState::Draining);
                         tracing::info!(timeout = ?self.drain_timeout, "draining");
                     }
                 },
                 () = sleep(Duration::from_millis(10)), if drain_by.is_some() => {}
             }
             if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {
-                let empty = !self.registry.worker.holds_work() && self.registry.intake.held_bytes() == 0;
+                let empty =
+                    !self.registry.worker.holds_work() && self.registry.queue_budget.held_bytes() == 0;
                 if empty || left <= FAILURE_GRACE {
                     return Ok(left.clamp(FAILURE_GRACE / 2, DELIVERY_GRACE));
                 }
@@ -132,7 +140,7 @@ impl Lifecycle {
     fn follow(&self, mut watcher: Watcher, interval: Duration) {
         let registry = self.registry.clone();
         tokio::spawn(repeat(interval, move || {
-            if registry.phase() == Phase::Ready {
+            if registry.phase() == ServerState::Ready {
                 watcher.look(&registry);
             }
         }));
@@ -160,17 +168,17 @@ mod tests {
     use crate::client::{Access, Client};
     use crate::llm::{BackendChoice, TextSettings};
     use crate::net::{ConnectionLimit, MessageBudget};
-    use crate::program::Site;
-    use crate::registry::Roots;
+    use crate::program::RunSettings;
+    use crate::registry::ModelPaths;
     use crate::torch::Device;
-    use crate::worker::{Fatal, Intake, Settings, Workers};
+    use crate::worker::{Fatal, QueueBudget, WorkerSettings, Workers};
 
     #[tokio::test]
     async fn a_worker_that_dies_turns_health_off_and_fails_the_server() {
         let (folder, device) = (tempfile::tempdir().unwrap(), Device::PLAIN_CPU);
         let (max_message_bytes, long) = (1 << 20, Duration::from_secs(600));
         let (stopped, has_stopped) = oneshot::channel();
-        let settings = Settings { low_memory: false, crowded: false, adapts_threads: false };
+        let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
         let worker = Workers::spawn(&[device], settings, move |_| _ = stopped.send(())).unwrap();
         let text = TextSettings {
             backend: BackendChoice::Auto,
@@ -179,10 +187,13 @@ mod tests {
             stall_timeout: long,
             max_message_bytes,
         };
-        let roots = Roots::new(vec![folder.path().into()], None).may_be_empty(true);
-        let (site, intake) =
-            (Site { device, max_message_bytes, cuda_graphs: false }, Intake::new(max_message_bytes));
-        let registry = Arc::new(Registry::new(roots, site, text, worker.clone(), intake.clone()).unwrap());
+        let roots = ModelPaths::new(vec![folder.path().into()], None).may_be_empty(true);
+        let (run_settings, queue_budget) = (
+            RunSettings { device, max_message_bytes, cuda_graphs: false },
+            QueueBudget::new(max_message_bytes),
+        );
+        let registry =
+            Arc::new(Registry::new(roots, run_settings, text, worker.clone(), queue_budget.clone()).unwrap());
         let sockets = tempfile::tempdir().unwrap();
         let address = Address::Unix(sockets.path().join("grpc"));
         let lifecycle = Lifecycle {
@@ -191,7 +202,7 @@ mod tests {
             frontend: Arc::new(Frontend {
                 credentials: Arc::default(),
                 connections: ConnectionLimit::new(1),
-                messages: MessageBudget::new(&intake, max_message_bytes, long),
+                messages: MessageBudget::new(&queue_budget, max_message_bytes, long),
             }),
             listen: vec![address.clone()],
             metrics: Address::Unix(sockets.path().join("metrics")),
@@ -201,7 +212,7 @@ mod tests {
         };
         let (exited, worker_exit) = oneshot::channel();
         let probe = async {
-            while registry.phase() != Phase::Ready {
+            while registry.phase() != ServerState::Ready {
                 sleep(Duration::from_millis(1)).await;
             }
             let client = Client::connect(&address, &Access::default()).await.unwrap();
@@ -214,6 +225,6 @@ mod tests {
             exited.send(Err(Fatal("poisoned".into()))).unwrap();
         };
         let (outcome, ()) = tokio::join!(lifecycle.run(worker_exit), probe);
-        assert!(matches!(outcome, Err(Failure::Job(cause)) if cause.contains("poisoned")));
+        assert!(matches!(outcome, Err(CommandError::Job(cause)) if cause.contains("poisoned")));
     }
 }

@@ -45,20 +45,20 @@ enum Command {
 
 /// Why a command did not succeed.
 #[derive(Debug)]
-enum Failure {
+enum CommandError {
     /// The job ran and failed.
     Job(String),
     /// Bad usage or input.
     Input(String),
 }
 
-impl From<Error> for Failure {
+impl From<Error> for CommandError {
     fn from(error: Error) -> Self {
         Self::Input(error.to_string())
     }
 }
 
-impl From<Status> for Failure {
+impl From<Status> for CommandError {
     fn from(status: Status) -> Self {
         match status.code() {
             Code::InvalidArgument | Code::NotFound => Self::Input(status.message().to_owned()),
@@ -85,8 +85,8 @@ pub fn main() -> ! {
     };
     let (code, message) = match outcome {
         Ok(()) => sys::exit(0),
-        Err(Failure::Job(message)) => (1, message),
-        Err(Failure::Input(message)) => (2, message),
+        Err(CommandError::Job(message)) => (1, message),
+        Err(CommandError::Input(message)) => (2, message),
     };
     // A server's log may be JSON, and its last line should be too.
     if tracing::enabled!(tracing::Level::ERROR) {
@@ -97,14 +97,14 @@ pub fn main() -> ! {
     sys::exit(code)
 }
 
-fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+fn block_on(command: impl Future<Output = Result<(), CommandError>>) -> Result<(), CommandError> {
     block_on_threads(1, command)
 }
 
 fn block_on_threads(
     threads: usize,
-    command: impl Future<Output = Result<(), Failure>>,
-) -> Result<(), Failure> {
+    command: impl Future<Output = Result<(), CommandError>>,
+) -> Result<(), CommandError> {
     let mut builder = match threads {
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
@@ -112,7 +112,7 @@ fn block_on_threads(
     // Tasks woken by the worker go first. Then a batch's answers are all queued before their connection
     // runs, and leave in one system call rather than one each.
     let runtime = builder.global_queue_interval(1).worker_threads(threads).enable_all().build();
-    let runtime = runtime.map_err(|error| Failure::Job(format!("cannot start: {error}")))?;
+    let runtime = runtime.map_err(|error| CommandError::Job(format!("cannot start: {error}")))?;
     let outcome = runtime.block_on(command);
     // A model may still be loading, and is not worth waiting for.
     runtime.shutdown_background();
@@ -120,10 +120,10 @@ fn block_on_threads(
 }
 
 /// Writes to standard output. Returns false if the reader has left, as `head` does, which is no failure.
-fn print(text: &[u8]) -> Result<bool, Failure> {
+fn print(text: &[u8]) -> Result<bool, CommandError> {
     match std::io::Write::write_all(&mut std::io::stdout(), text) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
-        Err(error) => Err(Failure::Job(format!("cannot write the result: {error}"))),
+        Err(error) => Err(CommandError::Job(format!("cannot write the result: {error}"))),
     }
 }

@@ -9,11 +9,11 @@ use clap::Args;
 use tracing::level_filters::LevelFilter;
 
 use super::engine::EngineFlags;
-use super::host::Host;
-use super::{Failure, Target, block_on, print};
-use crate::registry::{Phase, Registry, Roots};
+use super::host::HostShares;
+use super::{CommandError, Target, block_on, print};
+use crate::registry::{ModelPaths, Registry, ServerState};
 use crate::replay::Server;
-use crate::replay::summary::Run;
+use crate::replay::summary::RunInfo;
 use crate::replay::text::LengthScale;
 use crate::replay::{self, Ending, Finished, Pace, Selection, Shard, Speed, Tolerance};
 use crate::service::Service;
@@ -83,7 +83,7 @@ fn tolerance(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Replay {
-    pub fn run(self) -> Result<(), Failure> {
+    pub fn run(self) -> Result<(), CommandError> {
         self.check_flags()?;
         // Before any model loads, so that a wrong file costs no wait.
         let prepared = replay::prepare(replay::Settings {
@@ -109,17 +109,17 @@ impl Replay {
         self.in_process(|server| block_on(async { self.conclude(prepared.play(&server).await?) }))
     }
 
-    fn check_flags(&self) -> Result<(), Failure> {
+    fn check_flags(&self) -> Result<(), CommandError> {
         // Not left to the parser, which would count STEPSERVE_TARGET as given.
         let names_target = std::env::args_os()
             .any(|word| word == "--target" || word.as_encoded_bytes().starts_with(b"--target="));
         if names_target && !self.model.is_empty() {
-            return Err(Failure::Input("give --target or --model, not both".into()));
+            return Err(CommandError::Input("give --target or --model, not both".into()));
         }
         let Some(report) = &self.report else { return Ok(()) };
         let place = |path: &Path| fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok();
         if [&self.file].into_iter().chain(&self.output).any(|other| place(other) == place(report)) {
-            return Err(Failure::Input(format!(
+            return Err(CommandError::Input(format!(
                 "--report would overwrite {}; name another file",
                 report.display()
             )));
@@ -129,33 +129,33 @@ impl Replay {
             true => fs::OpenOptions::new().append(true).open(report).map(drop),
             false => fs::File::create_new(report).and_then(|_| fs::remove_file(report)),
         };
-        writable.map_err(|error| Failure::Input(format!("cannot write {}: {error}", report.display())))
+        writable.map_err(|error| CommandError::Input(format!("cannot write {}: {error}", report.display())))
     }
 
-    fn in_process(&self, play: impl FnOnce(Server) -> Result<(), Failure>) -> Result<(), Failure> {
+    fn in_process(&self, play: impl FnOnce(Server) -> Result<(), CommandError>) -> Result<(), CommandError> {
         // A download is worth a line. Otherwise the log would only disturb the progress bar.
         let downloads = self.model.iter().any(|model| model.to_string_lossy().starts_with("hf:"));
         let _traces = logging::start(false, if downloads { LevelFilter::INFO } else { LevelFilter::WARN })?;
-        let is_single = Roots::new(self.model.clone(), None).models()?.len() == 1;
-        let roots = Roots::new(self.model.clone(), self.name.clone().filter(|_| is_single));
-        let (registry, worker_exit) = self.engine.start(roots, &Host::detect())?;
+        let is_single = ModelPaths::new(self.model.clone(), None).models()?.len() == 1;
+        let roots = ModelPaths::new(self.model.clone(), self.name.clone().filter(|_| is_single));
+        let (registry, worker_exit) = self.engine.start(roots, &HostShares::detect())?;
         let outcome = self.local(&registry).and_then(play);
         registry.worker.stop("the replay is over");
         let exit = worker_exit.blocking_recv();
         registry.clear();
         match exit {
-            Ok(Err(fatal)) => Err(Failure::Job(format!("the worker has died: {fatal}"))),
+            Ok(Err(fatal)) => Err(CommandError::Job(format!("the worker has died: {fatal}"))),
             _ => outcome,
         }
     }
 
-    fn local(&self, registry: &Arc<Registry>) -> Result<Server, Failure> {
+    fn local(&self, registry: &Arc<Registry>) -> Result<Server, CommandError> {
         registry.load_all()?;
-        registry.set_phase(Phase::Ready);
+        registry.set_phase(ServerState::Ready);
         Ok(Server::Local(Service::new(registry.clone(), Default::default())))
     }
 
-    fn conclude(&self, finished: Finished) -> Result<(), Failure> {
+    fn conclude(&self, finished: Finished) -> Result<(), CommandError> {
         let Finished { tally, elapsed, paced, differences, warnings, earlier_faults, ending } = finished;
         for warning in &warnings {
             eprintln!("warning: {warning}");
@@ -165,7 +165,7 @@ impl Replay {
         // A terminal has just shown the warnings, but a file is read without them.
         let kept = warnings.into_iter().filter(|_| self.json || self.report.is_some());
         let models: Vec<_> = self.model.iter().map(|model| model.display().to_string()).collect();
-        let summary = tally.finish(Run {
+        let summary = tally.finish(RunInfo {
             source: self.file.display().to_string(),
             target: if models.is_empty() { self.target.target.to_string() } else { models.join(", ") },
             speed: self.speed.0.filter(|_| paced),
@@ -182,14 +182,15 @@ impl Replay {
         print(if self.json { format!("{}\n", summary.json()) } else { summary.text() }.as_bytes())?;
         if let Some(report) = &self.report {
             let written = fs::write(report, summary.html());
-            written.map_err(|error| Failure::Job(format!("cannot write {}: {error}", report.display())))?;
+            written
+                .map_err(|error| CommandError::Job(format!("cannot write {}: {error}", report.display())))?;
         }
         let advice = if self.output.is_some() { "; --resume goes on from here" } else { "" };
         match ending {
-            Ending::BadInput(error) => Err(Failure::Input(format!("{error}{advice}"))),
-            Ending::Stopped(cause) => Err(Failure::Job(format!("{cause}{advice}"))),
+            Ending::BadInput(error) => Err(CommandError::Input(format!("{error}{advice}"))),
+            Ending::Stopped(cause) => Err(CommandError::Job(format!("{cause}{advice}"))),
             Ending::Complete => {
-                summary.faults().map_or(Ok(()), |faults| Err(Failure::Job(faults + &first_difference)))
+                summary.faults().map_or(Ok(()), |faults| Err(CommandError::Job(faults + &first_difference)))
             }
         }
     }

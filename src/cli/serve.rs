@@ -10,15 +10,15 @@ use clap::{Args, ValueEnum};
 use tracing::level_filters::LevelFilter;
 
 use super::engine::EngineFlags;
-use super::host::Host;
+use super::host::HostShares;
 use super::lifecycle::Lifecycle;
 use super::target::SECURITY;
-use super::{Failure, block_on_threads};
+use super::{CommandError, block_on_threads};
 use crate::api::units::{parse_duration, parse_size};
 use crate::net::{Address, ConnectionLimit, CredentialFiles, Credentials, Frontend, MessageBudget};
-use crate::recording::{Recorder, Settings};
-use crate::registry::{Registry, Roots};
-use crate::service::{self, Service};
+use crate::recording::{Recorder, RecorderSettings};
+use crate::registry::{ModelPaths, Registry};
+use crate::service::{Service, ServiceSettings};
 use crate::sys;
 use crate::telemetry::logging;
 
@@ -129,7 +129,7 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
 }
 
 impl Serve {
-    pub fn run(self) -> Result<(), Failure> {
+    pub fn run(self) -> Result<(), CommandError> {
         let _traces = logging::start(matches!(self.log_format, LogFormat::Json), self.log_level)?;
         let SecurityFlags { tls_cert, tls_key, tls_client_ca, token_file } = self.security;
         let credentials = Credentials::load(CredentialFiles {
@@ -137,12 +137,12 @@ impl Serve {
             client_authority: tls_client_ca,
             tokens: token_file,
         })?;
-        let host = Host::detect();
-        let max_connections = host.connections(self.max_connections).map_err(Failure::Input)?;
-        let roots = Roots::new(self.models, self.name).may_be_empty(self.watch);
+        let host = HostShares::detect();
+        let max_connections = host.connections(self.max_connections).map_err(CommandError::Input)?;
+        let roots = ModelPaths::new(self.models, self.name).may_be_empty(self.watch);
         let (registry, worker_exit) = self.engine.start(roots, &host)?;
         host.limit(
-            registry.intake.host(),
+            registry.queue_budget.host(),
             registry.worker.devices().into_iter().find(|device| device.is_cpu()),
         );
         let serve = async {
@@ -151,12 +151,12 @@ impl Serve {
                 credentials: Arc::new(credentials),
                 connections: ConnectionLimit::new(max_connections),
                 messages: MessageBudget::new(
-                    &registry.intake,
+                    &registry.queue_budget,
                     self.engine.max_message,
                     self.engine.stall_timeout,
                 ),
             };
-            let settings = service::Settings {
+            let settings = ServiceSettings {
                 admin: self.admin,
                 stuck_after: self.stuck_after,
                 recorder: recorder.clone(),
@@ -186,15 +186,19 @@ impl Serve {
 }
 
 impl RecordingFlags {
-    fn start(self, registry: &Registry, max_message_bytes: usize) -> Result<Option<Arc<Recorder>>, Failure> {
+    fn start(
+        self,
+        registry: &Registry,
+        max_message_bytes: usize,
+    ) -> Result<Option<Arc<Recorder>>, CommandError> {
         let Some(path) = self.record else { return Ok(None) };
         sys::survive_file_size_limit();
         let queue_bytes = max_message_bytes.max(LEAST_RECORDING_QUEUE_BYTES);
-        let settings = Settings {
+        let settings = RecorderSettings {
             path,
             file_bytes: self.record_size,
             queue_bytes,
-            host: registry.intake.host().clone(),
+            host: registry.queue_budget.host().clone(),
         };
         Ok(Some(Recorder::start(settings, registry.metrics.recording.clone())?))
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use super::{Failure, Target, print};
+use super::{CommandError, Target, print};
 use crate::api::units::show_size;
 
 use crate::wire::proto::v1::StatusResponse;
@@ -20,7 +20,7 @@ pub struct Status {
 }
 
 impl Status {
-    pub async fn run(self) -> Result<(), Failure> {
+    pub async fn run(self) -> Result<(), CommandError> {
         let status = self.target.connect().await?.status().await?;
         let text = if self.json { format!("{:#}\n", serde_json::json!(status)) } else { report(&status) };
         print(text.as_bytes()).map(drop)

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::Failure;
+use super::CommandError;
 use crate::client::{Access, Client, ClientTls};
 use crate::net::Address;
 
@@ -37,7 +37,7 @@ pub struct Target {
 pub const SECURITY: &str = "Security";
 
 impl Target {
-    pub async fn connect(&self) -> Result<Client, Failure> {
+    pub async fn connect(&self) -> Result<Client, CommandError> {
         let tls = ClientTls {
             authority: self.tls_ca.clone(),
             identity: self.tls_cert.clone().zip(self.tls_key.clone()),

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::{Failure, Target, print};
+use super::{CommandError, Target, print};
 use crate::api::units::show_size;
 
 /// Make a running server give its cached memory back to the system. It must have --admin
@@ -16,7 +16,7 @@ pub struct Trim {
 }
 
 impl Trim {
-    pub async fn run(self) -> Result<(), Failure> {
+    pub async fn run(self) -> Result<(), CommandError> {
         let trimmed = self.target.connect().await?.trim().await?;
         let sizes = [
             ("reserved_bytes_before", trimmed.reserved_bytes_before),

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::{Target, assert_whole, pick};
 use crate::api::{DType, Error, Result, invalid};
-use crate::program::manifest::{Place, parse};
+use crate::program::manifest::{ManifestSource, parse};
 use crate::program::{Init, Manifest};
 
 pub const MANIFEST: Target = Target { check, sample };
@@ -20,7 +20,7 @@ const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds/manifest/mod
 pub fn read(text: &[u8]) -> Result<Manifest> {
     let path = Path::new(PATH);
     let folder = path.parent().expect("it is a file's path");
-    parse(text, Place { path, folder, device_kind: "cpu", limit_bytes: MEMORY_BYTES })
+    parse(text, ManifestSource { path, folder, device_kind: "cpu", limit_bytes: MEMORY_BYTES })
 }
 
 fn check(text: &[u8]) -> Result<()> {
@@ -60,7 +60,7 @@ fn check(text: &[u8]) -> Result<()> {
         for row in first.into_iter().chain(&input.example) {
             assert_whole(row);
             assert!(row.dtype() == signature.dtype && signature.accepts(row.shape()));
-            assert_eq!(input.stray(row.data()), None);
+            assert_eq!(input.first_out_of_range(row.data()), None);
         }
     }
     Ok(())

@@ -11,7 +11,7 @@ use super::{Target, assert_one_line, assert_whole, edgy, manifest, pick, samplin
 use crate::api::{DType, Delivery, Result, Tensor, invalid};
 use crate::kernels::WeightType;
 use crate::llm::model::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
-use crate::llm::{BackendChoice, LanguageModel, Prompt, Reload, TextRequest, TextSettings};
+use crate::llm::{BackendChoice, LanguageModel, Prompt, TextRequest, TextSettings, VersionLoader};
 use crate::program::Manifest;
 use crate::program::plan::Plan;
 use crate::telemetry::Metrics;
@@ -42,7 +42,7 @@ static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
         max_message_bytes: MAX_MESSAGE_BYTES,
     };
     let device = Device::PLAIN_CPU;
-    Reload::default()
+    VersionLoader::default()
         .load(("tiny", 1), folder.path(), (device, settings), 1, &Metrics::new(device), || ())
         .unwrap()
         .0
@@ -85,13 +85,16 @@ fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
         // The furthest that a step will read.
         let row = given.row(plan.rows - 1, plan.steps.saturating_sub(1));
         assert!(input.fill.is_none() && input.signature.accepts(given.shape()));
-        assert_eq!((row.len(), input.stray(row)), (input.signature.bytes_of(given.shape()), None));
+        assert_eq!(
+            (row.len(), input.first_out_of_range(row)),
+            (input.signature.bytes_of(given.shape()), None)
+        );
     }
     Ok(())
 }
 
 fn check_text(request: TextRequest) -> Result<()> {
-    LANGUAGE_MODEL.review(&request)?;
+    LANGUAGE_MODEL.check_and_size(&request)?;
     // The tokenizer is not ours, and would take nearly all the time.
     if matches!(request.prompt, Prompt::Tokens(_)) {
         let new_tokens = if request.open_ended { 1 } else { request.sampling.max_tokens };

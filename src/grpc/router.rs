@@ -25,7 +25,7 @@ use super::send::Writer;
 use crate::api::Delivery;
 use crate::net::{Caller, Frontend, Handler};
 use crate::service::{Call, OrderedCalls, Origin, Service};
-use crate::telemetry::traces::Parent;
+use crate::telemetry::traces::ParentSpan;
 use crate::wire::proto::DESCRIPTORS;
 use crate::wire::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use crate::wire::proto::v1::admin_service_server::AdminServiceServer;
@@ -181,8 +181,8 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-fn parent(headers: &HeaderMap) -> Option<Parent> {
-    Parent::parse(header(headers, "traceparent")?, header(headers, "tracestate"))
+fn parent(headers: &HeaderMap) -> Option<ParentSpan> {
+    ParentSpan::parse(header(headers, "traceparent")?, header(headers, "tracestate"))
 }
 
 /// The body of a call with this one message, uncompressed.

@@ -9,14 +9,14 @@ use super::model::{Backend, ModelError, Segment};
 use super::reserved_memory::ReservedMemory;
 use super::sampling::Scratch;
 use super::task::Task;
-use super::{LanguageModel, Piece, Submission, TextJob};
+use super::{GeneratedToken, LanguageModel, TextJob, TextSubmission};
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
 use crate::memory::Purpose;
 use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
 use crate::telemetry::{TextMetrics, Timing};
 use crate::torch::Fault;
-use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
+use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch};
 
 /// How often a cache that is below its full size looks for room. It polls, since no one event says that memory is free.
 const GROWTH_INTERVAL: Duration = Duration::from_millis(50);
@@ -37,7 +37,7 @@ impl Executor for TextExecutor {
     type Job = TextJob;
 
     fn submit(&mut self, mut job: TextJob, context: &mut Context) {
-        let (prompt, Submission { rank, start_by, .. }) =
+        let (prompt, TextSubmission { rank, start_by, .. }) =
             (mem::take(&mut job.submission.prompt), &job.submission);
         let key = self.scheduler.submit(prompt, *rank, *start_by, Task::new(job));
         self.task(key).replier.bind(key);
@@ -53,7 +53,7 @@ impl Executor for TextExecutor {
         }
     }
 
-    fn poll(&mut self, context: &mut Context) -> Outlook {
+    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
         while let Some((key, overdue)) = self.scheduler.overdue(context.now) {
             let error = match overdue {
                 Overdue::Start => Error::timed_out(),
@@ -65,7 +65,7 @@ impl Executor for TextExecutor {
             self.finish(key, Err(error), context.now);
         }
         let grow_at = self.grow_cache(context);
-        Outlook {
+        ExecutorStatus {
             next_step: self.scheduler.can_step().then_some(context.now),
             next_deadline: self.scheduler.next_deadline().into_iter().chain(grow_at).min(),
             has_requests: !self.scheduler.is_empty(),
@@ -150,10 +150,10 @@ impl TextExecutor {
             return Some(due);
         }
         // A load has counted on the memory that it found free.
-        let spare_bytes = if context.is_beside_a_load() { 0 } else { context.room.spare_bytes() };
+        let spare_bytes = if context.is_beside_a_load() { 0 } else { context.budget.spare_bytes() };
         let pages = self.memory.affordable_pages(spare_bytes);
         if pages > before && self.memory.charge(pages) && self.backend.resize_cache(pages).is_ok() {
-            context.room.capacity_bytes -= (pages - before) * self.model.limits.footprint.page_bytes;
+            context.budget.capacity_bytes -= (pages - before) * self.model.limits.footprint.page_bytes;
             self.cache_resized(pages);
         } else {
             self.memory.set_pages(before);
@@ -212,7 +212,7 @@ impl TextExecutor {
     }
 
     /// Sends a new token, and lines up the next step unless it was the last.
-    fn emit(&mut self, key: RequestKey, piece: Piece, now: Instant) {
+    fn emit(&mut self, key: RequestKey, piece: GeneratedToken, now: Instant) {
         let task = self.task(key);
         let (previous, arrived) = (task.last_token.replace(now), task.submission.arrived);
         match previous {
@@ -281,17 +281,18 @@ impl TextExecutor {
     /// Whether anything but the loaded models holds memory: state, graphs, a load, or another version of this one.
     fn memory_may_return(&self, context: &Context) -> bool {
         let is_in_a_reload = self.grow_at.is_none() || self.model.limits.has_predecessor();
-        let held_bytes = context.room.held_bytes() + self.model.device.ledger().total_bytes(Purpose::Graphs);
+        let held_bytes =
+            context.budget.held_bytes() + self.model.device.ledger().total_bytes(Purpose::Graphs);
         is_in_a_reload || held_bytes > 0 || context.is_beside_a_load()
     }
 
     fn cancel(&mut self, key: RequestKey, now: Instant) {
-        let error = self.task(key).replier.departure();
+        let error = self.task(key).replier.cancellation_error();
         self.finish(key, Err(error), now);
     }
 
     /// Every request ends here. Pages and metrics are updated before the client hears, so it never sees stale ones.
-    fn finish(&mut self, key: RequestKey, outcome: Result<Piece>, now: Instant) {
+    fn finish(&mut self, key: RequestKey, outcome: Result<GeneratedToken>, now: Instant) {
         let Task { submission, replier, timing, first_step, .. } = self.scheduler.finish(key);
         self.publish_metrics();
         let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);

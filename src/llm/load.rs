@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::model::{Backend, BackendKind, Capacity, Checkpoint, ModelError, Segment};
 use super::reserved_memory::ReservedMemory;
 use super::sizing::AvailableMemory;
-use super::{LanguageModel, Reload, TextExecutor, TextSettings};
+use super::{LanguageModel, TextExecutor, TextSettings, VersionLoader};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
 use crate::memory::Purpose;
@@ -15,7 +15,7 @@ use crate::telemetry::{Metrics, Statistics};
 use crate::text::{self, Tokenizer};
 use crate::torch::Device;
 
-impl Reload {
+impl VersionLoader {
     /// Runs steps on the calling thread. The cache leaves room for `sharing_models`, which counts this one. If memory
     /// is short it calls `trim`, which must return once the device's executors have released what they can.
     pub fn load(

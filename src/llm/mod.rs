@@ -4,7 +4,7 @@
 //! it. A `reload` sizes the new version while the old one still holds its memory.
 //!
 //! A `request` is checked and tokenized off the worker, and becomes a `task`. The `executor` puts the tasks'
-//! tokens through the `model`, and `sampling` turns each row of logits into the next `Piece` of an answer.
+//! tokens through the `model`, and `sampling` turns each row of logits into the next `GeneratedToken` of an answer.
 
 mod executor;
 mod language_model;
@@ -23,8 +23,8 @@ mod tests;
 
 pub use executor::TextExecutor;
 pub use language_model::{LanguageModel, is_language_model};
-pub use reload::Reload;
+pub use reload::VersionLoader;
 pub use request::{Prompt, TextRequest};
 pub use sampling::{Finish, Logprob, SamplingParams};
 pub use sizing::{BackendChoice, TextSettings};
-pub use task::{Piece, Submission, TextJob};
+pub use task::{GeneratedToken, TextJob, TextSubmission};

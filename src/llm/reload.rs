@@ -12,12 +12,12 @@ use crate::schedule::TokenLimits;
 
 /// One load of a model's folder, with all its versions. The default replaces nothing.
 #[derive(Default)]
-pub struct Reload {
+pub struct VersionLoader {
     old: Vec<Arc<CacheLimits>>,
     new: Vec<Arc<CacheLimits>>,
 }
 
-impl Reload {
+impl VersionLoader {
     pub fn replacing<'a>(old: impl Iterator<Item = &'a LanguageModel>) -> Self {
         Self { old: old.map(|model| model.limits.clone()).collect(), new: Vec::new() }
     }

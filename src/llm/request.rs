@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
 use super::sampling::Sampler;
-use super::{LanguageModel, SamplingParams, Submission};
+use super::{LanguageModel, SamplingParams, TextSubmission};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, draw_seed, invalid};
 use crate::text::{ChatMessage, TextStream};
@@ -82,7 +82,7 @@ impl LanguageModel {
     }
 
     /// The checks that need no tokenizer. Returns the host memory that the request holds until it is answered.
-    pub fn review(&self, request: &TextRequest) -> Result<usize> {
+    pub fn check_and_size(&self, request: &TextRequest) -> Result<usize> {
         let TextRequest { prompt, sampling, .. } = request;
         let (context, token_bytes) = (self.context_tokens, self.tokenizer.longest_token_bytes());
         // A hopeless text is not worth the tokenizer's memory.
@@ -121,8 +121,8 @@ impl LanguageModel {
         Ok(text_bytes + stop_bytes + sequence_bytes + unread_bytes + message_bytes)
     }
 
-    /// Tokenizes a request that has passed [`Self::review`], and refuses what can never run.
-    pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<Submission> {
+    /// Tokenizes a request that has passed [`Self::check_and_size`], and refuses what can never run.
+    pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<TextSubmission> {
         let TextRequest { prompt, mut sampling, open_ended, echo, .. } = request;
         // A tokenizer may have added tokens that the model lacks.
         let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i64::from));
@@ -144,7 +144,7 @@ impl LanguageModel {
         let sampler = Sampler::new(&sampling, seed, &tokens, &self.eos_ids);
         let prompt_text =
             || text.unwrap_or_else(|| self.tokenizer.decode(&tokens, sampling.skip_special_tokens));
-        Ok(Submission {
+        Ok(TextSubmission {
             sampler: sampler.with_cumulative_logprob(request.cumulative_logprob),
             text: TextStream::new(self.tokenizer.clone(), &tokens, sampling.text_options()),
             echo: echo.then(prompt_text).unwrap_or_default(),

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use super::model::{BackendKind, Footprint};
 use crate::memory::{Purpose, Reservation};
 use crate::schedule::TokenLimits;
-use crate::torch::{Charge, Device};
+use crate::torch::{Device, HostCharge};
 
 /// The size of one version's cache. The executor changes it, and requests and later loads read it.
 pub(super) struct CacheLimits {
@@ -66,7 +66,7 @@ pub(super) struct ReservedMemory {
     /// Only the tuned back end is charged here. libtorch's allocator counts the portable one's tensors itself.
     is_tuned: bool,
     /// Each charge, with the number of pages that are paid for up to it. The first is for weights and scratch.
-    charges: Vec<(usize, Charge)>,
+    charges: Vec<(usize, HostCharge)>,
     cache: Reservation,
     _weights_and_scratch: [Reservation; 2],
 }
@@ -84,7 +84,7 @@ impl ReservedMemory {
         let is_tuned = matches!(kind, BackendKind::Tuned { .. });
         let reserve = |purpose, bytes| device.ledger().account(name, purpose).reserve(bytes);
         let mut memory = Self {
-            charges: vec![(0, Charge::new(if is_tuned { weight_bytes + scratch_bytes } else { 0 })?)],
+            charges: vec![(0, HostCharge::new(if is_tuned { weight_bytes + scratch_bytes } else { 0 })?)],
             cache: reserve(Purpose::KvCache, 0),
             _weights_and_scratch: [
                 reserve(Purpose::Weights, weight_bytes),
@@ -107,7 +107,7 @@ impl ReservedMemory {
         for total in [pages.min(self.limits.least_pages), pages] {
             let added = total.saturating_sub(self.charges.last().map_or(0, |&(paid, _)| paid));
             if added > 0 {
-                let Some(charge) = Charge::new(added * page_bytes) else { return false };
+                let Some(charge) = HostCharge::new(added * page_bytes) else { return false };
                 self.charges.push((total, charge));
             }
         }

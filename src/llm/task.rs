@@ -9,10 +9,10 @@ use crate::api::Result;
 use crate::schedule::Rank;
 use crate::telemetry::Timing;
 use crate::text::TextStream;
-use crate::worker::reply::{Parcel, Replier};
+use crate::worker::reply::{ReplyItem, ReplySender};
 
 /// A request that is checked and tokenized, so that the worker need not.
-pub struct Submission {
+pub struct TextSubmission {
     pub prompt: Vec<u32>,
     pub seed: u64,
     pub start_by: Option<Instant>,
@@ -25,13 +25,13 @@ pub struct Submission {
 }
 
 pub struct TextJob {
-    pub submission: Submission,
-    pub replier: Replier<Piece>,
+    pub submission: TextSubmission,
+    pub replier: ReplySender<GeneratedToken>,
 }
 
 /// One new token.
 #[derive(Debug)]
-pub struct Piece {
+pub struct GeneratedToken {
     pub token: u32,
     /// The text that it made certain: whole characters that begin no stop string. It may be empty.
     pub text: String,
@@ -41,7 +41,7 @@ pub struct Piece {
     pub finish: Option<Finish>,
 }
 
-impl Parcel for Piece {
+impl ReplyItem for GeneratedToken {
     fn is_last(&self) -> bool {
         self.finish.is_some()
     }
@@ -53,8 +53,8 @@ impl Parcel for Piece {
 
 pub(super) struct Task {
     /// Without its prompt, which the scheduler has.
-    pub submission: Submission,
-    pub replier: Replier<Piece>,
+    pub submission: TextSubmission,
+    pub replier: ReplySender<GeneratedToken>,
     pub timing: Timing,
     pub first_step: Option<Instant>,
     pub last_token: Option<Instant>,
@@ -66,8 +66,8 @@ impl Task {
     }
 
     /// Text is made here, on the worker, because a stop string decides whether there is another step.
-    pub fn next_piece(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<Piece> {
-        let Submission { sampler, text: stream, echo, .. } = &mut self.submission;
+    pub fn next_piece(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<GeneratedToken> {
+        let TextSubmission { sampler, text: stream, echo, .. } = &mut self.submission;
         let Sample { token, logprobs, mut finish } = sampler.sample(logits, scratch)?;
         let mut text = mem::take(echo);
         if finish != Some(Finish::Stop) && stream.push(token, &mut text) {
@@ -76,6 +76,6 @@ impl Task {
         if finish.is_some() {
             stream.finish(&mut text);
         }
-        Ok(Piece { token, text, logprobs, cumulative_logprob: sampler.cumulative_logprob(), finish })
+        Ok(GeneratedToken { token, text, logprobs, cumulative_logprob: sampler.cumulative_logprob(), finish })
     }
 }

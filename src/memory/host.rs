@@ -185,11 +185,11 @@ impl HostReservation {
 
     /// The error is `TooLarge` if it can never fit, and otherwise `Unavailable`.
     pub fn grow_to(&self, bytes: usize) -> Result<(), Error> {
-        self.grow_in_turn(bytes, 0, None)
+        self.grow_with_ticket(bytes, 0, None)
     }
 
     /// The same, from a place in line if it has one. It also wants `spare_bytes` free, as far as they can be.
-    pub fn grow_in_turn(
+    pub fn grow_with_ticket(
         &self,
         bytes: usize,
         spare_bytes: usize,
@@ -229,7 +229,7 @@ impl HostReservation {
 
     /// A place in line for growing to `bytes`. Small reservations get none, since refusing them loses little.
     /// Nor does a second one that holds much already: the two could wait for each other.
-    pub fn join_line(&self, bytes: usize) -> Option<WaitTicket> {
+    pub fn join_waiters(&self, bytes: usize) -> Option<WaitTicket> {
         let mut waiters = self.budget.waiters.lock();
         waiters.joined += 1;
         let number = if self.bytes() > SMALL_BYTES { FRONT } else { waiters.joined };
@@ -367,8 +367,8 @@ mod tests {
         let budget = budget();
         let mut others: Vec<_> = std::iter::from_fn(|| reserve(&budget, 10 * MIB).ok()).collect();
         let large = budget.empty();
-        let ticket = large.join_line(60 * MIB).unwrap();
-        while large.grow_in_turn(60 * MIB, 0, Some(&ticket)).is_err() {
+        let ticket = large.join_waiters(60 * MIB).unwrap();
+        while large.grow_with_ticket(60 * MIB, 0, Some(&ticket)).is_err() {
             others.pop();
             assert!(reserve(&budget, 10 * MIB).is_err());
         }
@@ -379,11 +379,11 @@ mod tests {
     fn only_one_that_holds_much_may_wait_for_more() {
         let budget = budget();
         let [first, second] = [(); 2].map(|()| reserve(&budget, 30 * MIB).unwrap());
-        let _earlier = budget.empty().join_line(70 * MIB).unwrap();
-        let ticket = first.join_line(60 * MIB).unwrap();
-        assert!(second.join_line(60 * MIB).is_none());
+        let _earlier = budget.empty().join_waiters(70 * MIB).unwrap();
+        let ticket = first.join_waiters(60 * MIB).unwrap();
+        assert!(second.join_waiters(60 * MIB).is_none());
         drop(second);
-        assert_eq!(first.grow_in_turn(60 * MIB, 0, Some(&ticket)), Ok(()));
+        assert_eq!(first.grow_with_ticket(60 * MIB, 0, Some(&ticket)), Ok(()));
     }
 
     #[test]
@@ -391,10 +391,10 @@ mod tests {
         let budget = budget();
         let [first, second] = [(); 2].map(|()| reserve(&budget, 20 * MIB).unwrap());
         assert!(!second.would_deadlock(60 * MIB));
-        let ticket = first.join_line(51 * MIB).unwrap();
+        let ticket = first.join_waiters(51 * MIB).unwrap();
         assert!(second.would_deadlock(51 * MIB) && !second.would_deadlock(50 * MIB));
         drop(ticket);
-        let _turn = first.join_line(50 * MIB).unwrap();
+        let _turn = first.join_waiters(50 * MIB).unwrap();
         assert!(!second.would_deadlock(51 * MIB));
     }
 
@@ -402,10 +402,10 @@ mod tests {
     fn a_waiter_advances_only_when_one_ahead_of_it_gets_its_room() {
         let budget = budget();
         let waiters = [(); 3].map(|()| budget.empty());
-        let tickets = waiters.each_ref().map(|waiter| waiter.join_line(10 * MIB).unwrap());
+        let tickets = waiters.each_ref().map(|waiter| waiter.join_waiters(10 * MIB).unwrap());
         let joined = tickets.each_ref().map(WaitTicket::advanced);
         std::thread::sleep(Duration::from_millis(1));
-        waiters[1].grow_in_turn(10 * MIB, 0, Some(&tickets[1])).unwrap();
+        waiters[1].grow_with_ticket(10 * MIB, 0, Some(&tickets[1])).unwrap();
         assert!(tickets[0].advanced() == joined[0] && tickets[2].advanced() > joined[2]);
     }
 

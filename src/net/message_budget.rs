@@ -15,7 +15,7 @@ use crate::api::units::show_size;
 use crate::api::{Delivery, Error, Result};
 use crate::memory::{HostBudget, HostReservation};
 use crate::service::wait;
-use crate::worker::{Intake, Permit};
+use crate::worker::{Permit, QueueBudget};
 
 /// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
 const STREAM_WINDOW_BYTES: std::ops::RangeInclusive<usize> = 256 << 10..=4 << 20;
@@ -28,10 +28,10 @@ const TINY_BYTES: usize = 4 << 10;
 
 pub struct MessageBudget {
     /// Apart from the queue, whose refusal fails one request of a stream and names it by its id.
-    arriving: Arc<Intake>,
-    queue: Arc<Intake>,
+    arriving: Arc<QueueBudget>,
+    queue: Arc<QueueBudget>,
     /// The answers of streams. It has no limit of its own: a stream takes the next only when it has sent one.
-    leaving: Arc<Intake>,
+    leaving: Arc<QueueBudget>,
     stall_timeout: Duration,
     pub max_message_bytes: usize,
 }
@@ -40,9 +40,9 @@ pub struct MessageBudget {
 type Lease = Arc<dyn Send + Sync>;
 
 impl MessageBudget {
-    pub fn new(queue: &Arc<Intake>, max_message_bytes: usize, stall_timeout: Duration) -> Arc<Self> {
-        let arriving = Intake::within(queue.host(), queue.limit_bytes().max(max_message_bytes));
-        let leaving = Intake::within(queue.host(), usize::MAX);
+    pub fn new(queue: &Arc<QueueBudget>, max_message_bytes: usize, stall_timeout: Duration) -> Arc<Self> {
+        let arriving = QueueBudget::within(queue.host(), queue.limit_bytes().max(max_message_bytes));
+        let leaving = QueueBudget::within(queue.host(), usize::MAX);
         Arc::new(Self { arriving, queue: queue.clone(), leaving, stall_timeout, max_message_bytes })
     }
 
@@ -72,7 +72,7 @@ impl MessageBudget {
         let mut waiting = None;
         loop {
             // With as much again free, those that have arrived find room for their answers.
-            let mut reserved = memory.grow_in_turn(size, size, None);
+            let mut reserved = memory.grow_with_ticket(size, size, None);
             if let Err(full @ Error::Unavailable(_)) = reserved {
                 waiting = Some(waiting.or_else(|| self.begin_wait(size, slot)).ok_or_else(|| full.clone())?);
                 reserved = wait::in_line(memory, size, size, full).await;
@@ -96,7 +96,7 @@ impl MessageBudget {
 
     /// Keeps a frame counted until its last byte has been written. A large unary answer counts in the queue.
     pub fn count_until_sent(&self, bytes: Bytes, delivery: Delivery, slot: &Arc<ConnectionSlot>) -> Bytes {
-        let (size, intake) =
+        let (size, queue_budget) =
             (bytes.len(), if delivery == Delivery::Unary { &self.queue } else { &self.leaving });
         if size <= TINY_BYTES {
             bytes
@@ -105,7 +105,7 @@ impl MessageBudget {
         } else {
             Bytes::from_owner(CountedFrame {
                 bytes,
-                _room: self.lend(intake.count(Intake::charge_for(size)), slot),
+                _room: self.lend(queue_budget.count(QueueBudget::charge_for(size)), slot),
             })
         }
     }

@@ -98,7 +98,7 @@ impl Answer {
                 "output `{name}` changed its shape from {earlier:?} to {shape:?}, so one response cannot hold it; stream it without `chunk`"
             ));
         }
-        check_message(bytes.saturating_add(other_bytes), version.site.max_message_bytes)?;
+        check_message(bytes.saturating_add(other_bytes), version.run_settings.max_message_bytes)?;
         *column =
             Column { output: column.output, shape: Some(shape.into()), cell_bytes, data: vec![0; bytes] };
         Ok(())

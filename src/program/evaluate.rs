@@ -7,7 +7,7 @@ use std::time::Instant;
 use tch::{Kind, Tensor};
 
 use super::noise;
-use super::results::Failure;
+use super::results::StepFailure;
 use super::spec::{Function, Init, Input, Stage};
 use super::version::Version;
 use crate::api::{Number, Shape};
@@ -28,7 +28,7 @@ pub fn evaluate(
     values: Vec<Rows>,
     count: usize,
     feeds: bool,
-) -> Result<Evaluated, Failure> {
+) -> Result<Evaluated, StepFailure> {
     let (program, function) = version.function(stage);
     let (mut windows, mut arguments) = (Vec::new(), Vec::with_capacity(values.len()));
     for (input, mut value) in function.inputs.iter().zip(values) {
@@ -89,16 +89,16 @@ fn check_results(
     function: &Function,
     results: Vec<Output>,
     rows: usize,
-) -> Result<Vec<Rows>, Failure> {
+) -> Result<Vec<Rows>, StepFailure> {
     if results.len() != function.outputs.len() {
         let (listed, returned) = (function.outputs.len(), results.len());
         let problem = format!("the manifest lists {listed} outputs, but the program returns {returned}");
-        return Err(Failure::Mismatch { line: function.program.line, problem });
+        return Err(StepFailure::Mismatch { line: function.program.line, problem });
     }
     let checked = function.outputs.iter().zip(results).map(|(output, result)| {
         let signature = &output.signature;
-        let mismatch = |problem| Failure::Mismatch { line: signature.line, problem: format!("output `{}`: {problem}", signature.name) };
-        let got = Rows::from_result(version.site.device, result, signature.batch_axis);
+        let mismatch = |problem| StepFailure::Mismatch { line: signature.line, problem: format!("output `{}`: {problem}", signature.name) };
+        let got = Rows::from_result(version.run_settings.device, result, signature.batch_axis);
         let got = got.map_err(|fault| mismatch(fault.to_string()))?;
         if got.dtype() == signature.dtype && got.count() == rows && signature.accepts(got.shape()) {
             return Ok(got);
@@ -120,7 +120,7 @@ fn check_results(
 /// On a GPU that is one element of each row: the first that is out of range, if any is.
 pub fn range_samples(version: &Version, input: &Input, value: &Rows) -> Result<Option<Rows>, Fault> {
     let Some((low, high)) = input.range.filter(|_| value.bytes() > 0) else { return Ok(None) };
-    if version.site.device.is_cpu() {
+    if version.run_settings.device.is_cpu() {
         return Ok(Some(value.share()));
     }
     let flat = value.tensor().f_reshape([value.count() as i64, -1])?;

@@ -5,16 +5,16 @@ use std::time::{Duration, Instant};
 
 use super::members::Member;
 use super::refusal::{explain, out_of_memory};
-use super::results::Failure;
+use super::results::StepFailure;
 use super::spec::Stage;
 use super::step::{self, Launched};
 use super::task::{AwaitedAnswer, Job, LiveSequence, Task};
 use super::version::Version;
 use crate::api::{Error, Message, Result};
 use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, RequestKey, Scheduler};
-use crate::telemetry::{ModelMetrics, Share, Timing};
-use crate::worker::reply::Replier;
-use crate::worker::{Context, Executor, Fatal, Launch, Outlook};
+use crate::telemetry::{GaugeShare, ModelMetrics, Timing};
+use crate::worker::reply::ReplySender;
+use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch};
 
 /// Nothing tells the worker when a load or an answer gives memory back, so a request that lacks it asks this often.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -38,7 +38,7 @@ pub struct ProgramExecutor {
     name: String,
     scheduler: Scheduler<Task, LiveSequence>,
     metrics: Arc<ModelMetrics>,
-    sequences_active: Share,
+    sequences_active: GaugeShare,
     /// The last batch was one row that did not fit, so all models have been asked to release memory.
     has_asked_for_memory: bool,
     in_flight: Option<(RunningBatch, Launched)>,
@@ -77,8 +77,8 @@ impl Executor for ProgramExecutor {
         }
     }
 
-    fn poll(&mut self, context: &mut Context) -> Outlook {
-        while let Some(due) = self.scheduler.poll(&mut context.room, context.now) {
+    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
+        while let Some(due) = self.scheduler.poll(&mut context.budget, context.now) {
             match due {
                 Action::Open(key, sequence) => {
                     if let Err(error) = self.open(key, sequence, context) {
@@ -101,7 +101,7 @@ impl Executor for ProgramExecutor {
         if self.in_flight.is_none() && next_step != Some(context.now) {
             self.versions().for_each(|version| version.store.compact());
         }
-        Outlook {
+        ExecutorStatus {
             next_step,
             has_requests: scheduler.keys().next().is_some(),
             next_deadline: scheduler.next_deadline(),
@@ -146,7 +146,9 @@ impl Executor for ProgramExecutor {
                     self.wait_for_queued_steps(shortage.0);
                     self.await_answer_room(batch, shortage, context);
                 }
-                Ok(()) if step.version.site.device.is_cpu() => self.commit(step, launched, false, context)?,
+                Ok(()) if step.version.run_settings.device.is_cpu() => {
+                    self.commit(step, launched, false, context)?
+                }
                 Ok(()) if launched.must_wait() || self.queued_steps + 1 >= MOST_QUEUED_STEPS => {
                     self.in_flight = Some((step, launched));
                     return Ok(Launch::InFlight);
@@ -175,14 +177,14 @@ impl Executor for ProgramExecutor {
         }
         for version in self.versions() {
             // An error here shows again in the next step.
-            _ = version.site.device.synchronize();
+            _ = version.run_settings.device.synchronize();
             version.graphs.lock().release();
             version.store.compact();
         }
     }
 
     fn drop_idle(&mut self, context: &mut Context) {
-        while self.scheduler.evict_idle(&mut context.room).is_some() {}
+        while self.scheduler.evict_idle(&mut context.budget).is_some() {}
     }
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
@@ -205,7 +207,7 @@ impl Executor for ProgramExecutor {
 
 impl ProgramExecutor {
     pub fn new(name: String, metrics: Arc<ModelMetrics>) -> Self {
-        let sequences_active = Share::of(metrics.sequences_active.clone());
+        let sequences_active = GaugeShare::of(metrics.sequences_active.clone());
         Self {
             name,
             scheduler: Scheduler::new(),
@@ -233,10 +235,10 @@ impl ProgramExecutor {
         let (version, rollout) =
             (task.submission.version(), task.rollout.as_mut().expect("it has just been opened"));
         let needs = rollout.needs(version);
-        rollout.limit_batches(version, &needs, context.room.capacity_bytes);
+        rollout.limit_batches(version, &needs, context.budget.capacity_bytes);
         let work = rollout.work(version)?;
         // The estimate from other requests may make it wait, but only its least need may have it refused.
-        let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.room, context.now);
+        let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.budget, context.now);
         admit(needs.expected)
             .or_else(|_| admit(needs.least))
             .map_err(|refusal| explain(self.task(key), refusal, context))
@@ -249,14 +251,16 @@ impl ProgramExecutor {
         launched: &Launched,
         context: &mut Context,
     ) -> Result<(), (RequestKey, Error)> {
-        let Version { manifest, site, .. } = &*step.version;
+        let Version { manifest, run_settings, .. } = &*step.version;
         if manifest.step.outputs.iter().all(|output| output.signature.is_fixed()) {
             return Ok(());
         }
         for (part, (rollout, _)) in step.batch.parts.iter().zip(&step.members) {
             if rollout.stage == Stage::Step && rollout.is_scheduled(rollout.step) {
                 let (bytes, task) = (rollout.answer.bytes_with(launched.outputs()), self.task(part.key));
-                if let Err(error) = reserve(&task.replier, bytes, site.max_message_bytes, rollout.committed) {
+                if let Err(error) =
+                    reserve(&task.replier, bytes, run_settings.max_message_bytes, rollout.committed)
+                {
                     context.read_clock();
                     task.awaited_answer = Some(AwaitedAnswer { bytes, since: context.now });
                     return Err((part.key, error));
@@ -297,13 +301,13 @@ impl ProgramExecutor {
             return self.finish(part.key, Err(error), context);
         }
         if !is_loading
-            && self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.room)
+            && self.scheduler.defer_for_rollouts(batch, shortfall_bytes, start_by, &mut context.budget)
         {
             return;
         }
         let task = self.task(part.key);
         // A load that is waiting for room may not have been freed yet.
-        let may_wait = (is_loading || context.room.load_bytes > 0)
+        let may_wait = (is_loading || context.budget.load_bytes > 0)
             && (task.committed() || now - *task.first_shortage.get_or_insert(now) < LOAD_PATIENCE);
         self.retry_soon_or_fail(part, may_wait, error, context);
     }
@@ -376,7 +380,7 @@ impl ProgramExecutor {
         if complete {
             if let state_bytes @ 1.. = rollout.returned_state_bytes() {
                 let bytes = state_bytes + rollout.answer.allocated_bytes();
-                reserve(replier, bytes, version.site.max_message_bytes, rollout.committed)?;
+                reserve(replier, bytes, version.run_settings.max_message_bytes, rollout.committed)?;
             }
             return rollout.take_message(version, true).map(Some);
         }
@@ -394,36 +398,36 @@ impl ProgramExecutor {
             self.scheduler.pause(key, work, give_up);
         }
         if let Some(bytes) = grown_bytes {
-            self.scheduler.grow(key, bytes, &mut context.room);
+            self.scheduler.grow(key, bytes, &mut context.budget);
         }
         Ok(None)
     }
 
     /// Retries a failed batch in smaller ones, which is safe since nothing was committed, or ends its one request.
-    fn recover(&mut self, batch: Batch, failure: Failure, context: &mut Context) -> Result<(), Fatal> {
+    fn recover(&mut self, batch: Batch, failure: StepFailure, context: &mut Context) -> Result<(), Fatal> {
         let (key, has_asked_for_memory) =
             (batch.parts[0].key, std::mem::take(&mut self.has_asked_for_memory));
-        if matches!(failure, Failure::OutOfMemory { .. }) {
+        if matches!(failure, StepFailure::OutOfMemory { .. }) {
             self.metrics.out_of_memory.inc();
         }
         match failure {
-            Failure::Broken(fault) => {
+            StepFailure::Broken(fault) => {
                 return Err(Fatal(format!("the device failed in a step of `{}`: {fault}", self.name)));
             }
-            Failure::OutOfMemory { .. } if batch.rows() > 1 => {
+            StepFailure::OutOfMemory { .. } if batch.rows() > 1 => {
                 tracing::debug!(model = self.name, rows = batch.rows(), "out of memory; halving the batch");
                 self.scheduler.shrink(batch);
             }
             _ if batch.rows() > 1 => self.scheduler.bisect(batch),
-            Failure::OutOfMemory { .. } if !has_asked_for_memory => {
+            StepFailure::OutOfMemory { .. } if !has_asked_for_memory => {
                 (context.wants_memory, self.has_asked_for_memory) = (true, true);
                 self.scheduler.retry(batch);
             }
-            Failure::OutOfMemory { shortfall_bytes } => {
+            StepFailure::OutOfMemory { shortfall_bytes } => {
                 self.await_step_memory(&batch, shortfall_bytes, context)
             }
-            Failure::Mismatch { problem, .. } => self.finish(key, Err(Error::Internal(problem)), context),
-            Failure::Raised(fault) => {
+            StepFailure::Mismatch { problem, .. } => self.finish(key, Err(Error::Internal(problem)), context),
+            StepFailure::Raised(fault) => {
                 tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
                 self.finish(key, Err(Error::Internal(format!("the program raised: {fault}"))), context);
             }
@@ -432,7 +436,7 @@ impl ProgramExecutor {
     }
 
     fn cancel(&mut self, key: RequestKey, context: &mut Context) {
-        let error = self.task(key).replier.departure();
+        let error = self.task(key).replier.cancellation_error();
         self.finish(key, Err(error), context);
     }
 
@@ -459,7 +463,7 @@ impl ProgramExecutor {
             state: sequence,
         });
         let Task { submission, replier, first_step, .. } =
-            self.scheduler.finish(key, idle, &mut context.room);
+            self.scheduler.finish(key, idle, &mut context.budget);
         self.publish();
 
         let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
@@ -479,7 +483,7 @@ impl ProgramExecutor {
     fn wait_for_queued_steps(&mut self, key: RequestKey) {
         if std::mem::take(&mut self.queued_steps) > 0 {
             // An error here shows again in the next step.
-            _ = self.task(key).version().site.device.synchronize();
+            _ = self.task(key).version().run_settings.device.synchronize();
         }
     }
 
@@ -489,7 +493,7 @@ impl ProgramExecutor {
 }
 
 /// An answer that is too large for a message is left to be refused as such.
-fn reserve(replier: &Replier, bytes: usize, max_message_bytes: usize, committed: bool) -> Result<()> {
+fn reserve(replier: &ReplySender, bytes: usize, max_message_bytes: usize, committed: bool) -> Result<()> {
     if bytes > max_message_bytes {
         return Ok(());
     }

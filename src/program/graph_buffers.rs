@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use crate::api::DType;
 use crate::memory::Reservation;
-use crate::torch::{Device, Fault, Graph, Group, HostRows, Rows, StateStore};
+use crate::torch::{Device, Fault, Graph, HostRows, RowGroup, Rows, StateStore};
 
 /// Downloading this much that nobody wants costs less than another copy.
 const LARGEST_GAP_BYTES: usize = 256 << 10;
@@ -20,7 +20,7 @@ pub struct Slot {
     pub span: Range<usize>,
     pub rows: Rows,
     /// The state that it holds.
-    pub group: Weak<Group>,
+    pub group: Weak<RowGroup>,
     /// That state is here and nowhere else, so it must move out before the slot is written.
     is_only_copy: bool,
 }
@@ -35,7 +35,7 @@ impl Slot {
         Ok(())
     }
 
-    pub fn lend(&mut self, store: &Arc<StateStore>, real_rows: usize) -> Arc<Group> {
+    pub fn lend(&mut self, store: &Arc<StateStore>, real_rows: usize) -> Arc<RowGroup> {
         let group = store.borrow(self.rows.share(), real_rows);
         (self.group, self.is_only_copy) = (Arc::downgrade(&group), true);
         group

@@ -8,12 +8,12 @@ use super::evaluate::{Evaluated, evaluate, range_samples};
 use super::graph_buffers::{BufferSet, CapturedStep, Layout, Transfer};
 use super::graph_cache::{BatchKey, Entry, Uncapturable};
 use super::members::{BatchRows, Values};
-use super::results::{Failure, StateUpdate, StepResults};
+use super::results::{StateUpdate, StepFailure, StepResults};
 use super::spec::{Input, Stage};
 use super::version::Version;
 use crate::api::units::show_size;
 use crate::memory::Account;
-use crate::torch::{Fault, Graph, Group, MemoryMeter, Rows};
+use crate::torch::{Fault, Graph, MemoryMeter, RowGroup, Rows};
 
 /// Past this size a spare row costs more than a graph of its own.
 const LARGEST_PADDED_ROW_BYTES: usize = 256 << 10;
@@ -25,7 +25,7 @@ pub fn launch(
     members: &BatchRows<'_>,
     values: &[Values<'_>],
     queued_steps: usize,
-) -> Result<Option<StepResults>, Failure> {
+) -> Result<Option<StepResults>, StepFailure> {
     let (version, mut cache) = (members.version, members.version.graphs.lock());
     while !cache.skip_step() {
         let count = padded_rows(version, members.count(), values.iter().map(Values::row_bytes).sum());
@@ -69,7 +69,7 @@ fn results(
     values: Vec<Rows>,
     sent: &[bool],
     count: usize,
-) -> Result<(Vec<Rows>, Layout), Failure> {
+) -> Result<(Vec<Rows>, Layout), StepFailure> {
     let inputs = &version.manifest.step.inputs;
     let evaluated = evaluate(version, Stage::Step, values, count, true)?;
     let (mut results, mut written, mut next_slot) = (Vec::new(), Vec::new(), inputs.len()..);
@@ -147,8 +147,8 @@ fn capture(
     count: usize,
     room_bytes: usize,
     account: &Account,
-) -> Result<Result<CapturedStep, Uncapturable>, Failure> {
-    let (device, meter) = (version.site.device, MemoryMeter::start(version.site.device));
+) -> Result<Result<CapturedStep, Uncapturable>, StepFailure> {
+    let (device, meter) = (version.run_settings.device, MemoryMeter::start(version.run_settings.device));
     let too_large = |bytes| {
         let (needed, room) = (show_size(bytes), show_size(room_bytes));
         Uncapturable::Batch(format!("a graph would hold at least {needed}, and {room} is left for graphs"))
@@ -157,7 +157,7 @@ fn capture(
     if input_bytes > room_bytes {
         return Ok(Err(too_large(input_bytes)));
     }
-    let uncaptured = || -> Result<_, Failure> {
+    let uncaptured = || -> Result<_, StepFailure> {
         let inputs =
             values.iter().map(|values| values.gather(version, count)).collect::<Result<Vec<_>, _>>()?;
         Ok((results(version, inputs.iter().map(Rows::share).collect(), sent, count)?, inputs))
@@ -183,7 +183,7 @@ fn capture(
         return Ok(Err(too_large(bytes)));
     }
 
-    let capture = || -> Result<_, Failure> {
+    let capture = || -> Result<_, StepFailure> {
         let sets = [BufferSet::new(device, &spans, &tensors)?, BufferSet::new(device, &spans, &tensors)?];
         let graphs = Graph::capture(2, |from| {
             let values = sets[from].slots[..inputs.len()].iter().map(|slot| slot.rows.share()).collect();
@@ -191,7 +191,7 @@ fn capture(
             for (slot, rows) in layout.written.into_iter().zip(results) {
                 sets[1 - from].slots[slot].rows.share().copy_from(&rows)?;
             }
-            Ok::<_, Failure>(())
+            Ok::<_, StepFailure>(())
         })?;
         Ok((sets, graphs))
     };
@@ -208,7 +208,7 @@ fn capture(
         };
         Ok(captured.agrees(&inputs, &expected)?.then_some(captured))
     });
-    device.synchronize().map_err(Failure::Broken)?;
+    device.synchronize().map_err(StepFailure::Broken)?;
     Ok(match agreed {
         Ok(Some(captured)) => Ok(captured),
         Ok(None) => Err(Uncapturable::Program(
@@ -216,7 +216,9 @@ fn capture(
                 .into(),
         )),
         Err(_) if meter.shortfall_bytes(None).is_some() => Err(Uncapturable::Batch("out of memory".into())),
-        Err(Failure::Raised(fault)) => Err(Uncapturable::Program(format!("it cannot be captured: {fault}"))),
+        Err(StepFailure::Raised(fault)) => {
+            Err(Uncapturable::Program(format!("it cannot be captured: {fault}")))
+        }
         Err(_) => Err(Uncapturable::Program("its outputs change shape from call to call".into())),
     })
 }
@@ -272,7 +274,8 @@ fn load(
 ) -> Result<Vec<StateUpdate>, Fault> {
     let (mut uploads, mut updates) = (Vec::new(), Vec::new());
     for (input, (slot, values)) in set.slots.iter_mut().zip(values).enumerate() {
-        let intact = Group::of(values.sources(), slot.rows.count()).map(|(group, _)| Arc::downgrade(group));
+        let intact =
+            RowGroup::of(values.sources(), slot.rows.count()).map(|(group, _)| Arc::downgrade(group));
         if intact.as_ref().is_some_and(|group| group.ptr_eq(&slot.group)) {
             continue;
         }

@@ -7,7 +7,7 @@ use super::rollout::Rollout;
 use super::spec::{Input, Stage};
 use super::version::Version;
 use crate::api::DType;
-use crate::torch::{Fault, Group, Rows, Source};
+use crate::torch::{Fault, RowGroup, RowSource, Rows};
 
 /// A rollout, and which of its live rows are in the batch.
 pub type Member = (Box<Rollout>, Range<usize>);
@@ -31,7 +31,7 @@ pub enum Values<'a> {
     Rows {
         dtype: DType,
         shape: &'a [usize],
-        sources: Vec<Source<'a>>,
+        sources: Vec<RowSource<'a>>,
     },
     /// For an input with `fill`, the one integer of each row from which the device makes the value.
     Keys(Vec<u64>),
@@ -50,12 +50,12 @@ impl Values<'_> {
         self.shape().iter().product::<usize>() * self.dtype().size()
     }
 
-    pub fn sources(&self) -> &[Source<'_>] {
+    pub fn sources(&self) -> &[RowSource<'_>] {
         if let Self::Rows { sources, .. } = self { sources } else { &[] }
     }
 
     pub fn is_on_host(&self) -> bool {
-        self.sources().iter().all(|source| matches!(source, Source::Host(_)))
+        self.sources().iter().all(|source| matches!(source, RowSource::Host(_)))
     }
 
     /// Fills `bytes` with values that are all on the host. Spare rows repeat the first, which is known to be valid.
@@ -66,8 +66,8 @@ impl Values<'_> {
                     target.copy_from_slice(&keys.get(index).unwrap_or(&keys[0]).to_le_bytes())
                 }
                 Self::Rows { sources, .. } => match sources.get(index).unwrap_or(&sources[0]) {
-                    Source::Host(value) => target.copy_from_slice(value),
-                    Source::Row(_) => unreachable!("the values are on the host"),
+                    RowSource::Host(value) => target.copy_from_slice(value),
+                    RowSource::Row(_) => unreachable!("the values are on the host"),
                 },
             }
         }
@@ -75,11 +75,11 @@ impl Values<'_> {
 
     /// A batch of `count` rows. It is the committed state itself, and so not exclusive, if the rows have kept together.
     pub fn gather(&self, version: &Version, count: usize) -> Result<Rows, Fault> {
-        let (device, sources) = (version.site.device, self.sources());
+        let (device, sources) = (version.run_settings.device, self.sources());
         if self.is_on_host() {
             return Rows::written(device, self.dtype(), count, self.shape(), |bytes| self.write(bytes));
         }
-        if let Some((_, rows)) = Group::of(sources, count) {
+        if let Some((_, rows)) = RowGroup::of(sources, count) {
             return Ok(rows);
         }
         let padded: Vec<_> =

@@ -7,13 +7,13 @@ use super::plan::{RequestedOutput, check_message};
 use super::rollout::Rollout;
 use super::spec::STEPS_RUN;
 use super::version::Version;
-use crate::api::{DType, Error, Message, Number, Result, Standing, Tensor, invalid};
-use crate::torch::{Fault, Source};
-use crate::worker::reply::Replier;
+use crate::api::{DType, Error, Message, Number, Result, SequenceStatus, Tensor, invalid};
+use crate::torch::{Fault, RowSource};
+use crate::worker::reply::ReplySender;
 
 impl Rollout {
     /// Sends the steps collected so far. Clients expect outputs in every message but the last.
-    pub fn emit(&mut self, version: &Version, replier: &mut Replier) -> Result<()> {
+    pub fn emit(&mut self, version: &Version, replier: &mut ReplySender) -> Result<()> {
         let message = self.take_message(version, false)?;
         if !message.outputs.is_empty() {
             replier.send(Ok(message));
@@ -50,7 +50,7 @@ impl Rollout {
             };
             check_message(
                 state_bytes + count_bytes + self.answer.filled_bytes(),
-                version.site.max_message_bytes,
+                version.run_settings.max_message_bytes,
             )?;
         }
         let (mut states, mut outputs) = (states.into_iter(), Vec::with_capacity(self.plan.wanted.len()));
@@ -80,7 +80,7 @@ impl Rollout {
             position,
             seed: self.seed,
             last,
-            standing: (last && self.plan.in_sequence).then(|| Standing {
+            sequence_status: (last && self.plan.in_sequence).then(|| SequenceStatus {
                 origin: self.origin,
                 lifetime: if self.ends_sequence(true) {
                     Duration::ZERO
@@ -95,7 +95,7 @@ impl Rollout {
     fn read_state(&self, version: &Version, index: usize) -> Result<Tensor> {
         let input = &version.manifest.step.inputs[index];
         let signature = &input.signature;
-        let (rows, device) = (0..self.rows.len(), version.site.device);
+        let (rows, device) = (0..self.rows.len(), version.run_settings.device);
         let tensor = |shape: &[usize], data: Vec<u8>| {
             Tensor::new(signature.dtype, [rows.len()].iter().chain(shape).copied().collect(), data.into())
         };
@@ -118,7 +118,7 @@ impl Rollout {
         let read = || -> Result<Vec<u8>, Fault> {
             let mut data = Vec::with_capacity(rows.len() * signature.bytes_of(shape));
             for row in rows.clone() {
-                let Source::Row(row) = value(row).source else {
+                let RowSource::Row(row) = value(row).source else {
                     unreachable!("what is held is on the device")
                 };
                 row.append_to(&mut data, device)?;

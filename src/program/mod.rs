@@ -33,9 +33,9 @@ mod warmup;
 
 pub use executor::ProgramExecutor;
 pub use manifest::FILE_NAME as MANIFEST_FILE;
-pub use results::Failure;
+pub use results::StepFailure;
 pub use spec::{Init, Input, Manifest};
 pub use task::{Job, Submission};
-pub use trial::{Course, Named, Returned, Setback, Trial};
-pub use version::{Site, Version};
+pub use trial::{NamedTensors, Trial, TrialFailure, TrialOptions, TrialOutputs};
+pub use version::{RunSettings, Version};
 pub use warmup::made_up_rows;

@@ -12,7 +12,7 @@ use crate::worker::Context;
 pub fn out_of_memory(task: &Task, shortfall_bytes: usize, context: &Context) -> Error {
     let own_bytes: usize =
         task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
-    let device = task.version().site.device;
+    let device = task.version().run_settings.device;
     let (memory, ledger) = (device.memory(), device.ledger());
     let limit = show_size(memory.limit_bytes);
     let holder = if context.is_beside_a_load() {
@@ -24,7 +24,7 @@ pub fn out_of_memory(task: &Task, shortfall_bytes: usize, context: &Context) -> 
         return Error::TooLarge(format!(
             "out of memory: a step of one row needs at least {needed} with its request's state, and the {limit} of \
              --memory leaves {} beside {}",
-            show_size(context.room.capacity_bytes),
+            show_size(context.budget.capacity_bytes),
             lasting_holders(device)
         ));
     };
@@ -36,7 +36,7 @@ pub fn explain(task: &Task, refusal: Refusal, context: &Context) -> Error {
     let manifest = &task.version().manifest;
     let demand = task.rollout.as_ref().map(|rollout| rollout.needs(task.version()).least).unwrap_or_default();
     let (needed, free) =
-        (show_size(demand.state_bytes + demand.step_bytes), show_size(context.room.capacity_bytes));
+        (show_size(demand.state_bytes + demand.step_bytes), show_size(context.budget.capacity_bytes));
     let most = manifest.max_sequences;
     match refusal {
         Refusal::TimedOut => Error::timed_out(),
@@ -54,7 +54,7 @@ pub fn explain(task: &Task, refusal: Refusal, context: &Context) -> Error {
             Error::TooLarge(format!("it has {} rows, and max_sequences is {most}", demand.rows))
         }
         Refusal::NeverBytes => {
-            let holders = lasting_holders(task.version().site.device);
+            let holders = lasting_holders(task.version().run_settings.device);
             Error::TooLarge(format!("it needs {needed}, and --memory leaves {free} beside {holders}"))
         }
     }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::torch::{Fault, Group, HostRows, Rows};
+use crate::torch::{Fault, HostRows, RowGroup, Rows};
 
-pub enum Failure {
+pub enum StepFailure {
     Raised(Fault),
     /// The program's results disagree with this line of the manifest.
     Mismatch {
@@ -19,7 +19,7 @@ pub enum Failure {
     Broken(Fault),
 }
 
-impl From<Fault> for Failure {
+impl From<Fault> for StepFailure {
     fn from(fault: Fault) -> Self {
         Self::Raised(fault)
     }
@@ -28,7 +28,7 @@ impl From<Fault> for Failure {
 /// New values of one input, for every row of the batch.
 pub struct StateUpdate {
     pub input: usize,
-    pub group: Arc<Group>,
+    pub group: Arc<RowGroup>,
     /// The program made them. Otherwise they are what the step was given.
     pub is_fed: bool,
     /// What to check against the input's `range`.

@@ -11,7 +11,7 @@ use super::version::Version;
 use crate::api::{Error, Number, Result, invalid};
 use crate::schedule::{BatchClass, Demand, NextStep};
 use crate::telemetry::Timing;
-use crate::torch::{Row, Source};
+use crate::torch::{Row, RowSource};
 
 /// One input's value for one sequence.
 pub struct StateValue {
@@ -59,7 +59,7 @@ pub struct RowProgress {
 
 /// Where a row's value for an input is.
 pub struct Value<'a> {
-    pub source: Source<'a>,
+    pub source: RowSource<'a>,
     pub shape: &'a [usize],
     stray: Option<Number>,
 }
@@ -127,7 +127,7 @@ impl Rollout {
     pub fn value<'a>(&'a self, version: &'a Version, row: usize, input: usize) -> Option<Value<'a>> {
         match self.given_now(input) {
             Some(given) => Some(Value {
-                source: Source::Host(given.row(row, self.step)),
+                source: RowSource::Host(given.row(row, self.step)),
                 shape: given.shape(),
                 stray: None,
             }),
@@ -140,7 +140,7 @@ impl Rollout {
         let held = self.rows[row].state.get(input);
         let value = held.map(|held| &held.row).or(version.initial[input].as_ref())?;
         Some(Value {
-            source: Source::Row(value),
+            source: RowSource::Row(value),
             shape: value.shape(),
             stray: held.and_then(|held| held.stray),
         })
@@ -258,7 +258,9 @@ impl Rollout {
         let dtype = input.signature.dtype;
         let element =
             dtype.encode(position).ok_or_else(|| invalid!("the position {position} does not fit {dtype}"))?;
-        input.stray(&element).map_or(Ok(()), |stray| Err(input.out_of_range(stray).about("the position")))
+        input
+            .first_out_of_range(&element)
+            .map_or(Ok(()), |stray| Err(input.out_of_range(stray).about("the position")))
     }
 
     /// Returns the shape that all live rows have. `named` collects the sizes of named dimensions.

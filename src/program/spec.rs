@@ -172,7 +172,7 @@ impl Input {
     }
 
     /// The first element of `data` that lies outside `range`.
-    pub fn stray(&self, data: &[u8]) -> Option<Number> {
+    pub fn first_out_of_range(&self, data: &[u8]) -> Option<Number> {
         let allows_nan = self.padding.as_ref().is_some_and(|padding| padding.is_nan);
         self.signature.dtype.first_outside(data, self.range?, allows_nan)
     }
@@ -200,7 +200,7 @@ impl Input {
         if row.contains(&0) && self.feed.is_none() {
             return Err(invalid!("expected no empty dimension, got the shape {:?}", value.shape()));
         }
-        if let Some(stray) = self.stray(value.data()) {
+        if let Some(stray) = self.first_out_of_range(value.data()) {
             return Err(self.out_of_range(stray));
         }
         let Some(padding) = self.padding.as_ref().filter(|_| padded.is_some()) else {

@@ -7,7 +7,7 @@ use std::time::Instant;
 use super::evaluate::{self, Evaluated, evaluate};
 use super::graph_step;
 use super::members::{BatchRows, Member, RowOwner, Values};
-use super::results::{Failure, StateUpdate, StepResults};
+use super::results::{StateUpdate, StepFailure, StepResults};
 use super::rollout::StateValue;
 use super::spec::Stage;
 use super::usage::StepUsage;
@@ -34,9 +34,9 @@ pub fn launch(
     version: &Version,
     members: &[Member],
     queued_steps: Option<usize>,
-) -> Result<Launched, Failure> {
+) -> Result<Launched, StepFailure> {
     let (began, members) = (Instant::now(), BatchRows::new(version, members));
-    let (meter, values) = (MemoryMeter::start(version.site.device), members.values()?);
+    let (meter, values) = (MemoryMeter::start(version.run_settings.device), members.values()?);
     let sent = values.iter().filter(|values| matches!(values, Values::Rows { .. }));
     let mut usage = StepUsage::new(members.stage, members.count(), sent.map(Values::row_bytes).sum());
     let state_bytes = version.state_bytes() as isize;
@@ -56,11 +56,11 @@ pub fn launch(
     })
 }
 
-fn diagnose(version: &Version, meter: &MemoryMeter, failure: Failure) -> Failure {
-    let raised = if let Failure::Raised(fault) = &failure { Some(fault) } else { None };
-    match (version.site.device.synchronize(), meter.shortfall_bytes(raised)) {
-        (Err(fault), _) => Failure::Broken(fault),
-        (Ok(()), Some(shortfall_bytes)) => Failure::OutOfMemory { shortfall_bytes },
+fn diagnose(version: &Version, meter: &MemoryMeter, failure: StepFailure) -> StepFailure {
+    let raised = if let StepFailure::Raised(fault) = &failure { Some(fault) } else { None };
+    match (version.run_settings.device.synchronize(), meter.shortfall_bytes(raised)) {
+        (Err(fault), _) => StepFailure::Broken(fault),
+        (Ok(()), Some(shortfall_bytes)) => StepFailure::OutOfMemory { shortfall_bytes },
         (Ok(()), None) => failure,
     }
 }
@@ -69,7 +69,7 @@ fn launch_uncaptured(
     members: &BatchRows<'_>,
     values: &[Values<'_>],
     usage: &mut StepUsage,
-) -> Result<StepResults, Failure> {
+) -> Result<StepResults, StepFailure> {
     let (version, stage, real_rows) = (members.version, members.stage, members.count());
     let count = if stage == Stage::Hold { real_rows } else { version.padded_rows(real_rows) };
     let (mut updates, mut arguments) = (Vec::new(), Vec::with_capacity(values.len()));
@@ -139,11 +139,11 @@ impl Launched {
         version: &Version,
         members: &mut [Member],
         wait: bool,
-    ) -> Result<Option<StepUsage>, Failure> {
-        let (device, meter) = (version.site.device, MemoryMeter::start(version.site.device));
+    ) -> Result<Option<StepUsage>, StepFailure> {
+        let (device, meter) = (version.run_settings.device, MemoryMeter::start(version.run_settings.device));
         let state_bytes = version.state_bytes() as isize;
         if wait {
-            device.synchronize().map_err(Failure::Broken)?;
+            device.synchronize().map_err(StepFailure::Broken)?;
         }
         let finished = if device.is_cpu() { self.results.ran[1] } else { Instant::now() };
         self.download_last_outputs(version, members)
@@ -172,7 +172,7 @@ impl Launched {
                 }
             }
         }
-        if has_queued { version.site.device.synchronize() } else { Ok(()) }
+        if has_queued { version.run_settings.device.synchronize() } else { Ok(()) }
     }
 
     /// Changes state and position together. It cannot fail.
@@ -181,8 +181,9 @@ impl Launched {
         drop(outputs);
         let mut leaving = Vec::new();
         for StateUpdate { input, group, is_fed, range_samples } in updates {
-            let stray_at =
-                |index| version.manifest.step.inputs[input].stray(range_samples.as_ref()?.row(index));
+            let stray_at = |index| {
+                version.manifest.step.inputs[input].first_out_of_range(range_samples.as_ref()?.row(index))
+            };
             if (self.owners.len()..count).any(|spare| stray_at(spare).is_some()) {
                 group.forbid_reuse();
             }

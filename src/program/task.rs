@@ -9,7 +9,7 @@ use super::plan::Plan;
 use super::rollout::{Rollout, RowState};
 use super::version::Version;
 use crate::api::{Error, Request, Result, SequenceId, draw_seed, invalid};
-use crate::worker::reply::Replier;
+use crate::worker::reply::ReplySender;
 
 /// A request, checked on the caller's thread so that the worker need not.
 ///
@@ -36,7 +36,7 @@ impl Submission {
     ) -> Result<Self> {
         let arrived = Instant::now();
         let plan = request.as_ref().map_err(Error::clone).and_then(|request| {
-            Plan::new(&version.manifest, version.site.max_message_bytes, request, sequence.is_some())
+            Plan::new(&version.manifest, version.run_settings.max_message_bytes, request, sequence.is_some())
         });
         match plan {
             Err(error) if sequence.is_none() => Err(error),
@@ -67,7 +67,7 @@ impl Submission {
 
 pub struct Job {
     pub submission: Submission,
-    pub replier: Replier,
+    pub replier: ReplySender,
 }
 
 /// A client-driven sequence between requests.
@@ -83,7 +83,7 @@ pub struct LiveSequence {
 
 pub struct Task {
     pub submission: Submission,
-    pub replier: Replier,
+    pub replier: ReplySender,
     /// Absent until it is opened, and while a step has it.
     pub rollout: Option<Box<Rollout>>,
     /// The sequence as it was. A restart keeps it until its own first step commits.
@@ -181,7 +181,7 @@ impl Task {
             Some(live) if Arc::ptr_eq(&live.version, version) => plan,
             Some(live) => {
                 *version = live.version.clone();
-                Plan::new(&version.manifest, version.site.max_message_bytes, request, true)
+                Plan::new(&version.manifest, version.run_settings.max_message_bytes, request, true)
             }
         }
     }

@@ -4,7 +4,7 @@
 
 use super::members::Member;
 use super::plan::Plan;
-use super::results::Failure;
+use super::results::StepFailure;
 use super::rollout::Rollout;
 use super::spec::{Function, Stage};
 use super::step;
@@ -13,10 +13,10 @@ use crate::api::{Delivery, Request, Result, StepOptions, Tensor};
 use crate::torch::{Fault, FaultReason, Program};
 
 /// Values by name, each leading with the row axis.
-pub type Named = Vec<(String, Tensor)>;
+pub type NamedTensors = Vec<(String, Tensor)>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Returned {
+pub enum TrialOutputs {
     Nothing,
     /// What a client gets unless it names outputs.
     Usual,
@@ -24,21 +24,21 @@ pub enum Returned {
 }
 
 #[derive(Clone, Copy)]
-pub struct Course {
+pub struct TrialOptions {
     pub rows: usize,
     pub steps: u64,
     pub seed: u64,
-    pub returned: Returned,
+    pub returned: TrialOutputs,
 }
 
-pub struct Setback {
+pub struct TrialFailure {
     pub(super) stage: Stage,
-    pub failure: Failure,
+    pub failure: StepFailure,
 }
 
-impl Setback {
+impl TrialFailure {
     pub(super) fn reason(&self) -> Option<FaultReason> {
-        if let Failure::Raised(fault) = &self.failure { Some(fault.reason()) } else { None }
+        if let StepFailure::Raised(fault) = &self.failure { Some(fault.reason()) } else { None }
     }
 
     /// Whether a package may have refused the batch for having one row, which `min_rows` cures.
@@ -53,8 +53,9 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn begin(version: &'a Version, inputs: Named, course: Course) -> Result<Self> {
-        let named = version.manifest.step.outputs.iter().filter(|_| course.returned == Returned::Everything);
+    pub fn begin(version: &'a Version, inputs: NamedTensors, options: TrialOptions) -> Result<Self> {
+        let named =
+            version.manifest.step.outputs.iter().filter(|_| options.returned == TrialOutputs::Everything);
         let request = Request {
             delivery: Delivery::Stream,
             inputs,
@@ -63,11 +64,11 @@ impl<'a> Trial<'a> {
             timeout: None,
             options: StepOptions::default(),
         };
-        let mut plan = Plan::for_trial(&version.manifest, &request, course.rows, course.steps)?;
-        plan.wanted.retain(|_| course.returned != Returned::Nothing);
-        let rollout = Box::new(Rollout::new(plan, 0, course.seed));
+        let mut plan = Plan::for_trial(&version.manifest, &request, options.rows, options.steps)?;
+        plan.wanted.retain(|_| options.returned != TrialOutputs::Nothing);
+        let rollout = Box::new(Rollout::new(plan, 0, options.seed));
         rollout.work(version)?;
-        Ok(Self { version, members: [(rollout, 0..course.rows)] })
+        Ok(Self { version, members: [(rollout, 0..options.rows)] })
     }
 
     /// Zero once it has ended.
@@ -91,11 +92,11 @@ impl<'a> Trial<'a> {
     }
 
     /// Runs the next program. A step's outputs must be taken before the next, if it returns any.
-    pub fn advance(&mut self) -> Result<(), Setback> {
+    pub fn advance(&mut self) -> Result<(), TrialFailure> {
         let outcome = step::launch(self.version, &self.members, None)
             .and_then(|launched| launched.complete(self.version, &mut self.members, true));
         let (rollout, live) = &mut self.members[0];
-        if let Some(usage) = outcome.map_err(|failure| Setback { stage: rollout.stage, failure })? {
+        if let Some(usage) = outcome.map_err(|failure| TrialFailure { stage: rollout.stage, failure })? {
             self.version.usage.lock().note_working(&usage);
         }
         // Made-up values may well end a sequence, or stray out of range. That is no fault of the model's.
@@ -104,7 +105,7 @@ impl<'a> Trial<'a> {
         Ok(())
     }
 
-    pub fn take_outputs(&mut self) -> Result<Named> {
+    pub fn take_outputs(&mut self) -> Result<NamedTensors> {
         Ok(self.members[0].0.take_message(self.version, false)?.outputs)
     }
 }

@@ -3,7 +3,7 @@
 use super::spec::Stage;
 use crate::api::units::show_size;
 use crate::memory::{Purpose, Reservation};
-use crate::torch::{Charge, Device, MemoryMeter};
+use crate::torch::{Device, HostCharge, MemoryMeter};
 
 /// A program that has kept this much, or a sixteenth of the budget, is named in the log.
 const SUSPECT_RETAINED_BYTES: usize = 64 << 20;
@@ -13,7 +13,7 @@ pub struct Weights {
     tensors: Reservation,
     /// A package allocates these for itself.
     package: Reservation,
-    _charge: Option<Charge>,
+    _charge: Option<HostCharge>,
 }
 
 impl Weights {
@@ -22,7 +22,7 @@ impl Weights {
         let ledger = device.ledger();
         let is_charged = device.is_cpu() && ledger.limits_packages();
         Some(Self {
-            _charge: if is_charged { Some(Charge::new(package_bytes)?) } else { None },
+            _charge: if is_charged { Some(HostCharge::new(package_bytes)?) } else { None },
             tensors: ledger.account(model, Purpose::Weights).reserve(tensor_bytes),
             package: ledger.account(model, Purpose::PackageWeights).reserve(package_bytes),
             device,

@@ -13,11 +13,13 @@ use super::usage::{VersionUsage, Weights};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
 use crate::telemetry::Statistics;
-use crate::torch::{self, Device, Fault, Format, MemoryMeter, Mode, Program, Row, Rows, Source, StateStore};
+use crate::torch::{
+    self, Device, Fault, Format, MemoryMeter, Mode, Program, Row, RowSource, Rows, StateStore,
+};
 
 /// The server's settings that apply to every step program.
 #[derive(Debug, Clone, Copy)]
-pub struct Site {
+pub struct RunSettings {
     pub device: Device,
     pub max_message_bytes: usize,
     pub cuda_graphs: bool,
@@ -28,7 +30,7 @@ pub struct Version {
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
     pub(super) serial: u64,
-    pub site: Site,
+    pub run_settings: RunSettings,
     pub manifest: Manifest,
     /// Declared before the programs so that it is dropped first: graphs point to their weights.
     pub(super) graphs: Mutex<GraphCache>,
@@ -46,13 +48,23 @@ pub struct Version {
 
 impl Version {
     /// `load` without the warm-up: no step has run, so the mode is not settled and the manifest is unproved.
-    pub fn open(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
+    pub fn open(
+        name: &str,
+        number: u64,
+        manifest_path: &Path,
+        folder: &Path,
+        run_settings: RunSettings,
+    ) -> Result<Self> {
         static LOADS: AtomicU64 = AtomicU64::new(0);
-        let device = site.device;
+        let device = run_settings.device;
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
         let (device_kind, limit_bytes) = (device.kind(), device.memory().limit_bytes);
-        let mut manifest =
-            manifest::read(manifest::Place { path: manifest_path, folder, device_kind, limit_bytes })?;
+        let mut manifest = manifest::read(manifest::ManifestSource {
+            path: manifest_path,
+            folder,
+            device_kind,
+            limit_bytes,
+        })?;
 
         let meter = MemoryMeter::start(device);
         let refuse = |file: &FileRef, problem: String| {
@@ -86,7 +98,7 @@ impl Version {
             .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))?;
 
         let (mut graphs, effects) = (
-            GraphCache::new(site.device, site.cuda_graphs, name, number),
+            GraphCache::new(run_settings.device, run_settings.cuda_graphs, name, number),
             [Some(&step), start.as_ref()].map(|program| program?.effects()),
         );
         for (function, effects) in [&mut manifest.step].into_iter().chain(&mut manifest.start).zip(effects) {
@@ -108,7 +120,7 @@ impl Version {
             number,
             statistics,
             serial,
-            site,
+            run_settings,
             manifest,
             step,
             start,
@@ -181,6 +193,6 @@ pub(super) fn no_room(manifest: &Manifest, file: &FileRef, problem: &str, device
 
 /// It counts among the weights, since it lasts as long as they do.
 fn upload(device: Device, store: &Arc<StateStore>, value: &Tensor) -> Result<Row, Fault> {
-    let rows = Rows::gather(device, value.dtype(), value.shape(), &[Source::Host(value.data())])?;
+    let rows = Rows::gather(device, value.dtype(), value.shape(), &[RowSource::Host(value.data())])?;
     Ok(store.borrow(rows, 1).claim(0))
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::results::Failure;
+use super::results::StepFailure;
 use super::spec::{Dim, Input, Manifest};
-use super::trial::{Course, Named, Returned, Setback, Trial};
-use super::version::{Site, Version, no_room};
+use super::trial::{NamedTensors, Trial, TrialFailure, TrialOptions, TrialOutputs};
+use super::version::{RunSettings, Version, no_room};
 use crate::api::{Error, Number, Result, Shape, Tensor};
 use crate::torch::{FaultReason, Format, Mode};
 
@@ -36,14 +36,20 @@ const SAMPLES: [Sample; 3] = [
 ];
 
 /// The rows that a warm-up tries in turn, until one works.
-pub fn made_up_rows(manifest: &Manifest) -> Vec<Named> {
+pub fn made_up_rows(manifest: &Manifest) -> Vec<NamedTensors> {
     SAMPLES.into_iter().filter_map(|sample| make_up_all(manifest, sample, 1)).collect()
 }
 
 impl Version {
     /// Loads the files of `folder` as `manifest_path` describes them. It runs steps on the calling thread.
-    pub fn load(name: &str, number: u64, manifest_path: &Path, folder: &Path, site: Site) -> Result<Self> {
-        let mut version = Self::open(name, number, manifest_path, folder, site)?;
+    pub fn load(
+        name: &str,
+        number: u64,
+        manifest_path: &Path,
+        folder: &Path,
+        run_settings: RunSettings,
+    ) -> Result<Self> {
+        let mut version = Self::open(name, number, manifest_path, folder, run_settings)?;
         version.warn_of_unchecked_indexes(name);
         warm(&mut version)?;
         tracing::info!(model = name, version = number, mode = %version.mode, format = version.platform(), "loaded");
@@ -91,12 +97,12 @@ fn warm(version: &mut Version) -> Result<()> {
         let at = |short| Sample { length: Length::Bound(short), ..sample };
         probe(version, at(0), 1, "at `max_shape`", "lower `max_shape`, or export it for these sizes")?;
         // A package may rightly need multiples of some size, so only its own check of a fixed one counts.
-        if let Err(setback) = trial(version, at(1), 1, 1)?
-            && setback.reason() == Some(FaultReason::DimensionMismatch)
+        if let Err(failed) = trial(version, at(1), 1, 1)?
+            && failed.reason() == Some(FaultReason::DimensionMismatch)
         {
             return Err(explain(
                 version,
-                &setback,
+                &failed,
                 "below `max_shape`",
                 "export that dimension as free, or give it its fixed size in `shape`",
             ));
@@ -108,26 +114,26 @@ fn warm(version: &mut Version) -> Result<()> {
 /// Settles on the first mode that completes two chained steps, and returns the sample that did.
 fn find_mode(version: &mut Version) -> Result<Sample> {
     let modes = version.manifest.mode.map_or(Mode::ALL.to_vec(), |(mode, _)| vec![mode]);
-    let mut setbacks: Vec<Setback> = Vec::new();
+    let mut failures: Vec<TrialFailure> = Vec::new();
     for mode in modes {
         version.mode = mode;
         for sample in SAMPLES {
             let mut outcome = trial(version, sample, 1, 2)?;
-            if outcome.as_ref().is_err_and(Setback::needs_two_rows) {
+            if outcome.as_ref().is_err_and(TrialFailure::needs_two_rows) {
                 version.min_rows = 2;
                 outcome = trial(version, sample, 1, 2)?;
             }
             match outcome {
                 Ok(()) => return Ok(sample),
-                Err(setback @ Setback { failure: Failure::Raised(_), .. }) => setbacks.push(setback),
-                Err(setback) => return Err(explain(version, &setback, "", "")),
+                Err(failed @ TrialFailure { failure: StepFailure::Raised(_), .. }) => failures.push(failed),
+                Err(failed) => return Err(explain(version, &failed, "", "")),
             }
             version.min_rows = 1;
         }
     }
     // The last mode allows the most, so what fails there is the real fault.
-    let setback = &setbacks[setbacks.len() - SAMPLES.len()];
-    if let (Some((mode, line)), Failure::Raised(fault)) = (version.manifest.mode.take(), &setback.failure)
+    let failed = &failures[failures.len() - SAMPLES.len()];
+    if let (Some((mode, line)), StepFailure::Raised(fault)) = (version.manifest.mode.take(), &failed.failure)
         && find_mode(version).is_ok()
     {
         let works = version.mode;
@@ -136,52 +142,58 @@ fn find_mode(version: &mut Version) -> Result<Sample> {
         return Err(version.manifest.error_at(line, problem));
     }
     let fix = "check that the inputs' order, dtypes and shapes are the program's, or give them an `example`";
-    Err(explain(version, setback, "in every mode", fix))
+    Err(explain(version, failed, "in every mode", fix))
 }
 
 /// A batch that is too large for memory is no fault: at run time it would be split.
 fn probe(version: &Version, sample: Sample, rows: usize, circumstance: &str, fix: &str) -> Result<()> {
     match trial(version, sample, rows, 1)? {
-        Ok(()) | Err(Setback { failure: Failure::OutOfMemory { .. }, .. }) => Ok(()),
-        Err(setback) => Err(explain(version, &setback, circumstance, fix)),
+        Ok(()) | Err(TrialFailure { failure: StepFailure::OutOfMemory { .. }, .. }) => Ok(()),
+        Err(failed) => Err(explain(version, &failed, circumstance, fix)),
     }
 }
 
-fn explain(version: &Version, Setback { stage, failure }: &Setback, circumstance: &str, fix: &str) -> Error {
+fn explain(
+    version: &Version,
+    TrialFailure { stage, failure }: &TrialFailure,
+    circumstance: &str,
+    fix: &str,
+) -> Error {
     let (manifest, program) = (&version.manifest, &version.function(*stage).1.program);
     let file = program.path.display();
     match failure {
-        Failure::Raised(fault) | Failure::Broken(fault) => {
+        StepFailure::Raised(fault) | StepFailure::Broken(fault) => {
             tracing::debug!(text = fault.full_text(), "a warm-up step failed");
             manifest
                 .error_at(program.line, format!("{file} fails its warm-up {circumstance}: {fault}; {fix}"))
         }
-        Failure::Mismatch { line, problem } => {
+        StepFailure::Mismatch { line, problem } => {
             let fix = if fix.is_empty() { "make the manifest say what the program returns" } else { fix };
             manifest.error_at(*line, format!("{problem}; {fix}"))
         }
-        Failure::OutOfMemory { .. } => {
-            no_room(manifest, program, "cannot step one row within", version.site.device)
+        StepFailure::OutOfMemory { .. } => {
+            no_room(manifest, program, "cannot step one row within", version.run_settings.device)
         }
     }
 }
 
-fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<Result<(), Setback>> {
+fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<Result<(), TrialFailure>> {
     let manifest = &version.manifest;
     let Some(inputs) = make_up_all(manifest, sample, rows) else { return Ok(Ok(())) };
     let mut trial =
-        Trial::begin(version, inputs, Course { rows, steps, seed: 0, returned: Returned::Nothing }).map_err(
-            |error| manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}")),
-        )?;
+        Trial::begin(version, inputs, TrialOptions { rows, steps, seed: 0, returned: TrialOutputs::Nothing })
+            .map_err(|error| {
+                manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}"))
+            })?;
     while trial.live_rows() > 0 {
-        if let Err(setback) = trial.advance() {
-            return Ok(Err(setback));
+        if let Err(failed) = trial.advance() {
+            return Ok(Err(failed));
         }
     }
     Ok(Ok(()))
 }
 
-fn make_up_all(manifest: &Manifest, sample: Sample, rows: usize) -> Option<Named> {
+fn make_up_all(manifest: &Manifest, sample: Sample, rows: usize) -> Option<NamedTensors> {
     let inputs = manifest.inputs().filter(|input| input.is_required() || input.example.is_some());
     inputs.map(|input| Some((input.signature.name.clone(), make_up(input, sample, rows)?))).collect()
 }

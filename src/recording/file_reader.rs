@@ -15,7 +15,7 @@ use mcap::records::op;
 use smallvec::SmallVec;
 
 use super::format::{CONTINUED, DROPPED, Dropped, Topic};
-use super::label::Label;
+use super::label::FileLabel;
 use super::record::{Chunk, PREFIX_BYTES, Record, malformed, prefix};
 use crate::api::{Result, invalid};
 
@@ -24,13 +24,13 @@ const RESERVED_OPCODES: std::ops::Range<u8> = op::DATA_END + 1..0x80;
 
 #[derive(Clone)]
 pub enum Item {
-    Message { topic: Topic, time_ns: u64, data: Bytes, stored: Stored },
+    Message { topic: Topic, time_ns: u64, data: Bytes, stored: StoredMessage },
     Dropped(Dropped),
 }
 
 /// A way to get a message's data again, without holding it meanwhile.
 #[derive(Clone)]
-pub enum Stored {
+pub enum StoredMessage {
     InFile {
         file: Arc<File>,
         offset: u64,
@@ -40,7 +40,7 @@ pub enum Stored {
     Held(Arc<[u8]>),
 }
 
-impl Stored {
+impl StoredMessage {
     pub fn read(&self) -> Result<Bytes> {
         match self {
             Self::InFile { file, offset, bytes } => read_at(file, *offset, *bytes as usize),
@@ -109,12 +109,12 @@ impl FileReader {
     }
 
     /// The label is the first record, unless another tool has rewritten the file.
-    pub fn label(&self) -> Result<Label> {
+    pub fn label(&self) -> Result<FileLabel> {
         let mut cursor = self.clone();
         while let Some(span) = cursor.next_span()? {
             if span.opcode == op::METADATA
                 && let Ok(Record::Metadata(record)) = Record::parse(span.opcode, self.body(&span)?)
-                && let Some(label) = Label::from_record(&record)?
+                && let Some(label) = FileLabel::from_record(&record)?
             {
                 return Ok(label);
             }
@@ -194,11 +194,13 @@ impl FileReader {
             Record::Message { channel, time_ns, data } => {
                 if let Some(&(_, topic)) = self.channels.iter().find(|(id, _)| *id == channel) {
                     let stored = match end.zip(u32::try_from(data.len()).ok()) {
-                        Some((end, bytes)) => {
-                            Stored::InFile { file: self.file.clone(), offset: end - u64::from(bytes), bytes }
-                        }
+                        Some((end, bytes)) => StoredMessage::InFile {
+                            file: self.file.clone(),
+                            offset: end - u64::from(bytes),
+                            bytes,
+                        },
                         // A copy, since a slice would keep its whole chunk.
-                        None => Stored::Held(data[..].into()),
+                        None => StoredMessage::Held(data[..].into()),
                     };
                     self.items.push_back(Item::Message { topic, time_ns, data, stored });
                 }

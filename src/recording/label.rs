@@ -8,7 +8,7 @@ const NAME: &str = "stepserve";
 const FORMAT_VERSION: &str = "1";
 
 #[derive(Debug, Clone)]
-pub struct Label {
+pub struct FileLabel {
     /// Shared by the files that one server wrote.
     pub(super) recording: String,
     /// The file's index among them, from 0.
@@ -19,7 +19,7 @@ pub struct Label {
     pub results: bool,
 }
 
-impl Label {
+impl FileLabel {
     pub fn new(results: bool) -> Self {
         Self { recording: format!("{:016x}", fastrand::u64(..)), part: 0, name_number: 0, results }
     }

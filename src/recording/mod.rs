@@ -12,9 +12,9 @@ mod rotation;
 mod tests;
 mod writer;
 
-pub use file_reader::{Item, Stored, is_recording};
+pub use file_reader::{Item, StoredMessage, is_recording};
 pub use format::{Dropped, Topic, now_ns};
-pub use label::Label;
+pub use label::FileLabel;
 pub use reader::Reader;
-pub use recorder::{Recorder, Settings};
+pub use recorder::{Recorder, RecorderSettings};
 pub use writer::Writer;

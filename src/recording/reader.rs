@@ -4,14 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::file_reader::{FileReader, Item};
-use super::label::Label;
+use super::label::FileLabel;
 use super::names::FileNames;
 use crate::api::Result;
 
 /// A clone is an independent cursor at the same position.
 #[derive(Clone)]
 pub struct Reader {
-    pub label: Label,
+    pub label: FileLabel,
     /// With their sizes.
     files: Arc<[(PathBuf, u64)]>,
     index: usize,

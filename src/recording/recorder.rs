@@ -28,7 +28,7 @@ const HOST_SHARE_DIVISOR: usize = 2;
 /// How long a disk that has stopped answering may hold up the server's exit.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 
-pub struct Settings {
+pub struct RecorderSettings {
     pub path: PathBuf,
     pub file_bytes: usize,
     pub queue_bytes: usize,
@@ -67,7 +67,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(settings: Settings, metrics: RecordingMetrics) -> Result<Arc<Self>> {
+    pub fn start(settings: RecorderSettings, metrics: RecordingMetrics) -> Result<Arc<Self>> {
         let refused = |error| invalid!("cannot record to {}: {error}", settings.path.display());
         let (files, first) = RotatingFiles::open(&settings.path, settings.file_bytes);
         // A full disk stops the recording but not the server, at the start as at any other time.

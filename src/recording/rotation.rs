@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::file_reader::FileReader;
-use super::label::Label;
+use super::label::FileLabel;
 use super::names::FileNames;
 use super::writer::Writer;
 
@@ -16,7 +16,7 @@ pub struct RotatingFiles {
     /// `None` for a pipe or a device, which is never rotated.
     names: Option<FileNames>,
     pub path: PathBuf,
-    label: Label,
+    label: FileLabel,
     writer: Option<Writer>,
     limit_bytes: usize,
     bytes: usize,
@@ -28,7 +28,7 @@ impl RotatingFiles {
         let mut files = Self {
             names: None,
             path: path.to_owned(),
-            label: Label::new(false),
+            label: FileLabel::new(false),
             writer: None,
             limit_bytes,
             bytes: 0,

@@ -9,7 +9,7 @@ use mcap::write::NoSeek;
 use mcap::{McapError, WriteOptions};
 
 use super::format::{CONTINUED, DROPPED, Dropped, Topic};
-use super::label::Label;
+use super::label::FileLabel;
 
 const SCHEMAS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/recording.bin"));
 const CHUNK_BYTES: u64 = 512 << 10;
@@ -21,7 +21,7 @@ pub struct Writer {
 
 impl Writer {
     /// Nothing is compressed: tensors gain little by it, and replay reads responses in place.
-    pub fn new(file: File, label: &Label) -> io::Result<Self> {
+    pub fn new(file: File, label: &FileLabel) -> io::Result<Self> {
         let options = WriteOptions::new()
             .library(concat!("stepserve ", env!("CARGO_PKG_VERSION")))
             .compression(None)

@@ -10,7 +10,7 @@ use crate::llm::is_language_model;
 use crate::program::MANIFEST_FILE;
 
 /// What `serve` was told to serve.
-pub struct Roots {
+pub struct ModelPaths {
     paths: Vec<PathBuf>,
     /// `--name`.
     name: Option<String>,
@@ -62,7 +62,7 @@ impl VersionFolder {
     }
 }
 
-impl Roots {
+impl ModelPaths {
     pub fn new(paths: Vec<PathBuf>, name: Option<String>) -> Self {
         Self { paths, name, may_be_empty: false }
     }

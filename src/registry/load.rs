@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::discover::{self, ModelSource, VersionFolder};
-use super::model::{Language, Model, Version};
+use super::model::{LanguageVersion, Model, Version};
 use super::placement::place;
 use super::rollout_memory::load_beside_rollouts;
 use super::router::Router;
-use super::state::{Entry, Registry};
+use super::state::{ModelState, Registry};
 use crate::api::{Error, Result, quoted, unknown_name};
-use crate::llm::Reload;
-use crate::program::{self, ProgramExecutor, Site};
+use crate::llm::VersionLoader;
+use crate::program::{self, ProgramExecutor, RunSettings};
 use crate::torch::Device;
 use crate::worker::{Fatal, Worker};
 
@@ -35,7 +35,7 @@ impl Registry {
             return self.model(name).map(drop);
         }
         retryable.remove(name);
-        self.replace(name, Entry::Unavailable("it was unloaded".into()));
+        self.replace(name, ModelState::Unavailable("it was unloaded".into()));
         tracing::info!(model = name, "unloaded");
         Ok(())
     }
@@ -63,7 +63,7 @@ impl Registry {
         let loaders = self.worker.loaders();
         let serving = self.model(name).ok();
         if serving.is_none() {
-            self.replace(name, Entry::Loading);
+            self.replace(name, ModelState::Loading);
         }
         let load = || self.load_versions(name, source, serving.as_deref());
         // `_loading` tells the workers of the load until the old versions have been freed.
@@ -75,12 +75,12 @@ impl Registry {
         };
         let (versions, device) = versions.inspect_err(|error| {
             if serving.is_none() {
-                self.replace(name, Entry::Unavailable(error.to_string()));
+                self.replace(name, ModelState::Unavailable(error.to_string()));
             }
         })?;
         let model = Model { name: name.to_owned(), versions, device, metrics: self.metrics.of_model(name) };
         drop(serving);
-        self.replace(name, Entry::Ready(Arc::new(model)));
+        self.replace(name, ModelState::Ready(Arc::new(model)));
         Ok(())
     }
 
@@ -98,8 +98,8 @@ impl Registry {
             let router = serving.and_then(|model| model.versions.values().find_map(Version::router));
             let router = router.unwrap_or_else(|| Arc::new(Router::new(self.worker.clone())));
             let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
-            let mut reload = Reload::replacing(old.map(|language| &*language.model));
-            let (mut versions, mut newest_device) = (BTreeMap::new(), self.site.device);
+            let mut reload = VersionLoader::replacing(old.map(|language| &*language.model));
+            let (mut versions, mut newest_device) = (BTreeMap::new(), self.run_settings.device);
             let (devices, mut versions_to_size) = (self.worker.devices(), found.len());
             for found in &found {
                 let version = place(name, found, &devices, self.text.backend, |device| {
@@ -131,7 +131,7 @@ impl Registry {
         found: &VersionFolder,
         device: Device,
         router: &Arc<Router>,
-        reload: &mut Reload,
+        reload: &mut VersionLoader,
         sharers: usize,
     ) -> Result<Version> {
         let VersionFolder { number, manifest, folder } = found;
@@ -144,10 +144,13 @@ impl Registry {
             };
             let (model, executor) =
                 reload.load((name, *number), folder, (device, self.text), sharers, &self.metrics, trim)?;
-            return Ok(Version::Language(Language { model, port: Arc::new(worker.install(executor)) }));
+            return Ok(Version::Language(LanguageVersion {
+                model,
+                port: Arc::new(worker.install(executor)),
+            }));
         }
-        let site = Site { device, ..self.site };
-        let version = Arc::new(program::Version::load(name, *number, manifest, folder, site)?);
+        let run_settings = RunSettings { device, ..self.run_settings };
+        let version = Arc::new(program::Version::load(name, *number, manifest, folder, run_settings)?);
         router.open(device, || ProgramExecutor::new(name.to_owned(), self.metrics.of_model(name)));
         Ok(Version::Program(version, router.clone()))
     }
@@ -181,14 +184,14 @@ impl Registry {
 
     /// Counts the other models that may still take memory on `device`. A loaded language model has all it needs.
     fn others_needing_memory(&self, name: &str, device: Device) -> usize {
-        let needs_none = |entry: &Entry| match entry {
-            Entry::Ready(model) => model.is_language() || model.device.kind() != device.kind(),
+        let needs_none = |entry: &ModelState| match entry {
+            ModelState::Ready(model) => model.is_language() || model.device.kind() != device.kind(),
             _ => false,
         };
         self.entries.read().iter().filter(|&(other, entry)| other != name && !needs_none(entry)).count()
     }
 
-    fn replace(&self, name: &str, entry: Entry) {
+    fn replace(&self, name: &str, entry: ModelState) {
         let old = self.entries.write().insert(name.to_owned(), entry);
         // Outside the lock, since freeing a model takes a while.
         drop(old);

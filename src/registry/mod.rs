@@ -11,9 +11,9 @@ mod router;
 mod state;
 mod watch;
 
-pub use discover::{Roots, VersionFolder, versions};
-pub use model::{Language, Model, Version};
+pub use discover::{ModelPaths, VersionFolder, versions};
+pub use model::{LanguageVersion, Model, Version};
 pub use placement::place;
 pub use router::Router;
-pub use state::{Entry, Phase, Registry};
+pub use state::{ModelState, Registry, ServerState};
 pub use watch::Watcher;

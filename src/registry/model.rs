@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::router::Router;
 use crate::api::{Error, Result, invalid, quoted};
-use crate::llm::{LanguageModel, Piece, Submission, TextExecutor, TextJob};
+use crate::llm::{GeneratedToken, LanguageModel, TextExecutor, TextJob, TextSubmission};
 use crate::program;
-use crate::telemetry::{ModelMetrics, Statistics, Waiting};
+use crate::telemetry::{ModelMetrics, Statistics, WaitingGuard};
 use crate::torch::Device;
-use crate::worker::reply::Answers;
-use crate::worker::{Permit, Port};
+use crate::worker::reply::ReplyReceiver;
+use crate::worker::{ExecutorHandle, Permit};
 
 /// Never changed: a reload makes a new one.
 pub struct Model {
@@ -25,7 +25,7 @@ pub struct Model {
 #[derive(Clone)]
 pub enum Version {
     Program(Arc<program::Version>, Arc<Router>),
-    Language(Language),
+    Language(LanguageVersion),
 }
 
 impl Version {
@@ -43,7 +43,7 @@ impl Version {
         }
     }
 
-    pub(super) fn language(&self) -> Option<&Language> {
+    pub(super) fn language(&self) -> Option<&LanguageVersion> {
         if let Self::Language(language) = self { Some(language) } else { None }
     }
 
@@ -54,13 +54,18 @@ impl Version {
 
 /// One version of a language model, with its own executor. After a reload, that finishes its requests and ends.
 #[derive(Clone)]
-pub struct Language {
+pub struct LanguageVersion {
     pub model: Arc<LanguageModel>,
-    pub(super) port: Arc<Port<TextExecutor>>,
+    pub(super) port: Arc<ExecutorHandle<TextExecutor>>,
 }
 
-impl Language {
-    pub fn submit(&self, submission: Submission, permit: Permit, waiting: Waiting) -> Result<Answers<Piece>> {
+impl LanguageVersion {
+    pub fn submit(
+        &self,
+        submission: TextSubmission,
+        permit: Permit,
+        waiting: WaitingGuard,
+    ) -> Result<ReplyReceiver<GeneratedToken>> {
         self.port.submit(permit, waiting, |replier| TextJob { submission, replier })
     }
 }
@@ -82,11 +87,10 @@ impl Model {
     /// The bytes on `device` that replacing it would free at once: its versions that no request or sequence holds.
     pub(super) fn unused_bytes(&self, device: Device) -> usize {
         let unused = self.versions.values().filter_map(|version| match version {
-            Version::Program(version, _) => {
-                (Arc::strong_count(version) == 1).then(|| (version.site.device, version.loaded_bytes()))
-            }
+            Version::Program(version, _) => (Arc::strong_count(version) == 1)
+                .then(|| (version.run_settings.device, version.loaded_bytes())),
             // Its executor has the other handle.
-            Version::Language(Language { model, .. }) => {
+            Version::Language(LanguageVersion { model, .. }) => {
                 (Arc::strong_count(model) == 2).then(|| (model.device, model.loaded_bytes()))
             }
         });

@@ -8,18 +8,18 @@ use parking_lot::Mutex;
 
 use crate::api::{Result, SequenceId};
 use crate::program::{Job, ProgramExecutor, Submission};
-use crate::telemetry::Waiting;
+use crate::telemetry::WaitingGuard;
 use crate::torch::Device;
-use crate::worker::reply::Answers;
-use crate::worker::{Permit, Port, Workers};
+use crate::worker::reply::ReplyReceiver;
+use crate::worker::{ExecutorHandle, Permit, Workers};
 
 type Routes = Mutex<HashMap<SequenceId, Weak<Route>>>;
 
 /// Shared by a model's versions and reloads, so that live sequences carry on where they began.
 pub struct Router {
     workers: Workers,
-    cpu: OnceLock<Port<ProgramExecutor>>,
-    gpu: OnceLock<Port<ProgramExecutor>>,
+    cpu: OnceLock<ExecutorHandle<ProgramExecutor>>,
+    gpu: OnceLock<ExecutorHandle<ProgramExecutor>>,
     /// Absent on a server with one device.
     routes: Option<Arc<Routes>>,
 }
@@ -49,8 +49,8 @@ impl Router {
         sequence: Option<&SequenceId>,
         device: Device,
         permit: Permit,
-        waiting: Waiting,
-    ) -> Result<Answers> {
+        waiting: WaitingGuard,
+    ) -> Result<ReplyReceiver> {
         let mut on_cpu = device.is_cpu();
         if let Some((routes, id)) = self.routes.as_ref().zip(sequence) {
             let route = Route::find(routes, id, on_cpu);
@@ -65,7 +65,7 @@ impl Router {
         port.submit(permit, waiting, |replier| Job { submission, replier })
     }
 
-    fn port(&self, on_cpu: bool) -> &OnceLock<Port<ProgramExecutor>> {
+    fn port(&self, on_cpu: bool) -> &OnceLock<ExecutorHandle<ProgramExecutor>> {
         if on_cpu { &self.cpu } else { &self.gpu }
     }
 }

@@ -6,23 +6,23 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::discover::Roots;
+use super::discover::ModelPaths;
 use super::model::Model;
 use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::TextSettings;
-use crate::program::Site;
+use crate::program::RunSettings;
 use crate::telemetry::Metrics;
-use crate::worker::{Intake, Workers};
+use crate::worker::{QueueBudget, Workers};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
+pub enum ServerState {
     Loading,
     Ready,
     Draining,
 }
 
 #[derive(Clone)]
-pub enum Entry {
+pub enum ModelState {
     Loading,
     Ready(Arc<Model>),
     /// With the reason.
@@ -31,15 +31,15 @@ pub enum Entry {
 
 pub struct Registry {
     pub worker: Workers,
-    pub intake: Arc<Intake>,
+    pub queue_budget: Arc<QueueBudget>,
     pub metrics: Metrics,
     pub started: Instant,
     /// Its device is only the preferred one: each version is placed separately.
-    pub(super) site: Site,
+    pub(super) run_settings: RunSettings,
     pub(super) text: TextSettings,
-    pub(super) roots: Roots,
-    pub(super) entries: RwLock<BTreeMap<String, Entry>>,
-    phase: RwLock<Phase>,
+    pub(super) roots: ModelPaths,
+    pub(super) entries: RwLock<BTreeMap<String, ModelState>>,
+    phase: RwLock<ServerState>,
     /// The models whose last load failed for lack of memory that may come free. Every load and unload holds
     /// this lock, so that only one at a time competes with the worker for the device.
     pub(super) retryable: Mutex<BTreeSet<String>>,
@@ -48,55 +48,58 @@ pub struct Registry {
 impl Registry {
     /// Finds the models, but loads none.
     pub fn new(
-        roots: Roots,
-        site: Site,
+        roots: ModelPaths,
+        run_settings: RunSettings,
         text: TextSettings,
         worker: Workers,
-        intake: Arc<Intake>,
+        queue_budget: Arc<QueueBudget>,
     ) -> Result<Self> {
-        let entries = roots.models()?.into_keys().map(|name| (name, Entry::Loading)).collect();
-        let metrics =
-            worker.devices().into_iter().skip(1).fold(Metrics::new(site.device), Metrics::with_device);
+        let entries = roots.models()?.into_keys().map(|name| (name, ModelState::Loading)).collect();
+        let metrics = worker
+            .devices()
+            .into_iter()
+            .skip(1)
+            .fold(Metrics::new(run_settings.device), Metrics::with_device);
         Ok(Self {
             metrics,
             started: Instant::now(),
             entries: RwLock::new(entries),
-            phase: RwLock::new(Phase::Loading),
+            phase: RwLock::new(ServerState::Loading),
             retryable: Mutex::default(),
             worker,
-            intake,
-            site,
+            queue_budget,
+            run_settings,
             text,
             roots,
         })
     }
 
-    pub fn phase(&self) -> Phase {
+    pub fn phase(&self) -> ServerState {
         *self.phase.read()
     }
 
-    pub fn set_phase(&self, phase: Phase) {
+    pub fn set_phase(&self, phase: ServerState) {
         *self.phase.write() = phase;
     }
 
-    pub fn entries(&self) -> BTreeMap<String, Entry> {
+    pub fn entries(&self) -> BTreeMap<String, ModelState> {
         self.entries.read().clone()
     }
 
     pub fn models(&self) -> impl Iterator<Item = Arc<Model>> {
         self.entries()
             .into_values()
-            .filter_map(|entry| if let Entry::Ready(model) = entry { Some(model) } else { None })
+            .filter_map(|entry| if let ModelState::Ready(model) = entry { Some(model) } else { None })
     }
 
     pub fn model(&self, name: &str) -> Result<Arc<Model>> {
         let entries = self.entries.read();
         match entries.get(name) {
-            Some(Entry::Ready(model)) => Ok(model.clone()),
-            Some(Entry::Loading) => {
+            Some(ModelState::Ready(model)) => Ok(model.clone()),
+            Some(ModelState::Loading) => {
                 Err(Error::Unavailable(format!("model {} is still loading", quoted(name))))
             }
-            Some(Entry::Unavailable(reason)) => {
+            Some(ModelState::Unavailable(reason)) => {
                 Err(Error::NotFound(format!("model {} is not loaded: {reason}", quoted(name))))
             }
             None => Err(Error::NotFound(unknown_name("model", name, entries.keys().map(String::as_str)))),

@@ -17,7 +17,7 @@ use super::job::{Job, Role};
 use super::output::ResultWriter;
 use super::pace::Pace;
 use super::play::{Played, Player};
-use super::progress::Progress;
+use super::progress::ReplayProgress;
 use super::server::Server;
 use super::summary::ServerSample;
 use super::{Ending, Finished, Tolerance};
@@ -59,7 +59,7 @@ pub struct Engine<'a> {
     waiting_bytes: usize,
     places: u64,
     output: Option<ResultWriter>,
-    progress: Progress,
+    progress: ReplayProgress,
     /// The earliest in the file, by their places.
     differences: Vec<(u64, String)>,
     warnings: Vec<String>,
@@ -125,7 +125,7 @@ impl<'a> Engine<'a> {
             waiting_bytes: 0,
             places: 0,
             output,
-            progress: Progress::new(),
+            progress: ReplayProgress::new(),
             differences: Vec::new(),
             warnings: Vec::new(),
         }

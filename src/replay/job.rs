@@ -5,7 +5,7 @@ use std::time::Duration;
 use prost::Message;
 
 use crate::api::{Delivery, Result, SequenceId, invalid, quoted};
-use crate::recording::Stored;
+use crate::recording::StoredMessage;
 use crate::wire::proto::inference::ModelInferRequest;
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::v1::RecordedResponse;
@@ -57,7 +57,7 @@ pub struct Recorded {
     /// How many responses the file holds.
     pub count: usize,
     /// Those responses, if they are to be compared.
-    pub responses: Vec<Stored>,
+    pub responses: Vec<StoredMessage>,
     /// There were no others.
     pub has_all: bool,
     /// It is to be cancelled after `count` responses or, if that is none, after this long.
@@ -149,7 +149,7 @@ pub fn decode<M: Message + Default>(data: &[u8]) -> Result<M> {
     M::decode(data).map_err(|error| invalid!("the recording is damaged: {error}"))
 }
 
-pub fn read_response(stored: &Stored) -> Result<AnyResponse> {
+pub fn read_response(stored: &StoredMessage) -> Result<AnyResponse> {
     let record: RecordedResponse = decode(&stored.read()?)?;
     record.response.ok_or_else(|| invalid!("the recording is damaged: a response is empty"))
 }

@@ -30,7 +30,7 @@ pub use self::input::{Selection, Shard};
 use self::output::Output;
 pub use self::pace::{Pace, Speed};
 pub use self::server::Server;
-use self::summary::Tally;
+use self::summary::Measurements;
 use crate::api::{Error, Result};
 
 pub struct Settings {
@@ -61,7 +61,7 @@ pub enum Ending {
 }
 
 pub struct Finished {
-    pub tally: Tally,
+    pub tally: Measurements,
     pub elapsed: Duration,
     /// Some request had a time to keep.
     pub paced: bool,

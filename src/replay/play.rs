@@ -10,7 +10,7 @@ use super::compare::{self, Tolerance};
 use super::count::Count;
 use super::job::{Expected, Job, read_response};
 use super::server::Server;
-use super::summary::{Outcome, Tally};
+use super::summary::{Measurements, RequestOutcome};
 use super::{Speed, amend};
 use crate::api::quoted;
 use crate::wire::status::{Code, Status};
@@ -28,12 +28,12 @@ pub struct Player<'a> {
     pub keeps_responses: bool,
     /// Sequence number n runs under the id `first_id + n`.
     pub first_id: u64,
-    pub tally: RefCell<Tally>,
+    pub tally: RefCell<Measurements>,
 }
 
 pub struct Played {
     pub job: Job,
-    pub outcome: Outcome,
+    pub outcome: RequestOutcome,
     /// Each with its time, if they are to be written.
     pub responses: Vec<(Duration, AnyResponse)>,
     /// How it ended, whether or not that is a failure of the replay. `Cancelled` if we cancelled it.
@@ -47,7 +47,7 @@ impl Player<'_> {
     /// `scheduled` is `None` for a job with no time to keep.
     pub async fn play(&self, job: Job, scheduled: Option<Duration>) -> Played {
         let sent = self.began.elapsed();
-        let outcome = Outcome { scheduled: scheduled.unwrap_or(sent), sent, ..Default::default() };
+        let outcome = RequestOutcome { scheduled: scheduled.unwrap_or(sent), sent, ..Default::default() };
         let mut played = Played {
             job,
             outcome,
@@ -72,7 +72,7 @@ impl Player<'_> {
             _ => played.is_lost = self.server.is_gone(&played.status).await,
         }
         let Count { steps, input_tokens, output_tokens, .. } = count;
-        played.outcome = Outcome { steps, input_tokens, output_tokens, ..played.outcome };
+        played.outcome = RequestOutcome { steps, input_tokens, output_tokens, ..played.outcome };
         self.judge(&mut played, received);
         played
     }

@@ -10,14 +10,14 @@ pub fn is_shown() -> bool {
     stderr().is_terminal()
 }
 
-pub struct Progress {
+pub struct ReplayProgress {
     bar: ProgressBar,
     requests: u64,
     faults: u64,
     fraction: f64,
 }
 
-impl Progress {
+impl ReplayProgress {
     pub fn new() -> Self {
         let style = ProgressStyle::with_template("[{bar:24}] {percent:>3}% {elapsed} {wide_msg}");
         let bar = ProgressBar::new(STEPS)

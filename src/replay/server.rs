@@ -29,7 +29,7 @@ impl Server {
         Ok(match (self, message) {
             (Self::Local(service), message) => {
                 // A replay answers no probes, so it checks requests of any size where they are.
-                let memory = service.registry.intake.host().empty();
+                let memory = service.registry.queue_budget.host().empty();
                 let received = Received { message, size: 0, memory, lease: None };
                 Call::start(service, received, &Origin::new(delivery, None))
                     .await?

@@ -29,4 +29,4 @@ pub use budget::{Demand, Refusal, StateBudget};
 pub use fair_share::{DeviceTime, FairShare};
 pub use request::{Rank, RequestKey};
 pub use scheduler::{Action, Arrival, IdleState, Scheduler};
-pub use tokens::{Chunk, Overdue, TokenCounts, TokenLimits, TokenScheduler, Usage};
+pub use tokens::{CacheUsage, Chunk, Overdue, TokenCounts, TokenLimits, TokenScheduler};

@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use super::Service;
 use crate::api::{Error, Result};
-use crate::registry::Phase;
+use crate::registry::ServerState;
 use crate::torch::Device;
 use crate::wire::proto::v1::{DeviceStatus, ModelStatus, StatusResponse, TrimResponse};
 use crate::worker::Trimmed;
@@ -36,9 +36,9 @@ impl Service {
             device: model.device.to_string(),
         });
         let state = match registry.phase() {
-            Phase::Loading => "loading",
-            Phase::Ready => "ready",
-            Phase::Draining => "draining",
+            ServerState::Loading => "loading",
+            ServerState::Ready => "ready",
+            ServerState::Draining => "draining",
         };
         StatusResponse {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -46,8 +46,8 @@ impl Service {
             uptime_seconds: registry.started.elapsed().as_secs_f64(),
             devices: registry.worker.devices().into_iter().map(device_status).collect(),
             models: models.collect(),
-            queue_bytes: registry.intake.held_bytes() as u64,
-            queue_limit_bytes: registry.intake.limit_bytes() as u64,
+            queue_bytes: registry.queue_budget.held_bytes() as u64,
+            queue_limit_bytes: registry.queue_budget.limit_bytes() as u64,
         }
     }
 

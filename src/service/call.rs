@@ -10,12 +10,12 @@ use tokio::task::coop::poll_proceed;
 use tokio::time::{Sleep, sleep};
 use tracing::Span;
 
-use super::admit::{Decoded, Source};
+use super::admit::{Decoded, ResponseSource};
 use super::record::{CallRecord, RequestCopy};
 use super::{Service, wait};
 use crate::api::{Delivery, Error, Result, SequenceId};
 use crate::memory::HostReservation;
-use crate::telemetry::traces::{self, Parent};
+use crate::telemetry::traces::{self, ParentSpan};
 use crate::wire::decode::Envelope;
 use crate::wire::status::Status;
 use crate::wire::{AnyRequest, AnyResponse, classify, encode};
@@ -35,13 +35,13 @@ pub struct Received<M = AnyRequest> {
 pub struct Origin {
     pub delivery: Delivery,
     /// The caller's trace.
-    pub parent: Option<Parent>,
+    pub parent: Option<ParentSpan>,
     /// In a recording, the number of the stream that it shares with other requests. Otherwise 0.
     pub stream: u64,
 }
 
 impl Origin {
-    pub fn new(delivery: Delivery, parent: Option<Parent>) -> Self {
+    pub fn new(delivery: Delivery, parent: Option<ParentSpan>) -> Self {
         Self { delivery, parent, stream: 0 }
     }
 }
@@ -58,7 +58,7 @@ pub struct Call {
     pub(super) sequence: Option<SequenceId>,
     /// It is for a step program and has no `steps`, so a stream answers it in its turn among others like it.
     pub(super) in_stream_order: bool,
-    source: Source,
+    source: ResponseSource,
     /// The worker keeps this deadline too, but cannot while it is inside a step.
     queue_timeout: Option<Pin<Box<Sleep>>>,
     span: Span,
@@ -93,7 +93,7 @@ impl Call {
             source: request
                 .admit(&service.registry, &envelope.model, memory)
                 .await
-                .unwrap_or_else(Source::Refused),
+                .unwrap_or_else(ResponseSource::Refused),
             envelope,
             span,
         }))
@@ -129,20 +129,26 @@ impl Call {
 
     pub(super) fn held_bytes(&self) -> usize {
         let request_bytes = match &self.source {
-            Source::Refused(_) => 0,
-            Source::Steps(answers) => answers.held_bytes(),
-            Source::Tokenizing(_, held_bytes) => *held_bytes,
-            Source::Text(pieces, _) => pieces.held_bytes(),
+            ResponseSource::Refused(_) => 0,
+            ResponseSource::Steps(answers) => answers.held_bytes(),
+            ResponseSource::Tokenizing(_, held_bytes) => *held_bytes,
+            ResponseSource::Text(pieces, _) => pieces.held_bytes(),
         };
         self.envelope.id.len() + self.envelope.model.len() + request_bytes
     }
 
     fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if let Source::Tokenizing(queue, _) = &mut self.source {
+        if let ResponseSource::Tokenizing(queue, _) = &mut self.source {
             self.source = ready!(queue.poll_unpin(context))
-                .map_or_else(Source::Refused, |(pieces, encoder)| Source::Text(pieces, encoder));
+                .map_or_else(ResponseSource::Refused, |(pieces, encoder)| {
+                    ResponseSource::Text(pieces, encoder)
+                });
         }
-        Poll::Ready(if let Source::Refused(error) = &self.source { Err(error.clone()) } else { Ok(()) })
+        Poll::Ready(if let ResponseSource::Refused(error) = &self.source {
+            Err(error.clone())
+        } else {
+            Ok(())
+        })
     }
 
     fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Result<Response>> {
@@ -151,11 +157,12 @@ impl Call {
             self.queue_timeout.take_if(|timer| timer.poll_unpin(context).is_ready()).is_some()
         };
         let is_withdrawn = match &mut self.source {
-            Source::Steps(answers) => {
+            ResponseSource::Steps(answers) => {
                 if let Poll::Ready(message) = answers.poll_next(context) {
                     let message = classify::check(message?, &self.envelope.classes)?;
                     if let Some(record) = &mut self.record {
-                        (record.position, record.standing) = (message.position, message.standing);
+                        (record.position, record.sequence_status) =
+                            (message.position, message.sequence_status);
                     }
                     let last = message.last;
                     let message = AnyResponse::Infer(encode::response(&self.envelope, message));
@@ -163,7 +170,7 @@ impl Call {
                 }
                 is_late(context) && answers.withdraw()
             }
-            Source::Text(pieces, encoder) => {
+            ResponseSource::Text(pieces, encoder) => {
                 while let Poll::Ready(piece) = pieces.poll_next(context)? {
                     let last = piece.finish.is_some();
                     if let Some(message) = encoder.add(piece, &self.envelope)? {
@@ -174,7 +181,7 @@ impl Call {
                 }
                 is_late(context) && pieces.withdraw()
             }
-            Source::Refused(_) | Source::Tokenizing(..) => unreachable!("it has been queued"),
+            ResponseSource::Refused(_) | ResponseSource::Tokenizing(..) => unreachable!("it has been queued"),
         };
         if is_withdrawn {
             return Poll::Ready(Err(Error::timed_out().about_any(self.sequence.as_ref())));

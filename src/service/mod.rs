@@ -16,9 +16,9 @@ pub use order::OrderedCalls;
 use tokio::sync::Mutex;
 
 use crate::recording::Recorder;
-use crate::registry::{Phase, Registry};
+use crate::registry::{Registry, ServerState};
 
-pub struct Settings {
+pub struct ServiceSettings {
     /// Callers may load, unload and trim.
     pub admin: bool,
     /// A step that takes this long fails the probes.
@@ -26,7 +26,7 @@ pub struct Settings {
     pub recorder: Option<Arc<Recorder>>,
 }
 
-impl Default for Settings {
+impl Default for ServiceSettings {
     fn default() -> Self {
         Self { admin: false, stuck_after: Duration::MAX, recorder: None }
     }
@@ -34,13 +34,13 @@ impl Default for Settings {
 
 pub struct Service {
     pub registry: Arc<Registry>,
-    settings: Settings,
+    settings: ServiceSettings,
     /// Held until the worker has trimmed, so that calls cannot pile up in its inbox.
     trimming: Arc<Mutex<()>>,
 }
 
 impl Service {
-    pub fn new(registry: Arc<Registry>, settings: Settings) -> Arc<Self> {
+    pub fn new(registry: Arc<Registry>, settings: ServiceSettings) -> Arc<Self> {
         Arc::new(Self { registry, settings, trimming: Arc::default() })
     }
 
@@ -50,6 +50,6 @@ impl Service {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.registry.phase() == Phase::Ready && self.is_live()
+        self.registry.phase() == ServerState::Ready && self.is_live()
     }
 }

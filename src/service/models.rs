@@ -2,7 +2,7 @@
 
 use super::Service;
 use crate::api::{Error, Result, quoted};
-use crate::registry::{Phase, Registry};
+use crate::registry::{Registry, ServerState};
 use crate::wire::describe;
 use crate::wire::proto::inference::repository_index_response::ModelIndex;
 use crate::wire::proto::inference::{ModelConfig, ModelMetadataResponse, ModelStatistics};
@@ -10,7 +10,7 @@ use crate::wire::proto::inference::{ModelConfig, ModelMetadataResponse, ModelSta
 impl Service {
     pub fn is_model_ready(&self, name: &str, version: &str) -> bool {
         let loaded = self.registry.model(name).is_ok_and(|model| model.version(version).is_ok());
-        loaded && self.registry.phase() != Phase::Draining
+        loaded && self.registry.phase() != ServerState::Draining
     }
 
     pub fn metadata(&self, name: &str, version: &str) -> Result<ModelMetadataResponse> {

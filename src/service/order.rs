@@ -16,7 +16,7 @@ use super::Service;
 use super::call::{Call, Origin, Received, Response, is_end};
 use crate::api::{Delivery, Error, Result, SequenceId};
 use crate::recording::Recorder;
-use crate::telemetry::traces::Parent;
+use crate::telemetry::traces::ParentSpan;
 use crate::wire::proto::inference::ModelStreamInferResponse;
 use crate::wire::{AnyResponse, encode};
 
@@ -71,10 +71,10 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
     pub fn new(
         service: Arc<Service>,
         requests: BoxStream<'static, Result<Received, E>>,
-        parent: Option<Parent>,
+        parent: Option<ParentSpan>,
         fail_fast: bool,
     ) -> Self {
-        let most_open_bytes = MAX_OPEN_BYTES.min(service.registry.intake.limit_bytes() / 4);
+        let most_open_bytes = MAX_OPEN_BYTES.min(service.registry.queue_budget.limit_bytes() / 4);
         let stream = service.settings.recorder.as_deref().map_or(0, Recorder::number_stream);
         let source = Box::new((requests, service, Origin { delivery: Delivery::Stream, parent, stream }));
         let calls = try_unfold(source, |mut source| async move {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use prost::Message;
 
-use crate::api::Standing;
+use crate::api::SequenceStatus;
 use crate::memory::HostReservation;
 use crate::recording::{Recorder, Topic};
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
@@ -52,7 +52,7 @@ impl RequestCopy {
             is_in_file,
             responses_dropped: !is_in_file,
             position: None,
-            standing: None,
+            sequence_status: None,
             status: None,
         }
     }
@@ -65,7 +65,7 @@ pub struct CallRecord {
     is_in_file: bool,
     responses_dropped: bool,
     pub position: Option<u64>,
-    pub standing: Option<Standing>,
+    pub sequence_status: Option<SequenceStatus>,
     status: Option<Status>,
 }
 
@@ -95,13 +95,14 @@ impl Drop for CallRecord {
         if !self.is_in_file {
             return;
         }
-        let microseconds = |Standing { lifetime, .. }| lifetime.as_micros().try_into().unwrap_or(u64::MAX);
+        let microseconds =
+            |SequenceStatus { lifetime, .. }| lifetime.as_micros().try_into().unwrap_or(u64::MAX);
         let end = RecordedEnd {
             number: self.number,
             position: self.position,
             responses_dropped: self.responses_dropped,
-            start_position: self.standing.map(|standing| standing.origin),
-            lifetime_microseconds: self.standing.map(microseconds),
+            start_position: self.sequence_status.map(|sequence_status| sequence_status.origin),
+            lifetime_microseconds: self.sequence_status.map(microseconds),
             ..status::recorded_end(&self.status.take().unwrap_or_else(|| Status::cancelled("")))
         };
         self.recorder.push(Topic::Ends, end.encode_to_vec(), None);

@@ -48,9 +48,9 @@ pub async fn for_decoding(memory: &HostReservation, bytes: usize, delivery: Deli
 
 /// For a reservation that has just been refused with `full`.
 pub async fn in_line(memory: &HostReservation, bytes: usize, spare_bytes: usize, full: Error) -> Result<()> {
-    let turn = memory.join_line(bytes).ok_or(full)?;
+    let turn = memory.join_waiters(bytes).ok_or(full)?;
     loop {
-        match memory.grow_in_turn(bytes, spare_bytes, Some(&turn)) {
+        match memory.grow_with_ticket(bytes, spare_bytes, Some(&turn)) {
             Err(Error::Unavailable(_)) if turn.advanced().elapsed() < PATIENCE => sleep(RETRY_INTERVAL).await,
             outcome => return outcome,
         }

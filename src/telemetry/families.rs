@@ -25,12 +25,12 @@ pub fn histograms(registry: &mut Registry, name: &str, help: &str, new: fn() -> 
 }
 
 /// One executor's part of a gauge. After a reload, the old executor counts too until its requests end.
-pub struct Share {
+pub struct GaugeShare {
     gauge: Gauge,
     own: i64,
 }
 
-impl Share {
+impl GaugeShare {
     pub fn of(gauge: Gauge) -> Self {
         Self { gauge, own: 0 }
     }
@@ -41,7 +41,7 @@ impl Share {
     }
 }
 
-impl Drop for Share {
+impl Drop for GaugeShare {
     fn drop(&mut self) {
         self.set(0);
     }

@@ -65,9 +65,9 @@ impl ModelMetrics {
     }
 
     /// Counts a request as waiting until the result is dropped.
-    pub fn wait(&self) -> Waiting {
+    pub fn wait(&self) -> WaitingGuard {
         self.requests_waiting.inc();
-        Waiting(self.requests_waiting.clone())
+        WaitingGuard(self.requests_waiting.clone())
     }
 }
 
@@ -79,9 +79,9 @@ pub struct RecordingMetrics {
 }
 
 /// Counts one request in `requests_waiting` until it is dropped.
-pub struct Waiting(Gauge);
+pub struct WaitingGuard(Gauge);
 
-impl Drop for Waiting {
+impl Drop for WaitingGuard {
     fn drop(&mut self) {
         self.0.dec();
     }

@@ -7,7 +7,7 @@ mod statistics;
 mod text;
 pub mod traces;
 
-pub use families::Share;
-pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, Waiting};
+pub use families::GaugeShare;
+pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, WaitingGuard};
 pub use statistics::{Statistics, Timing};
 pub use text::TextMetrics;

@@ -23,7 +23,7 @@ impl std::ops::AddAssign for Timing {
 }
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Tally {
+pub struct StatisticsSnapshot {
     pub successes: u64,
     pub success_time: Duration,
     pub failures: u64,
@@ -37,7 +37,7 @@ pub struct Tally {
 
 /// One lock rather than an atomic each: perf_analyzer aborts if it reads counts that disagree.
 #[derive(Debug, Default)]
-pub struct Statistics(Mutex<Tally>);
+pub struct Statistics(Mutex<StatisticsSnapshot>);
 
 impl Statistics {
     pub(super) fn succeeded(&self, rows: usize, total: Duration, timing: Timing) {
@@ -59,7 +59,7 @@ impl Statistics {
         self.0.lock().batches += 1;
     }
 
-    pub fn read(&self) -> Tally {
+    pub fn read(&self) -> StatisticsSnapshot {
         *self.0.lock()
     }
 }

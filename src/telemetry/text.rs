@@ -7,8 +7,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::families::{Counters, Gauges, Histograms, Labels, Share, add, histograms};
-use crate::schedule::{TokenCounts, TokenLimits, Usage};
+use super::families::{Counters, GaugeShare, Gauges, Histograms, Labels, add, histograms};
+use crate::schedule::{CacheUsage, TokenCounts, TokenLimits};
 
 pub(super) struct TextFamilies {
     first_token_seconds: Histograms,
@@ -52,7 +52,7 @@ impl TextFamilies {
     }
 
     pub fn of_model(&self, labels: &Labels, sequences_active: Gauge) -> TextMetrics {
-        let share = |family: &Gauges| Share::of(family.get_or_create_owned(labels));
+        let share = |family: &Gauges| GaugeShare::of(family.get_or_create_owned(labels));
         TextMetrics {
             first_token_seconds: self.first_token_seconds.get_or_create_owned(labels),
             token_gap_seconds: self.token_gap_seconds.get_or_create_owned(labels),
@@ -61,7 +61,7 @@ impl TextFamilies {
             generated_tokens: self.generated_tokens.get_or_create_owned(labels),
             prefix_hit_tokens: self.prefix_hit_tokens.get_or_create_owned(labels),
             preemptions: self.preemptions.get_or_create_owned(labels),
-            sequences_active: Share::of(sequences_active),
+            sequences_active: GaugeShare::of(sequences_active),
             kv_used: share(&self.kv_used),
             kv_cached: share(&self.kv_cached),
             kv_capacity: share(&self.kv_capacity),
@@ -78,10 +78,10 @@ pub struct TextMetrics {
     generated_tokens: Counter,
     prefix_hit_tokens: Counter,
     preemptions: Counter,
-    sequences_active: Share,
-    kv_used: Share,
-    kv_cached: Share,
-    kv_capacity: Share,
+    sequences_active: GaugeShare,
+    kv_used: GaugeShare,
+    kv_cached: GaugeShare,
+    kv_capacity: GaugeShare,
 }
 
 impl TextMetrics {
@@ -99,7 +99,7 @@ impl TextMetrics {
         self.token_gap_seconds.observe(since_previous.as_secs_f64());
     }
 
-    pub fn publish(&mut self, limits: &TokenLimits, usage: Usage, counts: TokenCounts) {
+    pub fn publish(&mut self, limits: &TokenLimits, usage: CacheUsage, counts: TokenCounts) {
         self.prompt_tokens.inc_by(counts.prompt_tokens);
         self.prefix_hit_tokens.inc_by(counts.prefix_hit_tokens);
         self.preemptions.inc_by(counts.preemptions);

@@ -29,9 +29,9 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_ATTRIBUTE_BYTES: usize = 256;
 
 /// The caller's span.
-pub struct Parent(SpanContext);
+pub struct ParentSpan(SpanContext);
 
-impl Parent {
+impl ParentSpan {
     /// A malformed header is ignored, as the standard asks.
     pub fn parse(traceparent: &str, tracestate: Option<&str>) -> Option<Self> {
         let headers = [("traceparent", traceparent), ("tracestate", tracestate.unwrap_or_default())];
@@ -41,7 +41,7 @@ impl Parent {
     }
 }
 
-pub fn request_span(model: &str, id: &str, parent: Option<&Parent>) -> Span {
+pub fn request_span(model: &str, id: &str, parent: Option<&ParentSpan>) -> Span {
     let span = tracing::debug_span!(
         REQUEST_SPAN,
         model = &model[..model.floor_char_boundary(LONGEST_ATTRIBUTE_BYTES)],

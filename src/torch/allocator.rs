@@ -43,7 +43,7 @@ fn count_for_thread(change_bytes: isize) {
 
 /// The allocator's figures, with the weights of packages added.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Memory {
+pub struct MemoryStats {
     pub active_bytes: usize,
     pub peak_bytes: usize,
     pub reserved_bytes: usize,
@@ -56,7 +56,7 @@ pub struct Memory {
     pub exempt_bytes: usize,
 }
 
-impl Memory {
+impl MemoryStats {
     pub fn free_bytes(&self) -> usize {
         self.limit_bytes.saturating_sub(self.active_bytes - self.exempt_bytes)
     }
@@ -102,17 +102,17 @@ impl Drop for Block {
 
 pub struct BlockPool {
     cached: BTreeMap<usize, Vec<Block>>,
-    pub memory: Memory,
+    pub memory: MemoryStats,
     /// Active bytes, rounded up to their blocks, and the most that they have been.
     used_bytes: usize,
     most_used_bytes: usize,
-    /// Held by [`Charge`]s. They count as active and reserved, but are no reason for a larger cache.
+    /// Held by [`HostCharge`]s. They count as active and reserved, but are no reason for a larger cache.
     charged_bytes: usize,
 }
 
 impl BlockPool {
     const fn new() -> Self {
-        let memory = Memory {
+        let memory = MemoryStats {
             active_bytes: 0,
             peak_bytes: 0,
             reserved_bytes: 0,
@@ -190,16 +190,16 @@ impl BlockPool {
 }
 
 /// Host memory that libtorch did not allocate, counted against the CPU's budget until this is dropped.
-pub struct Charge(usize);
+pub struct HostCharge(usize);
 
-impl Charge {
+impl HostCharge {
     /// `None` when the budget has no room.
     pub fn new(bytes: usize) -> Option<Self> {
         POOL.lock().charge(bytes).map(|()| Self(bytes))
     }
 }
 
-impl Drop for Charge {
+impl Drop for HostCharge {
     fn drop(&mut self) {
         POOL.lock().refund(self.0);
     }

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::str::FromStr;
 use std::{env, fmt};
 
-use super::allocator::{self, Memory, POOL};
+use super::allocator::{self, MemoryStats, POOL};
 use super::{Fault, cuda, graph, shim};
 use crate::memory::{Ledger, Purpose};
 use crate::sys;
@@ -182,12 +182,12 @@ impl Device {
         shim::stepserve_use_threads(threads as i32);
     }
 
-    pub fn memory(self) -> Memory {
+    pub fn memory(self) -> MemoryStats {
         let (memory, package_bytes) =
             (self.allocator_memory(), self.ledger.total_bytes(Purpose::PackageWeights));
-        // When packages count against the CPU's limit, they hold a `Charge`, so the allocator has counted them.
+        // When packages count against the CPU's limit, they hold a `HostCharge`, so the allocator has counted them.
         let unseen_bytes = if self.is_cpu() && self.ledger.limits_packages() { 0 } else { package_bytes };
-        Memory {
+        MemoryStats {
             active_bytes: memory.active_bytes + unseen_bytes,
             peak_bytes: self.ledger.note_peak(memory.peak_bytes + unseen_bytes),
             reserved_bytes: memory.reserved_bytes + unseen_bytes,
@@ -196,7 +196,7 @@ impl Device {
         }
     }
 
-    pub(super) fn allocator_memory(self) -> Memory {
+    pub(super) fn allocator_memory(self) -> MemoryStats {
         let Some(gpu) = self.gpu else { return POOL.lock().memory };
         let mut figures = [0; 4];
         if let Err(fault) = shim::stepserve_gpu_memory(gpu.into(), &mut figures).check() {
@@ -204,7 +204,14 @@ impl Device {
         }
         let [active_bytes, peak_bytes, reserved_bytes, refusals] = figures.map(|figure| figure as usize);
         let (limit_bytes, refusals) = (self.ledger.limit_bytes(), refusals as u64);
-        Memory { active_bytes, peak_bytes, reserved_bytes, limit_bytes, refusals, ..Memory::default() }
+        MemoryStats {
+            active_bytes,
+            peak_bytes,
+            reserved_bytes,
+            limit_bytes,
+            refusals,
+            ..MemoryStats::default()
+        }
     }
 
     /// The budget that is left for state and steps. It includes what graphs hold, since they can be freed.

@@ -7,17 +7,17 @@ use std::sync::Arc;
 use tch::Tensor;
 
 use super::rows::bytes_of;
-use super::{Device, Fault, Group, Location, Row, Rows};
+use super::{Device, Fault, Location, Row, RowGroup, Rows};
 use crate::api::DType;
 
 /// Where one row of a batch comes from.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
+pub enum RowSource<'a> {
     Host(&'a [u8]),
     Row(&'a Row),
 }
 
-impl Source<'_> {
+impl RowSource<'_> {
     fn read<T>(self, look: impl FnOnce(Location<'_>) -> T) -> T {
         match self {
             Self::Host(bytes) => look(Location::Host(bytes)),
@@ -30,13 +30,13 @@ impl Source<'_> {
     }
 }
 
-impl Group {
+impl RowGroup {
     /// The group whose buffer is exactly these rows, padded to `count`, and a handle on that buffer.
-    pub fn of<'a>(sources: &[Source<'a>], count: usize) -> Option<(&'a Arc<Self>, Rows)> {
-        let Source::Row(Row { group, .. }) = sources.first()? else { return None };
-        let in_place = |(index, source): (usize, &Source<'_>)| match source {
-            Source::Row(row) => row.index == index && Arc::ptr_eq(&row.group, group),
-            Source::Host(_) => false,
+    pub fn of<'a>(sources: &[RowSource<'a>], count: usize) -> Option<(&'a Arc<Self>, Rows)> {
+        let RowSource::Row(Row { group, .. }) = sources.first()? else { return None };
+        let in_place = |(index, source): (usize, &RowSource<'_>)| match source {
+            RowSource::Row(row) => row.index == index && Arc::ptr_eq(&row.group, group),
+            RowSource::Host(_) => false,
         };
         if !sources.iter().enumerate().all(in_place) {
             return None;
@@ -51,17 +51,17 @@ impl Rows {
         device: Device,
         dtype: DType,
         shape: &[usize],
-        sources: &[Source<'_>],
+        sources: &[RowSource<'_>],
     ) -> Result<Self, Fault> {
         let row_bytes = bytes_of(dtype, shape);
-        let fits = |source: &Source<'_>| match source {
-            Source::Host(bytes) => bytes.len() == row_bytes,
-            Source::Row(row) => row.bytes() == row_bytes && row.shape() == shape,
+        let fits = |source: &RowSource<'_>| match source {
+            RowSource::Host(bytes) => bytes.len() == row_bytes,
+            RowSource::Row(row) => row.bytes() == row_bytes && row.shape() == shape,
         };
         if row_bytes > 0 && !sources.iter().all(fits) {
             return Err(Fault::new(format!("a batch of shape {shape:?} was given a row of another")));
         }
-        if row_bytes == 0 || sources.iter().all(Source::is_bytes) {
+        if row_bytes == 0 || sources.iter().all(RowSource::is_bytes) {
             Self::gather_bytes(device, dtype, shape, sources)
         } else {
             Self::gather_tensors(device, dtype, shape, sources)
@@ -72,7 +72,7 @@ impl Rows {
         device: Device,
         dtype: DType,
         shape: &[usize],
-        sources: &[Source<'_>],
+        sources: &[RowSource<'_>],
     ) -> Result<Self, Fault> {
         Self::written(device, dtype, sources.len(), shape, |bytes| {
             for (target, source) in bytes.chunks_exact_mut(bytes_of(dtype, shape)).zip(sources) {
@@ -89,9 +89,9 @@ impl Rows {
         device: Device,
         dtype: DType,
         shape: &[usize],
-        sources: &[Source<'_>],
+        sources: &[RowSource<'_>],
     ) -> Result<Self, Fault> {
-        let on_host: Vec<_> = sources.iter().copied().filter(Source::is_bytes).collect();
+        let on_host: Vec<_> = sources.iter().copied().filter(RowSource::is_bytes).collect();
         let (uploaded, mut next) = (Self::gather_bytes(device, dtype, shape, &on_host)?, 0..);
         let parts = sources.iter().map(|source| {
             source.read(|location| match location {

@@ -18,15 +18,15 @@ mod shim;
 mod state;
 mod training;
 
-pub use allocator::Charge;
+pub use allocator::HostCharge;
 pub use device::{Device, DeviceChoice, Devices, prepare};
 pub use fault::{Fault, FaultReason, uncaught_exception};
 pub use format::{Format, compiled_for};
-pub use gather::Source;
+pub use gather::RowSource;
 pub use graph::{Graph, between_captures};
 pub use meter::MemoryMeter;
 pub use poison::survive_poisoned_frees;
 pub use program::{Output, Program, load_operators};
 pub use rows::{HostRows, Location, Rows, scalar, supports};
 pub use shim::{Effects, Mode, TrainingLayers, torch_version};
-pub use state::{Group, Row, StateStore};
+pub use state::{Row, RowGroup, StateStore};

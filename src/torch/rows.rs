@@ -389,13 +389,13 @@ impl HostRows {
 
 #[cfg(test)]
 pub(super) mod tests {
-    use super::super::Source;
+    use super::super::RowSource;
     use super::*;
 
     const CPU: Device = Device::PLAIN_CPU;
 
     pub fn batch(shape: &[usize], rows: &[&[u8]]) -> Rows {
-        Rows::gather(CPU, DType::U8, shape, &rows.iter().map(|row| Source::Host(row)).collect::<Vec<_>>())
+        Rows::gather(CPU, DType::U8, shape, &rows.iter().map(|row| RowSource::Host(row)).collect::<Vec<_>>())
             .unwrap()
     }
 
@@ -410,15 +410,19 @@ pub(super) mod tests {
         let strided = Rows::measure(strided, tch::Device::Cpu, DType::U8);
         let group = crate::torch::StateStore::new(CPU, "gather").borrow(strided, 2);
         let [first, second] = [0, 1].map(|index| group.claim(index));
-        let sources =
-            [Source::Row(&second), Source::Host(&[7, 8]), Source::Row(&first), Source::Host(&[9, 0])];
+        let sources = [
+            RowSource::Row(&second),
+            RowSource::Host(&[7, 8]),
+            RowSource::Row(&first),
+            RowSource::Host(&[9, 0]),
+        ];
         let gathered = Rows::gather(CPU, DType::U8, &[2], &sources).unwrap();
         assert_eq!(read(&gathered), [[5, 6], [7, 8], [3, 4], [9, 0]]);
     }
 
     #[test]
     fn a_row_of_the_wrong_length_is_refused() {
-        assert!(Rows::gather(CPU, DType::F32, &[2], &[Source::Host(&[0; 7])]).is_err());
+        assert!(Rows::gather(CPU, DType::F32, &[2], &[RowSource::Host(&[0; 7])]).is_err());
     }
 
     #[test]

@@ -24,7 +24,7 @@ const GPU_GRAIN_BYTES: usize = 512;
 pub struct StateStore {
     account: Account,
     grain_bytes: usize,
-    sparse: Mutex<Vec<Weak<Group>>>,
+    sparse: Mutex<Vec<Weak<RowGroup>>>,
 }
 
 impl StateStore {
@@ -42,13 +42,13 @@ impl StateStore {
     }
 
     /// Keeps a batch as state, copying it only if something else could change it. Rows past `real_rows` are padding.
-    pub fn adopt(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Result<Arc<Group>, Fault> {
+    pub fn adopt(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Result<Arc<RowGroup>, Fault> {
         let rows = if rows.is_exclusive() { rows } else { rows.copy()? };
         Ok(self.group(self.own(rows), real_rows))
     }
 
-    /// For memory that is counted elsewhere. Its owner must call [`Group::move_out`] before changing it.
-    pub fn borrow(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Arc<Group> {
+    /// For memory that is counted elsewhere. Its owner must call [`RowGroup::move_out`] before changing it.
+    pub fn borrow(self: &Arc<Self>, rows: Rows, real_rows: usize) -> Arc<RowGroup> {
         self.group(GroupBuffer { rows, reservation: None }, real_rows)
     }
 
@@ -67,11 +67,11 @@ impl StateStore {
         self.account.reserve(bytes.next_multiple_of(self.grain_bytes))
     }
 
-    fn group(self: &Arc<Self>, buffer: GroupBuffer, real_rows: usize) -> Arc<Group> {
+    fn group(self: &Arc<Self>, buffer: GroupBuffer, real_rows: usize) -> Arc<RowGroup> {
         let (shape, row_bytes) = (buffer.rows.shape().into(), buffer.rows.bytes() / buffer.rows.count());
         let claimed = SmallVec::from_elem(false, real_rows);
         let contents = Mutex::new(Contents::Whole { buffer, claimed, is_sparse: false, reusable: true });
-        Arc::new(Group { store: self.clone(), shape, row_bytes, contents })
+        Arc::new(RowGroup { store: self.clone(), shape, row_bytes, contents })
     }
 }
 
@@ -87,14 +87,14 @@ enum Contents {
 }
 
 /// One input's values for the rows of one batch.
-pub struct Group {
+pub struct RowGroup {
     store: Arc<StateStore>,
     shape: Shape,
     row_bytes: usize,
     contents: Mutex<Contents>,
 }
 
-impl Group {
+impl RowGroup {
     /// A handle on its buffer, if that may be the next input: it has these many real rows, padded to `count`.
     pub(super) fn reuse(&self, real_rows: usize, count: usize) -> Option<Rows> {
         match &*self.contents.lock() {
@@ -162,7 +162,7 @@ impl Group {
 
 /// One input's value for one sequence. It never has a graph.
 pub struct Row {
-    pub(super) group: Arc<Group>,
+    pub(super) group: Arc<RowGroup>,
     pub(super) index: usize,
 }
 
@@ -226,7 +226,7 @@ impl Drop for Row {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Source;
+    use super::super::RowSource;
     use super::super::rows::tests::{batch, read};
     use super::*;
 
@@ -241,10 +241,10 @@ mod tests {
         let store = StateStore::new(Device::PLAIN_CPU, "reuse");
         let group = store.adopt(batch(&[1], &[&[1], &[2], &[1]]), 2).unwrap();
         let rows = [0, 1].map(|index| group.claim(index));
-        let [first, second] = rows.each_ref().map(Source::Row);
-        assert_eq!(read(&Group::of(&[first, second], 3).unwrap().1), [[1], [2], [1]]);
+        let [first, second] = rows.each_ref().map(RowSource::Row);
+        assert_eq!(read(&RowGroup::of(&[first, second], 3).unwrap().1), [[1], [2], [1]]);
         for (sources, count) in [(&[second, first][..], 3), (&[first], 3), (&[first, second], 2)] {
-            assert!(Group::of(sources, count).is_none());
+            assert!(RowGroup::of(sources, count).is_none());
         }
     }
 

@@ -23,7 +23,7 @@ const MAX_TEXT_BYTES: usize = 1 << 20;
 type Parameters = BTreeMap<String, InferParameter>;
 
 /// A decoded request. Its version and sequence are known even when the rest of it is malformed.
-pub struct Incoming {
+pub struct InferRequest {
     /// Empty for the newest.
     pub version: String,
     pub sequence: Option<SequenceId>,
@@ -39,7 +39,7 @@ pub struct Envelope {
     pub classes: Vec<(String, usize)>,
 }
 
-pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, Incoming) {
+pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, InferRequest) {
     let bounded = check_text(&message);
     let ModelInferRequest { model_name, model_version, id, parameters, inputs, outputs, raw_input_contents } =
         message;
@@ -71,7 +71,7 @@ pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, Inc
         }
         Ok(request)
     });
-    (envelope, Incoming { version: model_version, sequence: sequence.unwrap_or_default(), request })
+    (envelope, InferRequest { version: model_version, sequence: sequence.unwrap_or_default(), request })
 }
 
 fn check_text(message: &ModelInferRequest) -> Result<()> {

@@ -12,7 +12,7 @@ use super::proto::inference::{
 };
 use super::text;
 use crate::api::{Advertise, DType, ModelInfo, TensorInfo};
-use crate::registry::{Entry, Model, Version};
+use crate::registry::{Model, ModelState, Version};
 
 pub const READY: &str = "READY";
 /// In `grpc.health.v1` the empty service name stands for readiness, as in Triton, so liveness needs its own.
@@ -112,7 +112,7 @@ pub fn statistics(model: &Model, version: &Version) -> ModelStatistics {
     }
 }
 
-pub fn index(name: String, entry: Entry) -> Vec<ModelIndex> {
+pub fn index(name: String, entry: ModelState) -> Vec<ModelIndex> {
     let row = |version, state: &str, reason| ModelIndex {
         name: name.clone(),
         version,
@@ -120,10 +120,10 @@ pub fn index(name: String, entry: Entry) -> Vec<ModelIndex> {
         reason,
     };
     match entry {
-        Entry::Ready(model) => {
+        ModelState::Ready(model) => {
             model.versions.keys().map(|version| row(version.to_string(), READY, String::new())).collect()
         }
-        Entry::Loading => vec![row(String::new(), "LOADING", String::new())],
-        Entry::Unavailable(reason) => vec![row(String::new(), "UNAVAILABLE", reason)],
+        ModelState::Loading => vec![row(String::new(), "LOADING", String::new())],
+        ModelState::Unavailable(reason) => vec![row(String::new(), "UNAVAILABLE", reason)],
     }
 }

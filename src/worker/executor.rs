@@ -9,7 +9,7 @@ use crate::schedule::{RequestKey, StateBudget};
 
 /// What executors on one device share.
 pub struct Context {
-    pub room: StateBudget,
+    pub budget: StateBudget,
     pub now: Instant,
     /// When a request last arrived or a message left, either of which keeps the front end busy.
     pub traffic_at: Instant,
@@ -26,8 +26,8 @@ pub type Clock = fn() -> Instant;
 
 impl Context {
     pub(super) fn new(loads: Arc<Loads>, clock: Clock) -> Self {
-        let (room, now, load_epoch) = (StateBudget::default(), clock(), loads.epoch());
-        Self { room, now, traffic_at: now, wants_memory: false, loads, load_epoch, clock }
+        let (budget, now, load_epoch) = (StateBudget::default(), clock(), loads.epoch());
+        Self { budget, now, traffic_at: now, wants_memory: false, loads, load_epoch, clock }
     }
 
     /// Brings `now` up to date, after something that took time.
@@ -48,7 +48,7 @@ pub struct Fatal(pub String);
 
 /// When an executor next needs the worker.
 #[derive(Debug, Clone, Copy)]
-pub struct Outlook {
+pub struct ExecutorStatus {
     /// When it can step. A time that is not after `Context::now` means at once.
     pub next_step: Option<Instant>,
     /// When it must be polled again, even if nothing arrives.
@@ -70,7 +70,7 @@ pub enum Launch {
 /// One model's requests, state and batching. Every call comes from the worker's thread, and only `launch`
 /// and `complete` may take long.
 pub trait Executor: Send + 'static {
-    /// A validated request, with its [`Replier`](super::reply::Replier).
+    /// A validated request, with its [`ReplySender`](super::reply::ReplySender).
     type Job: Send;
 
     fn submit(&mut self, job: Self::Job, context: &mut Context);
@@ -79,7 +79,7 @@ pub trait Executor: Send + 'static {
     fn notice(&mut self, key: RequestKey, context: &mut Context);
 
     /// Attends to arrivals and deadlines.
-    fn poll(&mut self, context: &mut Context) -> Outlook;
+    fn poll(&mut self, context: &mut Context) -> ExecutorStatus;
 
     /// Plans one batch and gives it to the device. `submit`, `notice` and `poll` may come while it is in flight.
     fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal>;
@@ -117,7 +117,7 @@ impl<E: Executor> Executor for AnyExecutor<E> {
         self.0.notice(key, context);
     }
 
-    fn poll(&mut self, context: &mut Context) -> Outlook {
+    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
         self.0.poll(context)
     }
 

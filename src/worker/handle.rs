@@ -11,13 +11,13 @@ use crossbeam_channel::TrySendError;
 use super::command::{Command, ExecutorAddress, Senders};
 use super::executor::{AnyExecutor, Clock};
 use super::inbox::{ExecutorId, INBOX_JOBS, InboxItem};
-use super::reply::{self, Answers, Parcel, Replier};
+use super::reply::{self, ReplyItem, ReplyReceiver, ReplySender};
 use super::status::WorkerStatus;
 use super::worker_loop::WorkerLoop;
-use super::{Executor, Fatal, Loader, Permit, Settings, Trimmed};
+use super::{Executor, Fatal, Loader, Permit, Trimmed, WorkerSettings};
 use crate::api::{Error, Result};
 
-use crate::telemetry::Waiting;
+use crate::telemetry::WaitingGuard;
 use crate::torch::Device;
 
 pub struct Worker {
@@ -32,7 +32,7 @@ impl Worker {
     pub const STACK_BYTES: usize = 8 << 20;
 
     /// A worker, and the loop that some thread must run for it.
-    pub fn new(device: Device, settings: Settings, clock: Clock) -> (Self, WorkerLoop) {
+    pub fn new(device: Device, settings: WorkerSettings, clock: Clock) -> (Self, WorkerLoop) {
         let (inbox, jobs) = crossbeam_channel::bounded(INBOX_JOBS);
         let (commands, commanded) = crossbeam_channel::unbounded();
         let (senders, status) = (Arc::new(Senders { inbox, commands }), Arc::<WorkerStatus>::default());
@@ -44,7 +44,7 @@ impl Worker {
     pub(super) fn spawn(
         name: String,
         device: Device,
-        settings: Settings,
+        settings: WorkerSettings,
         on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static,
     ) -> std::io::Result<Arc<Self>> {
         let (worker, mut worker_loop) = Self::new(device, settings, Instant::now);
@@ -71,11 +71,11 @@ impl Worker {
         self.device
     }
 
-    pub fn install<E: Executor>(&self, executor: E) -> Port<E> {
+    pub fn install<E: Executor>(&self, executor: E) -> ExecutorHandle<E> {
         let id = ExecutorId(self.installed.fetch_add(1, Ordering::Relaxed));
         self.senders.command(Command::Install(id, Box::new(AnyExecutor(executor))));
         let address = ExecutorAddress { senders: self.senders.clone(), id };
-        Port { address, status: self.status.clone(), jobs: PhantomData }
+        ExecutorHandle { address, status: self.status.clone(), jobs: PhantomData }
     }
 
     /// Fails every request, giving `reason`, and ends the thread once its current step is over.
@@ -124,19 +124,19 @@ impl Worker {
 }
 
 /// The way in to one executor. Once this is dropped, the executor finishes its requests and goes.
-pub struct Port<E: Executor> {
+pub struct ExecutorHandle<E: Executor> {
     address: ExecutorAddress,
     status: Arc<WorkerStatus>,
     jobs: PhantomData<fn(E::Job)>,
 }
 
-impl<E: Executor> Port<E> {
-    pub fn submit<P: Parcel>(
+impl<E: Executor> ExecutorHandle<E> {
+    pub fn submit<P: ReplyItem>(
         &self,
         permit: Permit,
-        waiting: Waiting,
-        job: impl FnOnce(Replier<P>) -> E::Job,
-    ) -> Result<Answers<P>> {
+        waiting: WaitingGuard,
+        job: impl FnOnce(ReplySender<P>) -> E::Job,
+    ) -> Result<ReplyReceiver<P>> {
         let ExecutorAddress { senders, id } = &self.address;
         let (replier, answers) = reply::channel(self.address.clone(), permit, waiting);
         if !self.status.accepted.lock().add(answers.request()) {
@@ -152,7 +152,7 @@ impl<E: Executor> Port<E> {
     }
 }
 
-impl<E: Executor> Drop for Port<E> {
+impl<E: Executor> Drop for ExecutorHandle<E> {
     fn drop(&mut self) {
         self.address.senders.command(Command::Retire(self.address.id));
     }

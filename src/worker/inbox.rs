@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-/// Jobs that can arrive during one step. Their bytes are bounded by the `Intake`.
+/// Jobs that can arrive during one step. Their bytes are bounded by the `QueueBudget`.
 pub(super) const INBOX_JOBS: usize = 16_384;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

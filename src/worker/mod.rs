@@ -19,11 +19,11 @@ mod worker_loop;
 mod workers;
 
 pub use command::Trimmed;
-pub use executor::{Context, Executor, Fatal, Launch, Outlook};
-pub use handle::{Port, Worker};
+pub use executor::{Context, Executor, ExecutorStatus, Fatal, Launch};
+pub use handle::{ExecutorHandle, Worker};
 pub use loads::{Loader, Loading};
-pub use queue_budget::{Intake, Permit};
-pub use worker_loop::Settings;
+pub use queue_budget::{Permit, QueueBudget};
+pub use worker_loop::WorkerSettings;
 #[cfg(test)]
 pub use worker_loop::{Turn, WorkerLoop};
 pub use workers::Workers;

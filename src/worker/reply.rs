@@ -14,10 +14,10 @@ use parking_lot::Mutex;
 
 use super::command::ExecutorAddress;
 use super::queue_budget::Discardable;
-use super::{Intake, Permit};
+use super::{Permit, QueueBudget};
 use crate::api::{Error, Message, Result};
 use crate::schedule::RequestKey;
-use crate::telemetry::Waiting;
+use crate::telemetry::WaitingGuard;
 
 /// A request pauses with this much unread, and goes on when half of it has been taken.
 pub const WINDOW_BYTES: usize = 256 << 10;
@@ -25,12 +25,12 @@ pub const WINDOW_BYTES: usize = 256 << 10;
 pub const MESSAGE_OVERHEAD_BYTES: usize = 512;
 
 /// What the channel carries, when it is not an error.
-pub trait Parcel: Send + 'static {
+pub trait ReplyItem: Send + 'static {
     fn is_last(&self) -> bool;
     fn bytes(&self) -> usize;
 }
 
-impl Parcel for Message {
+impl ReplyItem for Message {
     fn is_last(&self) -> bool {
         self.last
     }
@@ -49,7 +49,7 @@ struct Channel<P> {
     permit: Permit,
 }
 
-impl<P: Parcel> Discardable for Channel<P> {
+impl<P: ReplyItem> Discardable for Channel<P> {
     fn discard(&self) {
         let mut state = self.state.lock();
         if let Some(last) = state.events.pop_back() {
@@ -66,12 +66,12 @@ impl<P: Parcel> Discardable for Channel<P> {
     }
 }
 
-/// A request, for failing it without its `Replier`.
+/// A request, for failing it without its `ReplySender`.
 pub(super) trait AcceptedRequest: Send + Sync {
     fn fail(&self);
 }
 
-impl<P: Parcel> AcceptedRequest for Channel<P> {
+impl<P: ReplyItem> AcceptedRequest for Channel<P> {
     fn fail(&self) {
         let mut state = self.state.lock();
         if !std::mem::replace(&mut state.ended, true) {
@@ -94,17 +94,17 @@ struct ChannelState<P> {
     reader: Option<Waker>,
     key: Option<RequestKey>,
     /// Present until the request begins, is withdrawn or ends.
-    waiting: Option<Waiting>,
+    waiting: Option<WaitingGuard>,
     withdrawn: bool,
     paused: bool,
     ended: bool,
 }
 
-pub(super) fn channel<P: Parcel>(
+pub(super) fn channel<P: ReplyItem>(
     address: ExecutorAddress,
     permit: Permit,
-    waiting: Waiting,
-) -> (Replier<P>, Answers<P>) {
+    waiting: WaitingGuard,
+) -> (ReplySender<P>, ReplyReceiver<P>) {
     let state = Mutex::new(ChannelState {
         events: VecDeque::new(),
         unread_bytes: 0,
@@ -116,15 +116,18 @@ pub(super) fn channel<P: Parcel>(
         ended: false,
     });
     let channel = Arc::new(Channel { closed: AtomicBool::new(false), state, address, permit });
-    (Replier { channel: channel.clone(), begun: false, ended: false, full: false }, Answers(channel))
+    (
+        ReplySender { channel: channel.clone(), begun: false, ended: false, full: false },
+        ReplyReceiver(channel),
+    )
 }
 
-fn charged_bytes(event: &Result<impl Parcel>) -> usize {
-    MESSAGE_OVERHEAD_BYTES + event.as_ref().map_or(0, Parcel::bytes)
+fn charged_bytes(event: &Result<impl ReplyItem>) -> usize {
+    MESSAGE_OVERHEAD_BYTES + event.as_ref().map_or(0, ReplyItem::bytes)
 }
 
 /// The worker's end. Dropping it early fails the request, so none is ever left unanswered.
-pub struct Replier<P: Parcel = Message> {
+pub struct ReplySender<P: ReplyItem = Message> {
     channel: Arc<Channel<P>>,
     begun: bool,
     ended: bool,
@@ -132,8 +135,8 @@ pub struct Replier<P: Parcel = Message> {
     full: bool,
 }
 
-impl<P: Parcel> Replier<P> {
-    /// Says under which key to notify the executor. Check [`Replier::is_closed`] afterwards.
+impl<P: ReplyItem> ReplySender<P> {
+    /// Says under which key to notify the executor. Check [`ReplySender::is_closed`] afterwards.
     pub fn bind(&self, key: RequestKey) {
         self.channel.state.lock().key = Some(key);
     }
@@ -143,7 +146,7 @@ impl<P: Parcel> Replier<P> {
     }
 
     /// Why the request is no longer wanted.
-    pub fn departure(&self) -> Error {
+    pub fn cancellation_error(&self) -> Error {
         if self.channel.state.lock().withdrawn {
             Error::timed_out()
         } else {
@@ -182,7 +185,7 @@ impl<P: Parcel> Replier<P> {
         let (permit, bytes) = (&self.channel.permit, charged_bytes(&event));
         if bytes > permit.bytes() || permit.bytes() > 2 * WINDOW_BYTES {
             let unread_bytes = self.channel.state.lock().unread_bytes;
-            permit.settle(Intake::charge_for(unread_bytes + bytes));
+            permit.settle(QueueBudget::charge_for(unread_bytes + bytes));
         }
         self.send(event);
         self.channel.permit.expire(give_up, Arc::<Channel<P>>::downgrade(&self.channel));
@@ -206,7 +209,7 @@ impl<P: Parcel> Replier<P> {
     }
 }
 
-impl<P: Parcel> Drop for Replier<P> {
+impl<P: ReplyItem> Drop for ReplySender<P> {
     fn drop(&mut self) {
         if !self.ended {
             self.send(Err(worker_stopped()));
@@ -215,9 +218,9 @@ impl<P: Parcel> Drop for Replier<P> {
 }
 
 /// The client's end. Dropping it cancels the request.
-pub struct Answers<P = Message>(Arc<Channel<P>>);
+pub struct ReplyReceiver<P = Message>(Arc<Channel<P>>);
 
-impl<P: Parcel> Answers<P> {
+impl<P: ReplyItem> ReplyReceiver<P> {
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Result<P>> {
         let mut state = self.0.state.lock();
         let Some(event) = state.events.pop_front() else {
@@ -249,7 +252,7 @@ impl<P: Parcel> Answers<P> {
     }
 }
 
-impl<P> Drop for Answers<P> {
+impl<P> Drop for ReplyReceiver<P> {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         // Under the lock, so that either `bind` comes first and the notice has a key, or it sees this.

@@ -5,7 +5,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::reply::{Answers, Replier};
+use super::reply::{ReplyReceiver, ReplySender};
 use super::*;
 use crate::api::Error;
 use crate::schedule::RequestKey;
@@ -14,21 +14,21 @@ use crate::torch::Device;
 
 /// Holds its jobs, and fails its first step once told how.
 struct Doomed {
-    held: Vec<Replier>,
+    held: Vec<ReplySender>,
     stepping: mpsc::Sender<()>,
     panics: mpsc::Receiver<bool>,
 }
 
 impl Executor for Doomed {
-    type Job = Replier;
+    type Job = ReplySender;
 
-    fn submit(&mut self, job: Replier, _: &mut Context) {
+    fn submit(&mut self, job: ReplySender, _: &mut Context) {
         self.held.push(job);
     }
 
-    fn poll(&mut self, context: &mut Context) -> Outlook {
+    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
         let empty = self.held.is_empty();
-        Outlook {
+        ExecutorStatus {
             next_step: (!empty).then_some(context.now),
             next_deadline: None,
             has_requests: !empty,
@@ -54,8 +54,9 @@ fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
         let worker = spawn(move |outcome| exited.send(outcome).unwrap());
         let port = worker.install(Doomed { held: Vec::new(), stepping, panics: failing });
-        let (intake, metrics) = (Intake::new(1 << 20), Metrics::new(Device::PLAIN_CPU).of_model("doomed"));
-        let submit = || port.submit(intake.admit(0).unwrap(), metrics.wait(), |replier| replier);
+        let (queue_budget, metrics) =
+            (QueueBudget::new(1 << 20), Metrics::new(Device::PLAIN_CPU).of_model("doomed"));
+        let submit = || port.submit(queue_budget.admit(0).unwrap(), metrics.wait(), |replier| replier);
 
         let running = submit().unwrap();
         in_step.recv().unwrap();
@@ -65,12 +66,12 @@ fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
 
         assert!(exit.recv().unwrap().unwrap_err().to_string().contains(cause));
         assert!(!worker.is_running());
-        for mut answers in Vec::<Answers>::from([running, in_inbox]) {
+        for mut answers in Vec::<ReplyReceiver>::from([running, in_inbox]) {
             let event = answers.poll_next(&mut std::task::Context::from_waker(Waker::noop()));
             assert!(matches!(event, Poll::Ready(Err(Error::Internal(_)))));
         }
         assert!(matches!(submit(), Err(Error::Unavailable(_))));
-        assert_eq!((intake.held_bytes(), metrics.requests_waiting.get()), (0, 0));
+        assert_eq!((queue_budget.held_bytes(), metrics.requests_waiting.get()), (0, 0));
     }
 }
 
@@ -108,7 +109,7 @@ impl Executor for Scripted {
         self.tell("submitted");
     }
 
-    fn poll(&mut self, context: &mut Context) -> Outlook {
+    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
         self.polls.fetch_add(1, Ordering::Relaxed);
         if self.expires.take_if(|expires| *expires <= context.now).is_some() {
             self.tell("expired");
@@ -116,7 +117,7 @@ impl Executor for Scripted {
         let has_requests = self.steps_left > 0;
         let (next_step, empty) =
             (has_requests.then_some(context.now), !has_requests && self.expires.is_none());
-        Outlook { next_step, next_deadline: self.expires, has_requests, empty }
+        ExecutorStatus { next_step, next_deadline: self.expires, has_requests, empty }
     }
 
     fn launch(&mut self, _: &mut Context) -> Result<Launch, Fatal> {
@@ -147,14 +148,17 @@ impl Executor for Scripted {
 }
 
 fn spawn(on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static) -> Arc<Worker> {
-    let settings = Settings { low_memory: false, crowded: false, adapts_threads: false };
+    let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
     Worker::spawn("worker".into(), Device::PLAIN_CPU, settings, on_exit).unwrap()
 }
 
 /// Returns a function that sends one job.
-fn sender() -> impl Fn(&Port<Scripted>, Script) {
-    let (intake, metrics) = (Intake::new(1 << 30), Metrics::new(Device::PLAIN_CPU).of_model("scripted"));
-    move |port, job| drop(port.submit(intake.admit(0).unwrap(), metrics.wait(), |_: Replier| job).unwrap())
+fn sender() -> impl Fn(&ExecutorHandle<Scripted>, Script) {
+    let (queue_budget, metrics) =
+        (QueueBudget::new(1 << 30), Metrics::new(Device::PLAIN_CPU).of_model("scripted"));
+    move |port, job| {
+        drop(port.submit(queue_budget.admit(0).unwrap(), metrics.wait(), |_: ReplySender| job).unwrap())
+    }
 }
 
 fn expect(events: &mpsc::Receiver<&'static str>, expected: &[&str]) {

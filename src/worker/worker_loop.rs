@@ -26,7 +26,7 @@ const TRIM_AGAIN_AFTER: Duration = Duration::from_secs(1);
 const BUSY_AFTER_TRAFFIC: Duration = Duration::from_millis(2);
 
 #[derive(Debug, Clone, Copy)]
-pub struct Settings {
+pub struct WorkerSettings {
     pub low_memory: bool,
     /// There are so few cores that compute threads and the front end take them from each other.
     pub crowded: bool,
@@ -56,7 +56,7 @@ struct InstalledExecutor {
 
 pub struct WorkerLoop {
     device: Device,
-    settings: Settings,
+    settings: WorkerSettings,
     inbox: Receiver<InboxItem>,
     commands: Receiver<Command>,
     status: Arc<WorkerStatus>,
@@ -76,7 +76,7 @@ pub struct WorkerLoop {
 impl WorkerLoop {
     pub(super) fn new(
         device: Device,
-        settings: Settings,
+        settings: WorkerSettings,
         inbox: Receiver<InboxItem>,
         commands: Receiver<Command>,
         status: Arc<WorkerStatus>,
@@ -135,7 +135,7 @@ impl WorkerLoop {
     pub fn audit(&self) {
         let mut recount = Default::default();
         self.executors.all().for_each(|installed| installed.executor.audit(&mut recount));
-        self.context.room.audit(recount);
+        self.context.budget.audit(recount);
     }
 
     /// Takes what is there now and no more, so that a flood of arrivals cannot hold up the next step.
@@ -190,28 +190,28 @@ impl WorkerLoop {
     /// Polls the executors that have a request, a notice or a due deadline. Returns when to poll again.
     fn poll(&mut self) -> Option<Instant> {
         let context = &mut self.context;
-        let (mut wake, changes) = (None, context.room.changes());
-        self.executors.review(context.now, |installed| {
+        let (mut wake, changes) = (None, context.budget.changes());
+        self.executors.check_and_size(context.now, |installed| {
             if installed.retired {
                 installed.executor.drop_idle(context);
             }
-            let outlook = installed.executor.poll(context);
-            installed.can_step = outlook.next_step.is_some_and(|due| due <= context.now);
+            let status = installed.executor.poll(context);
+            installed.can_step = status.next_step.is_some_and(|due| due <= context.now);
             self.executors_with_work -= usize::from(installed.holds_work);
-            installed.holds_work = !outlook.empty;
+            installed.holds_work = !status.empty;
             self.executors_with_work += usize::from(installed.holds_work);
-            let due = outlook.next_step.into_iter().chain(outlook.next_deadline).min();
-            match (outlook.has_requests || installed.in_flight, installed.retired) {
+            let due = status.next_step.into_iter().chain(status.next_deadline).min();
+            match (status.has_requests || installed.in_flight, installed.retired) {
                 (false, false) => return Activity::IdleUntil(due),
                 // Jobs for a retired executor may still be in the inbox.
-                (false, true) if outlook.empty && self.inbox.is_empty() => return Activity::Remove,
+                (false, true) if status.empty && self.inbox.is_empty() => return Activity::Remove,
                 _ => wake = wake.into_iter().chain(due).min(),
             }
             Activity::Active
         });
         self.status.holds_work.store(self.executors_with_work > 0, Ordering::Relaxed);
-        context.loads.set_loadable_bytes(context.room.loadable_bytes());
-        if context.room.changes() != changes {
+        context.loads.set_loadable_bytes(context.budget.loadable_bytes());
+        if context.budget.changes() != changes {
             // A model may have freed what one that was polled before it is waiting for.
             wake = Some(context.now);
             self.expect_idle();
@@ -223,13 +223,13 @@ impl WorkerLoop {
     fn measure_capacity(&mut self) {
         let context = &mut self.context;
         context.load_epoch = context.loads.epoch();
-        context.room.load_bytes = context.loads.claimed_bytes();
+        context.budget.load_bytes = context.loads.claimed_bytes();
         let (loaded_bytes, capacity_bytes) =
             (self.device.ledger().loaded_bytes(), self.device.capacity_bytes());
         // A load that is waiting for room may not have been freed yet.
-        let may_return = context.is_beside_a_load() || context.room.load_bytes > 0;
-        if capacity_bytes > context.room.capacity_bytes || !may_return {
-            context.room.capacity_bytes = capacity_bytes;
+        let may_return = context.is_beside_a_load() || context.budget.load_bytes > 0;
+        if capacity_bytes > context.budget.capacity_bytes || !may_return {
+            context.budget.capacity_bytes = capacity_bytes;
             context.loads.set_known_bytes(loaded_bytes);
         }
     }

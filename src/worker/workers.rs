@@ -6,7 +6,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::loads::Loader;
-use super::{Fatal, Settings, Worker};
+use super::{Fatal, Worker, WorkerSettings};
 use crate::torch::Device;
 
 /// Never empty. The preferred device's worker comes first.
@@ -17,7 +17,7 @@ impl Workers {
     /// Calls `on_exit` as soon as one worker has failed, or else when all have stopped.
     pub fn spawn(
         devices: &[Device],
-        settings: Settings,
+        settings: WorkerSettings,
         on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static,
     ) -> std::io::Result<Self> {
         let awaited = Arc::new(Mutex::new((devices.len(), Some(on_exit))));

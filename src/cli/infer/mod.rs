@@ -11,7 +11,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use self::output::{Format, Sink};
-use super::{Failure, Target};
+use super::{CommandError, Target};
 use crate::api::{Delivery, Request, SequenceId, StepOptions, quoted};
 use crate::client::Client;
 use futures_util::TryStreamExt;
@@ -89,7 +89,7 @@ struct Sequence {
 }
 
 impl Infer {
-    pub async fn run(self) -> Result<(), Failure> {
+    pub async fn run(self) -> Result<(), CommandError> {
         let Sequence { sequence_id, sequence_start, sequence_end, position, expect_position, return_state } =
             self.sequence;
         let (steps, every, seed) = (self.steps, self.every, self.seed);
@@ -135,12 +135,12 @@ impl Infer {
     }
 }
 
-async fn only_model(client: &Client) -> Result<String, Failure> {
+async fn only_model(client: &Client) -> Result<String, CommandError> {
     match &client.model_names().await?[..] {
         [name] => Ok(name.clone()),
         names => {
             let names: Vec<_> = names.iter().map(|name| quoted(name)).collect();
-            Err(Failure::Input(format!("name a model: the server has {}", names.join(", "))))
+            Err(CommandError::Input(format!("name a model: the server has {}", names.join(", "))))
         }
     }
 }

@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use super::messages::Reply;
 use crate::api::{DType, Delivery, Number, Request, StepOptions, Tensor, npy};
-use crate::cli::{Failure, print};
+use crate::cli::{CommandError, print};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Format {
@@ -32,8 +32,8 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn new(path: Option<PathBuf>, printed: Format, request: &Request) -> Result<Self, Failure> {
-        let refuse = |problem: &str| Err(Failure::Input(problem.to_owned()));
+    pub fn new(path: Option<PathBuf>, printed: Format, request: &Request) -> Result<Self, CommandError> {
+        let refuse = |problem: &str| Err(CommandError::Input(problem.to_owned()));
         let format = match &path {
             None => printed,
             Some(path) if path.is_dir() => Format::NpyFolder,
@@ -74,7 +74,7 @@ impl Sink {
     }
 
     /// False when the reader has left.
-    pub fn write(&mut self, reply: Reply) -> Result<bool, Failure> {
+    pub fn write(&mut self, reply: Reply) -> Result<bool, CommandError> {
         let bytes = match (self.format, &reply.outputs[..]) {
             (Format::Json, _) => json(&reply).into_bytes(),
             (Format::Csv, _) => self.csv(&reply)?,
@@ -90,7 +90,7 @@ impl Sink {
     }
 
     /// Several outputs for one `.npy` name go beside it, as `NAME.OUTPUT.npy`.
-    fn save_each(&self, reply: &Reply) -> Result<(), Failure> {
+    fn save_each(&self, reply: &Reply) -> Result<(), CommandError> {
         let path = self.path.as_ref().expect("only --save chooses .npy");
         if self.format == Format::NpyFolder {
             fs::create_dir_all(path).map_err(|error| unwritable(path, &error))?;
@@ -110,7 +110,7 @@ impl Sink {
     }
 
     /// A line for each row and step. An output without a step axis is repeated on each of a row's lines.
-    fn csv(&mut self, reply: &Reply) -> Result<Vec<u8>, Failure> {
+    fn csv(&mut self, reply: &Reply) -> Result<Vec<u8>, CommandError> {
         let first = reply.outputs.first().map_or(&[][..], |(_, tensor)| tensor.shape());
         let (rows, steps) =
             (first.first().copied().unwrap_or(0), first.get(1).copied().filter(|_| self.step_axis));
@@ -150,12 +150,14 @@ impl Sink {
         let mut writer = csv::Writer::from_writer(Vec::new());
         let written =
             lines.iter().try_for_each(|line| writer.write_record(line)).map_err(|error| error.to_string());
-        written.and_then(|()| writer.into_inner().map_err(|error| error.to_string())).map_err(Failure::Job)
+        written
+            .and_then(|()| writer.into_inner().map_err(|error| error.to_string()))
+            .map_err(CommandError::Job)
     }
 }
 
-fn unwritable(path: &Path, error: &std::io::Error) -> Failure {
-    Failure::Job(format!("cannot write {}: {error}", path.display()))
+fn unwritable(path: &Path, error: &std::io::Error) -> CommandError {
+    CommandError::Job(format!("cannot write {}: {error}", path.display()))
 }
 
 /// `name[i][j]` for each element. A leading quote keeps a spreadsheet from running a name as a formula.

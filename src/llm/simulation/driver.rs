@@ -14,16 +14,16 @@ use crate::api::Error;
 use crate::llm::model::{BackendKind, Footprint};
 use crate::llm::reserved_memory::{CacheLimits, ReservedMemory};
 use crate::llm::{
-    BackendChoice, Finish, LanguageModel, Piece, Prompt, SamplingParams, TextExecutor, TextJob, TextRequest,
-    TextSettings,
+    BackendChoice, Finish, GeneratedToken, LanguageModel, Prompt, SamplingParams, TextExecutor, TextJob,
+    TextRequest, TextSettings,
 };
 use crate::memory::Purpose;
 use crate::schedule::TokenLimits;
 use crate::telemetry::{Metrics, Statistics};
 use crate::text::Tokenizer;
-use crate::torch::{Charge, Device};
-use crate::worker::reply::{Answers, MESSAGE_OVERHEAD_BYTES, Parcel, WINDOW_BYTES};
-use crate::worker::{Intake, Port, Settings, Turn, Worker, WorkerLoop};
+use crate::torch::{Device, HostCharge};
+use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, ReplyItem, ReplyReceiver, WINDOW_BYTES};
+use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop, WorkerSettings};
 
 pub const MEMORY_BYTES: usize = 1 << 20;
 const FOOTPRINT: Footprint = Footprint { weight_bytes: 5000, scratch_bytes: 300, page_bytes: 32 << 10 };
@@ -46,11 +46,11 @@ pub struct Simulation {
     model: Arc<LanguageModel>,
     worker: Worker,
     worker_loop: WorkerLoop,
-    port: Port<TextExecutor>,
-    queue: Arc<Intake>,
+    port: ExecutorHandle<TextExecutor>,
+    queue: Arc<QueueBudget>,
     clients: Vec<Client>,
     /// Memory that something else on the device has taken, and its size.
-    neighbour: Option<(Charge, usize)>,
+    neighbour: Option<(HostCharge, usize)>,
 }
 
 impl Simulation {
@@ -88,7 +88,7 @@ impl Simulation {
         let kind = BackendKind::Tuned { threads: 1 };
         let memory = ReservedMemory::new("toy", device, kind, limits.clone(), least_pages).unwrap();
         let backend = Box::new(ToyBackend::new(limits.current(), rng.fork()));
-        let settings = Settings { low_memory: false, crowded: false, adapts_threads: false };
+        let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
         let (worker, worker_loop) = Worker::new(device, settings, clock);
         let port = worker.install(TextExecutor::new(
             model.clone(),
@@ -96,7 +96,7 @@ impl Simulation {
             memory,
             metrics.of_language_model("toy"),
         ));
-        let queue = Intake::new(16 << 20);
+        let queue = QueueBudget::new(16 << 20);
         Self { rng, model, worker, worker_loop, port, queue, clients: Vec::new(), neighbour: None }
     }
 
@@ -116,7 +116,7 @@ impl Simulation {
                     let free_bytes = self.model.device.memory().free_bytes();
                     // Mostly this only stops the cache from growing. libtorch takes milliseconds to refuse a tensor.
                     let bytes = free_bytes.saturating_sub(self.rng.usize(..6 * FOOTPRINT.page_bytes));
-                    self.neighbour = Charge::new(bytes).zip(Some(bytes));
+                    self.neighbour = HostCharge::new(bytes).zip(Some(bytes));
                 }
                 (36..40, _) => self.neighbour = None,
                 _ => {}
@@ -214,7 +214,7 @@ impl Simulation {
 
 /// A request that has not ended, and what would excuse its failure.
 struct Client {
-    answers: Answers<Piece>,
+    answers: ReplyReceiver<GeneratedToken>,
     /// The prompt, and then what it has read.
     tokens: Vec<u32>,
     prompt_tokens: usize,
@@ -254,7 +254,7 @@ impl Client {
         true
     }
 
-    fn accept(&mut self, piece: &Piece) {
+    fn accept(&mut self, piece: &GeneratedToken) {
         let logit = logit_after(&self.tokens);
         let logprob = -(-logit.abs()).exp().ln_1p();
         let is_right =

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use toml::{Spanned, Value};
 
-pub use self::reader::Place;
+pub use self::reader::ManifestSource;
 use self::reader::Reader;
 use self::syntax::{Key, OutputTable, Root, StartTable, Versioned};
 use super::spec::{FileRef, Function, Manifest, STEPS_RUN};
@@ -23,17 +23,17 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 const DEFAULT_MAX_STEPS: u64 = 10_000_000;
 const LARGEST_BATCH: u32 = 1 << 20;
 
-pub fn read(place: Place) -> Result<Manifest> {
-    let unreadable = |error| invalid!("{}: cannot be read: {error}", place.path.display());
-    parse(&std::fs::read(place.path).map_err(unreadable)?, place)
+pub fn read(origin: ManifestSource) -> Result<Manifest> {
+    let unreadable = |error| invalid!("{}: cannot be read: {error}", origin.path.display());
+    parse(&std::fs::read(origin.path).map_err(unreadable)?, origin)
 }
 
-pub fn parse(bytes: &[u8], place: Place) -> Result<Manifest> {
+pub fn parse(bytes: &[u8], origin: ManifestSource) -> Result<Manifest> {
     let text = str::from_utf8(bytes).map_err(|error| {
         let line = bytes[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
-        invalid!("{}:{line}: is not UTF-8 text; save it as UTF-8", place.path.display())
+        invalid!("{}:{line}: is not UTF-8 text; save it as UTF-8", origin.path.display())
     })?;
-    Reader { place, text: text.trim_start_matches('\u{feff}') }.manifest()
+    Reader { origin, text: text.trim_start_matches('\u{feff}') }.manifest()
 }
 
 impl Reader<'_> {
@@ -56,7 +56,7 @@ impl Reader<'_> {
         }
         let batch_sizes = self.sizes("batch_sizes", &root.batch_sizes)?;
         Ok(Manifest {
-            path: self.place.path.to_owned(),
+            path: self.origin.path.to_owned(),
             done: self.done(&root.output, &step)?,
             mode: root.mode.as_ref().map_or(Ok(None), |mode| self.mode(mode))?,
             advertise: root.advertise,
@@ -144,7 +144,7 @@ impl Reader<'_> {
                 if let Some(key) = by_device.keys().find(|key| !["cpu", "cuda"].contains(&key.as_str())) {
                     return Err(self.error(program, unknown_name("device", key, ["cpu", "cuda"])));
                 }
-                let kind = self.place.device_kind;
+                let kind = self.origin.device_kind;
                 by_device.get(kind).ok_or_else(|| {
                     self.error(program, format!("there is no program for {kind}; add `{kind} = \"FILE\"`, or choose another --device"))
                 })?

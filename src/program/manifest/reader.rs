@@ -13,7 +13,7 @@ use crate::program::spec::FileRef;
 
 /// Where a manifest lies, and what it is read for.
 #[derive(Clone, Copy)]
-pub struct Place<'a> {
+pub struct ManifestSource<'a> {
     pub path: &'a Path,
     /// One version's. Files are looked for there, and then beside the manifest.
     pub folder: &'a Path,
@@ -23,7 +23,7 @@ pub struct Place<'a> {
 }
 
 pub(super) struct Reader<'a> {
-    pub place: Place<'a>,
+    pub origin: ManifestSource<'a>,
     pub text: &'a str,
 }
 
@@ -39,15 +39,17 @@ impl Reader<'_> {
     }
 
     pub fn file<T>(&self, key: &Spanned<T>, name: &str) -> Result<FileRef> {
-        let candidates: [PathBuf; 2] =
-            [self.place.folder.join(name), self.place.path.parent().unwrap_or(self.place.folder).join(name)];
+        let candidates: [PathBuf; 2] = [
+            self.origin.folder.join(name),
+            self.origin.path.parent().unwrap_or(self.origin.folder).join(name),
+        ];
         let path = candidates.into_iter().find(|path| path.is_file()).ok_or_else(|| {
             self.error(
                 key,
                 format!(
                     "there is no file {} in {}; put it there, or correct the name",
                     quoted(name),
-                    self.place.folder.display()
+                    self.origin.folder.display()
                 ),
             )
         })?;
@@ -74,6 +76,6 @@ impl Reader<'_> {
     }
 
     pub fn error_in(&self, span: &Range<usize>, message: impl Display) -> Error {
-        invalid!("{}:{}: {message}", self.place.path.display(), self.line(span))
+        invalid!("{}:{}: {message}", self.origin.path.display(), self.line(span))
     }
 }

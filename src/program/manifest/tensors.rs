@@ -63,11 +63,11 @@ impl Reader<'_> {
     /// `init`, `example` and the warm-up make rows in host memory, which the allocator's limit does not cover.
     fn check_fits<T>(&self, key: &Spanned<T>, input: &Input, shape: &[usize]) -> Result<()> {
         let bytes = input.signature.bytes_of(input.padded_shape(shape).as_deref().unwrap_or(shape));
-        if bytes <= self.place.limit_bytes {
+        if bytes <= self.origin.limit_bytes {
             return Ok(());
         }
         let (name, size, limit) =
-            (&input.signature.name, show_size(bytes), show_size(self.place.limit_bytes));
+            (&input.signature.name, show_size(bytes), show_size(self.origin.limit_bytes));
         let problem = format!(
             "one row of `{name}` takes {size}, and --memory is {limit}; check its `shape`, or raise the flag"
         );
@@ -176,7 +176,7 @@ impl Reader<'_> {
                 format!("`pad` must be a value of {}, not {}", dtype.torch_name(), pad.get_ref()),
             ));
         };
-        if let Some(stray) = input.stray(&element).filter(|stray| !stray.is_nan()) {
+        if let Some(stray) = input.first_out_of_range(&element).filter(|stray| !stray.is_nan()) {
             return Err(
                 self.error(pad, format!("`pad`: {}; widen `range` to hold it", input.out_of_range(stray)))
             );

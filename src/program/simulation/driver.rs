@@ -14,9 +14,9 @@ use crate::api::{DType, Delivery, Error, Message, Request, SequenceId, StepOptio
 use crate::memory::Purpose;
 use crate::program::{Job, ProgramExecutor, Submission, Version};
 use crate::telemetry::{Metrics, ModelMetrics};
-use crate::torch::{Charge, Device};
-use crate::worker::reply::{Answers, WINDOW_BYTES};
-use crate::worker::{Intake, Port, Settings, Turn, Worker, WorkerLoop};
+use crate::torch::{Device, HostCharge};
+use crate::worker::reply::{ReplyReceiver, WINDOW_BYTES};
+use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop, WorkerSettings};
 
 pub const MEMORY_BYTES: usize = 1 << 20;
 const QUEUE_BYTES: usize = 16 << 20;
@@ -39,14 +39,14 @@ fn clock() -> Instant {
 
 struct Model {
     version: Arc<Version>,
-    port: Port<ProgramExecutor>,
+    port: ExecutorHandle<ProgramExecutor>,
     metrics: Arc<ModelMetrics>,
 }
 
 /// A request that has not ended.
 struct Call {
     exchange: usize,
-    answers: Answers,
+    answers: ReplyReceiver,
     reads_slowly: bool,
 }
 
@@ -56,9 +56,9 @@ pub struct Simulation {
     worker: Worker,
     worker_loop: WorkerLoop,
     models: [Model; 2],
-    queue: Arc<Intake>,
+    queue: Arc<QueueBudget>,
     /// The memory of a model that is loading.
-    load: Option<(Charge, usize)>,
+    load: Option<(HostCharge, usize)>,
     exchanges: Vec<Exchange>,
     calls: Vec<Call>,
     /// Turns in a row that neither stepped nor slept.
@@ -67,7 +67,7 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(device: Device, seed: u64) -> Self {
-        let settings = Settings { low_memory: false, crowded: false, adapts_threads: false };
+        let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
         let ((worker, worker_loop), metrics) = (Worker::new(device, settings, clock), Metrics::new(device));
         let models = toy::load_models(device).map(|version| {
             let name = format!("model {}", version.serial);
@@ -81,7 +81,7 @@ impl Simulation {
             worker,
             worker_loop,
             models,
-            queue: Intake::new(QUEUE_BYTES),
+            queue: QueueBudget::new(QUEUE_BYTES),
             load: None,
             exchanges: Vec::new(),
             calls: Vec::new(),
@@ -110,7 +110,7 @@ impl Simulation {
             }
             if loading.is_none() && self.one_in(400) {
                 let bytes = self.rng.usize(..=self.device.memory().free_bytes());
-                (loading, self.load) = (Some(loader.begin()), Charge::new(bytes).zip(Some(bytes)));
+                (loading, self.load) = (Some(loader.begin()), HostCharge::new(bytes).zip(Some(bytes)));
             } else if self.one_in(50) {
                 (self.load, loading) = (None, None);
             }
@@ -282,7 +282,7 @@ fn encode(request: &ToyRequest) -> Request {
 }
 
 /// Takes all that has been sent.
-fn read(answers: &mut Answers, exchange: &mut Exchange) {
+fn read(answers: &mut ReplyReceiver, exchange: &mut Exchange) {
     let mut unread_bytes = 0;
     while let Poll::Ready(event) = answers.poll_next(&mut Context::from_waker(Waker::noop())) {
         assert!(exchange.outcome.is_none(), "{event:?} came after the end of {exchange:?}");

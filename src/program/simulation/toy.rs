@@ -7,7 +7,7 @@ use std::time::Duration;
 use zip::ZipWriter;
 use zip::write::SimpleFileOptions;
 
-use crate::program::{MANIFEST_FILE, Site, Version};
+use crate::program::{MANIFEST_FILE, RunSettings, Version};
 use crate::torch::Device;
 
 pub const MAX_SEQUENCES: usize = 6;
@@ -79,6 +79,6 @@ fn load(device: Device, name: &str, add: &str, width: i64, settings: &str) -> Ve
     );
     let path = folder.path().join(MANIFEST_FILE);
     fs::write(&path, manifest).unwrap();
-    let site = Site { device, max_message_bytes: 4 << 20, cuda_graphs: false };
-    Version::load(name, 1, &path, folder.path(), site).unwrap()
+    let run_settings = RunSettings { device, max_message_bytes: 4 << 20, cuda_graphs: false };
+    Version::load(name, 1, &path, folder.path(), run_settings).unwrap()
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::api::{Result, invalid};
-use crate::recording::{Dropped, Item, Reader, Stored, Topic};
+use crate::recording::{Dropped, Item, Reader, StoredMessage, Topic};
 use crate::replay::job::{SequenceKey, decode, sequence_of};
 use crate::wire::AnyRequest;
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest};
@@ -35,7 +35,7 @@ pub struct Exchange {
     /// Requests were dropped just before it.
     pub follows_gap: bool,
     pub count: usize,
-    pub responses: Vec<Stored>,
+    pub responses: Vec<StoredMessage>,
     /// `None` when the recording was cut first.
     pub end: Option<RecordedEnd>,
     /// Until its end or the cut. `None` while neither has been read.

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-use self::order::Order;
+use self::order::ReorderBuffer;
 use super::play::Played;
 use crate::api::{Error, Result, invalid};
 
@@ -67,7 +67,7 @@ impl Output {
             .ok()
             .filter(|path| path.is_file())
             .and_then(|path| Some(path.parent()?.to_owned()));
-        let mut order = Order::new(folder.unwrap_or_else(std::env::temp_dir));
+        let mut order = ReorderBuffer::new(folder.unwrap_or_else(std::env::temp_dir));
         let write_all = move || {
             while let Some((place, played, _room)) = receiver.blocking_recv() {
                 order.put(place, format.render(played)?, |rendered| format.write(rendered))?;

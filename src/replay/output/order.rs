@@ -17,7 +17,7 @@ enum PendingResult {
     OnDisk { offset: u64, bytes: usize },
 }
 
-pub struct Order {
+pub struct ReorderBuffer {
     /// Where the temporary file goes. It has no name, so a crash leaves nothing behind.
     folder: PathBuf,
     file: Option<File>,
@@ -29,7 +29,7 @@ pub struct Order {
     next_number: u64,
 }
 
-impl Order {
+impl ReorderBuffer {
     pub fn new(folder: PathBuf) -> Self {
         Self {
             folder,

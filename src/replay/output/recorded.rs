@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::{EarlierResult, Format, unwritable};
 use crate::api::{Delivery, Result, invalid};
-use crate::recording::{Item, Label, Reader, Topic, Writer, is_recording, now_ns};
+use crate::recording::{FileLabel, Item, Reader, Topic, Writer, is_recording, now_ns};
 use crate::replay::job::decode;
 use crate::replay::play::Played;
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
@@ -102,7 +102,7 @@ impl Mcap {
 
     fn writer(&mut self) -> io::Result<&mut Writer> {
         if let Some(file) = self.empty.take() {
-            self.writer = Some(Writer::new(file, &Label::new(true))?);
+            self.writer = Some(Writer::new(file, &FileLabel::new(true))?);
         }
         self.writer.as_mut().ok_or_else(|| io::Error::other("an earlier write failed"))
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::distribution::Distribution;
 use super::format;
-use super::samples::{Outcome, ServerSample};
+use super::samples::{RequestOutcome, ServerSample};
 use super::timeline::Timeline;
 
 /// A request that is sent this long after it was due has not kept the pace.
@@ -20,7 +20,7 @@ struct Cause {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Measurements {
     pub(super) requests: u64,
     pub(super) failed: u64,
     pub(super) mismatched: u64,
@@ -39,8 +39,8 @@ pub struct Tally {
     pub(super) timeline: Timeline,
 }
 
-impl Tally {
-    pub fn add(&mut self, outcome: &Outcome) {
+impl Measurements {
+    pub fn add(&mut self, outcome: &RequestOutcome) {
         let since_due = |time: Duration| time.saturating_sub(outcome.scheduled);
         self.requests += 1;
         self.mismatched += u64::from(outcome.mismatched);

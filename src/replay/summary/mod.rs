@@ -13,6 +13,6 @@ mod samples;
 mod tests;
 mod timeline;
 
-pub use measurements::Tally;
-pub use results::Run;
-pub use samples::{Outcome, ServerSample};
+pub use measurements::Measurements;
+pub use results::RunInfo;
+pub use samples::{RequestOutcome, ServerSample};

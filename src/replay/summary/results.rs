@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use super::distribution::Distribution;
-use super::measurements::Tally;
+use super::measurements::Measurements;
 use super::samples::ServerSample;
 
 /// What the outcomes cannot tell about a replay.
 #[derive(Debug, Clone, Default)]
-pub struct Run {
+pub struct RunInfo {
     /// The file that was played.
     pub source: String,
     /// The server's address, or the model that ran in this process.
@@ -26,16 +26,16 @@ pub struct Run {
 }
 
 pub struct Summary {
-    pub(super) tally: Tally,
-    pub(super) run: Run,
+    pub(super) tally: Measurements,
+    pub(super) run: RunInfo,
     /// A message for each cause and its count of requests, the commonest first.
     pub(super) errors: Vec<(String, u64)>,
     /// `None` when there was no pace to keep.
     pub(super) kept_pace: Option<bool>,
 }
 
-impl Tally {
-    pub fn finish(self, mut run: Run) -> Summary {
+impl Measurements {
+    pub fn finish(self, mut run: RunInfo) -> Summary {
         let behind = run.speed.and_then(|_| self.fell_behind());
         let kept_pace = run.speed.map(|_| behind.is_none());
         run.notices.splice(..0, behind);
@@ -52,7 +52,7 @@ impl Summary {
 
     /// Why the replay as a whole has failed, counting the results from before `--resume`.
     pub fn faults(&self) -> Option<String> {
-        let Tally { requests, failed, mismatched, .. } = self.tally;
+        let Measurements { requests, failed, mismatched, .. } = self.tally;
         match (self.passed(), self.run.earlier_faults) {
             (false, _) => {
                 Some(format!("of {requests} requests, {failed} failed and {mismatched} mismatched"))
@@ -79,7 +79,7 @@ impl Summary {
 
     /// The rates worth showing, with their units. A language model's step is a token.
     pub(super) fn rates(&self) -> impl Iterator<Item = (f64, &'static str)> {
-        let Tally { requests, steps, output_tokens, .. } = self.tally;
+        let Measurements { requests, steps, output_tokens, .. } = self.tally;
         let steps = (steps > requests && steps != output_tokens).then(|| (self.per_second(steps), "steps/s"));
         let tokens = self.has_tokens().then(|| (self.per_second(output_tokens), "output tokens/s"));
         [Some((self.requests_per_second(), "requests/s")), steps, tokens].into_iter().flatten()

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// One finished request. Times count from the start of the replay.
 #[derive(Debug, Clone, Default)]
-pub struct Outcome {
+pub struct RequestOutcome {
     pub scheduled: Duration,
     pub sent: Duration,
     /// When its first step arrived.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::distribution::Distribution;
-use super::samples::{Outcome, ServerSample};
+use super::samples::{RequestOutcome, ServerSample};
 
 const MAX_SLOTS: usize = 128;
 
@@ -63,7 +63,7 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    pub fn add(&mut self, outcome: &Outcome) {
+    pub fn add(&mut self, outcome: &RequestOutcome) {
         let due = self.slot(outcome.scheduled);
         due.offered += 1;
         if outcome.failure.is_some() {

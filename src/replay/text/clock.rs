@@ -27,7 +27,7 @@ impl TimeKind {
     }
 }
 
-pub struct Clock {
+pub struct TimestampParser {
     /// The file is a table, so a spreadsheet may have saved it.
     in_table: bool,
     /// The first timestamp. An order of day, month and year is struck out once a line does not fit it.
@@ -35,7 +35,7 @@ pub struct Clock {
     latest: Duration,
 }
 
-impl Clock {
+impl TimestampParser {
     pub fn new(in_table: bool) -> Self {
         Self { in_table, origin: None, latest: Duration::ZERO }
     }

@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::clock::Clock;
-use self::source::Source;
+use self::clock::TimestampParser;
+use self::source::LineReader;
 use self::table::Columns;
 pub use self::trace::LengthScale;
-use self::trace::Prompts;
+use self::trace::PromptGenerator;
 use crate::api::{Result, invalid, quoted};
 use crate::wire::json::fields;
 use crate::wire::proto::inference::ModelInferRequest;
@@ -53,11 +53,11 @@ struct Entry {
 
 /// The requests of a file, read one at a time. An error names its line, and reading can go on after it.
 pub struct Lines {
-    source: Source,
+    source: LineReader,
     /// `None` for JSON Lines.
     columns: Option<Columns>,
-    clock: Clock,
-    prompts: Prompts,
+    clock: TimestampParser,
+    prompts: PromptGenerator,
 }
 
 /// Tells the format from the content. Errors leave it to the caller to name the file.
@@ -67,12 +67,12 @@ pub fn open(path: &Path, scale: LengthScale) -> Result<Lines> {
 
 impl Lines {
     fn new(file: impl Read + Send + 'static, scale: LengthScale) -> Result<Self> {
-        let mut source = Source::new(file)?;
+        let mut source = LineReader::new(file)?;
         let columns = find_start(&mut source)?;
         let (number, line) = source.next().ok_or_else(|| invalid!("it holds a header and no requests"))??;
         source.put_back(number, line);
-        let clock = Clock::new(columns.is_some());
-        Ok(Self { source, columns, clock, prompts: Prompts::new(scale) })
+        let clock = TimestampParser::new(columns.is_some());
+        Ok(Self { source, columns, clock, prompts: PromptGenerator::new(scale) })
     }
 
     fn read(&mut self, number: u64, line: &[u8]) -> Result<Option<Line>> {
@@ -103,7 +103,7 @@ impl Iterator for Lines {
 }
 
 /// Passes over any title, up to the first object of JSON Lines or past the header of a table.
-fn find_start(source: &mut Source) -> Result<Option<Columns>> {
+fn find_start(source: &mut LineReader) -> Result<Option<Columns>> {
     let mut titles: Vec<(u64, String)> = Vec::new();
     let columns = loop {
         let Some((number, line)) = source.next().filter(|_| titles.len() < MAX_TITLE_LINES).transpose()?

@@ -2,7 +2,7 @@
 
 use serde_json::error::Category;
 
-use super::trace::{BLOCK_TOKENS, Lengths, Prompts};
+use super::trace::{BLOCK_TOKENS, PromptGenerator, TraceRow};
 use super::{Entry, prompt, warn};
 use crate::api::encoding::without_python_numbers;
 use crate::api::{DType, Error, Result, invalid, quoted};
@@ -39,7 +39,7 @@ const FOREIGN: [(&str, Option<&str>); 10] = [
     ("response_format", None),
 ];
 
-pub fn read(line: &[u8], number: u64, prompts: &mut Prompts) -> Result<Entry> {
+pub fn read(line: &[u8], number: u64, prompts: &mut PromptGenerator) -> Result<Entry> {
     let line = str::from_utf8(line)
         .map_err(|error| invalid!("byte {} is not UTF-8; save the file as UTF-8", error.valid_up_to() + 1))?;
     let line = line.trim_end().trim_end_matches(',');
@@ -97,7 +97,7 @@ fn body(fields: &mut Fields) -> Result<Option<Entry>> {
 }
 
 /// Under Mooncake's names or Azure's.
-fn lengths(fields: &mut Fields, line: u64) -> Result<Option<Lengths>> {
+fn lengths(fields: &mut Fields, line: u64) -> Result<Option<TraceRow>> {
     let Some(input_tokens) = fields.take(&["input_length", "ContextTokens"], whole)? else { return Ok(None) };
     let output_tokens = fields.require(&["output_length", "GeneratedTokens"], whole)?;
     let block = |json: &str| integer::<i128>(json).map(|id| id as u64);
@@ -110,7 +110,7 @@ fn lengths(fields: &mut Fields, line: u64) -> Result<Option<Lengths>> {
         );
         warn("blocks", line, problem);
     }
-    Ok(Some(Lengths { input_tokens, output_tokens, blocks }))
+    Ok(Some(TraceRow { input_tokens, output_tokens, blocks }))
 }
 
 /// A table's other columns can be ignored. A key that was meant to change the answer cannot.

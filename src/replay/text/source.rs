@@ -10,7 +10,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Enough for a tensor of 64 MiB written out in digits.
 const MAX_LINE_BYTES: usize = if cfg!(any(test, fuzzing)) { 1 << 20 } else { 512 << 20 };
 
-pub struct Source {
+pub struct LineReader {
     /// `None` after the end, or after a failure that leaves no next line to find.
     stream: Option<Box<dyn BufRead + Send>>,
     number: u64,
@@ -19,7 +19,7 @@ pub struct Source {
     unread: Option<(u64, Vec<u8>)>,
 }
 
-impl Source {
+impl LineReader {
     pub fn new(file: impl Read + Send + 'static) -> Result<Self> {
         let stream = decoded(file).map_err(|error| invalid!("cannot read the file: {error}"))?;
         Ok(Self { stream: Some(stream), number: 0, after_cr: false, unread: None })
@@ -61,7 +61,7 @@ impl Source {
     }
 }
 
-impl Iterator for Source {
+impl Iterator for LineReader {
     type Item = Result<(u64, Vec<u8>)>;
 
     fn next(&mut self) -> Option<Self::Item> {

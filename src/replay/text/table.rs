@@ -2,7 +2,7 @@
 
 use super::Entry;
 use super::fields::{same_name, whole};
-use super::trace::{Lengths, Prompts};
+use super::trace::{PromptGenerator, TraceRow};
 use crate::api::{Result, invalid, quoted};
 
 pub const TITLES: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
@@ -43,7 +43,7 @@ impl Columns {
     }
 
     /// `None` for a row of bare separators.
-    pub fn read(&self, line: &str, prompts: &mut Prompts) -> Result<Option<Entry>> {
+    pub fn read(&self, line: &str, prompts: &mut PromptGenerator) -> Result<Option<Entry>> {
         let cells = split(line, self.separator);
         if width_of(&cells) == 0 {
             return Ok(None);
@@ -60,7 +60,7 @@ impl Columns {
             let about = format_args!("column `{}`", TITLES[column]);
             self.count(cells[self.indices[column]]).map_err(|error| error.about(about))
         };
-        let lengths = Lengths { input_tokens: count(1)?, output_tokens: count(2)?, blocks: Vec::new() };
+        let lengths = TraceRow { input_tokens: count(1)?, output_tokens: count(2)?, blocks: Vec::new() };
         Ok(Some(Entry { timestamp: Some(cells[self.indices[0]].to_owned()), ..prompts.make(&lengths)? }))
     }
 

@@ -56,25 +56,25 @@ impl FromStr for LengthScale {
 }
 
 /// A row of a trace, before scaling.
-pub struct Lengths {
+pub struct TraceRow {
     pub input_tokens: u64,
     pub output_tokens: u64,
     /// An id for each block of the prompt. Whatever follows the last block is unique to this prompt.
     pub blocks: Vec<u64>,
 }
 
-pub struct Prompts {
+pub struct PromptGenerator {
     scale: LengthScale,
     /// Seeds each prompt. It counts rows and not lines, so that a title or a blank line changes no prompt.
     rows: u64,
 }
 
-impl Prompts {
+impl PromptGenerator {
     pub fn new(scale: LengthScale) -> Self {
         Self { scale, rows: 0 }
     }
 
-    pub fn make(&mut self, lengths: &Lengths) -> Result<Entry> {
+    pub fn make(&mut self, lengths: &TraceRow) -> Result<Entry> {
         let [input_tokens, output_tokens, block_tokens] =
             [lengths.input_tokens, lengths.output_tokens, BLOCK_TOKENS]
                 .map(|tokens| self.scale.apply(tokens));

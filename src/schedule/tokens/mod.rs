@@ -66,7 +66,7 @@ pub struct TokenCounts {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Usage {
+pub struct CacheUsage {
     /// Sequences that hold pages.
     pub sequences: usize,
     pub held_pages: usize,
@@ -255,8 +255,12 @@ impl<T> TokenScheduler<T> {
         &self.sequences[key].pages
     }
 
-    pub fn usage(&self) -> Usage {
-        Usage { sequences: self.running.len(), held_pages: self.pool.held(), idle_pages: self.pool.idle() }
+    pub fn usage(&self) -> CacheUsage {
+        CacheUsage {
+            sequences: self.running.len(),
+            held_pages: self.pool.held(),
+            idle_pages: self.pool.idle(),
+        }
     }
 
     pub fn take_counts(&mut self) -> TokenCounts {

@@ -55,7 +55,7 @@ fn a_prompt_that_is_all_cached_still_computes_its_last_page() {
     scheduler.finish(first);
     let again = submit(&mut scheduler, 0..8, 0);
     assert_eq!(step(&mut scheduler), [(again, 4..8)]);
-    assert_eq!(scheduler.usage(), Usage { sequences: 1, held_pages: 2, idle_pages: 0 });
+    assert_eq!(scheduler.usage(), CacheUsage { sequences: 1, held_pages: 2, idle_pages: 0 });
 }
 
 #[test]

@@ -10,29 +10,29 @@ use futures_util::{FutureExt, TryFutureExt};
 use steps::Destination;
 
 use crate::api::{Delivery, Error, Result, SequenceId, draw_seed};
-use crate::llm::{Piece, TextRequest};
+use crate::llm::{GeneratedToken, TextRequest};
 use crate::memory::HostReservation;
-use crate::registry::{Language, Registry};
+use crate::registry::{LanguageVersion, Registry};
 use crate::telemetry::{ModelMetrics, Statistics};
 use crate::wire::AnyRequest;
-use crate::wire::decode::{self, Envelope, Incoming};
+use crate::wire::decode::{self, Envelope, InferRequest};
 use crate::wire::text::{Encoder, Form, generate, inputs};
-use crate::worker::reply::Answers;
+use crate::worker::reply::ReplyReceiver;
 
 /// A request that has been read, and not yet checked against its model.
 pub enum Decoded {
-    Steps(Incoming),
-    Text(Language, Result<(TextRequest, Form)>),
+    Steps(InferRequest),
+    Text(LanguageVersion, Result<(TextRequest, Form)>),
     NoModel(Error),
 }
 
 /// Where a request's responses come from.
-pub enum Source {
+pub enum ResponseSource {
     Refused(Error),
-    Steps(Answers),
+    Steps(ReplyReceiver),
     /// It holds so many bytes of the queue's budget, and is queued once it has been tokenized.
-    Tokenizing(BoxFuture<'static, Result<(Answers<Piece>, Encoder)>>, usize),
-    Text(Answers<Piece>, Encoder),
+    Tokenizing(BoxFuture<'static, Result<(ReplyReceiver<GeneratedToken>, Encoder)>>, usize),
+    Text(ReplyReceiver<GeneratedToken>, Encoder),
 }
 
 impl Decoded {
@@ -64,7 +64,7 @@ impl Decoded {
     /// has it even if no response ever carries it.
     pub fn fix_seed(&mut self) -> Option<u64> {
         let seed = match self {
-            Self::Steps(Incoming { sequence, request: Ok(request), .. })
+            Self::Steps(InferRequest { sequence, request: Ok(request), .. })
                 if sequence.is_none() || request.options.sequence_start =>
             {
                 &mut request.options.seed
@@ -81,7 +81,7 @@ impl Decoded {
 
     pub fn timeout(&self) -> Option<Duration> {
         match self {
-            Self::Steps(Incoming { request: Ok(request), .. }) => request.timeout,
+            Self::Steps(InferRequest { request: Ok(request), .. }) => request.timeout,
             Self::Text(_, Ok((request, _))) => request.timeout,
             _ => None,
         }
@@ -91,7 +91,12 @@ impl Decoded {
     ///
     /// A refusal is counted here. Once a request is queued its executor counts it, since only that sees the end of
     /// one whose client has gone.
-    pub async fn admit(self, registry: &Registry, model: &str, memory: HostReservation) -> Result<Source> {
+    pub async fn admit(
+        self,
+        registry: &Registry,
+        model: &str,
+        memory: HostReservation,
+    ) -> Result<ResponseSource> {
         let arrived = Instant::now();
         let start_by = self.timeout().and_then(|timeout| arrived.checked_add(timeout));
         let refused = move |metrics: &ModelMetrics, statistics: &Statistics, error: Error| {
@@ -103,7 +108,7 @@ impl Decoded {
                 let to = Destination::find(registry, model, &incoming)?;
                 let queued = to.admit(registry, incoming.request, memory, start_by).await;
                 let refused = |error| refused(&to.model.metrics, &to.version.statistics, error);
-                queued.map(Source::Steps).map_err(|error| refused(error).about_any(incoming.sequence))
+                queued.map(ResponseSource::Steps).map_err(|error| refused(error).about_any(incoming.sequence))
             }
             Self::Text(language, request) => {
                 drop(memory);
@@ -112,7 +117,7 @@ impl Decoded {
                 let admitted =
                     request.and_then(|request| text::admit(registry, language, request, arrived, start_by));
                 let (held_bytes, queue) = admitted.map_err(&refused)?;
-                Ok(Source::Tokenizing(queue.map_err(refused).boxed(), held_bytes))
+                Ok(ResponseSource::Tokenizing(queue.map_err(refused).boxed(), held_bytes))
             }
             Self::NoModel(error) => Err(error),
         }

@@ -6,11 +6,11 @@ use std::time::Instant;
 use crate::api::{Error, Request, Result, SequenceId, quoted};
 use crate::memory::HostReservation;
 use crate::program::{self, Submission};
-use crate::registry::{Model, Phase, Registry, Router, Version};
+use crate::registry::{Model, Registry, Router, ServerState, Version};
 use crate::service::wait;
-use crate::wire::decode::Incoming;
-use crate::worker::reply::Answers;
-use crate::worker::{Intake, Permit};
+use crate::wire::decode::InferRequest;
+use crate::worker::reply::ReplyReceiver;
+use crate::worker::{Permit, QueueBudget};
 
 /// Where a request for a step program is going.
 pub struct Destination {
@@ -23,8 +23,8 @@ pub struct Destination {
 }
 
 impl Destination {
-    pub fn find(registry: &Registry, model: &str, incoming: &Incoming) -> Result<Self> {
-        let Incoming { version, sequence, request } = incoming;
+    pub fn find(registry: &Registry, model: &str, incoming: &InferRequest) -> Result<Self> {
+        let InferRequest { version, sequence, request } = incoming;
         let model = registry.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
         let pinned = version.parse().ok();
         let continues =
@@ -48,7 +48,7 @@ impl Destination {
         mut request: Result<Request>,
         memory: HostReservation,
         start_by: Option<Instant>,
-    ) -> Result<Answers> {
+    ) -> Result<ReplyReceiver> {
         let (sent_bytes, padded_bytes) = request.as_ref().map_or((0, 0), |request| self.input_bytes(request));
         let mut input_bytes = sent_bytes + padded_bytes;
         if padded_bytes > 0
@@ -63,13 +63,13 @@ impl Destination {
         let submission = submission?;
 
         let held_bytes = submission.held_bytes();
-        let reserved = wait::for_memory_by(&memory, Intake::charge_for(held_bytes), start_by).await;
-        if registry.phase() == Phase::Draining && submission.begins_sequence() {
+        let reserved = wait::for_memory_by(&memory, QueueBudget::charge_for(held_bytes), start_by).await;
+        if registry.phase() == ServerState::Draining && submission.begins_sequence() {
             return Err(Error::draining());
         }
-        match reserved.and_then(|()| registry.intake.admit_in(memory, held_bytes, input_bytes)) {
+        match reserved.and_then(|()| registry.queue_budget.admit_in(memory, held_bytes, input_bytes)) {
             Ok(permit) => self.send(submission, permit),
-            Err(refusal) => self.refuse(refusal, &registry.intake),
+            Err(refusal) => self.refuse(refusal, &registry.queue_budget),
         }
     }
 
@@ -79,19 +79,19 @@ impl Destination {
             let input = self.version.manifest.inputs().find(|input| input.signature.name == *name);
             let copy = input.and_then(|input| input.padded_bytes(tensor));
             // A larger copy is refused before it is made.
-            let copy = copy.filter(|&bytes| bytes <= self.version.site.max_message_bytes);
+            let copy = copy.filter(|&bytes| bytes <= self.version.run_settings.max_message_bytes);
             (sent + tensor.data().len(), padded + copy.unwrap_or(0))
         })
     }
 
-    fn send(&self, submission: Submission, permit: Permit) -> Result<Answers> {
-        let (sequence, device) = (self.sequence.as_ref(), self.version.site.device);
+    fn send(&self, submission: Submission, permit: Permit) -> Result<ReplyReceiver> {
+        let (sequence, device) = (self.sequence.as_ref(), self.version.run_settings.device);
         self.router.submit(submission, sequence, device, permit, self.model.metrics.wait())
     }
 
     /// Sends the refusal through the worker if the request has a sequence, so that this does not expire as idle.
-    fn refuse(&self, refusal: Error, intake: &Intake) -> Result<Answers> {
-        let Some(permit) = self.sequence.as_ref().and_then(|_| intake.admit_refusal().ok()) else {
+    fn refuse(&self, refusal: Error, queue_budget: &QueueBudget) -> Result<ReplyReceiver> {
+        let Some(permit) = self.sequence.as_ref().and_then(|_| queue_budget.admit_refusal().ok()) else {
             return Err(refusal);
         };
         self.send(

@@ -8,12 +8,12 @@ use tokio::task::spawn_blocking;
 
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
-use crate::llm::{LanguageModel, Piece, Submission, TextRequest};
+use crate::llm::{GeneratedToken, LanguageModel, TextRequest, TextSubmission};
 use crate::memory::HostReservation;
-use crate::registry::{Language, Phase, Registry};
+use crate::registry::{LanguageVersion, Registry, ServerState};
 use crate::service::wait;
 use crate::wire::text::{Encoder, Form};
-use crate::worker::reply::Answers;
+use crate::worker::reply::ReplyReceiver;
 
 /// Tokenizing a prompt may take this much, however small `--max-queue` is.
 const MIN_TOKENIZING_BYTES: usize = 128 << 20;
@@ -24,14 +24,14 @@ static TOKENIZERS: Semaphore = Semaphore::const_new(4);
 /// Charges the request against `--max-queue`. Returns that charge, and the work that tokenizes and queues it.
 pub fn admit(
     registry: &Registry,
-    language: Language,
+    language: LanguageVersion,
     (request, form): (TextRequest, Form),
     arrived: Instant,
     start_by: Option<Instant>,
-) -> Result<(usize, impl Future<Output = Result<(Answers<Piece>, Encoder)>> + use<>)> {
-    let held_bytes = language.model.review(&request)?;
+) -> Result<(usize, impl Future<Output = Result<(ReplyReceiver<GeneratedToken>, Encoder)>> + use<>)> {
+    let held_bytes = language.model.check_and_size(&request)?;
     let (needed, allowed) =
-        (request.tokenizing_bytes(), registry.intake.limit_bytes().max(MIN_TOKENIZING_BYTES));
+        (request.tokenizing_bytes(), registry.queue_budget.limit_bytes().max(MIN_TOKENIZING_BYTES));
     if needed > allowed {
         return Err(Error::TooLarge(format!(
             "tokenizing the prompt would take about {}, and --max-queue allows {}",
@@ -39,10 +39,10 @@ pub fn admit(
             show_size(allowed)
         )));
     }
-    if registry.phase() == Phase::Draining {
+    if registry.phase() == ServerState::Draining {
         return Err(Error::draining());
     }
-    let (permit, memory) = (registry.intake.admit(held_bytes)?, registry.intake.host().empty());
+    let (permit, memory) = (registry.queue_budget.admit(held_bytes)?, registry.queue_budget.host().empty());
     Ok((permit.bytes(), async move {
         let waiting = language.model.metrics.wait();
         let submission = tokenize(language.model.clone(), request, memory, arrived, start_by).await?;
@@ -57,7 +57,7 @@ async fn tokenize(
     memory: HostReservation,
     arrived: Instant,
     start_by: Option<Instant>,
-) -> Result<Submission> {
+) -> Result<TextSubmission> {
     if request.is_quick() {
         return model.prepare(request, arrived);
     }

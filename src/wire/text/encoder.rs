@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::generate;
 use super::outputs::{Gathered, Generation, Wanted};
 use crate::api::Result;
-use crate::llm::{LanguageModel, Piece, Submission};
+use crate::llm::{GeneratedToken, LanguageModel, TextSubmission};
 use crate::wire::decode::Envelope;
 use crate::wire::{AnyResponse, encode};
 
@@ -23,14 +23,14 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn new(form: Form, model: Arc<LanguageModel>, submission: &Submission) -> Self {
+    pub fn new(form: Form, model: Arc<LanguageModel>, submission: &TextSubmission) -> Self {
         let (seed, prompt_tokens) = (submission.seed, submission.prompt.len());
         let generation = Generation { model, seed, prompt_tokens, generated_tokens: 0 };
         Self { form, generation, gathered: Gathered::default() }
     }
 
     /// `None` for a piece that is kept for a later response.
-    pub fn add(&mut self, piece: Piece, envelope: &Envelope) -> Result<Option<AnyResponse>> {
+    pub fn add(&mut self, piece: GeneratedToken, envelope: &Envelope) -> Result<Option<AnyResponse>> {
         self.generation.generated_tokens += 1;
         let Form::Tensors(wanted) = self.form else {
             return Ok(Some(AnyResponse::Generate(generate::response(&self.generation, piece))));

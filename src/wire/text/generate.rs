@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::outputs::Generation;
 use crate::api::{Result, invalid};
-use crate::llm::{Finish, LanguageModel, Logprob, Piece, Prompt, SamplingParams, TextRequest};
+use crate::llm::{Finish, GeneratedToken, LanguageModel, Logprob, Prompt, SamplingParams, TextRequest};
 use crate::text::ChatMessage;
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
@@ -56,7 +56,7 @@ fn parameters(sampling: Sampling) -> SamplingParams {
     }
 }
 
-pub(super) fn response(generation: &Generation, piece: Piece) -> GenerateResponse {
+pub(super) fn response(generation: &Generation, piece: GeneratedToken) -> GenerateResponse {
     let logprob = |Logprob { token, logprob, rank }| v1::Logprob {
         token_id: token,
         text: generation.model.tokenizer.token_text(token),

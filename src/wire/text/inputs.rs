@@ -8,7 +8,7 @@ use super::outputs::Wanted;
 use super::tensors::{INPUTS, OUTPUTS};
 use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
 use crate::llm::{LanguageModel, Prompt, SamplingParams, TextRequest};
-use crate::wire::decode::{self, Envelope, Incoming};
+use crate::wire::decode::{self, Envelope, InferRequest};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
 
@@ -45,7 +45,7 @@ fn sampling_keys(parameters: &BTreeMap<String, InferParameter>) -> Map<String, V
 fn read(
     model: &LanguageModel,
     envelope: &Envelope,
-    Incoming { sequence, request, .. }: Incoming,
+    InferRequest { sequence, request, .. }: InferRequest,
     parameters: Map<String, Value>,
 ) -> Result<(TextRequest, Wanted)> {
     let Request { delivery, inputs, outputs, priority, timeout, options } = request?;

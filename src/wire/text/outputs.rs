@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use smallvec::smallvec;
 
 use crate::api::{DType, Message, Number, Result, Tensor};
-use crate::llm::{Finish, LanguageModel, Logprob, Piece};
+use crate::llm::{Finish, GeneratedToken, LanguageModel, Logprob};
 
 /// What every response says of its request.
 pub struct Generation {
@@ -40,7 +40,7 @@ pub struct Gathered {
 }
 
 impl Gathered {
-    pub fn add(&mut self, piece: Piece, generation: &Generation, wanted: Wanted) {
+    pub fn add(&mut self, piece: GeneratedToken, generation: &Generation, wanted: Wanted) {
         self.text += &piece.text;
         self.tokens.push(piece.token);
         self.cumulative_logprob = piece.cumulative_logprob.unwrap_or_default();
@@ -90,7 +90,7 @@ impl Gathered {
             version: generation.model.number,
             step: (generation.generated_tokens - self.tokens.len()) as u64,
             position: None,
-            standing: None,
+            sequence_status: None,
             seed: generation.seed,
             last: self.finish.is_some(),
             outputs,

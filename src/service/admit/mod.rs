@@ -31,7 +31,7 @@ pub enum ResponseSource {
     Refused(Error),
     Steps(ReplyReceiver),
     /// It holds so many bytes of the queue's budget, and is queued once it has been tokenized.
-    Tokenizing(BoxFuture<'static, Result<(ReplyReceiver<GeneratedToken>, Encoder)>>, usize),
+    Tokenizing(BoxFuture<'static, Result<text::Queued>>, usize),
     Text(ReplyReceiver<GeneratedToken>, Encoder),
 }
 

@@ -21,6 +21,8 @@ const MIN_TOKENIZING_BYTES: usize = 128 << 20;
 /// Tokenizing takes far more memory than its text, and takes cores from the worker.
 static TOKENIZERS: Semaphore = Semaphore::const_new(4);
 
+pub type Queued = (ReplyReceiver<GeneratedToken>, Encoder);
+
 /// Charges the request against `--max-queue`. Returns that charge, and the work that tokenizes and queues it.
 pub fn admit(
     registry: &Registry,
@@ -28,7 +30,7 @@ pub fn admit(
     (request, form): (TextRequest, Form),
     arrived: Instant,
     start_by: Option<Instant>,
-) -> Result<(usize, impl Future<Output = Result<(ReplyReceiver<GeneratedToken>, Encoder)>> + use<>)> {
+) -> Result<(usize, impl Future<Output = Result<Queued>> + use<>)> {
     let held_bytes = language.model.check_and_size(&request)?;
     let (needed, allowed) =
         (request.tokenizing_bytes(), registry.queue_budget.limit_bytes().max(MIN_TOKENIZING_BYTES));

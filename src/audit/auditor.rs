@@ -32,11 +32,8 @@ pub fn run(model: &AuditedModel, timeout: Duration, progress: &dyn Fn(&str)) -> 
     }
     if !model.other_versions.is_empty() {
         let others = &model.other_versions;
-        auditor.add(
-            "versions",
-            Severity::Note,
-            format!("{others:?} would be served too; check each with --model-version"),
-        );
+        let message = format!("{others:?} would be served too; check each with --model-version");
+        auditor.add("versions", Severity::Note, message);
     }
     Ok(auditor.report)
 }
@@ -77,27 +74,27 @@ impl Auditor<'_> {
     }
 
     fn add(&mut self, name: &str, status: Severity, message: String) {
-        self.report.checks.push(Finding::new(name, status, message));
+        self.report.checks.push(Finding { name: name.into(), status, message });
     }
 
     fn measure(&mut self, mode: Mode) -> Result<()> {
         let kind = JobKind::Measure { is_reference: self.report.first_working().is_none() };
         let JobOutcome { entries, crash } = self.run_job(mode, kind)?;
-        let mut run = ModeDetails { crashed: crash.is_some(), ..ModeDetails::default() };
+        let mut details = ModeDetails { crashed: crash.is_some(), ..ModeDetails::default() };
         let mut outcome = crash.map(|crash| Err(crash.description));
         for entry in entries {
             match entry {
                 Entry::Loaded(setup) => self.report.setup = setup,
                 Entry::Failed(error) => _ = outcome.get_or_insert(Err(error)),
                 Entry::Measured { figures, samples, difference } => {
-                    (run.samples, run.difference) = (samples, difference);
+                    (details.samples, details.difference) = (samples, difference);
                     outcome.get_or_insert(Ok(figures));
                 }
                 _ => {}
             }
         }
         self.report.modes.push((mode, outcome.expect("a job that finishes has measured or failed")));
-        self.details.push(run);
+        self.details.push(details);
         Ok(())
     }
 
@@ -141,7 +138,7 @@ impl Auditor<'_> {
         let differing = Mode::ALL
             .iter()
             .zip(&self.details)
-            .find_map(|(mode, run)| Some((mode, run.difference.as_ref()?)));
+            .find_map(|(mode, details)| Some((mode, details.difference.as_ref()?)));
         let uncompared = self
             .report
             .modes
@@ -181,12 +178,12 @@ impl Auditor<'_> {
 
     fn examine(&mut self, mode: Mode, samples: usize) -> Result<()> {
         let as_auto = self.report.setup.configured_mode.is_none()
-            && !self.details[..mode as usize].iter().any(|run| run.crashed);
+            && !self.details[..mode as usize].iter().any(|details| details.crashed);
         let JobOutcome { entries, crash } = self.run_job(mode, JobKind::Examine { samples, as_auto })?;
         let mut sweep_end = None;
         for entry in entries {
             match entry {
-                Entry::Checked(check) => self.report.checks.push(check),
+                Entry::Checked(finding) => self.report.checks.push(finding),
                 Entry::BatchSafe(safe) => self.report.batch_safe = Some(safe),
                 Entry::NaiveGrowth(bytes) => self.report.naive_growth_bytes = Some(bytes),
                 Entry::Swept(batch) => self.report.batches.push(batch),

@@ -3,6 +3,7 @@
 use super::samples::{row_of, with_rows};
 use crate::api::{DType, Number, Tensor, quoted};
 use crate::program::NamedTensors;
+use crate::torch::Fault;
 
 /// Every output, by step.
 #[derive(Default)]
@@ -33,10 +34,11 @@ impl Trajectory {
         })
     }
 
-    /// An output of the first step that is all NaN, so that comparing it would prove nothing.
-    pub fn all_nan(&self) -> Option<&str> {
+    /// Fails if an output of the first step is all NaN, since comparing it would prove nothing.
+    pub fn check_comparable(&self) -> Result<(), Fault> {
         let is_all_nan = |tensor: &Tensor| !tensor.data().is_empty() && tensor.numbers().all(Number::is_nan);
-        self.0.first()?.iter().find(|(_, tensor)| is_all_nan(tensor)).map(|(name, _)| name.as_str())
+        let found = self.0.first().and_then(|outputs| outputs.iter().find(|(_, tensor)| is_all_nan(tensor)));
+        found.map_or(Ok(()), |(name, _)| Err(Fault::new(format!("{} is all NaN", quoted(name)))))
     }
 
     pub fn to_bytes(&self) -> Vec<u8> {

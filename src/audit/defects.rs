@@ -6,7 +6,7 @@ use super::AuditedModel;
 use super::compare::{Rounding, Trajectory};
 use super::harness::{COMPARED_STEPS, Harness, RunError, Seeds};
 use super::journal::Entry;
-use super::report::{Finding, Severity};
+use super::report::Severity;
 use super::samples::DISTINCT_ROWS;
 use crate::api::quoted;
 use crate::program::TrialOutputs;
@@ -43,7 +43,7 @@ impl DefectTests<'_> {
         let (status, message) = test().unwrap_or_else(|error| {
             (Severity::Untested, format!("the test could not run: {error}; give real samples with --inputs"))
         });
-        self.harness.journal.record(Entry::Checked(Finding::new(name, status, message)));
+        self.harness.journal.finding(name, status, message);
         status
     }
 
@@ -66,9 +66,7 @@ impl DefectTests<'_> {
     fn hidden_state(&self) -> Verdict {
         let run = |row| self.harness.trajectory(&[row], COMPARED_STEPS, Seeds::default());
         let before = run(0)?;
-        if let Some(name) = before.all_nan() {
-            return Err(Fault::new(format!("{} is all NaN", quoted(name))).into());
-        }
+        before.check_comparable()?;
         // State may only remember the last input. This row is made up, so it is free to fail.
         _ = run(1);
         Ok(match run(0)?.difference(&before, Rounding::SameKernels) {
@@ -219,13 +217,11 @@ impl DefectTests<'_> {
                 return Ok(Mixing::Found(format!("it mixes rows: when a row runs alone, {difference}")));
             }
         }
-        match together.all_nan() {
-            Some(name) => Err(Fault::new(format!("{} is all NaN", quoted(name))).into()),
-            None if !self.harness.samples.rows_differ() => {
-                Err(Fault::new("only identical rows would run").into())
-            }
-            None => Ok(Mixing::None),
+        together.check_comparable()?;
+        if !self.harness.samples.rows_differ() {
+            return Err(Fault::new("only identical rows would run").into());
         }
+        Ok(Mixing::None)
     }
 }
 

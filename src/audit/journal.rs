@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::report::{BatchFigures, Finding, ModeFigures, Setup};
+use super::report::{BatchFigures, Finding, ModeFigures, Setup, Severity};
 use crate::torch::Mode;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
@@ -84,6 +84,10 @@ impl Journal {
 
     pub fn record(&self, entry: Entry) {
         self.write(&serde_json::to_vec(&entry).expect("an entry is plain data"));
+    }
+
+    pub fn finding(&self, name: &str, status: Severity, message: String) {
+        self.record(Entry::Checked(Finding { name: name.into(), status, message }));
     }
 
     pub fn begin(&self, what: impl Into<String>, served: bool) {

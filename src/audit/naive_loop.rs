@@ -4,7 +4,7 @@ use tch::{TchError, Tensor};
 
 use super::harness::{Harness, RunError};
 use super::journal::Entry;
-use super::report::{Finding, Severity};
+use super::report::Severity;
 use crate::api::units::show_size;
 use crate::program::{Input, Manifest, TrialOutputs};
 use crate::torch::{Fault, Format};
@@ -28,7 +28,7 @@ pub fn measure(harness: Harness<'_>) {
             Err(error) => (Severity::Untested, format!("the naive loop, with autograd on, fails: {error}")),
         }
     };
-    harness.journal.record(Entry::Checked(Finding::new("naive_loop", status, message)));
+    harness.journal.finding("naive_loop", status, message);
 }
 
 fn describe(bytes: usize, limit_bytes: usize) -> String {

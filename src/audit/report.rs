@@ -63,12 +63,6 @@ pub struct Finding {
     pub message: String,
 }
 
-impl Finding {
-    pub fn new(name: &str, status: Severity, message: impl Into<String>) -> Self {
-        Self { name: name.into(), status, message: message.into() }
-    }
-}
-
 #[derive(Default)]
 pub struct Report {
     pub(super) model: String,

@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
+use super::compare::{Rounding, Trajectory};
 use super::defects::DefectTests;
 use super::harness::{COMPARED_STEPS, Harness, RunError, Seeds};
 use super::journal::{AuditJob, Entry, JobKind, Journal};
 use super::process::JOB_VARIABLE;
-use super::report::{Finding, ModeFigures, Setup, Severity};
+use super::report::{ModeFigures, Setup, Severity};
 use super::samples::{SampleReader, Samples};
-use super::{AuditedModel, compare, naive_loop, sweep};
+use super::{AuditedModel, naive_loop, sweep};
 use crate::api::{Error, Result};
 use crate::program::{RunSettings, Version};
 use crate::sys;
@@ -67,9 +68,8 @@ impl JobRunner {
     fn place(&self, model: &AuditedModel, devices: &[Device]) {
         // The jobs that follow will meet any error again, and say more about it.
         _ = model.place(devices, |device| {
-            self.journal.record(Entry::Placed(
-                devices.iter().take_while(|other| other.kind() != device.kind()).count(),
-            ));
+            let index = devices.iter().take_while(|other| other.kind() != device.kind()).count();
+            self.journal.record(Entry::Placed(index));
             // The CPU is the last resort, so there is nothing to find out there.
             if device.is_cpu() { Ok(()) } else { model.warm_up(run_settings(device)) }
         });
@@ -86,7 +86,7 @@ impl JobRunner {
         for (index, samples) in candidates.iter().enumerate() {
             let mut attempt = |min_rows| {
                 version.min_rows = min_rows;
-                self.time(Harness { version: &version, samples, journal: &self.journal }, load)
+                time(Harness { version: &version, samples, journal: &self.journal }, load)
             };
             let outcome = match attempt(1) {
                 Err(RunError::Raised(fault)) if fault.reason() == FaultReason::DimensionTooSmall => {
@@ -112,35 +112,11 @@ impl JobRunner {
         Ok(())
     }
 
-    fn time(
-        &self,
-        harness: Harness<'_>,
-        load: Duration,
-    ) -> Result<(ModeFigures, compare::Trajectory), RunError> {
-        harness.device().reset_peak()?;
-        self.journal.begin("running its first step", true);
-        let first_step = harness.first_step()?;
-        self.journal.begin("stepping", true);
-        let trajectory = harness.trajectory(&[0], COMPARED_STEPS, Seeds::default())?;
-        let profile = harness.profile(1, STEADY_BUDGET)?;
-        let figures = ModeFigures {
-            load_seconds: load.as_secs_f64(),
-            first_step_seconds: first_step.as_secs_f64(),
-            cold_start_seconds: (load + first_step).as_secs_f64(),
-            step_seconds: profile.step.as_secs_f64(),
-            peak_bytes: harness.device().memory().peak_bytes,
-            resident_bytes: sys::resident_bytes(),
-            growth_bytes: profile.growth_bytes,
-            agrees: None,
-        };
-        Ok((figures, trajectory))
-    }
-
     /// A mode that needed other samples than the reference did has nothing to compare with.
     fn compare(
         &self,
         figures: ModeFigures,
-        trajectory: &compare::Trajectory,
+        trajectory: &Trajectory,
         samples: usize,
         is_reference: bool,
     ) -> Result<(ModeFigures, Option<String>)> {
@@ -151,7 +127,7 @@ impl JobRunner {
         }
         let Ok(bytes) = fs::read(&path) else { return Ok((figures, None)) };
         let difference = match trajectory.with_bytes(&bytes) {
-            Some(reference) => trajectory.difference(&reference, compare::Rounding::OtherKernels),
+            Some(reference) => trajectory.difference(&reference, Rounding::OtherKernels),
             None => Some("its outputs have other shapes, or end at another step".into()),
         };
         Ok((ModeFigures { agrees: Some(difference.is_none()), ..figures }, difference))
@@ -168,7 +144,7 @@ impl JobRunner {
         journal.begin("warming up", true);
         if let Err(error) = version.warm_in((!as_auto).then_some(mode)) {
             let message = format!("the server would refuse it: {error}");
-            journal.record(Entry::Checked(Finding::new("warm_up", Severity::Error, message)));
+            journal.finding("warm_up", Severity::Error, message);
             return Ok(());
         }
         let chosen = std::mem::replace(&mut version.mode, mode);
@@ -176,7 +152,7 @@ impl JobRunner {
             let message = format!(
                 "`auto` would serve it under {chosen}, which passes the warm-up and fails later; write `mode = \"{mode}\"`"
             );
-            journal.record(Entry::Checked(Finding::new("warm_up", Severity::Error, message)));
+            journal.finding("warm_up", Severity::Error, message);
         }
         let harness = Harness { version: &version, samples, journal };
         DefectTests { harness, model }.run();
@@ -184,6 +160,26 @@ impl JobRunner {
         sweep::run(harness);
         Ok(())
     }
+}
+
+fn time(harness: Harness<'_>, load: Duration) -> Result<(ModeFigures, Trajectory), RunError> {
+    harness.device().reset_peak()?;
+    harness.journal.begin("running its first step", true);
+    let first_step = harness.first_step()?;
+    harness.journal.begin("stepping", true);
+    let trajectory = harness.trajectory(&[0], COMPARED_STEPS, Seeds::default())?;
+    let profile = harness.profile(1, STEADY_BUDGET)?;
+    let figures = ModeFigures {
+        load_seconds: load.as_secs_f64(),
+        first_step_seconds: first_step.as_secs_f64(),
+        cold_start_seconds: (load + first_step).as_secs_f64(),
+        step_seconds: profile.step.as_secs_f64(),
+        peak_bytes: harness.device().memory().peak_bytes,
+        resident_bytes: sys::resident_bytes(),
+        growth_bytes: profile.growth_bytes,
+        agrees: None,
+    };
+    Ok((figures, trajectory))
 }
 
 fn run_settings(device: Device) -> RunSettings {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::harness::{Harness, RunError};
 use super::journal::Entry;
-use super::report::{BatchFigures, Finding, Severity};
+use super::report::{BatchFigures, Severity};
 use crate::program::Manifest;
 use crate::sys;
 
@@ -21,7 +21,7 @@ pub fn run(harness: Harness<'_>) {
         let shapes = shapes.join(", ");
         let message =
             format!("all figures are for {shapes}; to size for longer inputs, give them with --inputs");
-        harness.journal.record(Entry::Checked(Finding::new("shapes", Severity::Note, message)));
+        harness.journal.finding("shapes", Severity::Note, message);
     }
     let (began, waited) = (Instant::now(), sys::thread_core_time().waited);
     let ended = sizes(manifest).into_iter().find_map(|rows| {
@@ -43,7 +43,7 @@ pub fn run(harness: Harness<'_>) {
              the suggested `max_batch`",
             share * 100.0
         );
-        harness.journal.record(Entry::Checked(Finding::new("timing", Severity::Note, message)));
+        harness.journal.finding("timing", Severity::Note, message);
     }
 }
 

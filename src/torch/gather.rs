@@ -62,10 +62,19 @@ impl Rows {
             return Err(Fault::new(format!("a batch of shape {shape:?} was given a row of another")));
         }
         if row_bytes == 0 || sources.iter().all(RowSource::is_bytes) {
-            Self::gather_bytes(device, dtype, shape, sources)
-        } else {
-            Self::gather_tensors(device, dtype, shape, sources)
+            return Self::gather_bytes(device, dtype, shape, sources);
         }
+        // One transfer for all that comes from the host, and one kernel.
+        let on_host: Vec<_> = sources.iter().copied().filter(RowSource::is_bytes).collect();
+        let (uploaded, mut next) = (Self::gather_bytes(device, dtype, shape, &on_host)?, 0..);
+        let parts = sources.iter().map(|source| {
+            source.read(|location| match location {
+                Location::Host(_) => uploaded.tensor.f_select(0, next.next().unwrap_or_default()),
+                Location::Batch(rows, index) => rows.tensor.f_select(0, index as i64),
+            })
+        });
+        let tensor = Tensor::f_stack(&parts.collect::<Result<Vec<_>, _>>()?, 0)?;
+        Ok(Self::wrap(tensor, device.to_tch(), dtype, sources.len(), shape.into()))
     }
 
     fn gather_bytes(
@@ -82,24 +91,5 @@ impl Rows {
                 });
             }
         })
-    }
-
-    /// One transfer for all that comes from the host, and one kernel.
-    fn gather_tensors(
-        device: Device,
-        dtype: DType,
-        shape: &[usize],
-        sources: &[RowSource<'_>],
-    ) -> Result<Self, Fault> {
-        let on_host: Vec<_> = sources.iter().copied().filter(RowSource::is_bytes).collect();
-        let (uploaded, mut next) = (Self::gather_bytes(device, dtype, shape, &on_host)?, 0..);
-        let parts = sources.iter().map(|source| {
-            source.read(|location| match location {
-                Location::Host(_) => uploaded.tensor.f_select(0, next.next().unwrap_or_default()),
-                Location::Batch(rows, index) => rows.tensor.f_select(0, index as i64),
-            })
-        });
-        let tensor = Tensor::f_stack(&parts.collect::<Result<Vec<_>, _>>()?, 0)?;
-        Ok(Self::wrap(tensor, device.to_tch(), dtype, sources.len(), shape.into()))
     }
 }

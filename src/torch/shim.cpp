@@ -108,10 +108,9 @@ struct Program {
   }
 };
 
-// As in program.rs.
+// These two are as in shim.rs.
 enum class Mode : int { Inference, NoGrad, Grad };
 
-// As in training.rs.
 struct TrainingLayers {
   bool dropout;
   bool batch_norm;

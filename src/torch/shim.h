@@ -29,7 +29,7 @@ char* guarded(Body body) noexcept {
   }
 }
 
-// As in program.rs.
+// As in shim.rs.
 struct Effects {
   bool writes_inputs;
   bool changes_attributes;

@@ -17,7 +17,7 @@ def executable() -> str:
 
 
 def steps_per_second(threads: int, seconds: float) -> float:
-    # libgomp's own default. The shim would lower it, which helps only where cores are shared.
+    # libgomp's own default. spin_count.cpp would lower it, which helps only where cores are shared.
     env = {"GOMP_SPINCOUNT": "300000"}
     output = run(executable(), gru.folder() / "model.pt2", threads, f"{seconds:g}", env=env)
     return float(json.loads(output)["steps_per_second"])

@@ -11,7 +11,7 @@ from .devices import borrowed
 from .errors import explained, summary
 from .program import Program, Runner
 from .samples import Batch, free_dimensions, program_inputs, sample
-from .specs import InputSpec, dtype_name, is_free
+from .specs import InputSpec, dtype_name, matches
 
 MODES = ("inference", "no_grad", "grad")
 """In the order that the server tries them."""
@@ -156,9 +156,7 @@ class Checker:
     def _require_declared_shapes(self, outputs: Batch, where: str) -> None:
         for spec in self._program.outputs:
             row = list(outputs[spec.name].shape[1:])
-            if len(row) != len(spec.shape) or any(
-                not is_free(a) and a != b for a, b in zip(spec.shape, row, strict=True)
-            ):
+            if not matches(spec.shape, row):
                 raise ExportError(
                     f"output `{spec.name}`: expected rows of shape {spec.shape}, got {row} on {where}. "
                     "An output's shape may depend on the shapes of the inputs, but not on their values"

@@ -10,7 +10,7 @@ from .._options import ExportError, Input
 from . import tree
 from .arguments import Arguments
 from .errors import explained, require_choice
-from .specs import InputSpec, Shape, dtype_name, is_free, require_dtype
+from .specs import InputSpec, Shape, dtype_name, is_free, matches, require_dtype
 
 
 def describe_inputs(
@@ -73,7 +73,7 @@ def _batch_first(what: str, tensor: Tensor, axis: int) -> Tensor:
 def _shape(what: str, options: Input, example: Tensor) -> Shape:
     row = list(example.shape[1:])
     shape: Shape = list(row if options.shape is None else options.shape)
-    if len(shape) != len(row) or any(not is_free(a) and a != b for a, b in zip(shape, row, strict=True)):
+    if not matches(shape, row):
         raise ExportError(f"{what}: shape {shape} does not fit the example, which is {row} without its batch")
     if any(size == 0 or (isinstance(size, str) and not size[:1].isalpha()) for size in shape):
         raise ExportError(
@@ -88,9 +88,7 @@ def _max_shape(what: str, options: Input, shape: Shape) -> list[int]:
             raise ExportError(f"{what}: shape {shape} has a free dimension, so it needs max_shape or pad_to")
         return [max(options.pad_to or ()) if is_free(size) else int(size) for size in shape]
     bounds = list(options.max_shape)
-    if len(bounds) != len(shape) or any(
-        not is_free(a) and a != b for a, b in zip(shape, bounds, strict=True)
-    ):
+    if not matches(shape, bounds):
         raise ExportError(
             f"{what}: max_shape {bounds} may differ from shape {shape} only where that has -1 or a name"
         )

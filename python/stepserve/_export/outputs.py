@@ -10,7 +10,7 @@ from . import tree
 from .errors import explained, listed
 from .results import Results
 from .samples import Batch, free_dimensions, sample
-from .specs import InputSpec, OutputSpec, Shape, is_free, require_dtype
+from .specs import InputSpec, OutputSpec, Shape, is_free, matches, require_dtype
 
 
 def describe_outputs(
@@ -83,8 +83,5 @@ def _row(value: Tensor, spec: OutputSpec) -> Sequence[int]:
 
 def _check_max_shape(spec: OutputSpec) -> None:
     bounds = spec.options.max_shape
-    if bounds is not None and (
-        len(bounds) != len(spec.shape)
-        or any(not is_free(a) and a != b for a, b in zip(spec.shape, bounds, strict=True))
-    ):
+    if bounds is not None and not matches(spec.shape, bounds):
         raise ExportError(f"output `{spec.name}`: max_shape {list(bounds)} does not fit shape {spec.shape}")

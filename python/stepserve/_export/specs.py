@@ -1,5 +1,6 @@
 """What is known about each tensor of a program. A value here leads with its batch axis, as on the wire."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -71,6 +72,11 @@ class OutputSpec:
 
 def is_free(size: int | str) -> bool:
     return isinstance(size, str) or size == -1
+
+
+def matches(shape: Shape, sizes: Sequence[int | str]) -> bool:
+    """Whether `sizes` differs from `shape` only where that is free."""
+    return len(shape) == len(sizes) and all(is_free(a) or a == b for a, b in zip(shape, sizes, strict=True))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -80,11 +81,8 @@ def _functions_inlined() -> Iterator[None]:
         vars(context)["needs_input_grad"] = (False,) * len(args)
         return cls.forward(context, *args, **kwargs)
 
-    Function.apply = classmethod(apply)
-    try:
+    with patch.object(Function, "apply", classmethod(apply)):
         yield
-    finally:
-        Function.apply = original
 
 
 class _ValueReads(TorchFunctionMode):

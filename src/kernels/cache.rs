@@ -27,12 +27,8 @@ impl CacheShape {
         self.page_len() * size_of::<[f16; LANES]>()
     }
 
-    pub(super) fn value_panels(&self) -> usize {
-        self.head_dim.div_ceil(LANES)
-    }
-
     fn block_len(&self) -> usize {
-        self.head_dim + self.value_panels() * PAGE_TOKENS
+        self.head_dim + self.head_dim.div_ceil(LANES) * PAGE_TOKENS
     }
 
     fn page_len(&self) -> usize {

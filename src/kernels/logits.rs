@@ -4,7 +4,7 @@ use super::math;
 use super::simd::{Isa, LANES, Simd, Vector, dispatch};
 
 /// The largest value that isn't NaN, or minus infinity.
-pub fn max(logits: &[f32]) -> f32 {
+fn max(logits: &[f32]) -> f32 {
     dispatch!(Isa::best(), |simd| math::max(simd, logits))
 }
 

@@ -10,8 +10,8 @@ use super::tile::Panel;
 /// The weights of a linear layer, or an embedding table with a row for each output.
 pub struct Matrix {
     pub(super) values: Values,
-    outputs: usize,
-    inputs: usize,
+    pub(super) outputs: usize,
+    pub(super) inputs: usize,
 }
 
 /// `[panel][input][lane]`, with the last panel padded by zeros.
@@ -47,14 +47,6 @@ impl Matrix {
             WeightType::Bf16 => Values::Bf16(arena.take(len)),
         };
         Self { values, outputs, inputs }
-    }
-
-    pub fn outputs(&self) -> usize {
-        self.outputs
-    }
-
-    pub fn inputs(&self) -> usize {
-        self.inputs
     }
 
     /// Sets one output's weights from little-endian values of the matrix's type.

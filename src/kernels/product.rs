@@ -38,7 +38,7 @@ impl Cpu {
         epilogue: Epilogue,
         out: &mut [f32],
     ) {
-        let (input, out) = (Rows::new(input, matrix.inputs()), RowsMut::new(out, matrix.outputs()));
+        let (input, out) = (Rows::new(input, matrix.inputs), RowsMut::new(out, matrix.outputs));
         assert_eq!(input.count, out.count);
         assert!(bias.is_none_or(|bias| bias.len() == out.width));
         with_values!(&matrix.values, |weights| Product { input, weights, bias, epilogue, out }.run(self));

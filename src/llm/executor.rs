@@ -181,9 +181,9 @@ impl TextExecutor {
         let mut rows = logits.chunks_exact_mut(self.model.vocab_size);
         let sample = |chunk: &Chunk| {
             let task = self.scheduler.get_mut(chunk.key).filter(|_| chunk.samples)?;
-            Some(task.next_piece(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
+            Some(task.next_token(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
         };
-        let pieces: Vec<_> = chunks.iter().map(sample).collect();
+        let sampled: Vec<_> = chunks.iter().map(sample).collect();
         context.read_clock();
 
         self.model.metrics.stepped(chunks.len(), context.now - began);
@@ -198,10 +198,10 @@ impl TextExecutor {
             task.timing += timing;
         }
         self.publish_metrics();
-        for (chunk, piece) in chunks.iter().zip(pieces) {
-            match piece {
-                Some(Ok(piece)) => {
-                    self.emit(chunk.key, piece, context.now);
+        for (chunk, generated) in chunks.iter().zip(sampled) {
+            match generated {
+                Some(Ok(generated)) => {
+                    self.emit(chunk.key, generated, context.now);
                     context.traffic_at = context.now;
                 }
                 Some(Err(error)) => self.finish(chunk.key, Err(error), context.now),
@@ -212,19 +212,19 @@ impl TextExecutor {
     }
 
     /// Sends a new token, and lines up the next step unless it was the last.
-    fn emit(&mut self, key: RequestKey, piece: GeneratedToken, now: Instant) {
+    fn emit(&mut self, key: RequestKey, generated: GeneratedToken, now: Instant) {
         let task = self.task(key);
         let (previous, arrived) = (task.last_token.replace(now), task.submission.arrived);
         match previous {
             None => self.metrics.first_token(now.saturating_duration_since(arrived)),
             Some(previous) => self.metrics.later_token(now - previous),
         }
-        if piece.finish.is_some() {
-            return self.finish(key, Ok(piece), now);
+        if generated.finish.is_some() {
+            return self.finish(key, Ok(generated), now);
         }
-        self.scheduler.push(key, piece.token);
+        self.scheduler.push(key, generated.token);
         let replier = &mut self.task(key).replier;
-        replier.send(Ok(piece));
+        replier.send(Ok(generated));
         if !replier.has_room() {
             self.scheduler.pause(key, now + self.model.settings.stall_timeout);
         }

@@ -1,7 +1,7 @@
 //! Language models, run natively from Hugging Face folders.
 //!
-//! When a `LanguageModel` loads, `sizing` chooses the size of its KV cache and `reserved_memory` charges the device for
-//! it. A `reload` sizes the new version while the old one still holds its memory.
+//! `load` makes a `LanguageModel`, while any old version still holds its memory. `sizing` chooses the size of its KV
+//! cache, and `reserved_memory` charges the device for it.
 //!
 //! A `request` is checked and tokenized off the worker, and becomes a `task`. The `executor` puts the tasks'
 //! tokens through the `model`, and `sampling` turns each row of logits into the next `GeneratedToken` of an answer.
@@ -10,7 +10,6 @@ mod executor;
 mod language_model;
 mod load;
 pub(crate) mod model;
-mod reload;
 mod request;
 mod reserved_memory;
 pub(crate) mod sampling;
@@ -23,7 +22,7 @@ mod tests;
 
 pub use executor::TextExecutor;
 pub use language_model::{LanguageModel, is_language_model};
-pub use reload::VersionLoader;
+pub use load::VersionLoader;
 pub use request::{Prompt, TextRequest};
 pub use sampling::{Finish, Logprob, SamplingParams};
 pub use sizing::{BackendChoice, TextSettings};

@@ -43,9 +43,9 @@ pub struct TextRequest {
     /// In place of `sampling.max_tokens`, as many as fit.
     pub open_ended: bool,
     pub cumulative_logprob: bool,
-    /// The first piece begins with the prompt.
+    /// The first token's text begins with the prompt.
     pub echo: bool,
-    /// Each piece is a message of its own, rather than all being gathered into one.
+    /// Each token is a message of its own, rather than all being gathered into one.
     pub streams: bool,
     pub priority: Option<NonZeroU64>,
     /// How long it may wait for its first step.

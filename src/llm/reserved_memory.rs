@@ -62,7 +62,7 @@ impl CacheLimits {
 
 /// One version's charges against the device's budget, and its entries in the ledger.
 pub(super) struct ReservedMemory {
-    pub limits: Arc<CacheLimits>,
+    limits: Arc<CacheLimits>,
     /// Only the tuned back end is charged here. libtorch's allocator counts the portable one's tensors itself.
     is_tuned: bool,
     /// Each charge, with the number of pages that are paid for up to it. The first is for weights and scratch.

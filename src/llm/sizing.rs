@@ -137,16 +137,9 @@ mod tests {
             max_message_bytes: 0,
         };
         let footprint = Footprint { weight_bytes: 900, scratch_bytes: 100, page_bytes: 1 };
-        let (step, available) = (
-            settings.step_limits(Device::PLAIN_CPU),
-            AvailableMemory {
-                free_bytes,
-                state_bytes: 0,
-                limit_bytes: free_bytes + 100,
-                sharing_models,
-                pages_are_lazy: true,
-            },
-        );
+        let (step, limit_bytes) = (settings.step_limits(Device::PLAIN_CPU), free_bytes + 100);
+        let available =
+            AvailableMemory { free_bytes, state_bytes: 0, limit_bytes, sharing_models, pages_are_lazy: true };
         settings.token_limits(step, 10 * PAGE_TOKENS, footprint, available).map(|limits| limits.pages)
     }
 

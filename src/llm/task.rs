@@ -1,4 +1,4 @@
-//! One request as the executor holds it, and the pieces of its answer.
+//! One request as the executor holds it, and the tokens of its answer.
 
 use std::mem;
 use std::time::Instant;
@@ -20,7 +20,7 @@ pub struct TextSubmission {
     pub(super) rank: Rank,
     pub(super) sampler: Sampler,
     pub(super) text: TextStream,
-    /// What goes in front of the first piece's text.
+    /// What goes in front of the first token's text.
     pub(super) echo: String,
 }
 
@@ -66,7 +66,7 @@ impl Task {
     }
 
     /// Text is made here, on the worker, because a stop string decides whether there is another step.
-    pub fn next_piece(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<GeneratedToken> {
+    pub fn next_token(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<GeneratedToken> {
         let TextSubmission { sampler, text: stream, echo, .. } = &mut self.submission;
         let Sample { token, logprobs, mut finish } = sampler.sample(logits, scratch)?;
         let mut text = mem::take(echo);

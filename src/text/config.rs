@@ -19,7 +19,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
 }
 
 /// A missing file reads as an empty object.
-fn read_object(path: &Path) -> Result<Object> {
+pub fn read_object(path: &Path) -> Result<Object> {
     let Some(text) = read_text(path)? else { return Ok(Object::new()) };
     serde_json::from_str(&text).map_err(|error| invalid!("{}: {error}", path.display()))
 }
@@ -33,10 +33,6 @@ pub fn tokenizer_config(folder: &Path) -> Result<Object> {
     }
     config.retain(|_, value| !value.is_null());
     Ok(config)
-}
-
-pub fn model_config(folder: &Path) -> Result<Object> {
-    read_object(&folder.join("config.json"))
 }
 
 /// Some folders, GPT-2's among them, leave these names to transformers' code. `config.json` has their ids.

@@ -21,7 +21,7 @@ impl Detokenizer {
     /// Appends the characters that `token` completes, and U+FFFD for bytes that can never be one.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, out: &mut String) {
         let Some(name) = tokenizer.token_name(token, self.skip_special_tokens) else { return };
-        tokenizer.append_bytes(name, std::mem::take(&mut self.at_start), &mut self.unfinished);
+        tokenizer.token_bytes.append_bytes(name, std::mem::take(&mut self.at_start), &mut self.unfinished);
 
         let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let may_go_on = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());

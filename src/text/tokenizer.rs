@@ -14,7 +14,7 @@ use crate::api::{Result, invalid};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    token_bytes: TokenBytes,
+    pub(super) token_bytes: TokenBytes,
     /// A missing or broken template fails chat requests alone.
     chat: Result<ChatTemplate>,
     longest_token_bytes: usize,
@@ -31,7 +31,7 @@ impl Tokenizer {
             )
         })?;
         let mut config = config::tokenizer_config(folder)?;
-        let model = config::model_config(folder)?;
+        let model = config::read_object(&folder.join("config.json"))?;
         let inner = build(&json, &config, &model).map_err(|error| invalid!("{}: {error}", path.display()))?;
         config::name_missing_tokens(&mut config, &model, |id| inner.id_to_token(id));
         let token_bytes = TokenBytes::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
@@ -51,20 +51,17 @@ impl Tokenizer {
     }
 
     /// The conversation as the chat template writes it, ending with the opening of the assistant's turn.
-    pub fn render_chat(&self, messages: &[ChatMessage]) -> Result<String> {
-        self.chat.as_ref().map_err(Clone::clone)?.render(messages)
-    }
-
     pub fn encode_chat(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
+        let text = self.chat.as_ref().map_err(Clone::clone)?.render(messages)?;
         // The template writes the special tokens itself.
-        self.encode(&self.render_chat(messages)?, false)
+        self.encode(&text, false)
     }
 
     /// One token as it reads in the middle of a text: a logprob's `decoded_token`.
     pub fn token_text(&self, token: u32) -> String {
         let mut bytes = Vec::new();
         if let Some(name) = self.token_name(token, false) {
-            self.append_bytes(name, false, &mut bytes);
+            self.token_bytes.append_bytes(name, false, &mut bytes);
         }
         String::from_utf8_lossy(&bytes).into_owned()
     }
@@ -79,10 +76,6 @@ impl Tokenizer {
         let name = self.inner.id_to_token(token)?;
         let skipped = skip_special_tokens && self.inner.get_added_vocabulary().is_special_token(&name);
         (!skipped).then_some(name)
-    }
-
-    pub(super) fn append_bytes(&self, name: String, opens_text: bool, out: &mut Vec<u8>) {
-        self.token_bytes.append_bytes(name, opens_text, out);
     }
 }
 
@@ -137,6 +130,12 @@ mod tests {
     use super::*;
     use crate::text::testing::{BOS, folder, load, sentencepiece, sentencepiece_json, word};
 
+    fn with_config(config: serde_json::Value) -> Tokenizer {
+        let (json, config) = (sentencepiece_json().to_string(), config.to_string());
+        Tokenizer::load(folder(&[("tokenizer.json", &json), ("tokenizer_config.json", &config)]).path())
+            .unwrap()
+    }
+
     #[test]
     fn special_tokens_are_added_only_when_asked_for() {
         let tokenizer = sentencepiece();
@@ -156,10 +155,7 @@ mod tests {
 
     #[test]
     fn tokens_that_only_the_config_names_are_special() {
-        let config = json!({"eos_token": {"content": "<end>"}, "add_bos_token": true}).to_string();
-        let files =
-            [("tokenizer.json", &*sentencepiece_json().to_string()), ("tokenizer_config.json", &config)];
-        let tokenizer = Tokenizer::load(folder(&files).path()).unwrap();
+        let tokenizer = with_config(json!({"eos_token": {"content": "<end>"}, "add_bos_token": true}));
         let tokens = tokenizer.encode("a<end>", false).unwrap();
         assert_eq!(tokenizer.decode(&tokens, true), "a");
         assert_eq!(tokenizer.decode(&tokens, false), "a<end>");
@@ -167,13 +163,7 @@ mod tests {
 
     #[test]
     fn extra_special_tokens_are_whole_unless_the_config_splits_them() {
-        let tokens = |config: serde_json::Value| {
-            let files = [
-                ("tokenizer.json", &*sentencepiece_json().to_string()),
-                ("tokenizer_config.json", &config.to_string()),
-            ];
-            Tokenizer::load(folder(&files).path()).unwrap().encode("<x>", false).unwrap().len()
-        };
+        let tokens = |config| with_config(config).encode("<x>", false).unwrap().len();
         assert_eq!(tokens(json!({"additional_special_tokens": ["<x>"]})), 1);
         assert_eq!(tokens(json!({"extra_special_tokens": {"image": "<x>"}})), 1);
         assert!(tokens(json!({"extra_special_tokens": ["<x>"], "split_special_tokens": true})) > 1);

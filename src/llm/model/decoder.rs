@@ -17,7 +17,6 @@ pub trait Operations {
     type Rows;
     /// Each token's queries, keys and values.
     type Qkv;
-    type Logits;
     type Error;
 
     /// `tokens[token] + positions[position]`
@@ -82,7 +81,7 @@ pub trait Operations {
     fn wanted_rows(&mut self, x: Self::Rows) -> Result<Self::Rows, Self::Error>;
 
     /// `head(x)`, in f32.
-    fn logits(self, x: &Self::Rows, head: &Self::Linear) -> Result<Self::Logits, Self::Error>;
+    fn logits(&mut self, x: &Self::Rows, head: &Self::Linear) -> Result<Self::Rows, Self::Error>;
 }
 
 /// A model's weights, held as one back end's linear layers `L` and norms `N`.
@@ -106,7 +105,7 @@ impl<L, N> Decoder<L, N> {
         Ok(Self { architecture: architecture.clone(), weights })
     }
 
-    pub fn forward<O: Operations<Linear = L, Norm = N>>(&self, mut ops: O) -> Result<O::Logits, O::Error> {
+    pub fn forward<O: Operations<Linear = L, Norm = N>>(&self, mut ops: O) -> Result<O::Rows, O::Error> {
         let weights = &self.weights;
         let mut x = ops.embed(&weights.embedding, weights.positions.as_ref())?;
         for (index, layer) in weights.layers.iter().enumerate() {

@@ -26,7 +26,6 @@ mod weights;
 use std::path::Path;
 
 use architecture::Architecture;
-use config::Config;
 pub use error::ModelError;
 use safetensors::Safetensors;
 use source::WeightSource;
@@ -106,14 +105,13 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// The part of [`Checkpoint::open`] that needs only `config.json`.
     pub fn check_config(folder: &Path) -> Result<(), ModelError> {
-        families::describe(&Config::read(&folder.join("config.json"))?).map(drop)
+        families::describe(folder).map(drop)
     }
 
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
-        let (architecture, mut layout) = families::describe(&Config::read(&folder.join("config.json"))?)?;
-        let files = Safetensors::open(folder)?;
-        files.untie_stored_head(&mut layout)?;
-        let source: Box<dyn WeightSource> = Box::new(files);
+        let (architecture, mut layout) = families::describe(folder)?;
+        let source = Box::new(Safetensors::open(folder)?);
+        source.untie_stored_head(&mut layout)?;
         layout.tensors().try_for_each(|tensor| source.type_of(tensor).map(drop))?;
         layout.linears().try_for_each(|linear| source.weight_type(&linear.parts).map(drop))?;
         Ok(Self { architecture, layout, source })

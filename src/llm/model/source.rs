@@ -10,14 +10,12 @@ pub trait WeightSource {
 
     /// Passes each row of a tensor to `take`, as little-endian bytes. A vector is one row.
     fn for_each_row(&self, tensor: &TensorSpec, take: &mut dyn FnMut(&[u8])) -> Result<(), ModelError>;
-}
 
-impl dyn WeightSource + '_ {
-    pub fn type_of(&self, tensor: &TensorSpec) -> Result<WeightType, ModelError> {
+    fn type_of(&self, tensor: &TensorSpec) -> Result<WeightType, ModelError> {
         self.weight_type(std::slice::from_ref(tensor))
     }
 
-    pub fn read(&self, tensor: &TensorSpec) -> Result<Vec<u8>, ModelError> {
+    fn read(&self, tensor: &TensorSpec) -> Result<Vec<u8>, ModelError> {
         let len = self.type_of(tensor)?.bytes() * tensor.elements();
         let mut bytes = Vec::with_capacity(len);
         self.for_each_row(tensor, &mut |row| bytes.extend_from_slice(row))?;
@@ -25,7 +23,7 @@ impl dyn WeightSource + '_ {
         Ok(bytes)
     }
 
-    pub fn read_vector(&self, tensor: &TensorSpec) -> Result<Vec<f32>, ModelError> {
+    fn read_vector(&self, tensor: &TensorSpec) -> Result<Vec<f32>, ModelError> {
         Ok(self.type_of(tensor)?.decode(&self.read(tensor)?))
     }
 }

@@ -4,7 +4,6 @@ use half::{bf16, f16};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
-use super::config::Config;
 use super::families;
 use crate::kernels::WeightType;
 
@@ -33,7 +32,7 @@ pub fn folder(config: &Value, dtype: WeightType, shards: usize) -> TempDir {
     let folder = TempDir::new().unwrap();
     let write = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
     write("config.json", config.to_string().as_bytes());
-    let (_, layout) = families::describe(&Config::read(&folder.path().join("config.json")).unwrap()).unwrap();
+    let (_, layout) = families::describe(folder.path()).unwrap();
 
     let file_name =
         |shard| if shards == 1 { "model.safetensors".into() } else { format!("{shard}.safetensors") };

@@ -46,7 +46,7 @@ pub struct Simulation {
     model: Arc<LanguageModel>,
     worker: Worker,
     worker_loop: WorkerLoop,
-    port: ExecutorHandle<TextExecutor>,
+    executor: ExecutorHandle<TextExecutor>,
     queue: Arc<QueueBudget>,
     clients: Vec<Client>,
     /// Memory that something else on the device has taken, and its size.
@@ -90,14 +90,14 @@ impl Simulation {
         let backend = Box::new(ToyBackend::new(limits.current(), rng.fork()));
         let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
         let (worker, worker_loop) = Worker::new(device, settings, clock);
-        let port = worker.install(TextExecutor::new(
+        let executor = worker.install(TextExecutor::new(
             model.clone(),
             backend,
             memory,
             metrics.of_language_model("toy"),
         ));
         let queue = QueueBudget::new(16 << 20);
-        Self { rng, model, worker, worker_loop, port, queue, clients: Vec::new(), neighbour: None }
+        Self { rng, model, worker, worker_loop, executor, queue, clients: Vec::new(), neighbour: None }
     }
 
     /// Requests arrive, time out, fail, go unread and are cancelled, while memory and the cache shrink and grow.
@@ -152,12 +152,13 @@ impl Simulation {
         };
         let (mut submission, reads_slowly) = (self.model.prepare(request, NOW.get()).unwrap(), rng.bool());
         if reads_slowly {
-            // The first piece is so large that a few more fill the reply channel.
+            // The first token's text is so large that a few more fill the reply channel.
             submission.echo = "x".repeat(WINDOW_BYTES - rng.usize(..5) * MESSAGE_OVERHEAD_BYTES);
         }
         let (start_by, permit) = (submission.start_by, self.queue.admit(0).unwrap());
-        let answers =
-            self.port.submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
+        let answers = self
+            .executor
+            .submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
         self.clients.push(Client {
             answers: answers.unwrap(),
             prompt_tokens: tokens.len(),
@@ -205,7 +206,7 @@ impl Simulation {
         assert!((0..5000).any(|_| !self.turn() && self.clients.is_empty()), "it never came to rest");
         assert!(!self.worker.holds_work());
         assert_eq!((self.model.limits.bytes_to_grow(), self.queue.held_bytes()), (0, 0));
-        drop(self.port);
+        drop(self.executor);
         self.worker_loop.turn().unwrap();
         let device = self.model.device;
         assert_eq!((device.ledger().loaded_bytes(), device.memory().active_bytes), (0, 0));
@@ -236,17 +237,17 @@ impl Client {
     fn read(&mut self) -> bool {
         let mut unread_bytes = 0;
         while let Poll::Ready(event) = self.answers.poll_next(&mut Context::from_waker(Waker::noop())) {
-            let piece = match event {
-                Ok(piece) => piece,
+            let generated = match event {
+                Ok(generated) => generated,
                 Err(error) => {
                     assert!(self.excuses(&error, unread_bytes), "{:?} failed: {error}", self.tokens);
                     return false;
                 }
             };
             assert!(unread_bytes < WINDOW_BYTES, "it stepped for a reader that had fallen behind");
-            unread_bytes += piece.bytes() + MESSAGE_OVERHEAD_BYTES;
-            self.accept(&piece);
-            if piece.is_last() {
+            unread_bytes += generated.bytes() + MESSAGE_OVERHEAD_BYTES;
+            self.accept(&generated);
+            if generated.is_last() {
                 return false;
             }
         }
@@ -254,20 +255,20 @@ impl Client {
         true
     }
 
-    fn accept(&mut self, piece: &GeneratedToken) {
+    fn accept(&mut self, generated: &GeneratedToken) {
         let logit = logit_after(&self.tokens);
         let logprob = -(-logit.abs()).exp().ln_1p();
-        let is_right =
-            piece.token == u32::from(logit > 0.0) && (piece.logprobs[0].logprob - logprob).abs() < 1e-5;
+        let is_right = generated.token == u32::from(logit > 0.0)
+            && (generated.logprobs[0].logprob - logprob).abs() < 1e-5;
         assert!(
             is_right && !self.tokens.contains(&POISON),
             "{:?} is wrong after {:?}",
-            piece.logprobs,
+            generated.logprobs,
             self.tokens
         );
-        self.tokens.push(piece.token);
+        self.tokens.push(generated.token);
         let is_last = self.tokens.len() == self.prompt_tokens + self.max_tokens;
-        assert_eq!(piece.finish, is_last.then_some(Finish::Length));
+        assert_eq!(generated.finish, is_last.then_some(Finish::Length));
     }
 
     fn excuses(&self, error: &Error, unread_bytes: usize) -> bool {

@@ -5,6 +5,8 @@ mod llama;
 mod mistral;
 mod qwen;
 
+use std::path::Path;
+
 use super::ModelError;
 use super::architecture::Architecture;
 use super::config::Config;
@@ -27,7 +29,8 @@ const FAMILIES: [Family; 5] = [
     Family { model_type: "qwen3", class: "Qwen3ForCausalLM", describe: qwen::describe_qwen3 },
 ];
 
-pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
+pub fn describe(folder: &Path) -> Result<ModelSpec, ModelError> {
+    let config = Config::read(&folder.join("config.json"))?;
     let model_type: String = config.require("model_type", config.get("model_type")?)?;
     let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
         return Err(config.unsupported("model_type", model_type, FAMILIES.map(|f| f.model_type).join(", ")));
@@ -43,5 +46,5 @@ pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
         );
     }
     config.only("is_causal", true)?;
-    (family.describe)(config)
+    (family.describe)(&config)
 }

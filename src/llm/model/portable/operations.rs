@@ -46,7 +46,6 @@ impl Operations for TorchOps<'_> {
     type Norm = TorchNorm;
     type Rows = Tensor;
     type Qkv = Qkv;
-    type Logits = Tensor;
     type Error = TchError;
 
     fn embed(&mut self, tokens: &TorchLinear, positions: Option<&TorchLinear>) -> Result<Tensor> {
@@ -126,7 +125,7 @@ impl Operations for TorchOps<'_> {
         x.f_index_select(0, &self.batch.wanted_rows)
     }
 
-    fn logits(self, x: &Tensor, head: &TorchLinear) -> Result<Tensor> {
+    fn logits(&mut self, x: &Tensor, head: &TorchLinear) -> Result<Tensor> {
         head.apply(x)?.f_to_kind(Kind::Float)
     }
 }

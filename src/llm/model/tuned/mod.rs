@@ -65,8 +65,9 @@ impl Backend for Tuned {
     fn forward(&mut self, segments: &[Segment]) -> Result<&mut [f32], ModelError> {
         let Self { decoder, capacity, cache, scratch, cpu } = self;
         step::check(segments, &decoder.architecture, *capacity)?;
-        let Ok(logits) = decoder.forward(TunedOps::new(segments, &decoder.architecture, cpu, cache, scratch));
-        Ok(logits)
+        let ops = TunedOps::new(segments, &decoder.architecture, cpu, cache, scratch);
+        let Ok(len) = decoder.forward(ops).map(|logits| logits.len());
+        Ok(&mut scratch.logits.get_mut()[..len])
     }
 
     fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError> {

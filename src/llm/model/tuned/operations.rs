@@ -11,20 +11,17 @@ use crate::llm::model::rope::Rope;
 use crate::llm::model::{Segment, StepLimits};
 
 /// Room for the results of the largest step.
-pub struct StepScratch {
-    activations: ActivationBuffers,
-    /// For each token, the cosines and then the sines of its rotary angles.
-    angles: Buffer<f32>,
-    logits: Buffer<f32>,
-}
-
+///
 /// An operation returns a loan of its buffer, so a result can't be overwritten while the decoder still holds it.
-struct ActivationBuffers {
+pub struct StepScratch {
     residual: RefCell<Buffer<f32>>,
     normed: RefCell<Buffer<f32>>,
+    /// For each token, the cosines and then the sines of its rotary angles.
+    angles: RefCell<Buffer<f32>>,
     qkv: RefCell<Buffer<f32>>,
     attended: RefCell<Buffer<f32>>,
     mlp: RefCell<Buffer<f32>>,
+    pub logits: RefCell<Buffer<f32>>,
 }
 
 impl StepScratch {
@@ -47,60 +44,45 @@ impl StepScratch {
     pub fn new(architecture: &Architecture, step: StepLimits) -> std::io::Result<Self> {
         let mut arena = Arena::new(Self::bytes(architecture, step))?;
         let [residual, normed, angles, qkv, attended, mlp, logits] =
-            Self::lengths(architecture, step).map(|len| arena.take(len));
-        let [residual, normed, qkv, attended, mlp] = [residual, normed, qkv, attended, mlp].map(RefCell::new);
-        Ok(Self { activations: ActivationBuffers { residual, normed, qkv, attended, mlp }, angles, logits })
+            Self::lengths(architecture, step).map(|len| RefCell::new(arena.take(len)));
+        Ok(Self { residual, normed, angles, qkv, attended, mlp, logits })
     }
 }
 
-/// `'s` is the step's input, and `'b` the back end.
-pub struct TunedOps<'s, 'b> {
-    segments: &'s [Segment<'s>],
+pub struct TunedOps<'a> {
+    segments: &'a [Segment<'a>],
     /// Where each token's keys and values go.
     slots: Vec<Slot>,
     /// What each of the `row_count` rows attends to.
-    queries: Vec<Queries<'s>>,
+    queries: Vec<Queries<'a>>,
     row_count: usize,
-    architecture: &'b Architecture,
-    cpu: &'b mut Cpu,
-    cache: &'b mut KvCache,
-    buffers: &'b ActivationBuffers,
-    angles: &'b [f32],
-    logits: &'b mut [f32],
+    architecture: &'a Architecture,
+    cpu: &'a mut Cpu,
+    cache: &'a mut KvCache,
+    scratch: &'a StepScratch,
 }
 
-impl<'s, 'b> TunedOps<'s, 'b> {
+impl<'a> TunedOps<'a> {
     pub fn new(
-        segments: &'s [Segment<'s>],
-        architecture: &'b Architecture,
-        cpu: &'b mut Cpu,
-        cache: &'b mut KvCache,
-        StepScratch { activations, angles, logits }: &'b mut StepScratch,
+        segments: &'a [Segment],
+        architecture: &'a Architecture,
+        cpu: &'a mut Cpu,
+        cache: &'a mut KvCache,
+        scratch: &'a StepScratch,
     ) -> Self {
         let slots: Vec<_> = segments.iter().flat_map(|s| s.positions().map(|at| s.slot(at))).collect();
         let queries = segments.iter().map(|s| Queries { positions: s.positions(), pages: s.pages }).collect();
-        let row_count = slots.len();
-        let angles = &mut angles[..row_count * architecture.head_dim];
         if let Some(rope) = &architecture.rope {
-            let rows = angles.chunks_exact_mut(architecture.head_dim);
-            rows.zip(segments.iter().flat_map(Segment::positions))
-                .for_each(|(row, at)| set_angles(row, rope, at));
+            let (mut angles, positions) =
+                (scratch.angles.borrow_mut(), segments.iter().flat_map(Segment::positions));
+            for (row, position) in angles.chunks_exact_mut(architecture.head_dim).zip(positions) {
+                set_angles(row, rope, position);
+            }
         }
-        Self {
-            segments,
-            slots,
-            queries,
-            row_count,
-            architecture,
-            cpu,
-            cache,
-            buffers: activations,
-            angles,
-            logits,
-        }
+        Self { segments, row_count: slots.len(), slots, queries, architecture, cpu, cache, scratch }
     }
 
-    fn borrow(&self, buffer: &'b RefCell<Buffer<f32>>, width: usize) -> RefMut<'b, [f32]> {
+    fn borrow(&self, buffer: &'a RefCell<Buffer<f32>>, width: usize) -> RefMut<'a, [f32]> {
         RefMut::map(buffer.borrow_mut(), |values| &mut values[..self.row_count * width])
     }
 
@@ -119,18 +101,17 @@ fn set_angles(row: &mut [f32], Rope { frequencies, magnitude, .. }: &Rope, posit
 
 type Result<T> = std::result::Result<T, Infallible>;
 
-impl<'b> Operations for TunedOps<'_, 'b> {
+impl<'a> Operations for TunedOps<'a> {
     type Linear = PackedLinear;
     type Norm = Norm;
-    type Rows = RefMut<'b, [f32]>;
+    type Rows = RefMut<'a, [f32]>;
     /// A row is a token's query heads, then its key heads, then its value heads.
-    type Qkv = RefMut<'b, [f32]>;
-    type Logits = &'b mut [f32];
+    type Qkv = RefMut<'a, [f32]>;
     type Error = Infallible;
 
     fn embed(&mut self, tokens: &PackedLinear, positions: Option<&PackedLinear>) -> Result<Self::Rows> {
         let width = self.architecture.hidden_width;
-        let mut x = self.borrow(&self.buffers.residual, width);
+        let mut x = self.borrow(&self.scratch.residual, width);
         let inputs = self.segments.iter().flat_map(|segment| segment.tokens.iter().zip(segment.positions()));
         for (row, (&token, position)) in x.chunks_exact_mut(width).zip(inputs) {
             row.fill(0.0);
@@ -143,7 +124,7 @@ impl<'b> Operations for TunedOps<'_, 'b> {
     }
 
     fn normalize(&mut self, x: &Self::Rows, norm: &Norm) -> Result<Self::Rows> {
-        let mut normed = self.borrow(&self.buffers.normed, self.architecture.hidden_width);
+        let mut normed = self.borrow(&self.scratch.normed, self.architecture.hidden_width);
         self.cpu.normalize(x, norm, &mut normed);
         Ok(normed)
     }
@@ -155,7 +136,7 @@ impl<'b> Operations for TunedOps<'_, 'b> {
         activation: Activation,
     ) -> Result<Self::Rows> {
         let width = self.architecture.mlp_width;
-        let mut out = self.borrow(&self.buffers.mlp, width);
+        let mut out = self.borrow(&self.scratch.mlp, width);
         match activation {
             Activation::Silu => self.product(x, linear, Epilogue::Silu, &mut out),
             Activation::GeluTanh => self.product(x, linear, Epilogue::GeluTanh, &mut out),
@@ -188,7 +169,7 @@ impl<'b> Operations for TunedOps<'_, 'b> {
     }
 
     fn project_qkv(&mut self, x: Self::Rows, linear: &PackedLinear) -> Result<Self::Qkv> {
-        let mut qkv = self.borrow(&self.buffers.qkv, self.architecture.qkv_width());
+        let mut qkv = self.borrow(&self.scratch.qkv, self.architecture.qkv_width());
         self.product(&x, linear, Epilogue::Store, &mut qkv);
         Ok(qkv)
     }
@@ -203,8 +184,12 @@ impl<'b> Operations for TunedOps<'_, 'b> {
 
     fn rotate(&mut self, qkv: &mut Self::Qkv) -> Result<()> {
         let a = self.architecture;
-        let angles = Rows::new(self.angles, a.head_dim);
-        self.cpu.rotate(RowsMut::new(qkv, a.qkv_width()), a.heads + a.kv_heads, angles);
+        let angles = self.borrow(&self.scratch.angles, a.head_dim);
+        self.cpu.rotate(
+            RowsMut::new(qkv, a.qkv_width()),
+            a.heads + a.kv_heads,
+            Rows::new(&angles, a.head_dim),
+        );
         Ok(())
     }
 
@@ -216,7 +201,7 @@ impl<'b> Operations for TunedOps<'_, 'b> {
 
     fn attend(&mut self, layer: usize, window: Option<usize>, queries: Self::Rows) -> Result<Self::Rows> {
         let a = self.architecture;
-        let mut attended = self.borrow(&self.buffers.attended, a.query_width());
+        let mut attended = self.borrow(&self.scratch.attended, a.query_width());
         let (input, out) = (Rows::new(&queries, a.qkv_width()), RowsMut::new(&mut attended, a.query_width()));
         self.cpu.attend(self.cache, layer, window, &self.queries, input, out);
         Ok(attended)
@@ -249,9 +234,9 @@ impl<'b> Operations for TunedOps<'_, 'b> {
         Ok(x)
     }
 
-    fn logits(mut self, x: &Self::Rows, head: &PackedLinear) -> Result<&'b mut [f32]> {
-        let logits = &mut std::mem::take(&mut self.logits)[..self.row_count * self.architecture.vocab_size];
-        self.product(x, head, Epilogue::Store, logits);
+    fn logits(&mut self, x: &Self::Rows, head: &PackedLinear) -> Result<Self::Rows> {
+        let mut logits = self.borrow(&self.scratch.logits, self.architecture.vocab_size);
+        self.product(x, head, Epilogue::Store, &mut logits);
         Ok(logits)
     }
 }

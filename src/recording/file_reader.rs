@@ -65,7 +65,7 @@ fn read_at(file: &File, offset: u64, bytes: usize) -> Result<Bytes> {
 #[derive(Clone)]
 pub struct FileReader {
     file: Arc<File>,
-    file_bytes: u64,
+    pub file_bytes: u64,
     pub offset: u64,
     channels: SmallVec<[(u16, Topic); 3]>,
     /// From the chunk last read.
@@ -102,10 +102,6 @@ impl FileReader {
             items: VecDeque::new(),
             reached_end: false,
         })
-    }
-
-    pub fn file_bytes(&self) -> u64 {
-        self.file_bytes
     }
 
     /// The label is the first record, unless another tool has rewritten the file.

@@ -24,7 +24,7 @@ impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
         let open = |path: &Path| FileReader::open(path).and_then(|file| Ok((file.label()?, file)));
         let (label, current) = open(path).map_err(|error| error.about(path.display()))?;
-        let (mut files, mut skipped_warning) = (vec![(path.to_owned(), current.file_bytes())], None);
+        let (mut files, mut skipped_warning) = (vec![(path.to_owned(), current.file_bytes)], None);
         let names = FileNames::from_file(path, label.name_number);
         for number in
             names.numbers().into_iter().filter(|&number| number > label.name_number && !label.results)
@@ -35,7 +35,7 @@ impl Reader {
                 let note = format!("{} holds another run of the server; replay it by itself", path.display());
                 skipped_warning.get_or_insert(note);
             } else if next.part.checked_sub(label.part) == Some(files.len() as u64) {
-                files.push((path, file.file_bytes()));
+                files.push((path, file.file_bytes));
             } else if next.part > label.part {
                 skipped_warning = Some(format!(
                     "the replay stops short of {}: a file before it is missing",
@@ -61,7 +61,7 @@ impl Reader {
     }
 
     /// The file being read.
-    pub fn path(&self) -> &Path {
+    fn path(&self) -> &Path {
         &self.files[self.index].0
     }
 

@@ -18,12 +18,12 @@ use crate::worker::{Fatal, Worker};
 impl Registry {
     /// Blocks until every model is warm, or one fails.
     pub fn load_all(&self) -> Result<()> {
-        self.roots.models()?.iter().try_for_each(|(name, source)| self.load_from(name, source))
+        self.paths.models()?.iter().try_for_each(|(name, source)| self.load_from(name, source))
     }
 
     /// Loads the model's folder afresh, and blocks meanwhile. If that fails, the old versions go on serving.
     pub fn load(&self, name: &str) -> Result<()> {
-        let models = self.roots.models()?;
+        let models = self.paths.models()?;
         let unknown = || Error::NotFound(unknown_name("model", name, models.keys().map(String::as_str)));
         self.load_from(name, models.get(name).ok_or_else(unknown)?)
     }
@@ -98,14 +98,14 @@ impl Registry {
             let router = serving.and_then(|model| model.versions.values().find_map(Version::router));
             let router = router.unwrap_or_else(|| Arc::new(Router::new(self.worker.clone())));
             let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
-            let mut reload = VersionLoader::replacing(old.map(|language| &*language.model));
+            let mut loader = VersionLoader::replacing(old.map(|language| &*language.model));
             let (mut versions, mut newest_device) = (BTreeMap::new(), self.run_settings.device);
             let (devices, mut versions_to_size) = (self.worker.devices(), found.len());
             for found in &found {
                 let version = place(name, found, &devices, self.text.backend, |device| {
                     newest_device = device;
                     let sharers = versions_to_size + self.others_needing_memory(name, device);
-                    let load = || self.load_version(name, found, device, &router, &mut reload, sharers);
+                    let load = || self.load_version(name, found, device, &router, &mut loader, sharers);
                     self.check_device(name, device, self.classify_memory_error(device, load))
                 })?;
                 versions_to_size -= usize::from(version.language().is_some());
@@ -114,11 +114,11 @@ impl Registry {
             Ok((versions, newest_device))
         };
         let loaded = std::thread::scope(|scope| {
-            let loader = std::thread::Builder::new()
+            let thread = std::thread::Builder::new()
                 .name("loader".into())
                 .stack_size(Worker::STACK_BYTES)
                 .spawn_scoped(scope, load);
-            loader.ok().and_then(|loader| loader.join().ok())
+            thread.ok()?.join().ok()
         });
         loaded.unwrap_or_else(|| {
             Err(Error::Internal(format!("the loader of {} failed; see the log", quoted(name))))
@@ -131,7 +131,7 @@ impl Registry {
         found: &VersionFolder,
         device: Device,
         router: &Arc<Router>,
-        reload: &mut VersionLoader,
+        loader: &mut VersionLoader,
         sharers: usize,
     ) -> Result<Version> {
         let VersionFolder { number, manifest, folder } = found;
@@ -143,11 +143,9 @@ impl Registry {
                 _ = trimmed.recv();
             };
             let (model, executor) =
-                reload.load((name, *number), folder, (device, self.text), sharers, &self.metrics, trim)?;
-            return Ok(Version::Language(LanguageVersion {
-                model,
-                port: Arc::new(worker.install(executor)),
-            }));
+                loader.load((name, *number), folder, (device, self.text), sharers, &self.metrics, trim)?;
+            let executor = Arc::new(worker.install(executor));
+            return Ok(Version::Language(LanguageVersion { model, executor }));
         }
         let run_settings = RunSettings { device, ..self.run_settings };
         let version = Arc::new(program::Version::load(name, *number, manifest, folder, run_settings)?);

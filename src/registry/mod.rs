@@ -2,7 +2,6 @@
 
 mod discover;
 mod hub;
-mod language;
 mod load;
 mod model;
 mod placement;

@@ -56,7 +56,7 @@ impl Version {
 #[derive(Clone)]
 pub struct LanguageVersion {
     pub model: Arc<LanguageModel>,
-    pub(super) port: Arc<ExecutorHandle<TextExecutor>>,
+    pub(super) executor: Arc<ExecutorHandle<TextExecutor>>,
 }
 
 impl LanguageVersion {
@@ -66,7 +66,7 @@ impl LanguageVersion {
         permit: Permit,
         waiting: WaitingGuard,
     ) -> Result<ReplyReceiver<GeneratedToken>> {
-        self.port.submit(permit, waiting, |replier| TextJob { submission, replier })
+        self.executor.submit(permit, waiting, |replier| TextJob { submission, replier })
     }
 }
 

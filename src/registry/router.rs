@@ -38,8 +38,8 @@ impl Router {
     }
 
     /// Installs an executor on `device`, unless it has one.
-    pub(super) fn open(&self, device: Device, executor: impl FnOnce() -> ProgramExecutor) {
-        self.port(device.is_cpu()).get_or_init(|| self.workers.of(device).install(executor()));
+    pub(super) fn open(&self, device: Device, new: impl FnOnce() -> ProgramExecutor) {
+        self.executor(device.is_cpu()).get_or_init(|| self.workers.of(device).install(new()));
     }
 
     /// `device` is where the requested version runs. A live sequence stays on the device where it began.
@@ -61,11 +61,12 @@ impl Router {
             on_cpu = route.on_cpu.load(Ordering::Relaxed);
             submission.route = Some(route);
         }
-        let port = self.port(on_cpu).get().expect("loading a version opens its device's port");
-        port.submit(permit, waiting, |replier| Job { submission, replier })
+        let executor =
+            self.executor(on_cpu).get().expect("loading a version installs an executor on its device");
+        executor.submit(permit, waiting, |replier| Job { submission, replier })
     }
 
-    fn port(&self, on_cpu: bool) -> &OnceLock<ExecutorHandle<ProgramExecutor>> {
+    fn executor(&self, on_cpu: bool) -> &OnceLock<ExecutorHandle<ProgramExecutor>> {
         if on_cpu { &self.cpu } else { &self.gpu }
     }
 }

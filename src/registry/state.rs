@@ -7,8 +7,8 @@ use std::time::Instant;
 use parking_lot::{Mutex, RwLock};
 
 use super::discover::ModelPaths;
-use super::model::Model;
-use crate::api::{Error, Result, quoted, unknown_name};
+use super::model::{LanguageVersion, Model};
+use crate::api::{Error, Result, invalid, quoted, unknown_name};
 use crate::llm::TextSettings;
 use crate::program::RunSettings;
 use crate::telemetry::Metrics;
@@ -37,7 +37,7 @@ pub struct Registry {
     /// Its device is only the preferred one: each version is placed separately.
     pub(super) run_settings: RunSettings,
     pub(super) text: TextSettings,
-    pub(super) roots: ModelPaths,
+    pub(super) paths: ModelPaths,
     pub(super) entries: RwLock<BTreeMap<String, ModelState>>,
     phase: RwLock<ServerState>,
     /// The models whose last load failed for lack of memory that may come free. Every load and unload holds
@@ -48,20 +48,16 @@ pub struct Registry {
 impl Registry {
     /// Finds the models, but loads none.
     pub fn new(
-        roots: ModelPaths,
+        paths: ModelPaths,
         run_settings: RunSettings,
         text: TextSettings,
         worker: Workers,
         queue_budget: Arc<QueueBudget>,
     ) -> Result<Self> {
-        let entries = roots.models()?.into_keys().map(|name| (name, ModelState::Loading)).collect();
-        let metrics = worker
-            .devices()
-            .into_iter()
-            .skip(1)
-            .fold(Metrics::new(run_settings.device), Metrics::with_device);
+        let entries = paths.models()?.into_keys().map(|name| (name, ModelState::Loading)).collect();
+        let other_devices = worker.devices().into_iter().skip(1);
         Ok(Self {
-            metrics,
+            metrics: other_devices.fold(Metrics::new(run_settings.device), Metrics::with_device),
             started: Instant::now(),
             entries: RwLock::new(entries),
             phase: RwLock::new(ServerState::Loading),
@@ -70,7 +66,7 @@ impl Registry {
             queue_budget,
             run_settings,
             text,
-            roots,
+            paths,
         })
     }
 
@@ -103,6 +99,34 @@ impl Registry {
                 Err(Error::NotFound(format!("model {} is not loaded: {reason}", quoted(name))))
             }
             None => Err(Error::NotFound(unknown_name("model", name, entries.keys().map(String::as_str)))),
+        }
+    }
+
+    /// `None` for a step program, and for a model or version that is not being served.
+    pub fn find_language(&self, name: &str, version: &str) -> Option<LanguageVersion> {
+        self.model(name).ok()?.version(version).ok()?.language().cloned()
+    }
+
+    /// An empty name means the only language model.
+    pub fn language(&self, name: &str, version: &str) -> Result<LanguageVersion> {
+        let model = if name.is_empty() { self.model(&self.only_language()?) } else { self.model(name) }?;
+        let step_program =
+            || invalid!("model {} is a step program, not a language model", quoted(&model.name));
+        model.version(version)?.language().cloned().ok_or_else(step_program)
+    }
+
+    fn only_language(&self) -> Result<String> {
+        if self.phase() == ServerState::Loading {
+            return Err(Error::Unavailable("the server is still loading its models".into()));
+        }
+        let languages = self.models().filter(|model| model.is_language());
+        match &languages.map(|model| model.name.clone()).collect::<Vec<_>>()[..] {
+            [] => Err(Error::NotFound("the server has no language model".into())),
+            [only] => Ok(only.clone()),
+            names => {
+                let names: Vec<_> = names.iter().map(|name| quoted(name)).collect();
+                Err(invalid!("no model is named, and the server has several: {}", names.join(", ")))
+            }
         }
     }
 }

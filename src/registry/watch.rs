@@ -39,14 +39,14 @@ struct Retry {
 impl Watcher {
     /// To be called before the models first load, so that no change is missed.
     pub fn new(registry: &Registry) -> Result<Self> {
-        let loaded_from = fingerprints(&registry.roots.models()?);
+        let loaded_from = fingerprints(&registry.paths.models()?);
         Ok(Self { last_seen: loaded_from.clone(), loaded_from, ..Self::default() })
     }
 
     /// Blocks while it loads what has changed. It acts on a folder once two polls agree, so a copy in
     /// progress is left alone.
     pub fn look(&mut self, registry: &Registry) {
-        let sources = match registry.roots.models() {
+        let sources = match registry.paths.models() {
             Ok(sources) => sources,
             // A volume that has gone away is no reason to stop serving.
             Err(error) => {

@@ -7,7 +7,7 @@ use smallvec::smallvec;
 
 use super::catalog::Catalog;
 use super::job::Job;
-use crate::api::{DType, SequenceId, Tensor};
+use crate::api::{DType, SequenceId, Shape, Tensor};
 use crate::wire::AnyRequest;
 use crate::wire::proto::inference::ModelInferRequest;
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
@@ -115,8 +115,8 @@ fn shorten(request: &mut ModelInferRequest, steps: u64, catalog: &Catalog) {
     for (name, tensor) in &mut tensors {
         let rank = catalog.input(&request.model_name, name).map(|input| input.shape.len());
         if tensor.shape().starts_with(&[1, asked as usize]) && rank == Some(tensor.shape().len() - 1) {
-            let (mut shape, step_bytes) =
-                (crate::api::Shape::from(tensor.shape()), tensor.data().len() / asked as usize);
+            let step_bytes = tensor.data().len() / asked as usize;
+            let mut shape = Shape::from(tensor.shape());
             shape[1] = steps as usize;
             let data = tensor.clone().into_data().slice(..step_bytes * steps as usize);
             *tensor = Tensor::new(tensor.dtype(), shape, data).unwrap_or_else(|_| tensor.clone());

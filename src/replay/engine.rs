@@ -1,9 +1,8 @@
 //! Sends each job when it is due and there is room, and a sequence's jobs one after another.
 
-use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroUsize;
-use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
@@ -12,6 +11,7 @@ use rustc_hash::FxHashMap;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
+use super::compare::Tolerance;
 use super::input::{JobBatch, JobReader};
 use super::job::{Job, Role};
 use super::output::ResultWriter;
@@ -20,7 +20,7 @@ use super::play::{Played, Player};
 use super::progress::ReplayProgress;
 use super::server::Server;
 use super::summary::ServerSample;
-use super::{Ending, Finished, Tolerance};
+use super::{Ending, Finished};
 use crate::api::Result;
 use crate::sys::{StopSignal, StopSignals};
 use crate::wire::status::Code;
@@ -61,7 +61,7 @@ pub struct Engine<'a> {
     output: Option<ResultWriter>,
     progress: ReplayProgress,
     /// The earliest in the file, by their places.
-    differences: Vec<(u64, String)>,
+    differences: BTreeMap<u64, String>,
     warnings: Vec<String>,
 }
 
@@ -81,15 +81,15 @@ impl<'a> Engine<'a> {
             tolerance,
             keeps_responses: output.is_some(),
             first_id: fastrand::u64(1 << 32..1 << 52),
-            tally: Default::default(),
+            measurements: Default::default(),
         };
-        let note = |found| player.tally.borrow_mut().server(player.began.elapsed(), found);
+        let note = |found| player.measurements.borrow_mut().server(player.began.elapsed(), found);
         baseline.into_iter().for_each(note);
         let mut engine = Engine::new(&player, pace.concurrency, output);
         let ending = tokio::select! {
             ending = engine.play_all(reader) => ending,
             stopped = interruption() => Ending::Stopped(stopped?.into()),
-            () = watch(server, baseline.is_some(), note) => unreachable!("it never ends"),
+            () = watch(server, note), if baseline.is_some() => unreachable!("it never ends"),
         };
         let (elapsed, paced) = (player.began.elapsed(), engine.origin.is_some());
         if baseline.is_some() && matches!(ending, Ending::Complete) {
@@ -100,12 +100,11 @@ impl<'a> Engine<'a> {
             Some(Err(cause)) => Ending::Stopped(cause),
             _ => ending,
         };
-        let differences = differences.into_iter().map(|(_, difference)| difference).collect();
         Ok(Finished {
-            tally: player.tally.take(),
+            tally: player.measurements.take(),
             elapsed,
             paced,
-            differences,
+            differences: differences.into_values().collect(),
             warnings,
             earlier_faults: 0,
             ending,
@@ -126,14 +125,14 @@ impl<'a> Engine<'a> {
             places: 0,
             output,
             progress: ReplayProgress::new(),
-            differences: Vec::new(),
+            differences: BTreeMap::new(),
             warnings: Vec::new(),
         }
     }
 
     async fn play_all(&mut self, mut reader: JobReader) -> Ending {
         let mut ending = None;
-        let mut redraw = pin!(interval(SAMPLE_INTERVAL));
+        let mut redraw = interval(SAMPLE_INTERVAL);
         redraw.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             while self.admit() {}
@@ -186,13 +185,13 @@ impl<'a> Engine<'a> {
         let job = self.upcoming.pop_front().expect("it was just looked at");
         let admission = Admission { place: self.places, bytes: job.bytes(), scheduled };
         self.places += u64::from(job.is_counted());
-        match job.sequence_number.map(|sequence_number| self.sequences_in_flight.entry(sequence_number)) {
-            Some(Entry::Occupied(mut sequence_number)) => {
+        match job.sequence_number.map(|number| self.sequences_in_flight.entry(number)) {
+            Some(Entry::Occupied(mut queue)) => {
                 self.waiting_bytes += admission.bytes;
-                sequence_number.get_mut().push_back((admission, job));
+                queue.get_mut().push_back((admission, job));
                 return true;
             }
-            Some(Entry::Vacant(sequence_number)) => _ = sequence_number.insert(VecDeque::new()),
+            Some(Entry::Vacant(entry)) => _ = entry.insert(VecDeque::new()),
             None => {}
         }
         self.launch(admission, job);
@@ -202,8 +201,8 @@ impl<'a> Engine<'a> {
     fn launch(&mut self, admission: Admission, job: Job) {
         let player = self.player;
         self.in_flight_bytes += admission.bytes;
-        self.in_flight
-            .push(Box::pin(async move { (admission, player.play(job, admission.scheduled).await) }));
+        let play = async move { (admission, player.play(job, admission.scheduled).await) };
+        self.in_flight.push(Box::pin(play));
     }
 
     /// Fails with the reason to stop.
@@ -219,26 +218,25 @@ impl<'a> Engine<'a> {
                 None => _ = self.sequences_in_flight.remove(&sequence_number),
             }
         }
-        if played.job.is_counted() {
-            self.player.tally.borrow_mut().add(&played.outcome);
-            self.progress
-                .add(played.job.share, played.outcome.mismatched || played.outcome.failure.is_some());
+        let Played { job, outcome, status, .. } = &played;
+        if job.is_counted() {
+            self.player.measurements.borrow_mut().add(outcome);
+            self.progress.add(job.share, outcome.mismatched || outcome.failure.is_some());
             if let Some(difference) = &played.difference {
-                let index = self.differences.partition_point(|(place, _)| *place < admission.place);
-                self.differences
-                    .insert(index, (admission.place, format!("{}: {difference}", played.job.title())));
-                self.differences.truncate(DIFFERENCES_SHOWN);
+                self.differences.insert(admission.place, format!("{}: {difference}", job.title()));
+                if self.differences.len() > DIFFERENCES_SHOWN {
+                    self.differences.pop_last();
+                }
             }
         }
         match &self.output {
-            _ if played.is_lost => Err(format!("the server has gone: {}", played.status.message())),
-            _ if let Role::Repeat { must_succeed } = played.job.role
-                && (played.status.code() == Code::Unavailable
-                    || must_succeed && played.outcome.failure.is_some()) =>
+            _ if played.is_lost => Err(format!("the server has gone: {}", status.message())),
+            _ if let Role::Repeat { must_succeed } = job.role
+                && (status.code() == Code::Unavailable || must_succeed && outcome.failure.is_some()) =>
             {
-                Err(format!("cannot run {} again: {}", played.job.title(), played.status.message()))
+                Err(format!("cannot run {} again: {}", job.title(), status.message()))
             }
-            Some(output) if played.job.is_counted() => output.put(admission.place, played).await,
+            Some(output) if job.is_counted() => output.put(admission.place, played).await,
             _ => Ok(()),
         }
     }
@@ -252,10 +250,7 @@ async fn interruption() -> Result<&'static str> {
 }
 
 /// Never ends.
-async fn watch(server: &Server, has_status: bool, note: impl Fn(ServerSample)) {
-    if !has_status {
-        return std::future::pending().await;
-    }
+async fn watch(server: &Server, note: impl Fn(ServerSample)) {
     loop {
         sleep(SAMPLE_INTERVAL).await;
         sample(server).await.into_iter().for_each(&note);

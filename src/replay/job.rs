@@ -18,7 +18,7 @@ pub type SequenceKey = (String, SequenceId);
 pub struct Job {
     /// Its number in the recording, or its line.
     pub number: u64,
-    /// Since the file's first request.
+    /// Since the file's first request that has a time.
     pub at: Option<Duration>,
     /// How far through the file it stands, from 0 to 1.
     pub share: f64,
@@ -77,8 +77,9 @@ pub enum Expected {
 
 impl Job {
     pub fn new(number: u64, at: Option<Duration>, request: AnyRequest, delivery: Delivery) -> Self {
-        let mut job = Self {
+        Self {
             is_text: matches!(request, AnyRequest::Generate(_)),
+            closes: matches!(&request, AnyRequest::Infer(request) if request.flag("sequence_end")),
             number,
             at,
             share: 0.0,
@@ -86,14 +87,11 @@ impl Job {
             delivery,
             seed: None,
             sequence_number: None,
-            closes: false,
             missed_sequence: false,
             role: Role::Counted,
             added_outputs: Vec::new(),
             recorded: None,
-        };
-        job.closes = job.infer().is_some_and(|request| request.flag("sequence_end"));
-        job
+        }
     }
 
     pub fn expiry((model_name, id): SequenceKey, at: Duration) -> Self {
@@ -113,7 +111,7 @@ impl Job {
     }
 
     pub fn sequence(&self) -> Option<SequenceKey> {
-        self.infer().and_then(sequence_of)
+        sequence_of(&self.request)
     }
 
     pub fn starts(&self) -> bool {
@@ -140,7 +138,8 @@ impl Job {
     }
 }
 
-pub fn sequence_of(request: &ModelInferRequest) -> Option<SequenceKey> {
+pub fn sequence_of(request: &AnyRequest) -> Option<SequenceKey> {
+    let AnyRequest::Infer(request) = request else { return None };
     request.sequence().map(|id| (request.model_name.clone(), id))
 }
 

@@ -19,7 +19,6 @@ pub mod summary;
 pub mod text;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use self::catalog::Catalog;
@@ -85,7 +84,7 @@ impl Prepared {
     pub async fn play(self, server: &Server) -> Result<Finished> {
         let Self { settings, jobs, output, resumption } = self;
         wait_for_models(server).await;
-        let catalog = Arc::new(Catalog::fetch(server, settings.name).await);
+        let catalog = Catalog::fetch(server, settings.name).await;
         let (earlier, earlier_faults) = (resumption.results, resumption.faults);
         if earlier > 0 {
             eprintln!("resuming after {earlier} results");

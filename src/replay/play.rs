@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use tokio::task::coop::consume_budget;
 
+use super::amend;
 use super::compare::{self, Tolerance};
 use super::count::Count;
 use super::job::{Expected, Job, read_response};
+use super::pace::Speed;
 use super::server::Server;
 use super::summary::{Measurements, RequestOutcome};
-use super::{Speed, amend};
 use crate::api::quoted;
 use crate::wire::status::{Code, Status};
 use crate::wire::{AnyResponse, encode};
@@ -28,7 +29,7 @@ pub struct Player<'a> {
     pub keeps_responses: bool,
     /// Sequence number n runs under the id `first_id + n`.
     pub first_id: u64,
-    pub tally: RefCell<Measurements>,
+    pub measurements: RefCell<Measurements>,
 }
 
 pub struct Played {
@@ -93,7 +94,7 @@ impl Player<'_> {
             let now = self.began.elapsed();
             outcome.first.get_or_insert(now);
             if let Some(previous) = previous.replace(now).filter(|_| job.is_counted()) {
-                self.tally.borrow_mut().gap(now - previous);
+                self.measurements.borrow_mut().gap(now - previous);
             }
             count.add(job, &response);
             if let AnyResponse::Infer(response) = &mut response {

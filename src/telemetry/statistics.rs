@@ -41,18 +41,18 @@ pub struct Statistics(Mutex<StatisticsSnapshot>);
 
 impl Statistics {
     pub(super) fn succeeded(&self, rows: usize, total: Duration, timing: Timing) {
-        let mut tally = self.0.lock();
-        tally.successes += 1;
-        tally.success_time += total;
-        tally.rows += rows as u64;
-        tally.timing += timing;
-        tally.last_success = Some(SystemTime::now());
+        let mut totals = self.0.lock();
+        totals.successes += 1;
+        totals.success_time += total;
+        totals.rows += rows as u64;
+        totals.timing += timing;
+        totals.last_success = Some(SystemTime::now());
     }
 
     pub(super) fn failed(&self, total: Duration) {
-        let mut tally = self.0.lock();
-        tally.failures += 1;
-        tally.failure_time += total;
+        let mut totals = self.0.lock();
+        totals.failures += 1;
+        totals.failure_time += total;
     }
 
     pub fn ran_batch(&self) {

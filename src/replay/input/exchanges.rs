@@ -136,7 +136,7 @@ impl Exchanges {
         self.latest_ns = self.latest_ns.max(time_ns);
         self.window_bytes += data.len();
         self.window.push_back(Exchange {
-            sequence: if let AnyRequest::Infer(request) = &request { sequence_of(request) } else { None },
+            sequence: sequence_of(&request),
             number,
             stream,
             seed,

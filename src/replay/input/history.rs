@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use self::RecordedOutcome::{Failed, Interrupted, Refused, Succeeded};
 use super::exchanges::{Exchange, Exchanges};
 use super::expiries::Expiries;
 use crate::api::{Delivery, Reason, Result};
@@ -46,9 +47,8 @@ pub struct History {
 
 impl History {
     pub fn new(reader: Reader, verify: bool) -> Self {
-        let exchanges = Exchanges::new(reader, verify);
         Self {
-            exchanges,
+            exchanges: Exchanges::new(reader, verify),
             first_ns: None,
             sequences: HashMap::new(),
             expiries: Expiries::default(),
@@ -107,7 +107,7 @@ impl History {
             Sequence { position: Some(exchange.count_of("position").unwrap_or(0)), is_faithful: true };
         let Some(mut sequence) = exchange.flag("sequence_start").then_some(begun).or(live) else {
             // These need no live sequence in order to recur.
-            let recurs = matches!(outcome, RecordedOutcome::Failed(Code::InvalidArgument | Code::NotFound));
+            let recurs = matches!(outcome, Failed(Code::InvalidArgument | Code::NotFound));
             self.orphans += u64::from(!recurs);
             return Ok(recurs);
         };
@@ -116,8 +116,8 @@ impl History {
             self.unknown += 1;
         }
         let committed = match outcome {
-            RecordedOutcome::Refused => Some(0),
-            RecordedOutcome::Interrupted => self.committed_steps(key, exchange, sequence.position)?,
+            Refused => Some(0),
+            Interrupted => self.committed_steps(key, exchange, sequence.position)?,
             _ => None,
         };
         match (outcome, committed) {
@@ -133,14 +133,10 @@ impl History {
                 self.sequences.remove(key);
                 return Ok(true);
             }
-            (RecordedOutcome::Succeeded, _) => {
-                sequence.position = exchange.end.as_ref().and_then(|end| end.position)
-            }
-            (RecordedOutcome::Failed(Code::FailedPrecondition), _) => return Ok(true),
+            (Succeeded, _) => sequence.position = exchange.end.as_ref().and_then(|end| end.position),
+            (Failed(Code::FailedPrecondition), _) => return Ok(true),
             // It may have committed steps, or none. Either way it will again.
-            (RecordedOutcome::Failed(_), _) => {
-                sequence = Sequence { position: None, ..live.unwrap_or(sequence) }
-            }
+            (Failed(_), _) => sequence = Sequence { position: None, ..live.unwrap_or(sequence) },
             _ => sequence = Sequence::default(),
         }
         self.sequences.insert(key.clone(), sequence);
@@ -161,12 +157,12 @@ impl History {
             match next.outcome() {
                 _ if next.sequence.as_ref() != Some(key) => {}
                 _ if next.flag("sequence_start") => break,
-                RecordedOutcome::Refused | RecordedOutcome::Failed(Code::FailedPrecondition) => {}
+                Refused | Failed(Code::FailedPrecondition) => {}
                 // They were cancelled together, and this one waited behind the first.
-                RecordedOutcome::Interrupted if next.stream > 0 && next.stream == exchange.stream => {
+                Interrupted if next.stream > 0 && next.stream == exchange.stream => {
                     asked = asked.saturating_add(next.steps());
                 }
-                RecordedOutcome::Succeeded => {
+                Succeeded => {
                     let reached = next.end.as_ref().and_then(|end| {
                         end.start_position.or_else(|| end.position?.checked_sub(next.steps()))
                     });
@@ -207,16 +203,15 @@ fn recorded(exchange: &mut Exchange) -> Recorded {
     let outcome = exchange.outcome();
     let end = exchange.end.clone().unwrap_or_default();
     Recorded {
-        has_all: matches!(outcome, RecordedOutcome::Succeeded | RecordedOutcome::Failed(_))
-            && !end.responses_dropped,
+        has_all: matches!(outcome, Succeeded | Failed(_)) && !end.responses_dropped,
         expected: match outcome {
-            RecordedOutcome::Succeeded => Expected::Success,
-            RecordedOutcome::Failed(code) => Expected::Failure(code, end.message),
-            RecordedOutcome::Refused | RecordedOutcome::Interrupted => Expected::Prefix,
+            Succeeded => Expected::Success,
+            Failed(code) => Expected::Failure(code, end.message),
+            Refused | Interrupted => Expected::Prefix,
         },
         count: exchange.count,
         responses: std::mem::take(&mut exchange.responses),
-        cancel_after: exchange.lasted.filter(|_| outcome == RecordedOutcome::Interrupted),
+        cancel_after: exchange.lasted.filter(|_| outcome == Interrupted),
         committed_steps: None,
     }
 }
@@ -224,16 +219,16 @@ fn recorded(exchange: &mut Exchange) -> Recorded {
 impl Exchange {
     fn outcome(&self) -> RecordedOutcome {
         match self.end.as_ref().map_or(Code::Cancelled, |end| Code::from(end.code)) {
-            Code::Ok => RecordedOutcome::Succeeded,
-            Code::Unavailable => RecordedOutcome::Refused,
-            Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => RecordedOutcome::Interrupted,
-            code => RecordedOutcome::Failed(code),
+            Code::Ok => Succeeded,
+            Code::Unavailable => Refused,
+            Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => Interrupted,
+            code => Failed(code),
         }
     }
 
     fn ended_sequence(&self) -> bool {
         let is_over = self.end.as_ref().is_some_and(|end| end.lifetime_microseconds == Some(0));
-        self.outcome() == RecordedOutcome::Succeeded && (is_over || self.flag("sequence_end"))
+        self.outcome() == Succeeded && (is_over || self.flag("sequence_end"))
     }
 
     fn missed_sequence(&self) -> bool {

@@ -8,11 +8,10 @@ use std::sync::{Arc, OnceLock};
 
 use super::history::History;
 use crate::api::encoding::decoded;
-use crate::api::{Delivery, Result, invalid};
+use crate::api::{Result, invalid};
 use crate::recording::{Reader, is_recording};
 use crate::replay::job::{Job, SequenceKey};
-use crate::replay::text::{self, LengthScale, Line, Lines};
-use crate::wire::AnyRequest;
+use crate::replay::text::{self, LengthScale, Lines};
 
 #[derive(Clone)]
 pub struct Selection {
@@ -42,7 +41,7 @@ impl FromStr for Shard {
     }
 }
 
-enum Source {
+enum InputFile {
     Recording(Box<History>),
     /// With the number of lines, once that is known.
     Text(Box<Lines>, Arc<OnceLock<u64>>),
@@ -50,14 +49,14 @@ enum Source {
 
 pub struct JobList {
     pub file: PathBuf,
-    source: Source,
+    source: InputFile,
     limit: u64,
     shard: Shard,
     read: u64,
     read_all: bool,
     /// Sequences and lone requests so far. Shards take them in turn.
     units: u64,
-    sequences_in_flight: HashMap<SequenceKey, u64>,
+    open_sequences: HashMap<SequenceKey, u64>,
 }
 
 impl JobList {
@@ -66,7 +65,7 @@ impl JobList {
             if length_scale.is_some() {
                 return Err(invalid!("--length-scale is for traces, and {} is a recording", file.display()));
             }
-            Source::Recording(Box::new(History::new(Reader::open(file)?, *verify)))
+            InputFile::Recording(Box::new(History::new(Reader::open(file)?, *verify)))
         } else {
             let lines = text::open(file, length_scale.unwrap_or_default())
                 .map_err(|error| error.about(file.display()))?;
@@ -76,7 +75,7 @@ impl JobList {
                     file.display()
                 ));
             }
-            Source::Text(Box::new(lines), Arc::default())
+            InputFile::Text(Box::new(lines), Arc::default())
         };
         Ok(Self {
             file: file.clone(),
@@ -86,13 +85,13 @@ impl JobList {
             read: 0,
             read_all: false,
             units: 0,
-            sequences_in_flight: HashMap::new(),
+            open_sequences: HashMap::new(),
         })
     }
 
     /// Counts a text file's lines, so that jobs can say how far through it they are. A large one is not waited for.
     pub fn measure(&self) {
-        if let Source::Text(_, total) = &self.source {
+        if let InputFile::Text(_, total) = &self.source {
             let (file, total) = (self.file.clone(), total.clone());
             let is_small = file.metadata().is_ok_and(|found| found.len() < 1 << 20);
             let count = move || _ = count_lines(&file).map(|lines| total.set(lines));
@@ -117,37 +116,32 @@ impl JobList {
 
     pub fn warnings(&self) -> Vec<String> {
         match &self.source {
-            Source::Recording(history) => history.warnings(self.read_all),
-            Source::Text(..) => Vec::new(),
+            InputFile::Recording(history) => history.warnings(self.read_all),
+            InputFile::Text(..) => Vec::new(),
         }
     }
 
     fn read_job(&mut self) -> Result<Option<Job>> {
         let (lines, total) = match &mut self.source {
-            Source::Recording(history) => return history.next(),
-            Source::Text(lines, total) => (lines, total),
+            InputFile::Recording(history) => return history.next(),
+            InputFile::Text(lines, total) => (lines, total),
         };
-        let line = lines.next().transpose().map_err(|error| error.about(self.file.display()))?;
-        Ok(line.map(|Line { number, at, request, text, streamed }| {
-            let delivery = if streamed { Delivery::Stream } else { Delivery::Unary };
-            let share = total.get().map_or(0.0, |&total| number as f64 / total as f64);
-            Job { is_text: text, share, ..Job::new(number, at, AnyRequest::Infer(request), delivery) }
-        }))
+        let job = lines.next().transpose().map_err(|error| error.about(self.file.display()))?;
+        let share = |line: u64| total.get().map_or(0.0, |&total| line as f64 / total as f64);
+        Ok(job.map(|job| Job { share: share(job.number), ..job }))
     }
 
     /// Gives the job its sequence number, if it is in one, and returns the number of its unit of work.
     fn place(&mut self, job: &mut Job) -> u64 {
         let key = job.sequence();
-        let live = key
-            .as_ref()
-            .and_then(|key| self.sequences_in_flight.remove(key))
-            .filter(|_| !job.missed_sequence);
+        let live =
+            key.as_ref().and_then(|key| self.open_sequences.remove(key)).filter(|_| !job.missed_sequence);
         let unit = live.unwrap_or(self.units);
         self.units += u64::from(live.is_none());
         if let Some(key) = key {
             job.sequence_number = Some(unit);
             job.closes |= job.missed_sequence || (live.is_none() && !job.starts());
-            self.sequences_in_flight.extend((!job.closes).then_some((key, unit)));
+            self.open_sequences.extend((!job.closes).then_some((key, unit)));
         }
         unit
     }

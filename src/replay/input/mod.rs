@@ -6,16 +6,16 @@ mod history;
 mod jobs;
 mod resume;
 
-use std::sync::Arc;
+use std::io::{IsTerminal, stderr};
 
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
 pub use self::jobs::{JobList, Selection, Shard};
 pub use self::resume::Resumption;
+use super::amend;
 use super::catalog::Catalog;
 use super::job::Job;
-use super::{amend, progress};
 use crate::api::{Error, Result};
 use crate::wire::AnyRequest;
 
@@ -31,8 +31,9 @@ pub enum JobBatch {
 pub struct JobReader(mpsc::Receiver<JobBatch>);
 
 impl JobReader {
-    pub fn start(jobs: JobList, resumption: Resumption, catalog: Arc<Catalog>) -> Result<Self> {
-        if progress::is_shown() {
+    pub fn start(jobs: JobList, resumption: Resumption, catalog: Catalog) -> Result<Self> {
+        // Only the progress bar needs the count.
+        if stderr().is_terminal() {
             jobs.measure();
         }
         let (sender, receiver) = mpsc::channel(2);
@@ -54,7 +55,7 @@ impl JobReader {
 struct JobSource {
     list: JobList,
     resumption: Resumption,
-    catalog: Arc<Catalog>,
+    catalog: Catalog,
     /// By sequence number: the model chosen for a sequence's first line. Later ones may have no inputs to choose by.
     models: FxHashMap<u64, String>,
 }
@@ -96,18 +97,14 @@ impl JobSource {
     fn name_model(&mut self, job: &mut Job) -> Result<()> {
         match &mut job.request {
             AnyRequest::Infer(request) if request.model_name.is_empty() && job.recorded.is_none() => {
-                request.model_name = match job
-                    .sequence_number
-                    .and_then(|sequence_number| self.models.remove(&sequence_number))
-                {
+                let earlier = job.sequence_number.and_then(|number| self.models.remove(&number));
+                request.model_name = match earlier {
                     Some(model) => model,
                     None => self.catalog.choose(request, job.is_text)?.to_owned(),
                 };
-                self.models.extend(
-                    job.sequence_number
-                        .filter(|_| !job.closes)
-                        .map(|sequence_number| (sequence_number, request.model_name.clone())),
-                );
+                if let Some(number) = job.sequence_number.filter(|_| !job.closes) {
+                    self.models.insert(number, request.model_name.clone());
+                }
             }
             AnyRequest::Generate(request) if request.model.is_empty() => {
                 request.model = self.catalog.name.clone().unwrap_or_default();

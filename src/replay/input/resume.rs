@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{JobList, Selection};
+use super::jobs::{JobList, Selection};
 use crate::api::{Result, invalid};
 use crate::replay::job::{Job, Role};
 use crate::replay::output::EarlierResult;

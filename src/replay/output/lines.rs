@@ -27,9 +27,9 @@ struct ResultLine {
     mismatch: Option<IgnoredAny>,
 }
 
-pub struct Lines(BufWriter<File>);
+pub struct JsonLines(BufWriter<File>);
 
-impl Lines {
+impl JsonLines {
     pub fn open(
         file: File,
         has_results: bool,
@@ -54,7 +54,7 @@ impl Lines {
     }
 }
 
-impl Format for Lines {
+impl Format for JsonLines {
     fn render(&self, played: Played) -> io::Result<Vec<u8>> {
         let line = line(&played).map_err(|error| io::Error::other(error.about(played.job.title())))?;
         Ok(serde_json::to_vec(&line)?)

@@ -52,7 +52,7 @@ impl Output {
             Ok(if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mcap")) {
                 Box::new(recorded::Mcap::open(path, file, has_results, pass)?)
             } else {
-                Box::new(lines::Lines::open(file, has_results, pass)?)
+                Box::new(lines::JsonLines::open(file, has_results, pass)?)
             })
         };
         Ok(Self { format: open().map_err(|error| error.about(path.display()))?, path: path.to_owned() })

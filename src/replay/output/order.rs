@@ -17,6 +17,7 @@ enum PendingResult {
     OnDisk { offset: u64, bytes: usize },
 }
 
+#[derive(Default)]
 pub struct ReorderBuffer {
     /// Where the temporary file goes. It has no name, so a crash leaves nothing behind.
     folder: PathBuf,
@@ -24,32 +25,24 @@ pub struct ReorderBuffer {
     file_bytes: u64,
     results_on_disk: usize,
     memory_bytes: usize,
-    /// An entry for each request from `next_number` on, or `None` while it runs.
+    /// An entry for each request from `next_place` on, or `None` while it runs.
     pending: VecDeque<Option<PendingResult>>,
-    next_number: u64,
+    next_place: u64,
 }
 
 impl ReorderBuffer {
     pub fn new(folder: PathBuf) -> Self {
-        Self {
-            folder,
-            file: None,
-            file_bytes: 0,
-            results_on_disk: 0,
-            memory_bytes: 0,
-            pending: VecDeque::new(),
-            next_number: 0,
-        }
+        Self { folder, ..Self::default() }
     }
 
     /// Takes a result, and gives `write` each one whose turn has come.
     pub fn put(
         &mut self,
-        number: u64,
+        place: u64,
         result: Vec<u8>,
         mut write: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
-        let index = (number - self.next_number) as usize;
+        let index = (place - self.next_place) as usize;
         let pending = if index == 0 || self.memory_bytes + result.len() <= MAX_MEMORY_BYTES {
             self.memory_bytes += result.len();
             PendingResult::InMemory(result.into())
@@ -64,9 +57,8 @@ impl ReorderBuffer {
             self.pending.resize_with(index + 1, || None);
         }
         self.pending[index] = Some(pending);
-        while let Some(pending) = self.pending.front_mut().and_then(Option::take) {
-            self.pending.pop_front();
-            self.next_number += 1;
+        while let Some(Some(pending)) = self.pending.pop_front_if(|first| first.is_some()) {
+            self.next_place += 1;
             write(&self.take(pending)?)?;
         }
         Ok(())

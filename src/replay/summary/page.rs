@@ -50,7 +50,7 @@ impl Summary {
     }
 
     fn verdict(&self) -> String {
-        let faults = [(self.tally.failed, "failed"), (self.tally.mismatched, "mismatched")];
+        let faults = [(self.measured.failed, "failed"), (self.measured.mismatched, "mismatched")];
         let faults = faults
             .iter()
             .filter(|fault| fault.0 > 0)
@@ -58,7 +58,7 @@ impl Summary {
         let (class, verdict) = match (self.passed(), self.run.verified) {
             (false, _) => ("bad", faults.collect::<Vec<_>>().join(", ")),
             _ if self.run.stopped.is_some() => ("bad", "Stopped early".into()),
-            _ if self.tally.requests == 0 => ("muted", "No requests".into()),
+            _ if self.measured.requests == 0 => ("muted", "No requests".into()),
             (true, true) => ("good", "Matches the recording".into()),
             (true, false) => ("good", "No request failed".into()),
         };
@@ -66,16 +66,16 @@ impl Summary {
     }
 
     fn tiles(&self) -> String {
-        let Self { tally, run, .. } = self;
+        let Self { measured, run, .. } = self;
         let mut tiles = vec![
-            (count(tally.requests), "requests"),
+            (count(measured.requests), "requests"),
             (seconds(run.elapsed.as_secs_f64()), "from start to end"),
         ];
         tiles.extend(self.rates().map(|(rate, unit)| (figure(rate), unit)));
         if self.has_tokens() {
             tiles.extend([
-                (count(tally.input_tokens), "input tokens"),
-                (count(tally.output_tokens), "output tokens"),
+                (count(measured.input_tokens), "input tokens"),
+                (count(measured.output_tokens), "output tokens"),
             ]);
         }
         let tile = |(value, title)| format!("<div class=\"card\"><dt>{title}</dt><dd>{value}</dd></div>");
@@ -99,7 +99,7 @@ impl Summary {
         let row = |(cause, requests): &(String, u64)| {
             format!("<tr><td>{}</td><td>{}</td></tr>", escaped(cause), count(*requests))
         };
-        let rows: String = self.errors.iter().map(row).collect();
+        let rows: String = self.measured.errors().iter().map(row).collect();
         let note =
             "Messages that differ only in their numbers are counted together, under the first of them.";
         table("errors", "<th><h2>Errors by cause</h2></th><th>requests</th>", &rows, note)

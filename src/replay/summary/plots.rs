@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::chart::{Axis, Chart, Unit};
 use super::format::{count, figure, seconds};
 use super::results::Summary;
+use super::samples::ServerSample;
 use super::timeline::Slot;
 use crate::api::units::show_size;
 
@@ -18,8 +19,9 @@ type Span = (Range<f64>, Slot);
 impl Summary {
     pub(super) fn plots(&self) -> String {
         // With fewer requests in each span, a plot shows chance rather than load.
-        let wanted = (self.tally.requests / 5).clamp(10, MAX_SPANS as u64) as usize;
-        let [spans, fine] = [wanted, MAX_SPANS].map(|most| self.tally.timeline.spans(most, self.run.elapsed));
+        let wanted = (self.measured.requests / 5).clamp(10, MAX_SPANS as u64) as usize;
+        let [spans, fine] =
+            [wanted, MAX_SPANS].map(|most| self.measured.timeline.spans(most, self.run.elapsed));
         let plots = [
             self.latency(&fine),
             self.distribution(),
@@ -36,7 +38,7 @@ impl Summary {
     }
 
     fn latency_axis(&self) -> Option<Axis> {
-        let latency = &self.tally.latency;
+        let latency = &self.measured.latency;
         let [least, typical, most] = [0.0, 0.25, 1.0].map(|quantile| latency.quantile(quantile));
         (latency.count() > 0).then(|| Axis::for_times(least, typical, most))
     }
@@ -70,7 +72,7 @@ impl Summary {
 
     fn distribution(&self) -> Option<String> {
         const BINS: usize = 40;
-        let (axis, latency) = (self.latency_axis()?, &self.tally.latency);
+        let (axis, latency) = (self.latency_axis()?, &self.measured.latency);
         let mut bins = [0; BINS];
         for (seconds, requests) in latency.values() {
             bins[((axis.position(seconds) * BINS as f64) as usize).min(BINS - 1)] += requests;
@@ -92,7 +94,7 @@ impl Summary {
     }
 
     fn load(&self, spans: &[Span]) -> Option<String> {
-        if self.tally.requests == 0 {
+        if self.measured.requests == 0 {
             return None;
         }
         let rate = |time: &Range<f64>, requests: u64| requests as f64 / (time.end - time.start).max(1e-6);
@@ -108,7 +110,7 @@ impl Summary {
         let mut legend = vec![("second", "offered"), ("first", "served")];
         chart.area("first", &served);
         chart.line("second", &offered);
-        if self.tally.failed > 0 {
+        if self.measured.failed > 0 {
             chart.line("bad", &failed);
             legend.push(("bad", "failed"));
         }
@@ -125,7 +127,7 @@ impl Summary {
     }
 
     fn batches(&self, spans: &[Span]) -> Option<String> {
-        let mean = self.server()?.0?;
+        let mean = self.measured.timeline.server_total()?.batch_size()?;
         let sizes: Vec<_> =
             spans.iter().filter_map(|(time, slot)| Some((time, slot.server?.batch_size()?))).collect();
         let mut chart =
@@ -142,19 +144,16 @@ impl Summary {
     }
 
     fn memory(&self, spans: &[Span]) -> Option<String> {
-        let (_, peak) = self.server()?;
+        let peak = self.measured.timeline.server_total()?;
         let most = Some(peak.active_bytes.max(peak.reserved_bytes)).filter(|&bytes| bytes > 0)?;
         let samples: Vec<_> = spans.iter().filter_map(|(time, slot)| Some((time, slot.server?))).collect();
-        let (reserved, active): (Vec<_>, Vec<_>) = (samples.iter())
-            .map(|(time, sample)| {
-                [sample.reserved_bytes, sample.active_bytes].map(|bytes| (middle(time), bytes as f64))
-            })
-            .map(Into::into)
-            .unzip();
+        let points = |bytes: fn(&ServerSample) -> u64| -> Vec<_> {
+            samples.iter().map(|(time, sample)| (middle(time), bytes(sample) as f64)).collect()
+        };
         let mut chart = self.over_time(HALF, Axis::linear(most as f64, Unit::Bytes));
         // Broad, or it would hide behind the active bytes, which often equal it.
-        chart.dots("second broad", &reserved);
-        chart.dots("first", &active);
+        chart.dots("second broad", &points(|sample| sample.reserved_bytes));
+        chart.dots("first", &points(|sample| sample.active_bytes));
         for (time, sample) in samples {
             let [active, reserved] =
                 [sample.active_bytes, sample.reserved_bytes].map(|bytes| show_size(bytes as usize));

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use super::distribution::Distribution;
 use super::measurements::Measurements;
-use super::samples::ServerSample;
 
 /// What the outcomes cannot tell about a replay.
 #[derive(Debug, Clone, Default)]
@@ -26,10 +25,8 @@ pub struct RunInfo {
 }
 
 pub struct Summary {
-    pub(super) tally: Measurements,
+    pub(super) measured: Measurements,
     pub(super) run: RunInfo,
-    /// A message for each cause and its count of requests, the commonest first.
-    pub(super) errors: Vec<(String, u64)>,
     /// `None` when there was no pace to keep.
     pub(super) kept_pace: Option<bool>,
 }
@@ -40,28 +37,24 @@ impl Measurements {
         let kept_pace = run.speed.map(|_| behind.is_none());
         run.notices.splice(..0, behind);
         run.elapsed = run.elapsed.max(self.last_ended);
-        Summary { errors: self.errors(), tally: self, run, kept_pace }
+        Summary { measured: self, run, kept_pace }
     }
 }
 
 impl Summary {
     /// No request failed or differed from its recording.
     pub(super) fn passed(&self) -> bool {
-        self.tally.failed == 0 && self.tally.mismatched == 0
+        self.measured.failed == 0 && self.measured.mismatched == 0
     }
 
     /// Why the replay as a whole has failed, counting the results from before `--resume`.
     pub fn faults(&self) -> Option<String> {
-        let Measurements { requests, failed, mismatched, .. } = self.tally;
-        match (self.passed(), self.run.earlier_faults) {
-            (false, _) => {
-                Some(format!("of {requests} requests, {failed} failed and {mismatched} mismatched"))
-            }
-            (true, 0) => None,
-            (true, earlier) => {
-                Some(format!("{earlier} of the results from before --resume failed or mismatched"))
-            }
+        let Measurements { requests, failed, mismatched, .. } = self.measured;
+        if !self.passed() {
+            return Some(format!("of {requests} requests, {failed} failed and {mismatched} mismatched"));
         }
+        let earlier = self.run.earlier_faults;
+        (earlier > 0).then(|| format!("{earlier} of the results from before --resume failed or mismatched"))
     }
 
     pub(super) fn per_second(&self, count: u64) -> f64 {
@@ -70,32 +63,27 @@ impl Summary {
 
     /// Failed requests do not count.
     pub(super) fn requests_per_second(&self) -> f64 {
-        self.per_second(self.tally.requests - self.tally.failed)
+        self.per_second(self.measured.requests - self.measured.failed)
     }
 
     pub(super) fn has_tokens(&self) -> bool {
-        self.tally.input_tokens + self.tally.output_tokens > 0
+        self.measured.input_tokens + self.measured.output_tokens > 0
     }
 
     /// The rates worth showing, with their units. A language model's step is a token.
     pub(super) fn rates(&self) -> impl Iterator<Item = (f64, &'static str)> {
-        let Measurements { requests, steps, output_tokens, .. } = self.tally;
+        let Measurements { requests, steps, output_tokens, .. } = self.measured;
         let steps = (steps > requests && steps != output_tokens).then(|| (self.per_second(steps), "steps/s"));
         let tokens = self.has_tokens().then(|| (self.per_second(output_tokens), "output tokens/s"));
         [Some((self.requests_per_second(), "requests/s")), steps, tokens].into_iter().flatten()
     }
 
-    /// The mean batch size and the totals, if the server gave samples.
-    pub(super) fn server(&self) -> Option<(Option<f64>, ServerSample)> {
-        self.tally.timeline.total().server.map(|total| (total.batch_size(), total))
-    }
-
     /// Each with its key in JSON and its title.
     pub(super) fn distributions(&self) -> [(&'static str, &'static str, &Distribution); 3] {
         [
-            ("latency_seconds", "latency", &self.tally.latency),
-            ("first_step_seconds", "time to first step", &self.tally.first_step),
-            ("between_steps_seconds", "time between steps", &self.tally.between_steps),
+            ("latency_seconds", "latency", &self.measured.latency),
+            ("first_step_seconds", "time to first step", &self.measured.first_step),
+            ("between_steps_seconds", "time between steps", &self.measured.between_steps),
         ]
     }
 }

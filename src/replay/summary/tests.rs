@@ -10,13 +10,13 @@ fn millis(count: u64) -> Duration {
 
 /// A request every 10 ms. `times` gives the delay and latency of each, in milliseconds.
 fn paced(requests: u64, times: impl Fn(u64) -> (u64, u64)) -> Summary {
-    let mut tally = Measurements::default();
+    let mut measured = Measurements::default();
     for index in 0..requests {
         let (due, (delay, latency)) = (index * 10, times(index));
         let [scheduled, sent, ended] = [due, due + delay, due + latency].map(millis);
-        tally.add(&RequestOutcome { scheduled, sent, ended, ..Default::default() });
+        measured.add(&RequestOutcome { scheduled, sent, ended, ..Default::default() });
     }
-    tally.finish(RunInfo { speed: Some(1.0), ..Default::default() })
+    measured.finish(RunInfo { speed: Some(1.0), ..Default::default() })
 }
 
 #[test]
@@ -39,12 +39,12 @@ fn pace_is_lost_by_late_sending_or_a_growing_backlog_but_not_by_long_requests() 
 
 #[test]
 fn causes_are_grouped_and_bounded_and_still_add_up() {
-    let mut tally = Measurements::default();
+    let mut measured = Measurements::default();
     let distinct = (1..=100).map(|length| "x".repeat(length));
     for cause in (0..5).map(|index| format!("line {index}: too\nlong")).chain(distinct) {
-        tally.add(&RequestOutcome { failure: Some(cause), ..Default::default() });
+        measured.add(&RequestOutcome { failure: Some(cause), ..Default::default() });
     }
-    let errors = tally.finish(RunInfo::default()).errors;
+    let errors = measured.errors();
     assert_eq!(errors[0], ("line 0: too long".to_owned(), 5));
     assert_eq!(errors.len(), MAX_CAUSES + 1);
     assert_eq!(errors.iter().map(|error| error.1).sum::<u64>(), 105);
@@ -54,7 +54,7 @@ fn causes_are_grouped_and_bounded_and_still_add_up() {
 fn no_request_is_lost_as_slots_widen() {
     for requests in [1, 2, 7, 1000, 54_321] {
         let summary = paced(requests, |_| (0, 3));
-        let spans = summary.tally.timeline.spans(50, summary.run.elapsed);
+        let spans = summary.measured.timeline.spans(50, summary.run.elapsed);
         let sum = |count: fn(&timeline::Slot) -> u64| spans.iter().map(|span| count(&span.1)).sum::<u64>();
         assert_eq!(
             [sum(|slot| slot.offered), sum(|slot| slot.served), sum(|slot| slot.latency.count())],
@@ -66,11 +66,11 @@ fn no_request_is_lost_as_slots_widen() {
 
 #[test]
 fn batch_size_leaves_out_what_the_server_did_before_the_run() {
-    let mut tally = Measurements::default();
+    let mut measured = Measurements::default();
     for (at, steps, rows) in [(0, 1000, 1000), (500, 1010, 1040), (900, 1020, 1120)] {
-        tally.server(millis(at), ServerSample { steps, rows, ..Default::default() });
+        measured.server(millis(at), ServerSample { steps, rows, ..Default::default() });
     }
-    assert_eq!(tally.finish(RunInfo::default()).server().unwrap().0, Some(6.0));
+    assert_eq!(measured.timeline.server_total().unwrap().batch_size(), Some(6.0));
 }
 
 #[test]

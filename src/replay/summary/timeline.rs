@@ -87,8 +87,9 @@ impl Timeline {
         self.slots.iter().skip(self.index(time) + 1).map(|slot| slot.served + slot.failed).sum()
     }
 
-    pub fn total(&self) -> Slot {
-        Slot::merged(&self.slots)
+    /// The steps and rows of the whole run and its peaks of memory, if the server gave samples.
+    pub fn server_total(&self) -> Option<ServerSample> {
+        Slot::merged(&self.slots).server
     }
 
     /// Up to `most` spans of seconds that cover a run which ended at `end`.

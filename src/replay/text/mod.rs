@@ -1,11 +1,11 @@
 //! Requests from text files: JSON Lines, and the Azure and Mooncake traces. docs/replay-files.md has the formats.
 
-mod clock;
 mod date;
 mod prompt;
 mod record;
 mod source;
 mod table;
+mod timestamps;
 mod trace;
 
 use std::collections::BTreeSet;
@@ -13,50 +13,38 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use self::clock::TimestampParser;
 use self::source::LineReader;
 use self::table::Columns;
+use self::timestamps::TimestampParser;
 pub use self::trace::LengthScale;
 use self::trace::PromptGenerator;
-use crate::api::{Result, invalid, quoted};
-use crate::wire::json::fields;
+use super::job::Job;
+use crate::api::{Delivery, Result, invalid, quoted};
+use crate::wire::AnyRequest;
 use crate::wire::proto::inference::ModelInferRequest;
 
 /// How far down a file its header or first request may stand.
 const MAX_TITLE_LINES: usize = 50;
 
-/// One request of a file.
-#[derive(Debug, Clone)]
-pub struct Line {
-    /// As an editor counts, from 1.
-    pub number: u64,
-    /// Since the first line that has a time. It never goes backwards.
-    pub at: Option<Duration>,
-    /// Its `model_name` may be empty. Its tensors are raw.
-    pub request: ModelInferRequest,
-    /// It is for a language model.
-    pub text: bool,
-    pub streamed: bool,
-}
-
 /// What a line says, before it is given its place in the file.
 struct Entry {
     timestamp: Option<String>,
+    /// Its `model_name` may be empty. Its tensors are raw.
     request: ModelInferRequest,
-    text: bool,
+    /// It is for a language model.
+    is_text: bool,
     streamed: bool,
 }
 
-/// The requests of a file, read one at a time. An error names its line, and reading can go on after it.
+/// The requests of a file, numbered by their lines. An error names its line, and reading can go on after it.
 pub struct Lines {
     source: LineReader,
     /// `None` for JSON Lines.
     columns: Option<Columns>,
-    clock: TimestampParser,
+    timestamps: TimestampParser,
     prompts: PromptGenerator,
 }
 
@@ -71,32 +59,33 @@ impl Lines {
         let columns = find_start(&mut source)?;
         let (number, line) = source.next().ok_or_else(|| invalid!("it holds a header and no requests"))??;
         source.put_back(number, line);
-        let clock = TimestampParser::new(columns.is_some());
-        Ok(Self { source, columns, clock, prompts: PromptGenerator::new(scale) })
+        let timestamps = TimestampParser::new(columns.is_some());
+        Ok(Self { source, columns, timestamps, prompts: PromptGenerator::new(scale) })
     }
 
-    fn read(&mut self, number: u64, line: &[u8]) -> Result<Option<Line>> {
+    fn read(&mut self, number: u64, line: &[u8]) -> Result<Option<Job>> {
         let entry = match &self.columns {
             // Only numbers matter in a table, so a note in another encoding does no harm.
             Some(columns) => columns.read(&String::from_utf8_lossy(line), &mut self.prompts)?,
             None => Some(record::read(line, number, &mut self.prompts)?),
         };
-        let Some(Entry { timestamp, request, text, streamed }) = entry else { return Ok(None) };
-        let at = timestamp.map(|timestamp| self.clock.read(&timestamp, number)).transpose()?;
-        Ok(Some(Line { number, at, request, text, streamed }))
+        let Some(Entry { timestamp, request, is_text, streamed }) = entry else { return Ok(None) };
+        let at = timestamp.map(|timestamp| self.timestamps.read(&timestamp, number)).transpose()?;
+        let delivery = if streamed { Delivery::Stream } else { Delivery::Unary };
+        Ok(Some(Job { is_text, ..Job::new(number, at, AnyRequest::Infer(request), delivery) }))
     }
 }
 
 impl Iterator for Lines {
-    type Item = Result<Line>;
+    type Item = Result<Job>;
 
-    fn next(&mut self) -> Option<Result<Line>> {
+    fn next(&mut self) -> Option<Result<Job>> {
         loop {
-            let line = self.source.next()?.and_then(|(number, line)| {
+            let job = self.source.next()?.and_then(|(number, line)| {
                 self.read(number, &line).map_err(|error| error.about(format_args!("line {number}")))
             });
-            if let Some(line) = line.transpose() {
-                return Some(line);
+            if let Some(job) = job.transpose() {
+                return Some(job);
             }
         }
     }

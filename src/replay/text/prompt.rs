@@ -72,5 +72,5 @@ pub fn entry(prompt: Prompt, sampling: Map<String, Value>, streamed: bool) -> En
     ] {
         add(name, DType::Bool, 1, Bytes::from_static(&[1]));
     }
-    Entry { timestamp: None, request, text: true, streamed }
+    Entry { timestamp: None, request, is_text: true, streamed }
 }

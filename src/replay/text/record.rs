@@ -89,11 +89,11 @@ fn body(fields: &mut Fields) -> Result<Option<Entry>> {
         });
         found.map(|(_, data)| &data[..])
     };
-    let text = find("text_input", DType::Bytes).or(find("input_ids", DType::I32)).is_some();
+    let is_text = find("text_input", DType::Bytes).or(find("input_ids", DType::I32)).is_some();
     let asks_stream =
-        text && find("stream", DType::Bool) == Some(&[1]) || request.parameters.contains_key("chunk");
+        is_text && find("stream", DType::Bool) == Some(&[1]) || request.parameters.contains_key("chunk");
     let streamed = fields.take(&["stream"], flag)?.unwrap_or(asks_stream);
-    Ok(Some(Entry { timestamp: None, request, text, streamed }))
+    Ok(Some(Entry { timestamp: None, request, is_text, streamed }))
 }
 
 /// Under Mooncake's names or Azure's.

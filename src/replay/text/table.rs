@@ -1,9 +1,9 @@
 //! The Azure trace: a table of arrival times and lengths.
 
 use super::Entry;
-use super::fields::{same_name, whole};
 use super::trace::{PromptGenerator, TraceRow};
 use crate::api::{Result, invalid, quoted};
+use crate::wire::json::fields::{same_name, whole};
 
 pub const TITLES: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
 
@@ -45,16 +45,12 @@ impl Columns {
     /// `None` for a row of bare separators.
     pub fn read(&self, line: &str, prompts: &mut PromptGenerator) -> Result<Option<Entry>> {
         let cells = split(line, self.separator);
-        if width_of(&cells) == 0 {
+        let width = width_of(&cells);
+        if width == 0 {
             return Ok(None);
         }
-        if width_of(&cells) > self.width || self.indices.iter().any(|&index| index >= cells.len()) {
-            return Err(invalid!(
-                "expected {} cells, got {} in {}",
-                self.width,
-                width_of(&cells),
-                quoted(line)
-            ));
+        if width > self.width || self.indices.iter().any(|&index| index >= cells.len()) {
+            return Err(invalid!("expected {} cells, got {width} in {}", self.width, quoted(line)));
         }
         let count = |column: usize| {
             let about = format_args!("column `{}`", TITLES[column]);

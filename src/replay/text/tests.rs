@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::*;
 
-fn read(file: impl Into<Vec<u8>>, scale: &str) -> Vec<Result<Line>> {
+fn read(file: impl Into<Vec<u8>>, scale: &str) -> Vec<Result<Job>> {
     match Lines::new(Cursor::new(file.into()), scale.parse().unwrap()) {
         Ok(lines) => lines.collect(),
         Err(error) => vec![Err(error)],
@@ -12,8 +12,8 @@ fn read(file: impl Into<Vec<u8>>, scale: &str) -> Vec<Result<Line>> {
 }
 
 fn prompts(file: &str, scale: &str) -> Vec<Vec<i32>> {
-    let ids = |line: Result<Line>| {
-        line.unwrap().request.raw_input_contents[0]
+    let ids = |line: Result<Job>| {
+        line.unwrap().infer().unwrap().raw_input_contents[0]
             .as_chunks()
             .0
             .iter()
@@ -119,6 +119,6 @@ fn an_endless_line_or_a_cut_archive_ends_the_file_with_an_error() {
     packer.write_all("{\"prompt\": \"a\"}\n".repeat(100).as_bytes()).unwrap();
     let lines = read(&packer.finish().unwrap()[..800], "1");
     assert!(
-        lines[0].is_ok() && lines.last().unwrap().as_ref().unwrap_err().to_string().contains("cut short")
+        lines[0].is_ok() && lines.last().unwrap().as_ref().err().unwrap().to_string().contains("cut short")
     );
 }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::date::{self, Readings};
-use super::fields::expected;
 use super::warn;
 use crate::api::{Result, invalid, quoted};
+use crate::wire::json::fields::expected;
 
 const NANOS_PER_MILLI: i128 = 1_000_000;
 

@@ -17,6 +17,7 @@ use tonic::{Code, Status};
 use super::PREFIX_BYTES;
 use crate::api::units::show_size;
 use crate::api::{Delivery, Error, quoted};
+use crate::memory::HostReservation;
 use crate::net::{ConnectionSlot, MessageBudget, SMALL_BYTES};
 use crate::service::{Received, wait};
 use crate::wire::protobuf::{self, RequestType};
@@ -83,8 +84,11 @@ impl Reader {
     }
 
     /// The message of a call that has one, with memory for tonic to copy and decode it.
-    pub async fn bytes_for_tonic(self) -> Result<Received<Bytes>, Status> {
-        Ok(reserve_decoded(self.only().await?, None, 1, Delivery::Unary).await?)
+    ///
+    /// The lease ends here. Held through a model's load, it would make the client look stalled.
+    pub async fn bytes_for_tonic(self) -> Result<(Bytes, HostReservation), Status> {
+        let received = reserve_decoded(self.only().await?, None, 1, Delivery::Unary).await?;
+        Ok((received.message, received.memory))
     }
 
     /// The requests of `ModelStreamInfer`, until the client half-closes.

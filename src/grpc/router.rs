@@ -134,16 +134,14 @@ impl Router {
         match method {
             Method::Infer => {
                 let received = reader.request(RequestType::Infer).await?;
-                let call =
-                    Call::start(&self.service, received, &Origin::new(Delivery::Unary, parent(headers)))
-                        .await?;
+                let origin = Origin::new(Delivery::Unary, parent(headers));
+                let call = Call::start(&self.service, received, &origin).await?;
                 writer.unary(call.responses().next().await.expect("a call ends with a response or an error")?)
             }
             Method::Generate => {
                 let received = reader.request(RequestType::Generate).await?;
-                let mut call =
-                    Call::start(&self.service, received, &Origin::new(Delivery::Stream, parent(headers)))
-                        .await?;
+                let origin = Origin::new(Delivery::Stream, parent(headers));
+                let mut call = Call::start(&self.service, received, &origin).await?;
                 // A client's retry policy applies only to a call that has had no response headers.
                 call.queued().await?;
                 Ok(writer.stream(deadline::limit(call.responses().err_into(), deadline)))
@@ -158,9 +156,9 @@ impl Router {
                 Ok(writer.stream(deadline::limit(calls, deadline)))
             }
             _ => {
-                let received = Box::pin(reader.bytes_for_tonic()).await?;
+                let (message, _memory) = Box::pin(reader.bytes_for_tonic()).await?;
                 head.headers.remove("grpc-encoding");
-                self.pass_to_tonic(head, framed(received.message)).await
+                self.pass_to_tonic(head, framed(message)).await
             }
         }
     }

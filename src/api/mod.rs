@@ -1,4 +1,4 @@
-//! Plain data that every other module speaks: tensors as bytes, requests, events and errors.
+//! Plain data that every other module speaks: tensors as bytes, requests, responses and errors.
 
 mod dtype;
 pub mod encoding;

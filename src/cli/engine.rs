@@ -83,7 +83,7 @@ impl EngineFlags {
     /// Finds the models, but loads none.
     pub fn start(
         &self,
-        roots: ModelPaths,
+        paths: ModelPaths,
         host: &HostShares,
     ) -> Result<(Arc<Registry>, WorkerExit), CommandError> {
         let threads = self.threads.map_or(host.cpus, usize::from);
@@ -124,6 +124,6 @@ impl EngineFlags {
             max_message_bytes: self.max_message,
         };
         let queue_budget = QueueBudget::new(self.max_queue.unwrap_or(host.queue_share()));
-        Ok((Arc::new(Registry::new(roots, run_settings, text, worker, queue_budget)?), worker_exit))
+        Ok((Arc::new(Registry::new(paths, run_settings, text, worker, queue_budget)?), worker_exit))
     }
 }

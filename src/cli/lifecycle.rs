@@ -187,13 +187,13 @@ mod tests {
             stall_timeout: long,
             max_message_bytes,
         };
-        let roots = ModelPaths::new(vec![folder.path().into()], None).may_be_empty(true);
+        let paths = ModelPaths::new(vec![folder.path().into()], None).may_be_empty(true);
         let (run_settings, queue_budget) = (
             RunSettings { device, max_message_bytes, cuda_graphs: false },
             QueueBudget::new(max_message_bytes),
         );
         let registry =
-            Arc::new(Registry::new(roots, run_settings, text, worker.clone(), queue_budget.clone()).unwrap());
+            Arc::new(Registry::new(paths, run_settings, text, worker.clone(), queue_budget.clone()).unwrap());
         let sockets = tempfile::tempdir().unwrap();
         let address = Address::Unix(sockets.path().join("grpc"));
         let lifecycle = Lifecycle {

@@ -12,10 +12,9 @@ use super::engine::EngineFlags;
 use super::host::HostShares;
 use super::{CommandError, Target, block_on, print};
 use crate::registry::{ModelPaths, Registry, ServerState};
-use crate::replay::Server;
 use crate::replay::summary::RunInfo;
 use crate::replay::text::LengthScale;
-use crate::replay::{self, Ending, Finished, Pace, Selection, Shard, Speed, Tolerance};
+use crate::replay::{self, Ending, Finished, Pace, Selection, Server, Shard, Speed, Tolerance};
 use crate::service::Service;
 use crate::telemetry::logging;
 
@@ -137,8 +136,8 @@ impl Replay {
         let downloads = self.model.iter().any(|model| model.to_string_lossy().starts_with("hf:"));
         let _traces = logging::start(false, if downloads { LevelFilter::INFO } else { LevelFilter::WARN })?;
         let is_single = ModelPaths::new(self.model.clone(), None).models()?.len() == 1;
-        let roots = ModelPaths::new(self.model.clone(), self.name.clone().filter(|_| is_single));
-        let (registry, worker_exit) = self.engine.start(roots, &HostShares::detect())?;
+        let paths = ModelPaths::new(self.model.clone(), self.name.clone().filter(|_| is_single));
+        let (registry, worker_exit) = self.engine.start(paths, &HostShares::detect())?;
         let outcome = self.local(&registry).and_then(play);
         registry.worker.stop("the replay is over");
         let exit = worker_exit.blocking_recv();

@@ -139,8 +139,8 @@ impl Serve {
         })?;
         let host = HostShares::detect();
         let max_connections = host.connections(self.max_connections).map_err(CommandError::Input)?;
-        let roots = ModelPaths::new(self.models, self.name).may_be_empty(self.watch);
-        let (registry, worker_exit) = self.engine.start(roots, &host)?;
+        let paths = ModelPaths::new(self.models, self.name).may_be_empty(self.watch);
+        let (registry, worker_exit) = self.engine.start(paths, &host)?;
         host.limit(
             registry.queue_budget.host(),
             registry.worker.devices().into_iter().find(|device| device.is_cpu()),

@@ -6,7 +6,6 @@ use clap::Args;
 
 use super::{CommandError, Target, print};
 use crate::api::units::show_size;
-
 use crate::wire::proto::v1::StatusResponse;
 
 /// Show a running server's queues and memory

@@ -65,14 +65,14 @@ fn check(input: &[u8]) -> Result<()> {
 }
 
 fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
-    let (_, incoming) = decode::request(message, delivery);
-    let request = incoming.request?;
+    let (_, decoded) = decode::request(message, delivery);
+    let request = decoded.request?;
     request.inputs.iter().for_each(|(_, tensor)| assert_whole(tensor));
     let mut resent = ModelInferRequest::default();
     resent.set_tensors(request.inputs.clone());
     assert_eq!(resent.tensors().as_ref(), Ok(&request.inputs));
 
-    let plan = Plan::new(&STEP_MODEL, MAX_MESSAGE_BYTES, &request, incoming.sequence.is_some())?;
+    let plan = Plan::new(&STEP_MODEL, MAX_MESSAGE_BYTES, &request, decoded.sequence.is_some())?;
     assert!(plan.steps <= STEP_MODEL.max_steps && (plan.rows == 1 || plan.rows > 1 && !plan.in_sequence));
     assert!(plan.held_bytes >= request.inputs.iter().map(|(_, tensor)| tensor.data().len()).sum());
     let start =

@@ -139,16 +139,12 @@ impl Call {
 
     fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         if let ResponseSource::Tokenizing(queue, _) = &mut self.source {
-            self.source = ready!(queue.poll_unpin(context))
-                .map_or_else(ResponseSource::Refused, |(pieces, encoder)| {
-                    ResponseSource::Text(pieces, encoder)
-                });
+            self.source = ready!(queue.poll_unpin(context)).unwrap_or_else(ResponseSource::Refused);
         }
-        Poll::Ready(if let ResponseSource::Refused(error) = &self.source {
-            Err(error.clone())
-        } else {
-            Ok(())
-        })
+        match &self.source {
+            ResponseSource::Refused(error) => Poll::Ready(Err(error.clone())),
+            _ => Poll::Ready(Ok(())),
+        }
     }
 
     fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Result<Response>> {

@@ -12,7 +12,7 @@ use crate::memory::HostReservation;
 const OFFLOAD_BYTES: usize = 4 << 20;
 pub const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 /// A rollout may hold its memory for hours, and the first in line holds up every other large request.
-pub const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Grows a reservation to `bytes`. A large one waits in line if it must, while the line moves.
 pub async fn for_memory(memory: &HostReservation, bytes: usize) -> Result<()> {
@@ -48,10 +48,12 @@ pub async fn for_decoding(memory: &HostReservation, bytes: usize, delivery: Deli
 
 /// For a reservation that has just been refused with `full`.
 pub async fn in_line(memory: &HostReservation, bytes: usize, spare_bytes: usize, full: Error) -> Result<()> {
-    let turn = memory.join_waiters(bytes).ok_or(full)?;
+    let ticket = memory.join_waiters(bytes).ok_or(full)?;
     loop {
-        match memory.grow_with_ticket(bytes, spare_bytes, Some(&turn)) {
-            Err(Error::Unavailable(_)) if turn.advanced().elapsed() < PATIENCE => sleep(RETRY_INTERVAL).await,
+        match memory.grow_with_ticket(bytes, spare_bytes, Some(&ticket)) {
+            Err(Error::Unavailable(_)) if ticket.advanced().elapsed() < PATIENCE => {
+                sleep(RETRY_INTERVAL).await
+            }
             outcome => return outcome,
         }
     }

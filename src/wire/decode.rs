@@ -235,7 +235,7 @@ pub fn tensor(
     }
 }
 
-pub fn layout(datatype: &str, shape: &[i64]) -> Result<(DType, Shape)> {
+fn layout(datatype: &str, shape: &[i64]) -> Result<(DType, Shape)> {
     let unknown =
         || Error::Invalid(crate::api::unknown_name("datatype", datatype, DType::all().map(DType::wire_name)));
     let dtype = DType::from_wire_name(datatype).ok_or_else(unknown)?;

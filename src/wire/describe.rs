@@ -91,35 +91,35 @@ pub fn config(model: &Model, version: &Version) -> ModelConfig {
 }
 
 pub fn statistics(model: &Model, version: &Version) -> ModelStatistics {
-    let tally = version.statistics().read();
+    let totals = version.statistics().read();
     let duration = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
     let since_epoch =
-        tally.last_success.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        totals.last_success.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
     ModelStatistics {
         name: model.name.clone(),
         version: version.number().to_string(),
         last_inference: since_epoch.as_millis() as u64,
-        inference_count: tally.rows,
-        execution_count: tally.batches,
+        inference_count: totals.rows,
+        execution_count: totals.batches,
         inference_stats: Some(InferStatistics {
-            success: duration(tally.successes, tally.success_time),
-            fail: duration(tally.failures, tally.failure_time),
-            queue: duration(tally.successes, tally.timing.queue),
-            compute_input: duration(tally.successes, tally.timing.input),
-            compute_infer: duration(tally.successes, tally.timing.program),
-            compute_output: duration(tally.successes, tally.timing.output),
+            success: duration(totals.successes, totals.success_time),
+            fail: duration(totals.failures, totals.failure_time),
+            queue: duration(totals.successes, totals.timing.queue),
+            compute_input: duration(totals.successes, totals.timing.input),
+            compute_infer: duration(totals.successes, totals.timing.program),
+            compute_output: duration(totals.successes, totals.timing.output),
         }),
     }
 }
 
-pub fn index(name: String, entry: ModelState) -> Vec<ModelIndex> {
+pub fn index(name: String, state: ModelState) -> Vec<ModelIndex> {
     let row = |version, state: &str, reason| ModelIndex {
         name: name.clone(),
         version,
         state: state.into(),
         reason,
     };
-    match entry {
+    match state {
         ModelState::Ready(model) => {
             model.versions.keys().map(|version| row(version.to_string(), READY, String::new())).collect()
         }

@@ -42,20 +42,16 @@ pub fn error_subject(id: &str) -> Option<String> {
     (!id.is_empty()).then(|| format!("request {}", quoted(id)))
 }
 
-pub fn streamed(response: ModelInferResponse, last: bool) -> ModelStreamInferResponse {
-    flagged(response, last, String::new())
+/// The flag goes on every message: Triton's C++ client takes its absence as true.
+pub fn streamed(mut response: ModelInferResponse, last: bool) -> ModelStreamInferResponse {
+    response.parameters.extend([parameter(FINAL_FLAG, Choice::BoolParam(last))]);
+    ModelStreamInferResponse { error_message: String::new(), infer_response: Some(response) }
 }
 
 pub fn streamed_error(envelope: &Envelope, error: &Error) -> ModelStreamInferResponse {
-    flagged(addressed(envelope), true, error.to_string())
+    ModelStreamInferResponse { error_message: error.to_string(), ..streamed(addressed(envelope), true) }
 }
 
 fn addressed(envelope: &Envelope) -> ModelInferResponse {
     ModelInferResponse { model_name: envelope.model.clone(), id: envelope.id.clone(), ..Default::default() }
-}
-
-/// The flag goes on every message: Triton's C++ client takes its absence as true.
-fn flagged(mut response: ModelInferResponse, last: bool, error_message: String) -> ModelStreamInferResponse {
-    response.parameters.extend([parameter(FINAL_FLAG, Choice::BoolParam(last))]);
-    ModelStreamInferResponse { error_message, infer_response: Some(response) }
 }

@@ -1,21 +1,23 @@
 //! `stepserve infer`: one request from files, and its answer to files or the terminal.
 
 pub(super) mod input;
-mod messages;
 mod output;
+mod response;
 mod table;
 
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use clap::Args;
+use futures_util::TryStreamExt;
 
 use self::output::{Format, Sink};
 use super::{CommandError, Target};
-use crate::api::{Delivery, Request, SequenceId, StepOptions, quoted};
+use crate::api::{StepOptions, quoted};
 use crate::client::Client;
-use futures_util::TryStreamExt;
-use messages::Destination;
+use crate::wire::proto::inference::ModelInferRequest;
+use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
 
 /// Send one request to a step model, and print or save the answer
 #[derive(Args)]
@@ -90,48 +92,68 @@ struct Sequence {
 
 impl Infer {
     pub async fn run(self) -> Result<(), CommandError> {
-        let Sequence { sequence_id, sequence_start, sequence_end, position, expect_position, return_state } =
-            self.sequence;
-        let (steps, every, seed) = (self.steps, self.every, self.seed);
-        let options = StepOptions {
-            steps,
-            every,
-            seed,
-            sequence_start,
-            sequence_end,
-            position,
-            expect_position,
-            return_state,
-            chunk: None,
-        };
-        let delivery = if self.stream { Delivery::Stream } else { Delivery::Unary };
-
         let client = self.target.connect().await?;
-        let to = Destination {
-            model: match self.model {
-                Some(name) => name,
-                None => only_model(&client).await?,
-            },
-            version: self.model_version.map(|version| version.to_string()).unwrap_or_default(),
-            sequence: sequence_id.map(|id| {
-                id.parse::<i64>().map_or(SequenceId::Text(id), |number| SequenceId::Number(number.into()))
-            }),
+        let mut request = self.request();
+        if self.model.is_none() {
+            request.model_name = only_model(&client).await?;
+        }
+        let metadata = client.metadata(&request.model_name, &request.model_version).await?;
+        request.set_tensors(input::read_all(&self.input, &response::inputs(metadata)?)?);
+        let options = StepOptions {
+            steps: self.steps,
+            every: self.every,
+            return_state: self.sequence.return_state,
+            ..Default::default()
         };
-        let expected = messages::inputs(client.metadata(&to.model, &to.version).await?)?;
-        let inputs = input::read_all(&self.input, &expected)?;
-        let request =
-            Request { delivery, inputs, outputs: self.output, priority: None, timeout: None, options };
         // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
-        let mut sink = Sink::new(self.save, self.format, &request)?;
-        let request = messages::request(&to, request);
+        let mut sink = Sink::new(self.save, self.format, options, self.stream)?;
         if !self.stream {
-            return sink.write(messages::reply(client.infer(request).await?)?).map(drop);
+            return sink.write(response::reply(client.infer(request).await?)?).map(drop);
         }
         let mut responses = client.infer_streamed(request).await?;
-        while let Some(response) = responses.try_next().await?
-            && sink.write(messages::reply(response)?)?
+        while let Some(message) = responses.try_next().await?
+            && sink.write(response::reply(message)?)?
         {}
         Ok(())
+    }
+
+    /// Without its inputs.
+    fn request(&self) -> ModelInferRequest {
+        let output = |name: &String| InferRequestedOutputTensor { name: name.clone(), ..Default::default() };
+        let mut request = ModelInferRequest {
+            model_name: self.model.clone().unwrap_or_default(),
+            model_version: self.model_version.map(|version| version.to_string()).unwrap_or_default(),
+            outputs: self.output.iter().map(output).collect(),
+            ..Default::default()
+        };
+        let sequence = &self.sequence;
+        for (name, value) in [
+            ("steps", self.steps),
+            ("every", self.every.map(u64::from)),
+            ("seed", self.seed),
+            ("position", sequence.position),
+            ("expect_position", sequence.expect_position),
+        ] {
+            if let Some(value) = value {
+                request.set(name, Choice::Int64Param(value as i64));
+            }
+        }
+        for (name, is_set) in [
+            ("sequence_start", sequence.sequence_start),
+            ("sequence_end", sequence.sequence_end),
+            ("return_state", sequence.return_state),
+        ] {
+            if is_set {
+                request.set(name, Choice::BoolParam(true));
+            }
+        }
+        if let Some(id) = &sequence.sequence_id {
+            request.set(
+                "sequence_id",
+                id.parse().map_or_else(|_| Choice::StringParam(id.clone()), Choice::Int64Param),
+            );
+        }
+        request
     }
 }
 

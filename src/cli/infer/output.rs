@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use super::messages::Reply;
-use crate::api::{DType, Delivery, Number, Request, StepOptions, Tensor, npy};
+use super::response::Reply;
+use crate::api::{DType, Number, StepOptions, Tensor, npy};
 use crate::cli::{CommandError, print};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -32,7 +32,12 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn new(path: Option<PathBuf>, printed: Format, request: &Request) -> Result<Self, CommandError> {
+    pub fn new(
+        path: Option<PathBuf>,
+        printed: Format,
+        options: StepOptions,
+        streams: bool,
+    ) -> Result<Self, CommandError> {
         let refuse = |problem: &str| Err(CommandError::Input(problem.to_owned()));
         let format = match &path {
             None => printed,
@@ -48,11 +53,10 @@ impl Sink {
                 }
             }
         };
-        let streams = request.delivery == Delivery::Stream;
         if streams && matches!(format, Format::Npy | Format::NpyFolder) {
             return refuse("--stream writes JSON or CSV; leave it out to save .npy");
         }
-        if request.options.return_state && matches!(format, Format::Csv | Format::Npy) {
+        if options.return_state && matches!(format, Format::Csv | Format::Npy) {
             return refuse("--return-state needs JSON, or a folder to --save into");
         }
         if let Some(parent) = path
@@ -62,15 +66,8 @@ impl Sink {
         {
             return refuse(&format!("--save: there is no folder {}", parent.display()));
         }
-        let step_axis = !streams && request.options.steps.is_some_and(|steps| steps > 0);
-        Ok(Self {
-            path,
-            file: None,
-            format,
-            options: request.options.clone(),
-            step_axis,
-            header_written: false,
-        })
+        let step_axis = !streams && options.steps.is_some_and(|steps| steps > 0);
+        Ok(Self { path, file: None, format, options, step_axis, header_written: false })
     }
 
     /// False when the reader has left.

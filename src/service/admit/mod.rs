@@ -13,7 +13,6 @@ use crate::api::{Delivery, Error, Result, SequenceId, draw_seed};
 use crate::llm::{GeneratedToken, TextRequest};
 use crate::memory::HostReservation;
 use crate::registry::{LanguageVersion, Registry};
-use crate::telemetry::{ModelMetrics, Statistics};
 use crate::wire::AnyRequest;
 use crate::wire::decode::{self, Envelope, InferRequest};
 use crate::wire::text::{Encoder, Form, generate, inputs};
@@ -31,7 +30,7 @@ pub enum ResponseSource {
     Refused(Error),
     Steps(ReplyReceiver),
     /// It holds so many bytes of the queue's budget, and is queued once it has been tokenized.
-    Tokenizing(BoxFuture<'static, Result<text::Queued>>, usize),
+    Tokenizing(BoxFuture<'static, Result<ResponseSource>>, usize),
     Text(ReplyReceiver<GeneratedToken>, Encoder),
 }
 
@@ -42,8 +41,8 @@ impl Decoded {
             AnyRequest::Infer(message) => {
                 let Some(language) = registry.find_language(&message.model_name, &message.model_version)
                 else {
-                    let (envelope, incoming) = decode::request(message, delivery);
-                    return (envelope, Self::Steps(incoming));
+                    let (envelope, decoded) = decode::request(message, delivery);
+                    return (envelope, Self::Steps(decoded));
                 };
                 let (envelope, request) = inputs::request(&language.model, message, delivery);
                 let request = request.map(|(request, wanted)| (request, Form::Tensors(wanted)));
@@ -76,7 +75,7 @@ impl Decoded {
     }
 
     pub fn sequence(&self) -> Option<SequenceId> {
-        if let Self::Steps(incoming) = self { incoming.sequence.clone() } else { None }
+        if let Self::Steps(decoded) = self { decoded.sequence.clone() } else { None }
     }
 
     pub fn timeout(&self) -> Option<Duration> {
@@ -99,25 +98,26 @@ impl Decoded {
     ) -> Result<ResponseSource> {
         let arrived = Instant::now();
         let start_by = self.timeout().and_then(|timeout| arrived.checked_add(timeout));
-        let refused = move |metrics: &ModelMetrics, statistics: &Statistics, error: Error| {
-            metrics.count_request(statistics, Err(&error), arrived.elapsed());
-            error
-        };
         match self {
-            Self::Steps(incoming) => {
-                let to = Destination::find(registry, model, &incoming)?;
-                let queued = to.admit(registry, incoming.request, memory, start_by).await;
-                let refused = |error| refused(&to.model.metrics, &to.version.statistics, error);
-                queued.map(ResponseSource::Steps).map_err(|error| refused(error).about_any(incoming.sequence))
+            Self::Steps(decoded) => {
+                let to = Destination::find(registry, model, &decoded)?;
+                let queued = to.admit(registry, decoded.request, memory, start_by).await;
+                queued.map(ResponseSource::Steps).map_err(|error| {
+                    to.model.metrics.count_request(&to.version.statistics, Err(&error), arrived.elapsed());
+                    error.about_any(decoded.sequence)
+                })
             }
             Self::Text(language, request) => {
                 drop(memory);
                 let model = language.model.clone();
-                let refused = move |error| refused(&model.metrics, &model.statistics, error);
+                let count = move |error: &Error| {
+                    model.metrics.count_request(&model.statistics, Err(error), arrived.elapsed())
+                };
                 let admitted =
                     request.and_then(|request| text::admit(registry, language, request, arrived, start_by));
-                let (held_bytes, queue) = admitted.map_err(&refused)?;
-                Ok(ResponseSource::Tokenizing(queue.map_err(refused).boxed(), held_bytes))
+                let (held_bytes, queue) = admitted.inspect_err(&count)?;
+                let queue = queue.map_ok(|(tokens, encoder)| ResponseSource::Text(tokens, encoder));
+                Ok(ResponseSource::Tokenizing(queue.inspect_err(count).boxed(), held_bytes))
             }
             Self::NoModel(error) => Err(error),
         }

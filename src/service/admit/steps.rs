@@ -23,8 +23,8 @@ pub struct Destination {
 }
 
 impl Destination {
-    pub fn find(registry: &Registry, model: &str, incoming: &InferRequest) -> Result<Self> {
-        let InferRequest { version, sequence, request } = incoming;
+    pub fn find(registry: &Registry, model: &str, decoded: &InferRequest) -> Result<Self> {
+        let InferRequest { version, sequence, request } = decoded;
         let model = registry.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
         let pinned = version.parse().ok();
         let continues =
@@ -94,9 +94,8 @@ impl Destination {
         let Some(permit) = self.sequence.as_ref().and_then(|_| queue_budget.admit_refusal().ok()) else {
             return Err(refusal);
         };
-        self.send(
-            Submission::new(self.version.clone(), self.pinned, self.sequence.clone(), Err(refusal))?,
-            permit,
-        )
+        let submission =
+            Submission::new(self.version.clone(), self.pinned, self.sequence.clone(), Err(refusal));
+        self.send(submission?, permit)
     }
 }

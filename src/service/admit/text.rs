@@ -21,7 +21,7 @@ const MIN_TOKENIZING_BYTES: usize = 128 << 20;
 /// Tokenizing takes far more memory than its text, and takes cores from the worker.
 static TOKENIZERS: Semaphore = Semaphore::const_new(4);
 
-pub type Queued = (ReplyReceiver<GeneratedToken>, Encoder);
+type Queued = (ReplyReceiver<GeneratedToken>, Encoder);
 
 /// Charges the request against `--max-queue`. Returns that charge, and the work that tokenizes and queues it.
 pub fn admit(

@@ -21,8 +21,8 @@ pub fn request(
     delivery: Delivery,
 ) -> (Envelope, Result<(TextRequest, Wanted)>) {
     let parameters = sampling_keys(&message.parameters);
-    let (envelope, incoming) = decode::request(message, delivery);
-    let request = read(model, &envelope, incoming, parameters);
+    let (envelope, decoded) = decode::request(message, delivery);
+    let request = read(model, &envelope, decoded, parameters);
     (envelope, request)
 }
 
@@ -86,19 +86,17 @@ fn read(
         token_ids: outputs.iter().any(|name| name == "token_ids"),
     };
     let (streams, cumulative_logprob) = (wanted.each_piece, wanted.cumulative_logprob);
-    Ok((
-        TextRequest {
-            prompt,
-            sampling,
-            open_ended: false,
-            cumulative_logprob,
-            echo,
-            streams,
-            priority,
-            timeout,
-        },
-        wanted,
-    ))
+    let request = TextRequest {
+        prompt,
+        sampling,
+        open_ended: false,
+        cumulative_logprob,
+        echo,
+        streams,
+        priority,
+        timeout,
+    };
+    Ok((request, wanted))
 }
 
 /// Ignoring one of these would let a client believe that it had an effect.

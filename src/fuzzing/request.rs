@@ -51,8 +51,10 @@ static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
 fn check(input: &[u8]) -> Result<()> {
     let (call, bytes) = input.split_first().ok_or_else(|| invalid!("it chooses no call"))?;
     let request_type = if call % 4 == 3 { RequestType::Generate } else { RequestType::Infer };
+    // gRPC prescribes INTERNAL for bytes that are not protobuf, but here that is a refusal like any other.
     let received = protobuf::decoding_bytes(Some(request_type), bytes)
-        .and_then(|_| protobuf::decode(request_type, bytes.to_vec().into()));
+        .and_then(|_| protobuf::decode(request_type, bytes.to_vec().into()))
+        .map_err(|error| invalid!("{error}"));
     let checked = received.and_then(|message| match (message, call % 4) {
         (AnyRequest::Infer(message), 0) => check_steps(message, Delivery::Unary),
         (AnyRequest::Infer(message), 1) => check_steps(message, Delivery::Stream),

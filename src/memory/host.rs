@@ -394,7 +394,7 @@ mod tests {
         let ticket = first.join_waiters(51 * MIB).unwrap();
         assert!(second.would_deadlock(51 * MIB) && !second.would_deadlock(50 * MIB));
         drop(ticket);
-        let _turn = first.join_waiters(50 * MIB).unwrap();
+        let _ticket = first.join_waiters(50 * MIB).unwrap();
         assert!(!second.would_deadlock(51 * MIB));
     }
 

@@ -10,7 +10,7 @@ use super::noise;
 use super::results::StepFailure;
 use super::spec::{Function, Init, Input, Stage};
 use super::version::Version;
-use crate::api::{Number, Shape};
+use crate::api::Number;
 use crate::torch::{Fault, Output, Rows, scalar};
 
 pub struct Evaluated {
@@ -77,8 +77,7 @@ fn take(output: &mut Rows, fed: &[Option<Rows>]) -> Rows {
 }
 
 fn pad(input: &Input, values: Rows) -> Result<Rows, Fault> {
-    let grown: Option<Shape> = input.padded_shape(values.shape());
-    match grown.zip(input.padding.as_ref()) {
+    match input.padded_shape(values.shape()).zip(input.padding.as_ref()) {
         Some((shape, padding)) => values.padded(&shape, &padding.element, padding.at_start),
         None => Ok(values),
     }

@@ -78,8 +78,8 @@ impl Executor for ProgramExecutor {
     }
 
     fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
-        while let Some(due) = self.scheduler.poll(&mut context.budget, context.now) {
-            match due {
+        while let Some(action) = self.scheduler.poll(&mut context.budget, context.now) {
+            match action {
                 Action::Open(key, sequence) => {
                     if let Err(error) = self.open(key, sequence, context) {
                         self.finish(key, Err(error), context);
@@ -233,7 +233,7 @@ impl ProgramExecutor {
         let task = self.task(key);
         task.open(sequence)?;
         let (version, rollout) =
-            (task.submission.version(), task.rollout.as_mut().expect("it has just been opened"));
+            (&task.submission.version, task.rollout.as_mut().expect("it has just been opened"));
         let needs = rollout.needs(version);
         rollout.limit_batches(version, &needs, context.budget.capacity_bytes);
         let work = rollout.work(version)?;
@@ -369,7 +369,7 @@ impl ProgramExecutor {
     /// Emits what a completed step has made ready and lines up the next, or returns the last message.
     fn after_step(&mut self, key: RequestKey, context: &mut Context) -> Result<Option<Message>> {
         let Task { submission, rollout, replier, previous, .. } = self.task(key);
-        let (version, rollout) = (submission.version(), rollout.as_mut().expect("it has just stepped"));
+        let (version, rollout) = (&submission.version, rollout.as_mut().expect("it has just stepped"));
         if rollout.committed {
             *previous = None;
         }
@@ -454,7 +454,7 @@ impl ProgramExecutor {
             && rollout.answer.has_steps()
         {
             // Committed steps are the client's, even in a chunk that will never fill.
-            _ = rollout.emit(task.submission.version(), &mut task.replier);
+            _ = rollout.emit(&task.submission.version, &mut task.replier);
         }
         let (sequence, position) = task.close(outcome.is_ok());
         let idle = sequence.map(|sequence| IdleState {
@@ -469,13 +469,13 @@ impl ProgramExecutor {
         let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
         let timing = Timing { queue: since_arrival(first_step.unwrap_or(context.now)), ..timing };
         let counted = outcome.as_ref().map(|_| (rows, timing));
-        self.metrics.count_request(&submission.version().statistics, counted, since_arrival(context.now));
+        self.metrics.count_request(&submission.version.statistics, counted, since_arrival(context.now));
         let outcome = outcome.map_err(|error| match (&submission.sequence, position) {
             (Some(id), Some(position)) => error.about(format_args!("{id} at position {position}")),
             (Some(id), None) => error.about(id),
             (None, _) => error,
         });
-        let give_up = context.now + submission.version().manifest.stall_timeout;
+        let give_up = context.now + submission.version.manifest.stall_timeout;
         drop(submission);
         replier.finish(outcome, give_up);
     }

@@ -45,7 +45,9 @@ pub fn launch(
             // The next round finds what this inserts.
             Some(Entry::SeenOnce) => {
                 let captured = match cache.spare_bytes() {
-                    Ok(room_bytes) => capture(version, values, &key.sent, count, room_bytes, &cache.account)?,
+                    Ok(spare_bytes) => {
+                        capture(version, values, &key.sent, count, spare_bytes, &cache.account)?
+                    }
                     Err(full) => Err(full),
                 };
                 cache.insert(key, captured);
@@ -145,16 +147,16 @@ fn capture(
     values: &[Values<'_>],
     sent: &[bool],
     count: usize,
-    room_bytes: usize,
+    spare_bytes: usize,
     account: &Account,
 ) -> Result<Result<CapturedStep, Uncapturable>, StepFailure> {
     let (device, meter) = (version.run_settings.device, MemoryMeter::start(version.run_settings.device));
     let too_large = |bytes| {
-        let (needed, room) = (show_size(bytes), show_size(room_bytes));
+        let (needed, room) = (show_size(bytes), show_size(spare_bytes));
         Uncapturable::Batch(format!("a graph would hold at least {needed}, and {room} is left for graphs"))
     };
     let input_bytes = 2 * count * values.iter().map(Values::row_bytes).sum::<usize>();
-    if input_bytes > room_bytes {
+    if input_bytes > spare_bytes {
         return Ok(Err(too_large(input_bytes)));
     }
     let uncaptured = || -> Result<_, StepFailure> {
@@ -179,7 +181,7 @@ fn capture(
     let set_bytes = 2 * spans.iter().map(Range::len).sum::<usize>();
     // The graphs keep the temporaries of a step too, which the allocator counts as reserved and not as active.
     let bytes = set_bytes + meter.peak_bytes();
-    if bytes > room_bytes {
+    if bytes > spare_bytes {
         return Ok(Err(too_large(bytes)));
     }
 

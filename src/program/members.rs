@@ -19,13 +19,6 @@ pub struct RowOwner {
     pub row: usize,
 }
 
-pub fn owners(members: &[Member]) -> Vec<RowOwner> {
-    let owners = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
-        rollout.live[rows.clone()].iter().map(move |&row| RowOwner { member, row })
-    });
-    owners.collect()
-}
-
 /// Where each row's value for one input is.
 pub enum Values<'a> {
     Rows {
@@ -98,7 +91,10 @@ pub struct BatchRows<'a> {
 
 impl<'a> BatchRows<'a> {
     pub fn new(version: &'a Version, members: &'a [Member]) -> Self {
-        Self { version, stage: members[0].0.stage, owners: owners(members), members }
+        let owners = members.iter().enumerate().flat_map(|(member, (rollout, rows))| {
+            rollout.live[rows.clone()].iter().map(move |&row| RowOwner { member, row })
+        });
+        Self { version, stage: members[0].0.stage, owners: owners.collect(), members }
     }
 
     pub fn count(&self) -> usize {

@@ -8,7 +8,7 @@ use super::rollout::Rollout;
 use super::spec::STEPS_RUN;
 use super::version::Version;
 use crate::api::{DType, Error, Message, Number, Result, SequenceStatus, Tensor, invalid};
-use crate::torch::{Fault, RowSource};
+use crate::torch::RowSource;
 use crate::worker::reply::ReplySender;
 
 impl Rollout {
@@ -23,11 +23,7 @@ impl Rollout {
 
     /// The state that its last message returns.
     pub fn returned_state_bytes(&self) -> usize {
-        let wanted = self.plan.wanted.iter();
-        let inputs =
-            wanted.filter_map(
-                |wanted| if let RequestedOutput::State(input) = wanted { Some(*input) } else { None },
-            );
+        let inputs = self.plan.returned_state();
         let held = inputs.flat_map(|input| self.rows.iter().filter_map(move |row| row.state.get(input)));
         held.map(|held| held.row.bytes()).sum()
     }
@@ -36,11 +32,8 @@ impl Rollout {
     pub fn take_message(&mut self, version: &Version, last: bool) -> Result<Message> {
         let step = &version.manifest.step;
         // Whatever can fail comes first, so that the steps are still there to be sent without the state.
-        let wanted_states = self.plan.wanted.iter().filter_map(|wanted| match *wanted {
-            RequestedOutput::State(index) if last => Some(self.read_state(version, index)),
-            _ => None,
-        });
-        let states: Vec<_> = wanted_states.collect::<Result<_>>()?;
+        let inputs = self.plan.returned_state().filter(|_| last);
+        let states: Vec<_> = inputs.map(|input| self.read_state(version, input)).collect::<Result<_>>()?;
         if last {
             let state_bytes: usize = states.iter().map(|tensor| tensor.data().len()).sum();
             let count_bytes = if self.plan.wanted.contains(&RequestedOutput::StepsRun) {
@@ -115,19 +108,14 @@ impl Rollout {
                 signature.name
             ));
         }
-        let read = || -> Result<Vec<u8>, Fault> {
-            let mut data = Vec::with_capacity(rows.len() * signature.bytes_of(shape));
-            for row in rows.clone() {
-                let RowSource::Row(row) = value(row).source else {
-                    unreachable!("what is held is on the device")
-                };
-                row.append_to(&mut data, device)?;
-            }
-            Ok(data)
-        };
-        tensor(
-            shape,
-            read().map_err(|fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name)))?,
-        )
+        let mut data = Vec::with_capacity(rows.len() * signature.bytes_of(shape));
+        for row in rows.clone() {
+            let RowSource::Row(row) = value(row).source else {
+                unreachable!("what is held is on the device")
+            };
+            row.append_to(&mut data, device)
+                .map_err(|fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name)))?;
+        }
+        tensor(shape, data)
     }
 }

@@ -114,7 +114,15 @@ impl Plan {
 
     /// Whether its rows keep state after their last step.
     pub fn keeps_state(&self) -> bool {
-        self.in_sequence || self.wanted.iter().any(|wanted| matches!(wanted, RequestedOutput::State(_)))
+        self.in_sequence || self.returned_state().next().is_some()
+    }
+
+    /// The inputs whose values its last message returns.
+    pub fn returned_state(&self) -> impl Iterator<Item = usize> {
+        self.wanted.iter().filter_map(|wanted| match *wanted {
+            RequestedOutput::State(input) => Some(input),
+            _ => None,
+        })
     }
 
     pub fn given(&self, stage: Stage, input: usize) -> Option<&SentInput> {
@@ -226,8 +234,7 @@ impl Plan {
                 RequestedOutput::State(index) => (&mut closing_bytes, &step.inputs[index].signature),
                 RequestedOutput::StepsRun => continue,
             };
-            *total =
-                total.saturating_add(signature.bytes_of(&signature.shape_near(1)).saturating_mul(self.rows));
+            *total = total.saturating_add(signature.least_bytes().saturating_mul(self.rows));
         }
         let message_bytes =
             step_bytes.saturating_mul(self.steps_per_message as usize).saturating_add(closing_bytes);

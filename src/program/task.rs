@@ -19,7 +19,7 @@ pub struct Submission {
     pub(super) sequence: Option<SequenceId>,
     pub(super) arrived: Instant,
     pub(super) request: Result<Request>,
-    version: Arc<Version>,
+    pub(super) version: Arc<Version>,
     /// The version that the client named. Only a live sequence can still have one that was unloaded.
     pinned: Option<u64>,
     plan: Option<Result<Plan>>,
@@ -42,10 +42,6 @@ impl Submission {
             Err(error) if sequence.is_none() => Err(error),
             plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan), route: None }),
         }
-    }
-
-    pub(super) fn version(&self) -> &Arc<Version> {
-        &self.version
     }
 
     /// When its `timeout` passes.
@@ -124,7 +120,7 @@ impl Task {
     }
 
     pub fn version(&self) -> &Arc<Version> {
-        self.submission.version()
+        &self.submission.version
     }
 
     /// Begins the rollout, from the sequence as its earlier requests left it.
@@ -146,17 +142,12 @@ impl Task {
                 plan.steps
             ));
         }
-        let rollout = match self.previous.take_if(|_| !plan.starts) {
-            Some(LiveSequence { state, seed, .. }) => {
-                let mut rollout = Rollout::new(plan, origin, seed);
-                rollout.rows[0].state = state;
-                rollout
-            }
-            None => {
-                let seed = options.seed.unwrap_or_else(draw_seed);
-                Rollout::new(plan, origin, seed)
-            }
-        };
+        let continued = self.previous.take_if(|_| !plan.starts);
+        let seed = continued.as_ref().map(|live| live.seed).or(options.seed).unwrap_or_else(draw_seed);
+        let mut rollout = Rollout::new(plan, origin, seed);
+        if let Some(live) = continued {
+            rollout.rows[0].state = live.state;
+        }
         self.rollout = Some(Box::new(rollout));
         Ok(())
     }

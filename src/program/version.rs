@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::graph_cache::GraphCache;
-use super::manifest;
+use super::manifest::{self, ManifestSource};
 use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN, Stage};
 use super::usage::{VersionUsage, Weights};
 use crate::api::units::show_size;
@@ -59,12 +59,8 @@ impl Version {
         let device = run_settings.device;
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
         let (device_kind, limit_bytes) = (device.kind(), device.memory().limit_bytes);
-        let mut manifest = manifest::read(manifest::ManifestSource {
-            path: manifest_path,
-            folder,
-            device_kind,
-            limit_bytes,
-        })?;
+        let mut manifest =
+            manifest::read(ManifestSource { path: manifest_path, folder, device_kind, limit_bytes })?;
 
         let meter = MemoryMeter::start(device);
         let refuse = |file: &FileRef, problem: String| {
@@ -97,10 +93,8 @@ impl Version {
         let weights = Weights::reserve(name, device, meter.growth_bytes().max(0) as usize, package_bytes)
             .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))?;
 
-        let (mut graphs, effects) = (
-            GraphCache::new(run_settings.device, run_settings.cuda_graphs, name, number),
-            [Some(&step), start.as_ref()].map(|program| program?.effects()),
-        );
+        let mut graphs = GraphCache::new(device, run_settings.cuda_graphs, name, number);
+        let effects = [Some(&step), start.as_ref()].map(|program| program?.effects());
         for (function, effects) in [&mut manifest.step].into_iter().chain(&mut manifest.start).zip(effects) {
             let Some(read_only) = effects.map(|effects| !effects.writes_inputs) else { continue };
             function.inputs.iter_mut().for_each(|input| input.read_only = read_only);

@@ -180,11 +180,9 @@ fn explain(
 fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<Result<(), TrialFailure>> {
     let manifest = &version.manifest;
     let Some(inputs) = make_up_all(manifest, sample, rows) else { return Ok(Ok(())) };
-    let mut trial =
-        Trial::begin(version, inputs, TrialOptions { rows, steps, seed: 0, returned: TrialOutputs::Nothing })
-            .map_err(|error| {
-                manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}"))
-            })?;
+    let options = TrialOptions { rows, steps, seed: 0, returned: TrialOutputs::Nothing };
+    let mut trial = Trial::begin(version, inputs, options)
+        .map_err(|error| manifest.error_at(manifest.step.program.line, format!("cannot warm up: {error}")))?;
     while trial.live_rows() > 0 {
         if let Err(failed) = trial.advance() {
             return Ok(Err(failed));

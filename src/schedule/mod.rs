@@ -16,7 +16,6 @@ mod queue;
 mod request;
 mod scheduler;
 mod sequences;
-
 #[cfg(test)]
 mod tests;
 mod tokens;

@@ -338,11 +338,6 @@ impl<R, S> Scheduler<R, S> {
         deadline.into_iter().chain(self.sequences.next_expiry()).min()
     }
 
-    #[cfg(test)]
-    pub fn get(&self, key: RequestKey) -> Option<&R> {
-        self.requests.get(key).map(|request| &request.payload)
-    }
-
     pub fn get_mut(&mut self, key: RequestKey) -> Option<&mut R> {
         self.requests.get_mut(key).map(|request| &mut request.payload)
     }
@@ -490,9 +485,9 @@ impl<R, S> Scheduler<R, S> {
         let keys = |wanted: fn(&RequestEntry<R>) -> bool| -> BTreeSet<_> {
             self.requests.iter().filter(|(_, request)| wanted(request)).map(|(key, _)| key).collect()
         };
-        let queued = self.queue.audit();
-        assert_eq!(queued.len(), keys(|request| matches!(request.phase, Phase::Queued(..))).len());
-        assert_eq!(keys(|request| matches!(request.phase, Phase::Queued(..))), queued.into_iter().collect());
+        let mut queued = self.queue.audit();
+        queued.sort();
+        assert_eq!(Vec::from_iter(keys(|request| matches!(request.phase, Phase::Queued(..)))), queued);
         assert_eq!(
             keys(|request| request.deadline.is_some()),
             self.deadlines.iter().map(|entry| entry.1).collect()

@@ -10,6 +10,7 @@ use super::*;
 use crate::api::SequenceId;
 
 const NANOSECOND: Duration = Duration::from_nanos(1);
+const CLASS: BatchClass = BatchClass { id: 0, max_batch: 9, max_wait: Duration::ZERO };
 
 struct Bench {
     scheduler: Scheduler<NextStep, ()>,
@@ -25,7 +26,7 @@ impl Bench {
             scheduler: Scheduler::new(),
             budget: StateBudget { capacity_bytes: 1000, ..StateBudget::default() },
             now: Instant::now(),
-            class: BatchClass { id: 0, max_batch, max_wait: Duration::ZERO },
+            class: BatchClass { max_batch, ..CLASS },
             max_sequences: 100,
         }
     }
@@ -53,7 +54,8 @@ impl Bench {
         self.scheduler.succeeded(&batch);
         for part in &batch.parts {
             if self.scheduler.advance(part, self.now) {
-                self.scheduler.proceed(part.key, *self.scheduler.get(part.key).unwrap(), self.now);
+                let work = *self.scheduler.get_mut(part.key).unwrap();
+                self.scheduler.proceed(part.key, work, self.now);
             }
         }
         batch.parts.iter().map(|part| part.key).collect()
@@ -193,7 +195,7 @@ impl Device {
         let key = scheduler.submit(arrival, ());
         assert!(matches!(scheduler.poll(budget, self.now), Some(Action::Open(opened, _)) if opened == key));
         let demand = Demand { rows: state_bytes.min(1), state_bytes, step_bytes, max_sequences: 3 };
-        let work = NextStep { class: BatchClass { id: 0, max_batch: 9, max_wait: Duration::ZERO }, rows: 1 };
+        let work = NextStep { class: CLASS, rows: 1 };
         let admitted = scheduler.admit(key, demand, work, budget, self.now);
         admitted.map(|()| (model, key)).inspect_err(|_| scheduler.finish(key, None, budget))
     }
@@ -212,6 +214,12 @@ impl Device {
 
     fn finish(&mut self, (model, key): Call) {
         self.models[model].finish(key, None, &mut self.budget);
+    }
+
+    /// Defers a running request whose step was `shortfall_bytes` short.
+    fn defer(&mut self, (model, key): Call, shortfall_bytes: usize) -> bool {
+        let batch = Batch { class: CLASS, parts: vec![BatchPart { key, rows: 0..1 }] };
+        self.models[model].defer_for_rollouts(&batch, shortfall_bytes, None, &mut self.budget)
     }
 
     /// Those that have been let in since the last call.
@@ -299,15 +307,6 @@ fn urgent_requests_pass_a_waiting_one_only_so_often() {
         let urgent = device.rollout(1, 1, [60, 1]);
         device.finish(std::mem::replace(&mut running, urgent));
         assert_eq!(device.admitted(), [if passes < MOST_PASSES { urgent } else { patient }]);
-    }
-}
-
-impl Device {
-    /// Defers a running request whose step was `shortfall_bytes` short.
-    fn defer(&mut self, (model, key): Call, shortfall_bytes: usize) -> bool {
-        let class = BatchClass { id: 0, max_batch: 9, max_wait: Duration::ZERO };
-        let batch = Batch { class, parts: vec![BatchPart { key, rows: 0..1 }] };
-        self.models[model].defer_for_rollouts(&batch, shortfall_bytes, None, &mut self.budget)
     }
 }
 

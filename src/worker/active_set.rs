@@ -40,7 +40,7 @@ impl<T> ActiveSet<T> {
     }
 
     /// Shows `judge` each member that is active, or whose deadline has come.
-    pub fn check_and_size(&mut self, now: Instant, mut judge: impl FnMut(&mut T) -> Activity) {
+    pub fn review(&mut self, now: Instant, mut judge: impl FnMut(&mut T) -> Activity) {
         while let Some(&(_, id)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
             self.activate(id);
         }

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::Executor;
-use super::inbox::{AnyJob, ExecutorId, InboxItem};
+use super::executor::AnyExecutor;
+use super::inbox::{ExecutorId, InboxItem};
 use crate::schedule::RequestKey;
 
 /// Their channel needs no bound: there are at most a few for each accepted request or model.
 pub(super) enum Command {
-    Install(ExecutorId, Box<dyn Executor<Job = AnyJob>>),
+    Install(ExecutorId, Box<dyn AnyExecutor>),
     Retire(ExecutorId),
     Notice(ExecutorId, RequestKey),
     Trim(OnTrimmed),

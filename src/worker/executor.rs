@@ -71,9 +71,13 @@ pub enum Launch {
 /// and `complete` may take long.
 pub trait Executor: Send + 'static {
     /// A validated request, with its [`ReplySender`](super::reply::ReplySender).
-    type Job: Send;
+    type Job: Send
+    where
+        Self: Sized;
 
-    fn submit(&mut self, job: Self::Job, context: &mut Context);
+    fn submit(&mut self, job: Self::Job, context: &mut Context)
+    where
+        Self: Sized;
 
     /// The client of this request has gone, or has caught up on its reading. The key may be stale.
     fn notice(&mut self, key: RequestKey, context: &mut Context);
@@ -103,46 +107,13 @@ pub trait Executor: Send + 'static {
     fn audit(&self, _: &mut crate::schedule::Recount) {}
 }
 
-/// Lets the worker hold executors with different jobs in one list.
-pub(super) struct AnyExecutor<E>(pub E);
+/// Lets the worker hold executors with different jobs in one list. `Self: Sized` keeps `Job` out of the trait object.
+pub(super) trait AnyExecutor: Executor {
+    fn submit_any(&mut self, job: AnyJob, context: &mut Context);
+}
 
-impl<E: Executor> Executor for AnyExecutor<E> {
-    type Job = AnyJob;
-
-    fn submit(&mut self, job: AnyJob, context: &mut Context) {
-        self.0.submit(*job.downcast().expect("a port takes only its own executor's jobs"), context);
-    }
-
-    fn notice(&mut self, key: RequestKey, context: &mut Context) {
-        self.0.notice(key, context);
-    }
-
-    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
-        self.0.poll(context)
-    }
-
-    fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal> {
-        self.0.launch(context)
-    }
-
-    fn complete(&mut self, context: &mut Context) -> Result<(), Fatal> {
-        self.0.complete(context)
-    }
-
-    fn release_memory(&mut self) {
-        self.0.release_memory();
-    }
-
-    fn drop_idle(&mut self, context: &mut Context) {
-        self.0.drop_idle(context);
-    }
-
-    fn abort(&mut self, reason: &str, context: &mut Context) {
-        self.0.abort(reason, context);
-    }
-
-    #[cfg(test)]
-    fn audit(&self, recount: &mut crate::schedule::Recount) {
-        self.0.audit(recount);
+impl<E: Executor> AnyExecutor for E {
+    fn submit_any(&mut self, job: AnyJob, context: &mut Context) {
+        self.submit(*job.downcast().expect("a handle takes only its own executor's jobs"), context);
     }
 }

@@ -9,14 +9,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::TrySendError;
 
 use super::command::{Command, ExecutorAddress, Senders};
-use super::executor::{AnyExecutor, Clock};
+use super::executor::Clock;
 use super::inbox::{ExecutorId, INBOX_JOBS, InboxItem};
 use super::reply::{self, ReplyItem, ReplyReceiver, ReplySender};
 use super::status::WorkerStatus;
 use super::worker_loop::WorkerLoop;
 use super::{Executor, Fatal, Loader, Permit, Trimmed, WorkerSettings};
 use crate::api::{Error, Result};
-
 use crate::telemetry::WaitingGuard;
 use crate::torch::Device;
 
@@ -73,7 +72,7 @@ impl Worker {
 
     pub fn install<E: Executor>(&self, executor: E) -> ExecutorHandle<E> {
         let id = ExecutorId(self.installed.fetch_add(1, Ordering::Relaxed));
-        self.senders.command(Command::Install(id, Box::new(AnyExecutor(executor))));
+        self.senders.command(Command::Install(id, Box::new(executor)));
         let address = ExecutorAddress { senders: self.senders.clone(), id };
         ExecutorHandle { address, status: self.status.clone(), jobs: PhantomData }
     }

@@ -45,7 +45,7 @@ pub struct QueueBudget {
 
 /// Holds its bytes until dropped.
 pub struct Permit {
-    queue_budget: Arc<QueueBudget>,
+    budget: Arc<QueueBudget>,
     bytes: AtomicUsize,
     /// The part of `bytes` that is not for the answer.
     request_bytes: usize,
@@ -61,7 +61,7 @@ impl QueueBudget {
 
     pub fn within(host: &Arc<HostBudget>, limit_bytes: usize) -> Arc<Self> {
         let (held_bytes, large_bytes, refusals, unread, expiries) = Default::default();
-        let queue_budget = Arc::new(Self {
+        let budget = Arc::new(Self {
             held_bytes,
             large_bytes,
             limit_bytes,
@@ -70,8 +70,8 @@ impl QueueBudget {
             unread,
             expiries,
         });
-        host.add_reclaimer(Arc::<Self>::downgrade(&queue_budget));
-        queue_budget
+        host.add_reclaimer(Arc::<Self>::downgrade(&budget));
+        budget
     }
 
     pub fn host(&self) -> &Arc<HostBudget> {
@@ -135,7 +135,7 @@ impl QueueBudget {
 
     fn empty_permit(self: &Arc<Self>, memory: HostReservation, request_bytes: usize) -> Permit {
         Permit {
-            queue_budget: self.clone(),
+            budget: self.clone(),
             bytes: AtomicUsize::new(0),
             request_bytes,
             memory,
@@ -181,8 +181,7 @@ impl Permit {
 
     /// The only large request may have any size, since `--max-message` and the host budget have bounded it.
     fn grow(&self, bytes: usize, least_free_bytes: usize) -> Result<(), String> {
-        let (own, limit_bytes, share) =
-            (self.bytes(), self.queue_budget.limit_bytes, self.queue_budget.share_bytes());
+        let (own, limit_bytes, share) = (self.bytes(), self.budget.limit_bytes, self.budget.share_bytes());
         if bytes <= own {
             return Ok(());
         }
@@ -208,27 +207,26 @@ impl Permit {
     /// Holds `bytes` if `fits` agrees, given what all permits hold and what other large ones do. Unread answers
     /// that have expired make way. The error is what all hold.
     fn set_if(&self, bytes: usize, fits: impl Fn(usize, &dyn Fn() -> usize) -> bool) -> Result<(), usize> {
-        let queue_budget = &*self.queue_budget;
-        let large_part = |bytes: usize| if bytes > queue_budget.share_bytes() { bytes } else { 0 };
+        let budget = &*self.budget;
+        let large_part = |bytes: usize| if bytes > budget.share_bytes() { bytes } else { 0 };
         loop {
             // A small permit takes no lock unless the queue is full.
-            let mut large =
-                (large_part(bytes.max(self.bytes())) > 0).then(|| queue_budget.large_bytes.lock());
+            let mut large = (large_part(bytes.max(self.bytes())) > 0).then(|| budget.large_bytes.lock());
             let own = self.bytes.swap(0, Ordering::Relaxed);
             let other_large_bytes = || match &large {
                 Some(large) => **large - large_part(own),
-                None => *queue_budget.large_bytes.lock(),
+                None => *budget.large_bytes.lock(),
             };
             let change =
                 |held: usize| (held - own).checked_add(bytes).filter(|_| fits(held, &other_large_bytes));
-            let outcome = queue_budget.held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, change);
+            let outcome = budget.held_bytes.try_update(Ordering::Relaxed, Ordering::Relaxed, change);
             let now = if outcome.is_ok() { bytes } else { own };
             self.bytes.fetch_add(now, Ordering::Relaxed);
             if let Some(mut large) = large.take() {
                 *large = *large - large_part(own) + large_part(now);
             }
             match outcome {
-                Err(_) if queue_budget.reclaim() => {}
+                Err(_) if budget.reclaim() => {}
                 outcome => return outcome.map(drop),
             }
         }
@@ -242,9 +240,8 @@ impl Permit {
 
     /// From `when` on, the answer is discarded if another request needs its room.
     pub(super) fn expire(&self, when: Instant, answer: Weak<dyn Discardable>) {
-        let expiry =
-            self.expiry.get_or_init(|| (when, self.queue_budget.expiries.fetch_add(1, Ordering::Relaxed)));
-        self.queue_budget.unread.lock().insert(*expiry, answer);
+        let expiry = self.expiry.get_or_init(|| (when, self.budget.expiries.fetch_add(1, Ordering::Relaxed)));
+        self.budget.unread.lock().insert(*expiry, answer);
     }
 
     pub(super) fn release(&self) {
@@ -269,7 +266,7 @@ impl<F: Fn() + Send + Sync> Discardable for Revocable<F> {
 impl Drop for Permit {
     fn drop(&mut self) {
         if let Some(expiry) = self.expiry.get() {
-            self.queue_budget.unread.lock().remove(expiry);
+            self.budget.unread.lock().remove(expiry);
         }
         self.release();
     }
@@ -283,32 +280,27 @@ mod tests {
 
     #[test]
     fn a_queue_that_is_kept_full_takes_a_large_request_as_soon_as_a_small_one() {
-        let queue_budget = QueueBudget::new(1 << 20);
+        let budget = QueueBudget::new(1 << 20);
         let mut accepted = VecDeque::new();
         for _ in 0..1000 {
-            accepted.extend(std::iter::from_fn(|| queue_budget.admit(0).ok()));
+            accepted.extend(std::iter::from_fn(|| budget.admit(0).ok()));
             accepted.pop_front();
-            let large = queue_budget.admit(200 << 10).unwrap();
-            assert!(
-                queue_budget.admit(0).is_err() && queue_budget.held_bytes() <= queue_budget.limit_bytes()
-            );
+            let large = budget.admit(200 << 10).unwrap();
+            assert!(budget.admit(0).is_err() && budget.held_bytes() <= budget.limit_bytes());
             drop(large);
         }
     }
 
     #[test]
     fn one_large_request_and_small_ones_never_shut_each_other_out() {
-        let queue_budget = QueueBudget::new(1 << 20);
-        let fill = || std::iter::from_fn(|| queue_budget.admit(0).ok()).collect::<Vec<_>>();
+        let budget = QueueBudget::new(1 << 20);
+        let fill = || std::iter::from_fn(|| budget.admit(0).ok()).collect::<Vec<_>>();
         let small = fill();
-        let large = queue_budget.admit(5 << 20).unwrap();
-        assert!(queue_budget.admit(300 << 10).is_err());
+        let large = budget.admit(5 << 20).unwrap();
+        assert!(budget.admit(300 << 10).is_err());
         drop(small);
         assert_eq!(fill().len() * REQUEST_OVERHEAD_BYTES, 256 << 10);
         drop(large);
-        assert_eq!(
-            (queue_budget.held_bytes(), *queue_budget.large_bytes.lock(), queue_budget.host.held_bytes()),
-            (0, 0, 0)
-        );
+        assert_eq!((budget.held_bytes(), *budget.large_bytes.lock(), budget.host.held_bytes()), (0, 0, 0));
     }
 }

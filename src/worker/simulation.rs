@@ -1,12 +1,30 @@
 //! What the executors' simulations share. Seeds count up from `STEPSERVE_SIMULATION_SEED`, or from 0.
 
+use std::cell::Cell;
 use std::process::Command;
+use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use super::{Worker, WorkerLoop, WorkerSettings};
 use crate::torch::{self, Device, DeviceChoice};
 
 const SEED_VARIABLE: &str = "STEPSERVE_SIMULATION_SEED";
 const CHILD_VARIABLE: &str = "STEPSERVE_SIMULATION_CHILD";
+
+thread_local! {
+    /// Far ahead of the real clock, by which the queue would discard unread answers.
+    pub static NOW: Cell<Instant> = Cell::new(Instant::now() + Duration::from_hours(24));
+    static TICK: Cell<Duration> = Cell::default();
+}
+
+/// A worker to be turned by hand. Each reading of its clock adds `tick` to `NOW`, so a step takes some time.
+pub fn simulated_worker(device: Device, tick: Duration) -> (Worker, WorkerLoop) {
+    TICK.set(tick);
+    Worker::new(device, WorkerSettings::default(), || {
+        NOW.set(NOW.get() + TICK.get());
+        NOW.get()
+    })
+}
 
 /// Runs the calling test again in a process of its own, because the allocator and its budget are global.
 pub fn in_own_process(memory_bytes: usize, test: impl FnOnce(Device)) {

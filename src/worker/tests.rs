@@ -5,75 +5,12 @@ use std::sync::{Arc, mpsc};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use super::reply::{ReplyReceiver, ReplySender};
+use super::reply::ReplySender;
 use super::*;
 use crate::api::Error;
 use crate::schedule::RequestKey;
 use crate::telemetry::Metrics;
 use crate::torch::Device;
-
-/// Holds its jobs, and fails its first step once told how.
-struct Doomed {
-    held: Vec<ReplySender>,
-    stepping: mpsc::Sender<()>,
-    panics: mpsc::Receiver<bool>,
-}
-
-impl Executor for Doomed {
-    type Job = ReplySender;
-
-    fn submit(&mut self, job: ReplySender, _: &mut Context) {
-        self.held.push(job);
-    }
-
-    fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
-        let empty = self.held.is_empty();
-        ExecutorStatus {
-            next_step: (!empty).then_some(context.now),
-            next_deadline: None,
-            has_requests: !empty,
-            empty,
-        }
-    }
-
-    fn launch(&mut self, _: &mut Context) -> Result<Launch, Fatal> {
-        self.stepping.send(()).unwrap();
-        assert!(!self.panics.recv().unwrap(), "a bug");
-        Err(Fatal("poisoned".into()))
-    }
-
-    fn notice(&mut self, _: RequestKey, _: &mut Context) {}
-    fn drop_idle(&mut self, _: &mut Context) {}
-    fn abort(&mut self, _: &str, _: &mut Context) {}
-}
-
-#[test]
-fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
-    for (panics, cause) in [(false, "poisoned"), (true, "panicked")] {
-        let ((stepping, in_step), (fail, failing), (exited, exit)) =
-            (mpsc::channel(), mpsc::channel(), mpsc::channel());
-        let worker = spawn(move |outcome| exited.send(outcome).unwrap());
-        let port = worker.install(Doomed { held: Vec::new(), stepping, panics: failing });
-        let (queue_budget, metrics) =
-            (QueueBudget::new(1 << 20), Metrics::new(Device::PLAIN_CPU).of_model("doomed"));
-        let submit = || port.submit(queue_budget.admit(0).unwrap(), metrics.wait(), |replier| replier);
-
-        let running = submit().unwrap();
-        in_step.recv().unwrap();
-        let in_inbox = submit().unwrap();
-        assert!(worker.is_running());
-        fail.send(panics).unwrap();
-
-        assert!(exit.recv().unwrap().unwrap_err().to_string().contains(cause));
-        assert!(!worker.is_running());
-        for mut answers in Vec::<ReplyReceiver>::from([running, in_inbox]) {
-            let event = answers.poll_next(&mut std::task::Context::from_waker(Waker::noop()));
-            assert!(matches!(event, Poll::Ready(Err(Error::Internal(_)))));
-        }
-        assert!(matches!(submit(), Err(Error::Unavailable(_))));
-        assert_eq!((queue_budget.held_bytes(), metrics.requests_waiting.get()), (0, 0));
-    }
-}
 
 /// Does what each job says, and counts the times that it is polled.
 #[derive(Default)]
@@ -83,13 +20,16 @@ struct Scripted {
     /// When its idle sequence expires.
     expires: Option<Instant>,
     events: Option<mpsc::Sender<&'static str>>,
-    /// If present, a step stays in flight, and its launch waits for a word from here.
-    launches: Option<mpsc::Receiver<()>>,
+    /// If present, each launch waits to be told from here how it ends.
+    launches: Option<mpsc::Receiver<Ending>>,
+    unanswered: Vec<ReplySender>,
 }
+
+type Ending = fn() -> Result<Launch, Fatal>;
 
 enum Script {
     Step(usize),
-    Park(Duration),
+    Idle(Duration),
 }
 
 impl Scripted {
@@ -99,12 +39,13 @@ impl Scripted {
 }
 
 impl Executor for Scripted {
-    type Job = Script;
+    type Job = (Script, ReplySender);
 
-    fn submit(&mut self, job: Script, context: &mut Context) {
-        match job {
+    fn submit(&mut self, (script, replier): Self::Job, context: &mut Context) {
+        self.unanswered.push(replier);
+        match script {
             Script::Step(steps) => self.steps_left += steps,
-            Script::Park(time) => self.expires = Some(context.now + time),
+            Script::Idle(time) => self.expires = Some(context.now + time),
         }
         self.tell("submitted");
     }
@@ -124,8 +65,7 @@ impl Executor for Scripted {
         self.steps_left -= 1;
         if let Some(launches) = &self.launches {
             self.tell("launched");
-            launches.recv().unwrap();
-            return Ok(Launch::InFlight);
+            return launches.recv().unwrap()();
         }
         if self.steps_left == 0 {
             self.tell("finished");
@@ -148,16 +88,14 @@ impl Executor for Scripted {
 }
 
 fn spawn(on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static) -> Arc<Worker> {
-    let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
-    Worker::spawn("worker".into(), Device::PLAIN_CPU, settings, on_exit).unwrap()
+    Worker::spawn("worker".into(), Device::PLAIN_CPU, WorkerSettings::default(), on_exit).unwrap()
 }
 
 /// Returns a function that sends one job.
 fn sender() -> impl Fn(&ExecutorHandle<Scripted>, Script) {
-    let (queue_budget, metrics) =
-        (QueueBudget::new(1 << 30), Metrics::new(Device::PLAIN_CPU).of_model("scripted"));
-    move |port, job| {
-        drop(port.submit(queue_budget.admit(0).unwrap(), metrics.wait(), |_: ReplySender| job).unwrap())
+    let (budget, metrics) = (QueueBudget::new(1 << 30), Metrics::new(Device::PLAIN_CPU).of_model("scripted"));
+    move |handle, script| {
+        handle.submit(budget.admit(0).unwrap(), metrics.wait(), |replier| (script, replier)).unwrap();
     }
 }
 
@@ -168,12 +106,46 @@ fn expect(events: &mpsc::Receiver<&'static str>, expected: &[&str]) {
 }
 
 #[test]
+fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
+    let endings: [Ending; 2] = [|| Err(Fatal("poisoned".into())), || panic!("a bug")];
+    for (ending, cause) in endings.into_iter().zip(["poisoned", "panicked"]) {
+        let ((events, heard), (go, launches), (exited, exit)) =
+            (mpsc::channel(), mpsc::channel(), mpsc::channel());
+        let worker = spawn(move |outcome| exited.send(outcome).unwrap());
+        let handle = worker.install(Scripted {
+            events: Some(events),
+            launches: Some(launches),
+            ..Scripted::default()
+        });
+        let (budget, metrics) =
+            (QueueBudget::new(1 << 20), Metrics::new(Device::PLAIN_CPU).of_model("doomed"));
+        let submit =
+            || handle.submit(budget.admit(0).unwrap(), metrics.wait(), |replier| (Script::Step(1), replier));
+
+        let running = submit().unwrap();
+        expect(&heard, &["submitted", "launched"]);
+        let in_inbox = submit().unwrap();
+        assert!(worker.is_running());
+        go.send(ending).unwrap();
+
+        assert!(exit.recv().unwrap().unwrap_err().to_string().contains(cause));
+        assert!(!worker.is_running());
+        for mut answers in [running, in_inbox] {
+            let event = answers.poll_next(&mut std::task::Context::from_waker(Waker::noop()));
+            assert!(matches!(event, Poll::Ready(Err(Error::Internal(_)))));
+        }
+        assert!(matches!(submit(), Err(Error::Unavailable(_))));
+        assert_eq!((budget.held_bytes(), metrics.requests_waiting.get()), (0, 0));
+    }
+}
+
+#[test]
 fn idle_models_are_not_polled_beside_a_busy_one_until_their_deadline() {
     let (worker, send, (events, heard)) = (spawn(drop), sender(), mpsc::channel());
     let polls = Arc::new(AtomicUsize::new(0));
     let install = |_| worker.install(Scripted { polls: polls.clone(), ..Scripted::default() });
     let idle: Vec<_> = (0..1000).map(install).collect();
-    idle.iter().step_by(2).for_each(|port| send(port, Script::Park(Duration::from_secs(3600))));
+    idle.iter().step_by(2).for_each(|handle| send(handle, Script::Idle(Duration::from_secs(3600))));
     let busy = worker.install(Scripted { events: Some(events), ..Scripted::default() });
     send(&busy, Script::Step(1));
     expect(&heard, &["submitted", "finished"]);
@@ -181,7 +153,7 @@ fn idle_models_are_not_polled_beside_a_busy_one_until_their_deadline() {
     let before = polls.load(Ordering::Relaxed);
     send(&busy, Script::Step(500));
     expect(&heard, &["submitted", "finished"]);
-    send(&busy, Script::Park(Duration::from_millis(5)));
+    send(&busy, Script::Idle(Duration::from_millis(5)));
     expect(&heard, &["submitted", "expired"]);
     assert_eq!(polls.load(Ordering::Relaxed), before);
     assert!(worker.holds_work(), "idle sequences hold up a drain");
@@ -190,13 +162,13 @@ fn idle_models_are_not_polled_beside_a_busy_one_until_their_deadline() {
 #[test]
 fn a_step_in_flight_lets_requests_in_and_makes_a_trim_wait() {
     let (worker, send, (events, heard), (go, launches)) =
-        (spawn(drop), sender(), mpsc::channel(), mpsc::channel());
-    let port =
+        (spawn(drop), sender(), mpsc::channel(), mpsc::channel::<Ending>());
+    let handle =
         worker.install(Scripted { events: Some(events), launches: Some(launches), ..Scripted::default() });
-    send(&port, Script::Step(1));
+    send(&handle, Script::Step(1));
     expect(&heard, &["submitted", "launched"]);
     worker.trim(|_| {});
-    send(&port, Script::Step(0));
-    go.send(()).unwrap();
+    send(&handle, Script::Step(0));
+    go.send(|| Ok(Launch::InFlight)).unwrap();
     expect(&heard, &["submitted", "completed", "released"]);
 }

@@ -8,11 +8,11 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 
 use super::active_set::{ActiveSet, Activity};
 use super::command::{Command, OnTrimmed};
-use super::executor::Clock;
-use super::inbox::{AnyJob, ExecutorId, InboxItem};
+use super::executor::{AnyExecutor, Clock};
+use super::inbox::{ExecutorId, InboxItem};
 use super::status::WorkerStatus;
 use super::thread_policy::ThreadPolicy;
-use super::{Context, Executor, Fatal, Launch, Trimmed};
+use super::{Context, Fatal, Launch, Trimmed};
 use crate::schedule::{DeviceTime, FairShare};
 use crate::sys::{resident_bytes, team_core_time, thread_time};
 use crate::torch::Device;
@@ -25,7 +25,7 @@ const TRIM_AGAIN_AFTER: Duration = Duration::from_secs(1);
 /// The front end counts as busy for this long after a request or a message.
 const BUSY_AFTER_TRAFFIC: Duration = Duration::from_millis(2);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub struct WorkerSettings {
     pub low_memory: bool,
     /// There are so few cores that compute threads and the front end take them from each other.
@@ -43,14 +43,14 @@ pub enum Turn {
 }
 
 struct InstalledExecutor {
-    executor: Box<dyn Executor<Job = AnyJob>>,
+    executor: Box<dyn AnyExecutor>,
     device_time: DeviceTime,
     can_step: bool,
     in_flight: bool,
     /// It held a request or a sequence when it was last polled.
     holds_work: bool,
     thread_policy: ThreadPolicy,
-    /// Its port is gone, so it goes too once it is empty.
+    /// Its handle is gone, so it goes too once it is empty.
     retired: bool,
 }
 
@@ -149,7 +149,7 @@ impl WorkerLoop {
                 Some(InboxItem::Job(id, job)) => {
                     let installed =
                         self.executors.activate(id).expect("an executor outlives the jobs sent to it");
-                    installed.executor.submit(job, &mut self.context);
+                    installed.executor.submit_any(job, &mut self.context);
                     self.context.traffic_at = self.context.now;
                 }
                 Some(InboxItem::Wake) | None => {}
@@ -174,7 +174,7 @@ impl WorkerLoop {
                     self.executors.insert(id, installed);
                 }
                 Command::Retire(id) => {
-                    self.executors.activate(id).expect("a port retires once").retired = true
+                    self.executors.activate(id).expect("a handle retires once").retired = true
                 }
                 Command::Notice(id, key) => {
                     if let Some(installed) = self.executors.activate(id) {
@@ -191,7 +191,7 @@ impl WorkerLoop {
     fn poll(&mut self) -> Option<Instant> {
         let context = &mut self.context;
         let (mut wake, changes) = (None, context.budget.changes());
-        self.executors.check_and_size(context.now, |installed| {
+        self.executors.review(context.now, |installed| {
             if installed.retired {
                 installed.executor.drop_idle(context);
             }

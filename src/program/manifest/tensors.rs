@@ -105,7 +105,7 @@ impl Reader<'_> {
             batch_axis,
             line: self.line(&keys.shape.span()),
         };
-        if signature.bytes_of(&signature.shape_near(1)) > LARGEST_ROW_BYTES {
+        if signature.least_bytes() > LARGEST_ROW_BYTES {
             return Err(
                 self.error(keys.shape, "one row of this `shape` is larger than any memory; correct it")
             );

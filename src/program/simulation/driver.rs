@@ -1,10 +1,9 @@
 //! Plays the clients of two models on one small device, and turns the worker's loop by hand.
 
-use std::cell::Cell;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -16,7 +15,8 @@ use crate::program::{Job, ProgramExecutor, Submission, Version};
 use crate::telemetry::{Metrics, ModelMetrics};
 use crate::torch::{Device, HostCharge};
 use crate::worker::reply::{ReplyReceiver, WINDOW_BYTES};
-use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop, WorkerSettings};
+use crate::worker::simulation::{NOW, simulated_worker};
+use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop};
 
 pub const MEMORY_BYTES: usize = 1 << 20;
 const QUEUE_BYTES: usize = 16 << 20;
@@ -26,20 +26,9 @@ const SCRATCH_BYTES: [i64; 8] = [0, 0, 0, 0, 120 << 10, 300 << 10, 600 << 10, 1 
 const STARVED_AFTER_TURNS: usize = 5000;
 const TICK: Duration = Duration::from_micros(100);
 
-thread_local! {
-    /// Far ahead of the real clock, by which the queue would discard unread answers.
-    static NOW: Cell<Instant> = Cell::new(Instant::now() + Duration::from_hours(24));
-}
-
-/// Time passes with each reading, so a step takes some.
-fn clock() -> Instant {
-    NOW.set(NOW.get() + TICK);
-    NOW.get()
-}
-
 struct Model {
     version: Arc<Version>,
-    port: ExecutorHandle<ProgramExecutor>,
+    handle: ExecutorHandle<ProgramExecutor>,
     metrics: Arc<ModelMetrics>,
 }
 
@@ -67,13 +56,12 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(device: Device, seed: u64) -> Self {
-        let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
-        let ((worker, worker_loop), metrics) = (Worker::new(device, settings, clock), Metrics::new(device));
+        let ((worker, worker_loop), metrics) = (simulated_worker(device, TICK), Metrics::new(device));
         let models = toy::load_models(device).map(|version| {
             let name = format!("model {}", version.serial);
             let metrics = metrics.of_model(&name);
-            let port = worker.install(ProgramExecutor::new(name, metrics.clone()));
-            Model { version: Arc::new(version), port, metrics }
+            let handle = worker.install(ProgramExecutor::new(name, metrics.clone()));
+            Model { version: Arc::new(version), handle, metrics }
         });
         Self {
             rng: Rng::with_seed(seed),
@@ -189,12 +177,12 @@ impl Simulation {
 
     /// Returns the index of its exchange, unless it is refused before it reaches the worker.
     fn send(&mut self, request: ToyRequest, reads_slowly: bool) -> Option<usize> {
-        let (Model { version, port, metrics }, sent) = (&self.models[request.model], NOW.get());
+        let (Model { version, handle, metrics }, sent) = (&self.models[request.model], NOW.get());
         let sequence = request.sequence.map(SequenceId::Number);
         let mut submission = Submission::new(version.clone(), None, sequence, Ok(encode(&request))).ok()?;
         submission.arrived = sent;
         let permit = self.queue.admit(submission.held_bytes()).ok()?;
-        let answers = port.submit(permit, metrics.wait(), |replier| Job { submission, replier }).unwrap();
+        let answers = handle.submit(permit, metrics.wait(), |replier| Job { submission, replier }).unwrap();
         self.calls.push(Call { exchange: self.exchanges.len(), answers, reads_slowly });
         self.exchanges.push(Exchange { request, sent, values: Vec::new(), outcome: None });
         Some(self.exchanges.len() - 1)

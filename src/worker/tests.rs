@@ -134,7 +134,7 @@ fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
             let event = answers.poll_next(&mut std::task::Context::from_waker(Waker::noop()));
             assert!(matches!(event, Poll::Ready(Err(Error::Internal(_)))));
         }
-        assert!(matches!(submit(), Err(Error::Unavailable(_))));
+        assert!(matches!(submit(), Err(Error::Stopping { committed: false, .. })));
         assert_eq!((budget.held_bytes(), metrics.requests_waiting.get()), (0, 0));
     }
 }

@@ -58,8 +58,8 @@ impl Lifecycle {
 
         let outcome = self.supervise(&mut worker_exit).await;
         let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAILURE_GRACE);
-        self.registry.set_phase(ServerState::Draining);
-        self.registry.worker.stop("the server is shutting down");
+        self.registry.set_state(ServerState::Draining);
+        self.registry.workers.stop("the server is shutting down");
         _ = close.send(());
         _ = timeout_at(leave_by, servers.join_all()).await;
         if !worker_exit.is_terminated() {
@@ -98,15 +98,15 @@ impl Lifecycle {
         let mut loading = pin!(spawn_blocking(move || registry.load_all()));
         let mut drain_by = None;
         loop {
-            let phase = self.registry.phase();
+            let state = self.registry.state();
             tokio::select! {
-                loaded = &mut loading, if phase == ServerState::Loading => {
+                loaded = &mut loading, if state == ServerState::Loading => {
                     match loaded.map_err(|error| CommandError::Job(error.to_string()))? {
                         // The device is to blame, and not the model.
-                        Err(error) if self.registry.worker.has_failed() => return Err(CommandError::Job(error.to_string())),
+                        Err(error) if self.registry.workers.has_failed() => return Err(CommandError::Job(error.to_string())),
                         loaded => loaded?,
                     }
-                    self.registry.set_phase(ServerState::Ready);
+                    self.registry.set_state(ServerState::Ready);
                     tracing::info!("ready");
                     if let Some((interval, watcher)) = self.watch.zip(watcher.take()) {
                         self.follow(watcher, interval);
@@ -121,7 +121,7 @@ impl Lifecycle {
                     StopSignal::Terminate if drain_by.is_some() => {}
                     StopSignal::Terminate => {
                         drain_by = Some(Instant::now() + self.drain_timeout);
-                        self.registry.set_phase(ServerState::Draining);
+                        self.registry.set_state(ServerState::Draining);
                         tracing::info!(timeout = ?self.drain_timeout, "draining");
                     }
                 },
@@ -129,7 +129,7 @@ impl Lifecycle {
             }
             if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {
                 let empty =
-                    !self.registry.worker.holds_work() && self.registry.queue_budget.held_bytes() == 0;
+                    !self.registry.workers.holds_work() && self.registry.queue_budget.held_bytes() == 0;
                 if empty || left <= FAILURE_GRACE {
                     return Ok(left.clamp(FAILURE_GRACE / 2, DELIVERY_GRACE));
                 }
@@ -140,8 +140,8 @@ impl Lifecycle {
     fn follow(&self, mut watcher: Watcher, interval: Duration) {
         let registry = self.registry.clone();
         tokio::spawn(repeat(interval, move || {
-            if registry.phase() == ServerState::Ready {
-                watcher.look(&registry);
+            if registry.state() == ServerState::Ready {
+                watcher.poll(&registry);
             }
         }));
     }
@@ -212,7 +212,7 @@ mod tests {
         };
         let (exited, worker_exit) = oneshot::channel();
         let probe = async {
-            while registry.phase() != ServerState::Ready {
+            while registry.state() != ServerState::Ready {
                 sleep(Duration::from_millis(1)).await;
             }
             let client = Client::connect(&address, &Access::default()).await.unwrap();

@@ -139,7 +139,7 @@ impl Replay {
         let paths = ModelPaths::new(self.model.clone(), self.name.clone().filter(|_| is_single));
         let (registry, worker_exit) = self.engine.start(paths, &HostShares::detect())?;
         let outcome = self.local(&registry).and_then(play);
-        registry.worker.stop("the replay is over");
+        registry.workers.stop("the replay is over");
         let exit = worker_exit.blocking_recv();
         registry.clear();
         match exit {
@@ -150,7 +150,7 @@ impl Replay {
 
     fn local(&self, registry: &Arc<Registry>) -> Result<Server, CommandError> {
         registry.load_all()?;
-        registry.set_phase(ServerState::Ready);
+        registry.set_state(ServerState::Ready);
         Ok(Server::Local(Service::new(registry.clone(), Default::default())))
     }
 

@@ -143,7 +143,7 @@ impl Serve {
         let (registry, worker_exit) = self.engine.start(paths, &host)?;
         host.limit(
             registry.queue_budget.host(),
-            registry.worker.devices().into_iter().find(|device| device.is_cpu()),
+            registry.workers.devices().into_iter().find(|device| device.is_cpu()),
         );
         let serve = async {
             let recorder = self.recording.start(&registry, self.engine.max_message)?;

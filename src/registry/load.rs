@@ -43,7 +43,7 @@ impl Registry {
     /// Drops every model, so that packages remove the files that they unpacked.
     pub fn clear(&self) {
         let entries = std::mem::take(&mut *self.entries.write());
-        if self.worker.has_failed() {
+        if self.workers.has_failed() {
             // Freeing a tensor on a poisoned GPU can abort the process.
             std::mem::forget(entries);
         }
@@ -60,7 +60,7 @@ impl Registry {
     }
 
     fn swap_in(&self, name: &str, source: &ModelSource, retryable: &mut BTreeSet<String>) -> Result<()> {
-        let loaders = self.worker.loaders();
+        let loaders = self.workers.loaders();
         let serving = self.model(name).ok();
         if serving.is_none() {
             self.replace(name, ModelState::Loading);
@@ -96,11 +96,11 @@ impl Registry {
             let mut found = discover::versions(&source.folder()?)?;
             found.sort_by_key(|found| found.number);
             let router = serving.and_then(|model| model.versions.values().find_map(Version::router));
-            let router = router.unwrap_or_else(|| Arc::new(Router::new(self.worker.clone())));
+            let router = router.unwrap_or_else(|| Arc::new(Router::new(self.workers.clone())));
             let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
             let mut loader = VersionLoader::replacing(old.map(|language| &*language.model));
             let (mut versions, mut newest_device) = (BTreeMap::new(), self.run_settings.device);
-            let (devices, mut versions_to_size) = (self.worker.devices(), found.len());
+            let (devices, mut versions_to_size) = (self.workers.devices(), found.len());
             for found in &found {
                 let version = place(name, found, &devices, self.text.backend, |device| {
                     newest_device = device;
@@ -136,7 +136,7 @@ impl Registry {
     ) -> Result<Version> {
         let VersionFolder { number, manifest, folder } = found;
         if found.is_language_model() {
-            let worker = self.worker.of(device);
+            let worker = self.workers.of(device);
             let trim = || {
                 let (done, trimmed) = std::sync::mpsc::channel();
                 worker.trim(move |_| _ = done.send(()));
@@ -158,7 +158,7 @@ impl Registry {
         let Err(fault) = device.synchronize() else { return loaded };
         let message = format!("the device failed in the load of {}: {fault}", quoted(name));
         std::mem::forget(loaded);
-        self.worker.of(device).fail(Fatal(message.clone()));
+        self.workers.of(device).fail(Fatal(message.clone()));
         Err(Error::Internal(message))
     }
 
@@ -169,7 +169,7 @@ impl Registry {
         device: Device,
         load: impl FnOnce() -> Result<Version>,
     ) -> Result<Version> {
-        let worker = self.worker.of(device);
+        let worker = self.workers.of(device);
         let (was_busy, steps_before) = (worker.holds_work(), worker.steps());
         load().map_err(|error| match error {
             Error::Unavailable(_) if was_busy || worker.holds_work() || worker.steps() != steps_before => {

@@ -30,7 +30,7 @@ pub enum ModelState {
 }
 
 pub struct Registry {
-    pub worker: Workers,
+    pub workers: Workers,
     pub queue_budget: Arc<QueueBudget>,
     pub metrics: Metrics,
     pub started: Instant,
@@ -39,7 +39,7 @@ pub struct Registry {
     pub(super) text: TextSettings,
     pub(super) paths: ModelPaths,
     pub(super) entries: RwLock<BTreeMap<String, ModelState>>,
-    phase: RwLock<ServerState>,
+    state: RwLock<ServerState>,
     /// The models whose last load failed for lack of memory that may come free. Every load and unload holds
     /// this lock, so that only one at a time competes with the worker for the device.
     pub(super) retryable: Mutex<BTreeSet<String>>,
@@ -51,18 +51,18 @@ impl Registry {
         paths: ModelPaths,
         run_settings: RunSettings,
         text: TextSettings,
-        worker: Workers,
+        workers: Workers,
         queue_budget: Arc<QueueBudget>,
     ) -> Result<Self> {
         let entries = paths.models()?.into_keys().map(|name| (name, ModelState::Loading)).collect();
-        let other_devices = worker.devices().into_iter().skip(1);
+        let other_devices = workers.devices().into_iter().skip(1);
         Ok(Self {
             metrics: other_devices.fold(Metrics::new(run_settings.device), Metrics::with_device),
             started: Instant::now(),
             entries: RwLock::new(entries),
-            phase: RwLock::new(ServerState::Loading),
+            state: RwLock::new(ServerState::Loading),
             retryable: Mutex::default(),
-            worker,
+            workers,
             queue_budget,
             run_settings,
             text,
@@ -70,12 +70,12 @@ impl Registry {
         })
     }
 
-    pub fn phase(&self) -> ServerState {
-        *self.phase.read()
+    pub fn state(&self) -> ServerState {
+        *self.state.read()
     }
 
-    pub fn set_phase(&self, phase: ServerState) {
-        *self.phase.write() = phase;
+    pub fn set_state(&self, state: ServerState) {
+        *self.state.write() = state;
     }
 
     pub fn entries(&self) -> BTreeMap<String, ModelState> {
@@ -116,7 +116,7 @@ impl Registry {
     }
 
     fn only_language(&self) -> Result<String> {
-        if self.phase() == ServerState::Loading {
+        if self.state() == ServerState::Loading {
             return Err(Error::Unavailable("the server is still loading its models".into()));
         }
         let languages = self.models().filter(|model| model.is_language());

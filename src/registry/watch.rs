@@ -45,7 +45,7 @@ impl Watcher {
 
     /// Blocks while it loads what has changed. It acts on a folder once two polls agree, so a copy in
     /// progress is left alone.
-    pub fn look(&mut self, registry: &Registry) {
+    pub fn poll(&mut self, registry: &Registry) {
         let sources = match registry.paths.models() {
             Ok(sources) => sources,
             // A volume that has gone away is no reason to stop serving.

@@ -35,7 +35,7 @@ impl Service {
             rows: model.metrics.rows.get(),
             device: model.device.to_string(),
         });
-        let state = match registry.phase() {
+        let state = match registry.state() {
             ServerState::Loading => "loading",
             ServerState::Ready => "ready",
             ServerState::Draining => "draining",
@@ -44,7 +44,7 @@ impl Service {
             version: env!("CARGO_PKG_VERSION").into(),
             state: state.into(),
             uptime_seconds: registry.started.elapsed().as_secs_f64(),
-            devices: registry.worker.devices().into_iter().map(device_status).collect(),
+            devices: registry.workers.devices().into_iter().map(device_status).collect(),
             models: models.collect(),
             queue_bytes: registry.queue_budget.held_bytes() as u64,
             queue_limit_bytes: registry.queue_budget.limit_bytes() as u64,
@@ -58,7 +58,7 @@ impl Service {
         let turn = Arc::new(self.trimming.clone().lock_owned().await);
         let mut total: Option<Trimmed> = None;
         // The CPU goes first, since a GPU's trim empties the host's cache too.
-        for worker in self.registry.worker.iter().rev() {
+        for worker in self.registry.workers.iter().rev() {
             let (turn, (done, trimmed)) = (turn.clone(), oneshot::channel());
             worker.trim(move |trimmed| {
                 _ = done.send(trimmed);

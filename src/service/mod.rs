@@ -46,10 +46,10 @@ impl Service {
 
     /// A probe reads the server's state directly, and never queues.
     pub fn is_live(&self) -> bool {
-        self.registry.worker.is_running() && self.registry.worker.step_age() < self.settings.stuck_after
+        self.registry.workers.is_running() && self.registry.workers.step_age() < self.settings.stuck_after
     }
 
     pub fn is_ready(&self) -> bool {
-        self.registry.phase() == ServerState::Ready && self.is_live()
+        self.registry.state() == ServerState::Ready && self.is_live()
     }
 }

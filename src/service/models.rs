@@ -10,7 +10,7 @@ use crate::wire::proto::inference::{ModelConfig, ModelMetadataResponse, ModelSta
 impl Service {
     pub fn is_model_ready(&self, name: &str, version: &str) -> bool {
         let loaded = self.registry.model(name).is_ok_and(|model| model.version(version).is_ok());
-        loaded && self.registry.phase() != ServerState::Draining
+        loaded && self.registry.state() != ServerState::Draining
     }
 
     pub fn metadata(&self, name: &str, version: &str) -> Result<ModelMetadataResponse> {

@@ -155,19 +155,19 @@ def test_hung_process_does_not_outlive_a_killed_check(tmp_path):
             return h
 
     command = [BINARY, "check", write_model(tmp_path / "stuck", Stuck()), *map(str, QUICK)]
-    with subprocess.Popen(command, env=environment({"TMPDIR": tmp_path})) as survey:
+    with subprocess.Popen(command, env=environment({"TMPDIR": tmp_path})) as auditor:
         try:
             wait_until(
                 lambda: any(b"first step" in path.read_bytes() for path in tmp_path.glob("*/journal")),
                 "a step",
             )
-            (probe,) = psutil.Process(survey.pid).children()
+            (child,) = psutil.Process(auditor.pid).children()
         finally:
-            survey.kill()
+            auditor.kill()
 
     def is_gone():
         try:
-            return probe.status() == psutil.STATUS_ZOMBIE
+            return child.status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 

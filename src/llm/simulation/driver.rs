@@ -1,6 +1,5 @@
 //! Plays the clients of one language model on a small device, and turns the worker's loop by hand.
 
-use std::cell::Cell;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,23 +22,13 @@ use crate::telemetry::{Metrics, Statistics};
 use crate::text::Tokenizer;
 use crate::torch::{Device, HostCharge};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, ReplyItem, ReplyReceiver, WINDOW_BYTES};
-use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop, WorkerSettings};
+use crate::worker::simulation::{NOW, simulated_worker};
+use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop};
 
 pub const MEMORY_BYTES: usize = 1 << 20;
 const FOOTPRINT: Footprint = Footprint { weight_bytes: 5000, scratch_bytes: 300, page_bytes: 32 << 10 };
 const TICK: Duration = Duration::from_micros(500);
 const STALL_TIMEOUT: Duration = Duration::from_millis(30);
-
-thread_local! {
-    /// Far ahead of the real clock, by which the queue would discard unread answers.
-    static NOW: Cell<Instant> = Cell::new(Instant::now() + Duration::from_hours(24));
-}
-
-/// Time passes with each reading, so a step takes some.
-fn clock() -> Instant {
-    NOW.set(NOW.get() + TICK);
-    NOW.get()
-}
 
 pub struct Simulation {
     rng: Rng,
@@ -88,8 +77,7 @@ impl Simulation {
         let kind = BackendKind::Tuned { threads: 1 };
         let memory = ReservedMemory::new("toy", device, kind, limits.clone(), least_pages).unwrap();
         let backend = Box::new(ToyBackend::new(limits.current(), rng.fork()));
-        let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
-        let (worker, worker_loop) = Worker::new(device, settings, clock);
+        let (worker, worker_loop) = simulated_worker(device, TICK);
         let executor = worker.install(TextExecutor::new(
             model.clone(),
             backend,

@@ -64,7 +64,7 @@ impl Destination {
 
         let held_bytes = submission.held_bytes();
         let reserved = wait::for_memory_by(&memory, QueueBudget::charge_for(held_bytes), start_by).await;
-        if registry.phase() == ServerState::Draining && submission.begins_sequence() {
+        if registry.state() == ServerState::Draining && submission.begins_sequence() {
             return Err(Error::draining());
         }
         match reserved.and_then(|()| registry.queue_budget.admit_in(memory, held_bytes, input_bytes)) {

@@ -41,7 +41,7 @@ pub fn admit(
             show_size(allowed)
         )));
     }
-    if registry.phase() == ServerState::Draining {
+    if registry.state() == ServerState::Draining {
         return Err(Error::draining());
     }
     let (permit, memory) = (registry.queue_budget.admit(held_bytes)?, registry.queue_budget.host().empty());

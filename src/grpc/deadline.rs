@@ -3,14 +3,9 @@
 use std::task::Poll;
 use std::time::Duration;
 
-use axum::http::HeaderMap;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep_until};
 use tonic::Status;
-
-pub fn of(headers: &HeaderMap) -> Option<Instant> {
-    Instant::now().checked_add(parse(headers.get("grpc-timeout")?.to_str().ok()?)?)
-}
 
 pub fn exceeded() -> Status {
     Status::deadline_exceeded("the call's deadline passed")
@@ -28,8 +23,8 @@ pub fn limit<T>(
     })
 }
 
-/// Up to eight digits, and a unit.
-fn parse(timeout: &str) -> Option<Duration> {
+/// `timeout` is up to eight digits, and a unit.
+pub fn after(timeout: &str) -> Option<Instant> {
     let (digits, unit) = timeout.split_at_checked(timeout.len().checked_sub(1)?)?;
     let unit = match unit {
         "H" => Duration::from_secs(3600),
@@ -40,5 +35,5 @@ fn parse(timeout: &str) -> Option<Duration> {
         "n" => Duration::from_nanos(1),
         _ => return None,
     };
-    unit.checked_mul(digits.parse().ok()?)
+    Instant::now().checked_add(unit.checked_mul(digits.parse().ok()?)?)
 }

@@ -78,7 +78,7 @@ impl Handler for Router {
 
     async fn answer(&self, call: Request<Incoming>, caller: Caller) -> Response<Body> {
         let (head, body) = call.into_parts();
-        let deadline = deadline::of(&head.headers);
+        let deadline = header(&head.headers, "grpc-timeout").and_then(deadline::after);
         let answer = self.route(head, body, caller, deadline);
         let outcome = match deadline {
             Some(deadline) => {

@@ -14,7 +14,7 @@ use super::connection_limit::{ConnectionSlot, WINDOWS_IN_CONNECTION};
 use crate::api::units::show_size;
 use crate::api::{Delivery, Error, Result};
 use crate::memory::{HostBudget, HostReservation};
-use crate::service::wait;
+use crate::service::{Lease, wait};
 use crate::worker::{Permit, QueueBudget};
 
 /// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
@@ -35,9 +35,6 @@ pub struct MessageBudget {
     stall_timeout: Duration,
     pub max_message_bytes: usize,
 }
-
-/// A message's room, which its client loses by stalling.
-type Lease = Arc<dyn Send + Sync>;
 
 impl MessageBudget {
     pub fn new(queue: &Arc<QueueBudget>, max_message_bytes: usize, stall_timeout: Duration) -> Arc<Self> {

@@ -20,6 +20,9 @@ use crate::wire::decode::Envelope;
 use crate::wire::status::Status;
 use crate::wire::{AnyRequest, AnyResponse, classify, encode};
 
+/// A transport's room for a large message, which its client loses by stalling.
+pub type Lease = Arc<dyn Send + Sync>;
+
 /// A message, and the memory that it takes.
 pub struct Received<M = AnyRequest> {
     pub message: M,
@@ -27,8 +30,8 @@ pub struct Received<M = AnyRequest> {
     pub size: usize,
     /// A small message has none yet: it is queued or refused before the next is read.
     pub memory: HostReservation,
-    /// The transport's room for a large message, which is kept until the request is queued or refused.
-    pub lease: Option<Arc<dyn Send + Sync>>,
+    /// Kept until the request is queued or refused.
+    pub lease: Option<Lease>,
 }
 
 /// What a transport knows of a request, beside its message.

@@ -135,6 +135,13 @@ impl WeightSource for Safetensors {
         }
         Ok(())
     }
+
+    fn read(&self, tensor: &TensorSpec) -> Result<Vec<u8>, ModelError> {
+        let stored = self.tensor(tensor)?;
+        let mut bytes = vec![0; stored.bytes];
+        stored.read_at(0, &mut bytes)?;
+        Ok(bytes)
+    }
 }
 
 fn shard_names(index: &Config) -> Result<BTreeSet<String>, ModelError> {

@@ -11,16 +11,11 @@ pub trait WeightSource {
     /// Passes each row of a tensor to `take`, as little-endian bytes. A vector is one row.
     fn for_each_row(&self, tensor: &TensorSpec, take: &mut dyn FnMut(&[u8])) -> Result<(), ModelError>;
 
+    /// All the rows at once.
+    fn read(&self, tensor: &TensorSpec) -> Result<Vec<u8>, ModelError>;
+
     fn type_of(&self, tensor: &TensorSpec) -> Result<WeightType, ModelError> {
         self.weight_type(std::slice::from_ref(tensor))
-    }
-
-    fn read(&self, tensor: &TensorSpec) -> Result<Vec<u8>, ModelError> {
-        let len = self.type_of(tensor)?.bytes() * tensor.elements();
-        let mut bytes = Vec::with_capacity(len);
-        self.for_each_row(tensor, &mut |row| bytes.extend_from_slice(row))?;
-        assert_eq!(bytes.len(), len, "a source gives every row once");
-        Ok(bytes)
     }
 
     fn read_vector(&self, tensor: &TensorSpec) -> Result<Vec<f32>, ModelError> {

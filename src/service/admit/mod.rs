@@ -100,11 +100,11 @@ impl Decoded {
         let start_by = self.timeout().and_then(|timeout| arrived.checked_add(timeout));
         match self {
             Self::Steps(decoded) => {
-                let to = Destination::find(registry, model, &decoded)?;
-                let queued = to.admit(registry, decoded.request, memory, start_by).await;
+                let (to, request) = Destination::find(registry, model, decoded)?;
+                let queued = to.admit(registry, request, memory, start_by).await;
                 queued.map(ResponseSource::Steps).map_err(|error| {
                     to.model.metrics.count_request(&to.version.statistics, Err(&error), arrived.elapsed());
-                    error.about_any(decoded.sequence)
+                    error.about_any(to.sequence)
                 })
             }
             Self::Text(language, request) => {

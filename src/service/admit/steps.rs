@@ -19,17 +19,17 @@ pub struct Destination {
     router: Arc<Router>,
     /// The version that the request names, if any.
     pinned: Option<u64>,
-    sequence: Option<SequenceId>,
+    pub sequence: Option<SequenceId>,
 }
 
 impl Destination {
-    pub fn find(registry: &Registry, model: &str, decoded: &InferRequest) -> Result<Self> {
+    pub fn find(registry: &Registry, model: &str, decoded: InferRequest) -> Result<(Self, Result<Request>)> {
         let InferRequest { version, sequence, request } = decoded;
         let model = registry.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
         let pinned = version.parse().ok();
         let continues =
             sequence.is_some() && request.as_ref().is_ok_and(|request| !request.options.sequence_start);
-        let found = match model.version(version) {
+        let found = match model.version(&version) {
             // A reload may have dropped the version that a live sequence began on, and still holds.
             Err(Error::NotFound(_)) if continues && pinned.is_some() => model.version(""),
             found => found,
@@ -38,7 +38,7 @@ impl Destination {
             // The caller found no language model here a moment ago.
             return Err(Error::Unavailable(format!("model {} was loading", quoted(&model.name))));
         };
-        Ok(Self { model, version, router, pinned, sequence: sequence.clone() })
+        Ok((Self { model, version, router, pinned, sequence }, request))
     }
 
     /// Checks the request against the manifest and queues it, growing `memory` for each stage before it is used.

@@ -13,14 +13,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::linear::Linear;
 use super::openmp::{self, find};
 use super::rows::{Rows, RowsMut};
-use super::simd::Avx2;
+use super::simd::{Avx2, Avx512};
 
 /// With more rows than this, MKL is as quick.
 static MOST_ROWS: LazyLock<i32> = LazyLock::new(|| {
     // Before Zen 5, AVX-512 does no more arithmetic in a cycle than AVX2.
     let signature = __cpuid(1).eax;
     let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
-    if family >= ZEN_5_FAMILY && AVX2_ON_AMD.is_some_and(Avx2::has_avx512) { 128 } else { 16 }
+    if family >= ZEN_5_FAMILY && Avx512::detect().is_some() { 128 } else { 16 }
 });
 const ZEN_5_FAMILY: u32 = 26;
 /// With shorter rows than this, MKL is as quick.

@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 use std::ops::Range;
 
 use super::rows::{Rows, RowsMut};
-use super::simd::Avx2;
+use super::simd::{Avx2, Avx512};
 use super::tile::{array, even_runs};
 
 const LANES: usize = 8;
@@ -36,10 +36,10 @@ impl<'a> Linear<'a> {
         outputs > 0 && outputs.is_multiple_of(TILE_OUTPUTS) && depth > 0 && depth.is_multiple_of(LANES)
     }
 
-    pub fn new(avx2: Avx2, input: Rows<'a>, weights: &'a [f32], keep: f32, out: RowsMut<'a>) -> Self {
+    pub fn new(_proof: Avx2, input: Rows<'a>, weights: &'a [f32], keep: f32, out: RowsMut<'a>) -> Self {
         assert!(Self::fits(out.width, input.width));
         assert_eq!((input.count, weights.len()), (out.count, out.width * input.width));
-        Self { input, weights, keep, out, in_pairs: input.count > 1 && avx2.has_avx512() }
+        Self { input, weights, keep, out, in_pairs: input.count > 1 && Avx512::detect().is_some() }
     }
 
     /// Computes one of `parts` equal shares of the outputs.

@@ -67,9 +67,9 @@ mod testing {
     }
 
     /// Set-ups that must all give the same bits.
-    pub fn cpus() -> [Cpu; 3] {
-        [(Isa::Plain, 1), (Isa::best(), 1), (Isa::best(), 3)]
-            .map(|(isa, threads)| Cpu::new(isa, threads).unwrap())
+    pub fn cpus() -> Vec<Cpu> {
+        let setups = Isa::available().map(|isa| (isa, 1)).chain([(Isa::best(), 3)]);
+        setups.map(|(isa, threads)| Cpu::new(isa, threads).unwrap()).collect()
     }
 
     #[track_caller]

@@ -146,11 +146,12 @@ mod tests {
     fn gelu_matches_its_definition_with_the_same_bits_everywhere() {
         let input: Vec<_> = (-500..=500).map(|fiftieths| fiftieths as f32 / 50.0).collect();
         let exact = |x: f64| x * (1.0 + libm::erf(x / std::f64::consts::SQRT_2)) / 2.0;
-        let results = cpus().map(|mut cpu| {
+        let gelu = |mut cpu: Cpu| {
             let mut values = input.clone();
             cpu.gelu(RowsMut::new(&mut values, 77));
             values
-        });
+        };
+        let results: Vec<_> = cpus().into_iter().map(gelu).collect();
         assert_close(&results[0], &input.iter().map(|&x| exact(x.into()) as f32).collect::<Vec<_>>(), 1e-6);
         assert!(results.iter().all(|result| *result == results[0]));
     }

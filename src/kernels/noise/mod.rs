@@ -10,7 +10,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use parking_lot::Mutex;
 
-use super::openmp;
+use super::{Isa, openmp};
 use crate::api::DType;
 
 pub const GAMMA: u64 = 0x9E37_79B9_7F4A_7C15;
@@ -36,37 +36,14 @@ pub enum Distribution {
 /// Fills `out`, which is a row of little-endian floats for each of `keys`. A large one is shared among the threads
 /// that the caller has given libtorch.
 pub fn fill_noise(distribution: Distribution, dtype: DType, keys: &[u64], out: &mut [u8]) {
-    Noise { distribution, dtype, path: Path::available().last().unwrap_or(Path::Scalar) }.fill(keys, out);
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Path {
-    Scalar,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-}
-
-impl Path {
-    /// The vector paths that this CPU has, the fastest last. They come from nowhere else.
-    fn available() -> impl Iterator<Item = Self> {
-        #[cfg(target_arch = "x86_64")]
-        let paths = {
-            let avx2 = super::simd::Avx2::detect();
-            [avx2.map(|_| Self::Avx2), avx2.filter(|avx2| avx2.has_avx512()).map(|_| Self::Avx512)]
-        };
-        #[cfg(not(target_arch = "x86_64"))]
-        let paths: [Option<Self>; 0] = [];
-        paths.into_iter().flatten()
-    }
+    Noise { distribution, dtype, isa: Isa::best() }.fill(keys, out);
 }
 
 #[derive(Clone, Copy)]
 struct Noise {
     distribution: Distribution,
     dtype: DType,
-    path: Path,
+    isa: Isa,
 }
 
 impl Noise {
@@ -95,15 +72,15 @@ impl Noise {
 
     /// Writes one row's elements from `first` on.
     fn fill_piece(self, key: u64, first: usize, out: &mut [u8]) {
-        match self.path {
+        match self.isa {
             _ if self.dtype == DType::F64 => self.scalar(key, first, out),
-            Path::Scalar => self.scalar(key, first, out),
-            // SAFETY: `Path::available` found the features.
+            Isa::Plain => self.scalar(key, first, out),
+            // SAFETY: an `Isa` proves the features.
             #[cfg(target_arch = "x86_64")]
-            Path::Avx2 => unsafe { self.avx2(key, first, out) },
+            Isa::Avx2(_) => unsafe { self.avx2(key, first, out) },
             // SAFETY: likewise.
             #[cfg(target_arch = "x86_64")]
-            Path::Avx512 => unsafe { self.avx512(key, first, out) },
+            Isa::Avx512(_) => unsafe { self.avx512(key, first, out) },
         }
     }
 

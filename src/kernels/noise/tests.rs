@@ -28,11 +28,11 @@ fn formula(distribution: Distribution, dtype: DType, keys: &[u64], width: usize)
 #[track_caller]
 fn assert_follows_the_formula(distribution: Distribution, dtype: DType, keys: &[u64], width: usize) {
     let expected = formula(distribution, dtype, keys, width);
-    for path in Path::available().chain([Path::Scalar]) {
+    for isa in Isa::available() {
         let mut out = vec![0xAA; expected.len()];
-        Noise { distribution, dtype, path }.fill(keys, &mut out);
+        Noise { distribution, dtype, isa }.fill(keys, &mut out);
         let differs = out.iter().zip(&expected).position(|(got, expected)| got != expected);
-        assert_eq!(differs, None, "{distribution:?} {dtype} by {path:?}, {} rows of {width}", keys.len());
+        assert_eq!(differs, None, "{distribution:?} {dtype} by {isa:?}, {} rows of {width}", keys.len());
     }
 }
 

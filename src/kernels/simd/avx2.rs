@@ -23,11 +23,6 @@ impl Avx2 {
             && is_x86_feature_detected!("f16c");
         present.then_some(Self(()))
     }
-
-    /// Whether the CPU also has AVX-512's F and DQ extensions.
-    pub fn has_avx512(self) -> bool {
-        is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq")
-    }
 }
 
 impl Simd for Avx2 {

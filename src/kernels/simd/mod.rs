@@ -8,6 +8,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod plain;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -16,6 +18,8 @@ use half::{bf16, f16};
 
 #[cfg(target_arch = "x86_64")]
 pub use avx2::Avx2;
+#[cfg(target_arch = "x86_64")]
+pub use avx512::Avx512;
 pub use plain::Plain;
 
 pub const LANES: usize = 16;
@@ -27,15 +31,26 @@ pub enum Isa {
     Plain,
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
 }
 
 impl Isa {
+    /// All that this CPU has, the fastest last.
+    pub fn available() -> impl Iterator<Item = Self> {
+        [
+            Some(Self::Plain),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
     pub fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if let Some(avx2) = Avx2::detect() {
-            return Self::Avx2(avx2);
-        }
-        Self::Plain
+        Self::available().last().unwrap_or(Self::Plain)
     }
 }
 
@@ -49,6 +64,12 @@ macro_rules! dispatch {
             }
             #[cfg(target_arch = "x86_64")]
             $crate::kernels::Isa::Avx2($simd) => $crate::kernels::simd::Simd::enter(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::kernels::Isa::Avx512($simd) => $crate::kernels::simd::Simd::enter(
                 $simd,
                 #[inline(always)]
                 || $body,

@@ -19,7 +19,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     compile_protos()?;
     // Resolved, so that the binary outlives the link that `make` keeps in `target/`.
     let libraries = Path::new(&env::var("DEP_TCH_LIBTORCH_LIB")?).canonicalize()?;
-    compile_shim(&libraries);
+    // Clippy links nothing, and libtorch's headers take half a minute to compile.
+    if !cfg!(clippy) {
+        compile_shim(&libraries);
+    }
     link(&libraries);
     Ok(())
 }

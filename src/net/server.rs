@@ -108,31 +108,31 @@ async fn accept(
             () = &mut shutdown => break,
             connection = listener.accept() => connection,
         };
-        let (slot, handshake) = (connections.enter(), connection.secure(credentials.tls()));
-        let (http, handler, mut closing, own_slot) =
-            (http.clone(), handler.clone(), close.subscribe(), slot.clone());
-        let serve = async move {
-            let connection = tokio::select! {
-                secured = handshake => secured?,
-                _ = closing.changed() => return Ok(()),
-            };
-            let caller = Caller { peer: connection.peer, slot };
-            let service = service_fn(|call| {
-                let (handler, caller) = (handler.clone(), caller.clone());
-                async move { Ok::<_, Infallible>(handler.answer(call, caller).await) }
-            });
-            let mut serving = pin!(http.serve_connection(TokioIo::new(connection), service));
-            tokio::select! {
-                biased;
-                served = &mut serving => return served,
-                _ = closing.changed() => serving.as_mut().graceful_shutdown(),
-            }
-            serving.await
-        };
+        // A task keeps the room of its largest future for life, so those that end early are boxed.
+        let (slot, handshake) = (connections.enter(), Box::pin(connection.secure(credentials.tls())));
+        let (http, handler, mut closing) = (http.clone(), handler.clone(), close.subscribe());
         tokio::spawn(async move {
+            let serve = async {
+                let connection = tokio::select! {
+                    secured = handshake => secured?,
+                    _ = closing.changed() => return Ok(()),
+                };
+                let caller = Caller { peer: connection.peer, slot: slot.clone() };
+                let service = service_fn(|call| {
+                    let (handler, caller) = (handler.clone(), caller.clone());
+                    Box::pin(async move { Ok::<_, Infallible>(handler.answer(call, caller).await) })
+                });
+                let mut serving = pin!(http.serve_connection(TokioIo::new(connection), service));
+                tokio::select! {
+                    biased;
+                    served = &mut serving => return served,
+                    _ = closing.changed() => serving.as_mut().graceful_shutdown(),
+                }
+                serving.await
+            };
             tokio::select! {
                 biased;
-                () = own_slot.closed() => {}
+                () = slot.closed() => {}
                 served = serve => served.unwrap_or_else(|error| tracing::debug!(%error, "a connection failed")),
             }
         });

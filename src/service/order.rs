@@ -80,7 +80,8 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
         let calls = try_unfold(source, |mut source| async move {
             let (requests, service, origin) = &mut *source;
             let Some(received) = requests.next().await.transpose()? else { return Ok(None) };
-            let call = Call::start(service, received, origin).await?;
+            // Boxed, so that an idle stream does not keep the room for it.
+            let call = Box::pin(Call::start(service, received, origin)).await?;
             Ok(Some((call, source)))
         });
         Self {

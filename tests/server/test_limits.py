@@ -11,6 +11,7 @@ import psutil
 import pytest
 from harness import PATIENCE, Server, run, wait_until
 from torch import nn
+from tritonclient.grpc import service_pb2
 
 from server import http2
 from server.calls import assert_names, f32, fails
@@ -113,6 +114,29 @@ def test_stream_past_the_limit_is_refused_and_its_connection_lives(server):
         assert peer.is_open()
 
 
+def open_stream(peer, stream):
+    peer.send(http2.call(stream, "ModelStreamInfer"))
+    assert peer.first(http2.HEADERS)[0] == stream
+
+
+def test_idle_stream_takes_under_4_kib(models, folder):
+    streams = range(3, 2 * 4000, 2)
+    with Server(folder / "counter", args=CRAMPED) as server, Peer(server) as peer:
+        open_stream(peer, 1)
+        with grows_less_than(server, len(streams) * 4 << 10):
+            for stream in streams:
+                open_stream(peer, stream)
+
+
+def test_idle_connection_takes_under_27_kib(models, folder):
+    count = 400
+    with Server(folder / "counter", args=CRAMPED) as server, contextlib.ExitStack() as stack:
+        open_stream(stack.enter_context(Peer(server)), 1)
+        with grows_less_than(server, count * 27 << 10):
+            for _ in range(count):
+                open_stream(stack.enter_context(Peer(server)), 1)
+
+
 def test_cancelling_a_burst_of_new_calls_does_not_cost_the_connection(server):
     cancel = http2.CANCEL.to_bytes(4, "big")
     with Peer(server) as peer:
@@ -149,6 +173,19 @@ def test_half_sent_message_holds_room_only_against_messages_that_do_not_fit_besi
             patient = wire.stream(sized(1, id="small"), sized(2 * MIB, id="large"))
             assert patient.read().id == "small"
         assert [(answer.id, answer["y"]) for answer in patient.finish()] == [("large", 2 * MIB)]
+
+
+def test_call_to_load_gives_up_its_messages_room_before_the_load(models, folder, gate, tmp_path):
+    gated = gate.write_model(tmp_path / "gate")
+    with Server(folder, gated, args=[*CRAMPED, "--admin"]) as server, Wire(server) as wire:
+        load = service_pb2.RepositoryModelLoadRequest(model_name="gate")
+        load.parameters["ignored"].bytes_param = bytes(7 * MIB)
+        warm_ups = len(gate.journal())
+        with gate.held(0):
+            loading = wire.stub.RepositoryModelLoad.future(load, timeout=PATIENCE)
+            wait_until(lambda: len(gate.journal()) > warm_ups, "the warm-up")
+            assert wire.infer(sized(2 * MIB))["y"] == 2 * MIB
+        loading.result()
 
 
 def test_only_eight_streams_of_a_connection_wait_for_room(cramped):

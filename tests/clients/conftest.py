@@ -14,12 +14,24 @@ import stepserve
 from clients.programs import EXAMPLES
 
 
+class Decay(torch.nn.Module):
+    """The README's model."""
+
+    tensors = """
+        input = [{ name = "level", dtype = "float32", shape = [2], feed = "next" }]
+        output = [{ name = "next", dtype = "float32", shape = [2] }]
+    """
+
+    def forward(self, level):
+        return 0.9 * level + 0.1
+
+
 @pytest.fixture(scope="package")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     runpy.run_path(str(EXAMPLES / "export.py"), run_name="example")["export"](folder / "smooth")
     write_random(folder / "random")
-    for program in (Clock, Countdown, Counter, Fragile, Walk):
+    for program in (Clock, Countdown, Counter, Decay, Fragile, Walk):
         write_model(folder / program.__name__.lower(), program(), max_batch=2)
     for dtype in DTYPES:
         write_model(folder / dtype, Reverse(dtype))

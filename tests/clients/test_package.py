@@ -117,9 +117,11 @@ def test_package_installs_and_runs_without_pytorch(source, bare_python, server, 
         shutil.rmtree(folder)
 
 
-def test_manuals_python_prints_what_its_comments_say(server, story, capsys):
-    code = "".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/clients.md").read_text()))
+@pytest.mark.parametrize("page", ["clients.md", "concepts.md"])
+def test_manuals_python_prints_what_its_comments_say(server, story, capsys, page):
+    code = "".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text()))
     exec(re.sub(r"127\.0\.0\.1:\d+", server.target, code), {})
     printed, promised = capsys.readouterr().out, re.findall(r"print.*  # (.*)", code)
     assert len(promised) == 3
-    assert all(text in printed for text in [*promised, story])
+    assert all(text in printed for text in promised)
+    assert (story in printed) == (page == "clients.md")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 # valgrind has no AVX-512, so no package may be compiled for it.
 os.environ["ATEN_CPU_CAPABILITY"] = "avx2"
+os.environ["TORCHINDUCTOR_CPP_MARCH"] = "x86-64-v3"
 os.environ.setdefault("STEPSERVE_TEST_PATIENCE", "300")
 
 import numpy as np

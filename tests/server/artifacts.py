@@ -15,7 +15,8 @@ CACHE = ROOT / "target/test-models"
 
 
 def cached(name, source, build):
-    recipe = (source + torch.__version__ + torch.backends.cpu.get_cpu_capability()).encode()
+    target = torch.backends.cpu.get_cpu_capability() + os.environ.get("TORCHINDUCTOR_CPP_MARCH", "")
+    recipe = (source + torch.__version__ + target).encode()
     path = CACHE / f"{hashlib.sha256(recipe).hexdigest()[:16]}-{name}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with path.with_suffix(".lock").open("w") as lock:

@@ -178,7 +178,7 @@ mod tests {
         let (folder, device) = (tempfile::tempdir().unwrap(), Device::PLAIN_CPU);
         let (max_message_bytes, long) = (1 << 20, Duration::from_secs(600));
         let (stopped, has_stopped) = oneshot::channel();
-        let settings = WorkerSettings { low_memory: false, crowded: false, adapts_threads: false };
+        let settings = WorkerSettings::default();
         let worker = Workers::spawn(&[device], settings, move |_| _ = stopped.send(())).unwrap();
         let text = TextSettings {
             backend: BackendChoice::Auto,

@@ -272,7 +272,8 @@ mod tests {
             let shape = CacheShape { layers: 2, kv_heads, head_dim };
             let (width, out_width) = ((heads + 2 * kv_heads) * head_dim, heads * head_dim);
             let input = random(&mut rng, TOKENS * width);
-            let results = cpus().into_iter().zip([TOKENS, 1, 29, 5]).map(|(mut cpu, chunk)| {
+            let chunks = [TOKENS, 1, 29, 5].into_iter().cycle();
+            let results = cpus().into_iter().zip(chunks).map(|(mut cpu, chunk)| {
                 let mut pages = [0, 1, 2, 3, 4, 5];
                 rng.shuffle(&mut pages);
                 let mut cache = KvCache::new(shape, pages.len()).unwrap();

@@ -14,8 +14,8 @@ use super::connection_limit::{ConnectionSlot, WINDOWS_IN_CONNECTION};
 use crate::api::units::show_size;
 use crate::api::{Delivery, Error, Result};
 use crate::memory::{HostBudget, HostReservation};
-use crate::service::{Lease, wait};
-use crate::worker::{Permit, QueueBudget};
+use crate::service::wait;
+use crate::worker::{Lease, Permit, QueueBudget};
 
 /// HTTP/2's default of 64 KiB would cost a large tensor many round trips.
 const STREAM_WINDOW_BYTES: std::ops::RangeInclusive<usize> = 256 << 10..=4 << 20;

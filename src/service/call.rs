@@ -19,9 +19,7 @@ use crate::telemetry::traces::{self, ParentSpan};
 use crate::wire::decode::Envelope;
 use crate::wire::status::Status;
 use crate::wire::{AnyRequest, AnyResponse, classify, encode};
-
-/// A transport's room for a large message, which its client loses by stalling.
-pub type Lease = Arc<dyn Send + Sync>;
+use crate::worker::Lease;
 
 /// A message, and the memory that it takes.
 pub struct Received<M = AnyRequest> {
@@ -30,7 +28,7 @@ pub struct Received<M = AnyRequest> {
     pub size: usize,
     /// A small message has none yet: it is queued or refused before the next is read.
     pub memory: HostReservation,
-    /// Kept until the request is queued or refused.
+    /// The transport's room for a large message, which is kept until the request is queued or refused.
     pub lease: Option<Lease>,
 }
 

@@ -11,7 +11,7 @@ pub mod wait;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use call::{Call, Lease, Origin, Received};
+pub use call::{Call, Origin, Received};
 pub use order::OrderedCalls;
 use tokio::sync::Mutex;
 

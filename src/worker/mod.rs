@@ -22,7 +22,7 @@ pub use command::Trimmed;
 pub use executor::{Context, Executor, ExecutorStatus, Fatal, Launch};
 pub use handle::{ExecutorHandle, Worker};
 pub use loads::{Loader, Loading};
-pub use queue_budget::{Permit, QueueBudget};
+pub use queue_budget::{Lease, Permit, QueueBudget};
 pub use worker_loop::WorkerSettings;
 #[cfg(test)]
 pub use worker_loop::{Turn, WorkerLoop};

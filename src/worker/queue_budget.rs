@@ -43,6 +43,9 @@ pub struct QueueBudget {
     expiries: AtomicU64,
 }
 
+/// A permit that its holder may lose by stalling.
+pub type Lease = Arc<dyn Send + Sync>;
+
 /// Holds its bytes until dropped.
 pub struct Permit {
     budget: Arc<QueueBudget>,
@@ -166,7 +169,7 @@ impl Permit {
 
     /// Holds its bytes until the result is dropped. From `when` on, a request that needs them calls `revoke`,
     /// which must free them.
-    pub fn revocable(self, when: Instant, revoke: impl Fn() + Send + Sync + 'static) -> Arc<dyn Send + Sync> {
+    pub fn revocable(self, when: Instant, revoke: impl Fn() + Send + Sync + 'static) -> Lease {
         let revocable = Arc::new(Revocable { permit: self, revoke });
         revocable.permit.expire(when, Arc::<Revocable<_>>::downgrade(&revocable));
         revocable

@@ -65,6 +65,16 @@ class Gate:
             (self.folder / str(ticket)).unlink()
 
     @contextlib.contextmanager
+    def warming_up(self, begin_load):
+        """Holds a load in its warm-up until the block ends. `begin_load` returns the load as a future."""
+        warm_ups = len(self.journal())
+        with self.held(0):
+            load = begin_load()
+            wait_until(lambda: len(self.journal()) > warm_ups, "the warm-up")
+            yield
+        load.result()
+
+    @contextlib.contextmanager
     def worker_busy(self, wire):
         """Nothing else runs until the block ends."""
         ticket = self.ticket()

@@ -180,12 +180,8 @@ def test_call_to_load_gives_up_its_messages_room_before_the_load(models, folder,
     with Server(folder, gated, args=[*CRAMPED, "--admin"]) as server, Wire(server) as wire:
         load = service_pb2.RepositoryModelLoadRequest(model_name="gate")
         load.parameters["ignored"].bytes_param = bytes(7 * MIB)
-        warm_ups = len(gate.journal())
-        with gate.held(0):
-            loading = wire.stub.RepositoryModelLoad.future(load, timeout=PATIENCE)
-            wait_until(lambda: len(gate.journal()) > warm_ups, "the warm-up")
+        with gate.warming_up(lambda: wire.stub.RepositoryModelLoad.future(load, timeout=PATIENCE)):
             assert wire.infer(sized(2 * MIB))["y"] == 2 * MIB
-        loading.result()
 
 
 def test_only_eight_streams_of_a_connection_wait_for_room(cramped):

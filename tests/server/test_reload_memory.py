@@ -94,13 +94,9 @@ def gated(tmp_path, gate):
 
 @contextlib.contextmanager
 def reload_held_in_its_warm_up(server, gate):
-    warm_ups = len(gate.journal())
-    with ThreadPoolExecutor() as pool:
-        with gate.held(0):
-            load = pool.submit(server.client().load_model, "heavy")
-            wait_until(lambda: len(gate.journal()) > warm_ups, "the second copy's warm-up")
-            yield
-        load.result()
+    client = server.client()
+    with ThreadPoolExecutor() as pool, gate.warming_up(lambda: pool.submit(client.load_model, "heavy")):
+        yield
     wait_until(lambda: server.active_bytes() < 24 << 20, "the first copy to go")
 
 

@@ -1,6 +1,7 @@
 """Installs the last commit from a git URL. It compiles everything again, so `make test-install` runs it."""
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -21,7 +22,8 @@ def test_cargo_install_asks_for_libtorch_and_then_serves_without_the_checkout(cl
     env = {name: value for name, value in os.environ.items() if not name.startswith("LIBTORCH")}
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     folders = ["--root", tmp_path, "--target-dir", ROOT / "target/install"]
-    install = ["cargo", "install", "--locked", "--git", clone.as_uri(), *folders]
+    (documented,) = re.findall(r"cargo install --.*", (clone / "docs/install.md").read_text())
+    install = [*documented.replace("URL", clone.as_uri()).split(), *folders]
 
     refused = call(*install, env=env, cwd=tmp_path)
     assert refused.returncode != 0

@@ -44,8 +44,8 @@ fn compile_protos() -> Result<(), Box<dyn Error>> {
     // `Bytes` lets tensor data pass through without a copy, and the maps are too small to hash.
     let builder = tonic_prost_build::configure().bytes(".").btree_map(".");
     // `stepserve status --json` prints these as they come.
-    let printed =
-        ["StatusResponse", "DeviceStatus", "ModelStatus"].map(|name| format!(".stepserve.v1.{name}"));
+    let printed = ["StatusResponse", "DeviceStatus", "ModelStatus", "VersionStatus", "Problem"]
+        .map(|name| format!(".stepserve.v1.{name}"));
     printed
         .iter()
         .fold(builder, |builder, name| builder.type_attribute(name, "#[derive(serde::Serialize)]"))

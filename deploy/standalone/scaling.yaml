@@ -21,8 +21,8 @@ spec:
     # Supplied by the rule in ../monitoring/adapter.yaml.
     - type: Pods
       pods:
-        metric: { name: stepserve_requests_waiting }
-        target: { type: AverageValue, averageValue: "4" }
+        metric: { name: stepserve_load }
+        target: { type: AverageValue, averageValue: 750m }
   behavior:
     # Slowly, since each replica that goes makes its clients move their sequences.
     scaleDown:

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Tensor, quoted};
@@ -10,7 +11,18 @@ use super::{Tensor, quoted};
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum SequenceId {
     Number(i128),
-    Text(String),
+    /// Shared, since a live sequence is looked up by its id in several places.
+    Text(Arc<str>),
+}
+
+impl SequenceId {
+    /// The id alone, for a field of the log.
+    pub fn text(&self) -> String {
+        match self {
+            Self::Number(number) => number.to_string(),
+            Self::Text(text) => text.to_string(),
+        }
+    }
 }
 
 impl fmt::Display for SequenceId {

@@ -85,6 +85,7 @@ impl EngineFlags {
         &self,
         paths: ModelPaths,
         host: &HostShares,
+        stuck_after: Duration,
     ) -> Result<(Arc<Registry>, WorkerExit), CommandError> {
         let threads = self.threads.map_or(host.cpus, usize::from);
         let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
@@ -124,6 +125,9 @@ impl EngineFlags {
             max_message_bytes: self.max_message,
         };
         let queue_budget = QueueBudget::new(self.max_queue.unwrap_or(host.queue_share()));
-        Ok((Arc::new(Registry::new(paths, run_settings, text, worker, queue_budget)?), worker_exit))
+        Ok((
+            Arc::new(Registry::new(paths, run_settings, text, worker, queue_budget, stuck_after)?),
+            worker_exit,
+        ))
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
-use tokio::task::{JoinSet, spawn_blocking};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::CommandError;
 use super::engine::WorkerExit;
 use crate::grpc::Router;
-use crate::net::{self, Address, Frontend, Listener};
+use crate::net::{self, Address, Frontend, Listener, Phase};
 use crate::registry::{Registry, ServerState, Watcher};
 use crate::service::Service;
 use crate::sys::{StopSignal, StopSignals};
@@ -22,6 +22,7 @@ const FAILURE_GRACE: Duration = Duration::from_millis(250);
 const DELIVERY_GRACE: Duration = Duration::from_secs(3);
 
 const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
+const LEAST_STUCK_CHECK: Duration = Duration::from_millis(50);
 
 pub struct Lifecycle {
     pub registry: Arc<Registry>,
@@ -37,31 +38,34 @@ pub struct Lifecycle {
 
 impl Lifecycle {
     pub async fn run(self, mut worker_exit: WorkerExit) -> Result<(), CommandError> {
-        let (close, closing) = watch::channel(());
-        let mut servers = JoinSet::new();
+        let phase = watch::Sender::new(Phase::Serving);
         // Before the models load, so that liveness probes pass during a long warm-up.
         for address in &self.listen {
-            let mut closing = closing.clone();
             let listener = self.bind(address, "--listen", "listening").await?;
             let (frontend, router) =
                 (self.frontend.clone(), Router::new(self.service.clone(), self.frontend.clone()));
-            let shutdown = async move { _ = closing.changed().await };
-            servers.spawn(async move { frontend.serve(listener, router, shutdown).await });
+            let phase = phase.subscribe();
+            tokio::spawn(async move { frontend.serve(listener, router, phase).await });
         }
         let listener = self.bind(&self.metrics, "--metrics", "serving metrics").await?;
         tokio::spawn(net::serve_metrics(listener, self.registry.clone()));
+        tokio::spawn(report_stuck(self.registry.clone()));
 
         if !self.frontend.credentials.is_open() {
             let credentials = self.frontend.credentials.clone();
             tokio::spawn(repeat(REFRESH_CREDENTIALS, move || credentials.refresh()));
         }
 
-        let outcome = self.supervise(&mut worker_exit).await;
-        let leave_by = Instant::now() + *outcome.as_ref().unwrap_or(&FAILURE_GRACE);
+        let outcome = self.supervise(&mut worker_exit, &phase).await;
+        let (grace, cause) = *outcome.as_ref().unwrap_or(&(FAILURE_GRACE, "the server failed"));
+        let leave_by = Instant::now() + grace;
         self.registry.set_state(ServerState::Draining);
+        self.service.log.begin_stop(cause);
         self.registry.workers.stop("the server is shutting down");
-        _ = close.send(());
-        _ = timeout_at(leave_by, servers.join_all()).await;
+        phase.send_replace(Phase::Closing);
+        _ = timeout_at(leave_by, phase.closed()).await;
+        phase.send_replace(Phase::Closed);
+        self.service.log.end_stop().await;
         if !worker_exit.is_terminated() {
             _ = timeout_at(leave_by, worker_exit).await;
         }
@@ -90,12 +94,17 @@ impl Lifecycle {
         Ok(listener)
     }
 
-    /// Returns when it is time to stop, with how long the stop may take.
-    async fn supervise(&self, worker_exit: &mut WorkerExit) -> Result<Duration, CommandError> {
+    /// Returns when it is time to stop, with how long the stop may take, and why any work that is left will be lost.
+    async fn supervise(
+        &self,
+        worker_exit: &mut WorkerExit,
+        phase: &watch::Sender<Phase>,
+    ) -> Result<(Duration, &'static str), CommandError> {
         let mut signals = StopSignals::listen().map_err(|error| CommandError::Job(error.to_string()))?;
         let mut watcher = self.watch.map(|_| Watcher::new(&self.registry)).transpose()?;
         let registry = self.registry.clone();
-        let mut loading = pin!(spawn_blocking(move || registry.load_all()));
+        let load = if watcher.is_some() { Registry::load_all_that_load } else { Registry::load_all };
+        let mut loading = pin!(spawn_blocking(move || load(&registry)));
         let mut drain_by = None;
         loop {
             let state = self.registry.state();
@@ -117,11 +126,12 @@ impl Lifecycle {
                     return Err(CommandError::Job(format!("the worker has died: {cause}")));
                 }
                 signal = signals.next() => match signal {
-                    StopSignal::Interrupt => return Ok(FAILURE_GRACE),
+                    StopSignal::Interrupt => return Ok((FAILURE_GRACE, "the server was interrupted")),
                     StopSignal::Terminate if drain_by.is_some() => {}
                     StopSignal::Terminate => {
                         drain_by = Some(Instant::now() + self.drain_timeout);
                         self.registry.set_state(ServerState::Draining);
+                        phase.send_replace(Phase::Draining);
                         tracing::info!(timeout = ?self.drain_timeout, "draining");
                     }
                 },
@@ -131,7 +141,7 @@ impl Lifecycle {
                 let empty =
                     !self.registry.workers.holds_work() && self.registry.queue_budget.held_bytes() == 0;
                 if empty || left <= FAILURE_GRACE {
-                    return Ok(left.clamp(FAILURE_GRACE / 2, DELIVERY_GRACE));
+                    return Ok((left.clamp(FAILURE_GRACE / 2, DELIVERY_GRACE), "the drain ran out of time"));
                 }
             }
         }
@@ -144,6 +154,14 @@ impl Lifecycle {
                 watcher.poll(&registry);
             }
         }));
+    }
+}
+
+/// Logs each step that passes `--stuck-after`. A load reports itself.
+async fn report_stuck(registry: Arc<Registry>) {
+    loop {
+        sleep(registry.stuck_after.saturating_sub(registry.workers.step_age()).max(LEAST_STUCK_CHECK)).await;
+        registry.workers.iter().for_each(|worker| worker.activity().report_if_stuck(registry.stuck_after));
     }
 }
 
@@ -192,8 +210,9 @@ mod tests {
             RunSettings { device, max_message_bytes, cuda_graphs: false },
             QueueBudget::new(max_message_bytes),
         );
-        let registry =
-            Arc::new(Registry::new(paths, run_settings, text, worker.clone(), queue_budget.clone()).unwrap());
+        let registry = Arc::new(
+            Registry::new(paths, run_settings, text, worker.clone(), queue_budget.clone(), long).unwrap(),
+        );
         let sockets = tempfile::tempdir().unwrap();
         let address = Address::Unix(sockets.path().join("grpc"));
         let lifecycle = Lifecycle {

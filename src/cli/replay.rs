@@ -137,7 +137,8 @@ impl Replay {
         let _traces = logging::start(false, if downloads { LevelFilter::INFO } else { LevelFilter::WARN })?;
         let is_single = ModelPaths::new(self.model.clone(), None).models()?.len() == 1;
         let paths = ModelPaths::new(self.model.clone(), self.name.clone().filter(|_| is_single));
-        let (registry, worker_exit) = self.engine.start(paths, &HostShares::detect())?;
+        let (registry, worker_exit) =
+            self.engine.start(paths, &HostShares::detect(), std::time::Duration::MAX)?;
         let outcome = self.local(&registry).and_then(play);
         registry.workers.stop("the replay is over");
         let exit = worker_exit.blocking_recv();

@@ -58,7 +58,7 @@ pub struct Serve {
     /// After SIGTERM, how long live sequences get to finish or move
     #[arg(long, env = "STEPSERVE_DRAIN_TIMEOUT", value_name = "DURATION", default_value = "25s", value_parser = parse_duration)]
     drain_timeout: Duration,
-    /// Fail the liveness probe once a single step has taken this long
+    /// Report a step or a load that makes no progress for this long. A stuck step also fails the probes
     #[arg(long, env = "STEPSERVE_STUCK_AFTER", value_name = "DURATION", default_value = "10m", value_parser = parse_duration)]
     stuck_after: Duration,
     /// Follow the model folders: load, reload and unload as they change
@@ -73,7 +73,10 @@ pub struct Serve {
     /// How to write the log, which goes to standard error
     #[arg(long, env = "STEPSERVE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
-    /// At `debug`, each request gets a line
+    /// Write a line to the log for each request, whatever the level
+    #[arg(long, env = "STEPSERVE_ACCESS_LOG", value_parser = BoolishValueParser::new())]
+    access_log: bool,
+    /// The least severe lines to log
     #[arg(long, env = "STEPSERVE_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = log_levels())]
     log_level: LevelFilter,
     #[command(flatten)]
@@ -140,7 +143,7 @@ impl Serve {
         let host = HostShares::detect();
         let max_connections = host.connections(self.max_connections).map_err(CommandError::Input)?;
         let paths = ModelPaths::new(self.models, self.name).may_be_empty(self.watch);
-        let (registry, worker_exit) = self.engine.start(paths, &host)?;
+        let (registry, worker_exit) = self.engine.start(paths, &host, self.stuck_after)?;
         host.limit(
             registry.queue_budget.host(),
             registry.workers.devices().into_iter().find(|device| device.is_cpu()),
@@ -158,7 +161,7 @@ impl Serve {
             };
             let settings = ServiceSettings {
                 admin: self.admin,
-                stuck_after: self.stuck_after,
+                access_log: self.access_log,
                 recorder: recorder.clone(),
             };
             let lifecycle = Lifecycle {

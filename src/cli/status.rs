@@ -5,10 +5,11 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{CommandError, Target, print};
+use crate::api::quoted;
 use crate::api::units::show_size;
-use crate::wire::proto::v1::StatusResponse;
+use crate::wire::proto::v1::{Problem, StatusResponse};
 
-/// Show a running server's queues and memory
+/// Show a running server's models, queues, memory and problems
 #[derive(Args)]
 pub struct Status {
     #[command(flatten)]
@@ -44,16 +45,39 @@ fn report(status: &StatusResponse) -> String {
             model.device.clone(),
         ]
     });
+    let versions = status.versions.iter().map(|version| {
+        let failures = version.requests.iter().filter(|(outcome, _)| *outcome != "ok");
+        let failures: Vec<_> = failures.map(|(outcome, count)| format!("{count} {outcome}")).collect();
+        let time = |seconds| format!("{:.1?}", Duration::try_from_secs_f64(seconds).unwrap_or_default());
+        [
+            version.model.escape_debug().to_string(),
+            format!("{}{}", version.version, if version.served { "" } else { " (retired)" }),
+            size(version.memory_bytes.values().sum()),
+            time(version.mean_queue_seconds),
+            time(version.mean_request_seconds),
+            version.requests.get("ok").unwrap_or(&0).to_string(),
+            if failures.is_empty() { "0".into() } else { failures.join(", ") },
+        ]
+    });
     format!(
-        "stepserve {} is {}, and has been up {}. Its queue holds {} of {}.\n\n{}\n{}",
+        "stepserve {} is {}, and has been up {}. Its queue holds {} of {}, and the process {}.\n{}\n{}\n{}\n{}",
         status.version,
         status.state,
         humantime::format_duration(Duration::from_secs(status.uptime_seconds as u64)),
         size(status.queue_bytes),
         size(status.queue_limit_bytes),
+        size(status.resident_bytes),
+        status.problems.iter().map(describe).collect::<String>(),
         table(["DEVICE", "THREADS", "ACTIVE", "PEAK", "RESERVED", "LIMIT"], devices),
         table(["MODEL", "VERSIONS", "SEQUENCES", "WAITING", "STEPS", "MEAN BATCH", "DEVICE"], models),
+        table(["MODEL", "VERSION", "MEMORY", "MEAN QUEUE", "MEAN TIME", "OK", "FAILED"], versions),
     )
+}
+
+fn describe(Problem { model, version, kind, message }: &Problem) -> String {
+    let version = version.map(|number| format!(" version {number}")).unwrap_or_default();
+    let state = if kind == "stuck" { "is stuck" } else { "did not load" };
+    format!("Model {}{version} {state}: {}\n", quoted(model), message.replace(char::is_control, " "))
 }
 
 fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -43,7 +43,7 @@ static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
     };
     let device = Device::PLAIN_CPU;
     VersionLoader::default()
-        .load(("tiny", 1), folder.path(), (device, settings), 1, &Metrics::new(device), || ())
+        .load(("tiny", 1), folder.path(), (device, settings), 1, &Metrics::default(), || ())
         .unwrap()
         .0
 });

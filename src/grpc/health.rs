@@ -13,6 +13,8 @@ use crate::service::Service;
 use crate::wire::describe::LIVENESS;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
+/// The whole server, and the services that run models. Some balancers ask about the one that they send calls to.
+const READINESS: [&str; 3] = ["", "inference.GRPCInferenceService", "stepserve.v1.GenerationService"];
 
 #[derive(Clone)]
 pub struct Health(pub Arc<Service>);
@@ -20,7 +22,7 @@ pub struct Health(pub Arc<Service>);
 impl Health {
     fn of(&self, service: &str) -> ServingStatus {
         let well = match service {
-            "" => self.0.is_ready(),
+            _ if READINESS.contains(&service) => self.0.is_ready(),
             LIVENESS => self.0.is_live(),
             _ => return ServingStatus::ServiceUnknown,
         };
@@ -38,9 +40,12 @@ impl health_server::Health for Health {
     ) -> Result<Response<HealthCheckResponse>, Status> {
         let service = &request.get_ref().service;
         match self.of(service) {
-            ServingStatus::ServiceUnknown => {
-                Err(Error::NotFound(unknown_name("service", service, ["", LIVENESS])).into())
-            }
+            ServingStatus::ServiceUnknown => Err(Error::NotFound(unknown_name(
+                "service",
+                service,
+                READINESS.into_iter().chain([LIVENESS]),
+            ))
+            .into()),
             status => Ok(Response::new(HealthCheckResponse { status: status.into() })),
         }
     }

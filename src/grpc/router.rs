@@ -22,14 +22,15 @@ use super::deadline;
 use super::health::Health;
 use super::receive::Reader;
 use super::send::Writer;
-use crate::api::Delivery;
+use crate::api::{Delivery, quoted};
 use crate::net::{Caller, Frontend, Handler};
-use crate::service::{Call, OrderedCalls, Origin, Service};
+use crate::service::{Call, ClientConnection, OrderedCalls, Origin, Service};
 use crate::telemetry::traces::ParentSpan;
 use crate::wire::proto::DESCRIPTORS;
 use crate::wire::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use crate::wire::proto::v1::admin_service_server::AdminServiceServer;
 use crate::wire::protobuf::RequestType;
+use crate::wire::status;
 
 /// What HTTP/2 and this server keep for a stream of requests.
 const STREAM_BYTES: usize = 16 << 10;
@@ -117,41 +118,62 @@ impl Router {
         deadline: Option<Instant>,
     ) -> Result<Response<Body>, Status> {
         let (method, body) = (Method::of(head.uri.path()), Body::new(body));
+        let (messages, headers, client) = (&self.frontend.messages, &head.headers, &caller.client);
+        // A request that has been read is the service's to log.
+        let log_refusal = |status: &Status| {
+            if matches!(method, Method::Infer | Method::StreamInfer | Method::Generate) {
+                log_unread(&self.service, client, status);
+            }
+        };
         match method {
             Method::Health => return self.pass_to_tonic(head, body).await,
             // Their requests are empty, but tonic would read a stranger's up to `--max-message`.
             Method::Probe => return self.pass_to_tonic(head, framed(Bytes::new())).await,
-            _ => self.frontend.authorize(&caller, &head.headers)?,
+            _ => self.frontend.authorize(&caller, headers).map_err(Status::from).inspect_err(log_refusal)?,
         }
         if method == Method::Other {
             return self.pass_to_tonic(head, body).await;
         }
 
-        let (messages, headers) = (&self.frontend.messages, &head.headers);
-        caller.slot.reserve_buffers(messages.host())?;
-        let reader = Reader::new(headers, body, messages.clone(), caller.slot.clone())?;
-        let writer = Writer::new(messages.clone(), caller.slot);
+        let reader = caller.slot.reserve_buffers(messages.host()).map_err(Status::from);
+        let reader = reader.and_then(|()| Reader::new(headers, body, messages.clone(), caller.slot.clone()));
+        let (reader, writer) = (reader.inspect_err(log_refusal)?, Writer::new(messages.clone(), caller.slot));
+        let origin = |delivery| Origin {
+            client: Some(client.clone()),
+            deadline: deadline.map(Instant::into_std),
+            ..Origin::new(delivery, parent(headers))
+        };
         match method {
             Method::Infer => {
-                let received = reader.request(RequestType::Infer).await?;
-                let origin = Origin::new(Delivery::Unary, parent(headers));
-                let call = Call::start(&self.service, received, &origin).await?;
+                let received = reader.request(RequestType::Infer).await.inspect_err(log_refusal)?;
+                let call = Call::start(&self.service, received, &origin(Delivery::Unary)).await?;
                 writer.unary(call.responses().next().await.expect("a call ends with a response or an error")?)
             }
             Method::Generate => {
-                let received = reader.request(RequestType::Generate).await?;
-                let origin = Origin::new(Delivery::Stream, parent(headers));
-                let mut call = Call::start(&self.service, received, &origin).await?;
+                let received = reader.request(RequestType::Generate).await.inspect_err(log_refusal)?;
+                let mut call = Call::start(&self.service, received, &origin(Delivery::Stream)).await?;
                 // A client's retry policy applies only to a call that has had no response headers.
                 call.queued().await?;
                 Ok(writer.stream(deadline::limit(call.responses().err_into(), deadline)))
             }
             Method::StreamInfer => {
-                let memory = messages.host().reserve_lasting(STREAM_BYTES)?;
+                let memory = messages
+                    .host()
+                    .reserve_lasting(STREAM_BYTES)
+                    .map_err(Status::from)
+                    .inspect_err(log_refusal)?;
                 let fail_fast = header(headers, "triton_grpc_error")
                     .is_some_and(|value| value.eq_ignore_ascii_case("true"));
-                let calls =
-                    OrderedCalls::new(self.service.clone(), reader.requests(), parent(headers), fail_fast);
+                let (service, client) = (self.service.clone(), client.clone());
+                let requests =
+                    reader.requests().inspect_err(move |status| log_unread(&service, &client, status));
+                let mut calls = OrderedCalls::new(
+                    self.service.clone(),
+                    requests.boxed(),
+                    origin(Delivery::Stream),
+                    fail_fast,
+                );
+                Box::pin(calls.first_queued()).await?;
                 let calls = calls.inspect(move |_| _ = &memory);
                 Ok(writer.stream(deadline::limit(calls, deadline)))
             }
@@ -164,14 +186,25 @@ impl Router {
     }
 
     async fn pass_to_tonic(&self, head: Parts, body: Body) -> Result<Response<Body>, Status> {
+        let uri = head.uri.clone();
         let Ok(response) = self.tonic_routes.clone().oneshot(Request::from_parts(head, body)).await;
         match Status::from_header_map(response.headers()) {
             // tonic's code for a message that is too large. gRPC prescribes another.
             Some(status) if status.code() == Code::OutOfRange => {
                 Err(Status::resource_exhausted(status.message()))
             }
+            Some(status) if status.code() == Code::Unimplemented && status.message().is_empty() => Err(
+                Status::unimplemented(format!("stepserve does not offer the call {}", quoted(uri.path()))),
+            ),
             _ => Ok(response),
         }
+    }
+}
+
+/// A client that cancels an idle stream has lost no request.
+fn log_unread(service: &Service, client: &ClientConnection, status: &Status) {
+    if status.code() != Code::Cancelled {
+        service.log.refused(client, &status::label(status.code()), status.message());
     }
 }
 

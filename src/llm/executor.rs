@@ -14,7 +14,7 @@ use crate::api::units::show_size;
 use crate::api::{Error, Result};
 use crate::memory::Purpose;
 use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
-use crate::telemetry::{TextMetrics, Timing};
+use crate::telemetry::{TextMetrics, Timing, note_batch};
 use crate::torch::Fault;
 use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch};
 
@@ -172,6 +172,8 @@ impl TextExecutor {
 
     fn run(&mut self, chunks: &[Chunk], context: &mut Context) -> Result<(), Fatal> {
         let (began, refusals) = (context.now, self.model.device.memory().refusals);
+        let tokens = chunks.iter().map(|chunk| chunk.positions.len()).sum();
+        note_batch(&self.model.name, self.model.number, chunks.len(), [[tokens]]);
         let logits = match self.backend.forward(&segments(&self.scheduler, chunks)) {
             Ok(logits) => logits,
             Err(error) => return self.recover(chunks, error, refusals, context),
@@ -186,9 +188,8 @@ impl TextExecutor {
         let sampled: Vec<_> = chunks.iter().map(sample).collect();
         context.read_clock();
 
-        self.model.metrics.stepped(chunks.len(), context.now - began);
-        self.model.statistics.ran_batch();
-        self.metrics.stepped(chunks.iter().map(|chunk| chunk.positions.len()).sum());
+        self.model.metrics.stepped(&self.model.statistics, chunks.len(), context.now - began);
+        self.metrics.stepped(tokens);
         let timing =
             Timing { program: computed - began, output: context.now - computed, ..Timing::default() };
         for chunk in chunks {
@@ -269,7 +270,12 @@ impl TextExecutor {
                 Error::interrupted(self.task(*key).last_token.is_some(), message)
             }
             _ => {
-                tracing::warn!(model = name, text = fault.full_text(), "the model raised");
+                tracing::warn!(
+                    model = name,
+                    version = self.model.number,
+                    text = fault.full_text(),
+                    "the model raised"
+                );
                 Error::Internal(format!("the model raised: {fault}"))
             }
         };
@@ -299,7 +305,7 @@ impl TextExecutor {
         let timing = Timing { queue: since_arrival(first_step.unwrap_or(now)), ..timing };
         let counted = outcome.as_ref().map(|_| (1, timing));
         self.model.metrics.count_request(&self.model.statistics, counted, since_arrival(now));
-        replier.finish(outcome, now + self.model.settings.stall_timeout);
+        replier.finish(outcome, now, self.model.settings.stall_timeout);
     }
 
     fn publish_metrics(&mut self) {

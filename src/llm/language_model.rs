@@ -20,7 +20,7 @@ pub struct LanguageModel {
     pub metrics: Arc<ModelMetrics>,
     pub tokenizer: Arc<Tokenizer>,
     pub vocab_size: usize,
-    pub(super) name: String,
+    pub name: String,
     pub device: Device,
     pub(super) settings: TextSettings,
     pub(super) limits: Arc<CacheLimits>,

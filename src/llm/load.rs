@@ -14,7 +14,7 @@ use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
 use crate::memory::Purpose;
 use crate::schedule::TokenLimits;
-use crate::telemetry::{Metrics, Statistics};
+use crate::telemetry::{Metrics, Statistics, note_batch};
 use crate::text::{self, Tokenizer};
 use crate::torch::Device;
 
@@ -68,13 +68,15 @@ impl VersionLoader {
         let sized = self.size((settings, step), (checkpoint.context_tokens(), footprint), available, trim);
         let (limits, pages) = sized.map_err(|error| error.about(folder.display()))?;
 
-        let memory = ReservedMemory::new(name, device, kind, limits.clone(), pages).ok_or_else(no_room)?;
+        let memory =
+            ReservedMemory::new((name, number), device, kind, limits.clone(), pages).ok_or_else(no_room)?;
         let mut backend = checkpoint.load(kind, Capacity { pages, step }).map_err(refuse)?;
         if let BackendKind::Portable(_) = kind {
             // The weights passed through blocks of libtorch's that no step will ask for.
             device.trim();
         }
-        warm(&mut *backend, &limits.current(), checkpoint.context_tokens()).map_err(refuse)?;
+        warm((name, number), &mut *backend, &limits.current(), checkpoint.context_tokens())
+            .map_err(refuse)?;
 
         let model = Arc::new(LanguageModel {
             statistics: Statistics::default(),
@@ -161,10 +163,16 @@ impl VersionLoader {
 }
 
 /// A prompt as long as a step, and then a step of decoding.
-fn warm(backend: &mut dyn Backend, limits: &TokenLimits, context_tokens: usize) -> Result<(), ModelError> {
+fn warm(
+    (name, number): (&str, u64),
+    backend: &mut dyn Backend,
+    limits: &TokenLimits,
+    context_tokens: usize,
+) -> Result<(), ModelError> {
     let tokens = vec![0; limits.step_tokens.min(limits.cache_tokens()).min(context_tokens)];
     let pages: Vec<u32> = (0..).take(tokens.len().div_ceil(limits.page_tokens)).collect();
     for start in [0, tokens.len() - 1] {
+        note_batch(name, number, 1, [[tokens.len() - start]]);
         backend.forward(&[Segment { tokens: &tokens[start..], start, pages: &pages, wants_logits: true }])?;
     }
     Ok(())

@@ -74,7 +74,7 @@ pub(super) struct ReservedMemory {
 impl ReservedMemory {
     /// With a cache of `pages`. `None` when the budget has no room.
     pub fn new(
-        name: &str,
+        version: (&str, u64),
         device: Device,
         kind: BackendKind,
         limits: Arc<CacheLimits>,
@@ -82,7 +82,7 @@ impl ReservedMemory {
     ) -> Option<Self> {
         let Footprint { weight_bytes, scratch_bytes, .. } = limits.footprint;
         let is_tuned = matches!(kind, BackendKind::Tuned { .. });
-        let reserve = |purpose, bytes| device.ledger().account(name, purpose).reserve(bytes);
+        let reserve = |purpose, bytes| device.ledger().account(version, purpose).reserve(bytes);
         let mut memory = Self {
             charges: vec![(0, HostCharge::new(if is_tuned { weight_bytes + scratch_bytes } else { 0 })?)],
             cache: reserve(Purpose::KvCache, 0),

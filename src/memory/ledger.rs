@@ -4,9 +4,9 @@
 //! many are left for state and steps.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
@@ -44,13 +44,16 @@ impl Purpose {
     }
 }
 
+/// The bytes of each version that has an account open.
+type ByVersion = BTreeMap<u64, Weak<AtomicUsize>>;
+
 #[derive(Debug)]
 pub struct Ledger {
     limit_bytes: usize,
     /// Packages' weights count against a default budget, but not against one that the user has set.
     limits_packages: bool,
     totals: [AtomicUsize; Purpose::COUNT],
-    accounts: Mutex<BTreeMap<(String, Purpose), Arc<AtomicUsize>>>,
+    accounts: Mutex<BTreeMap<(String, Purpose), ByVersion>>,
     peak_bytes: AtomicUsize,
 }
 
@@ -73,9 +76,13 @@ impl Ledger {
         self.limits_packages
     }
 
-    /// The same for every version and reload of a model.
-    pub fn account(&'static self, model: &str, purpose: Purpose) -> Account {
-        let own = self.accounts.lock().entry((model.to_owned(), purpose)).or_default().clone();
+    /// The same for every reload of a version.
+    pub fn account(&'static self, (model, version): (&str, u64), purpose: Purpose) -> Account {
+        let mut accounts = self.accounts.lock();
+        let versions = accounts.entry((model.to_owned(), purpose)).or_default();
+        versions.retain(|_, bytes| bytes.strong_count() > 0);
+        let own = versions.get(&version).and_then(Weak::upgrade).unwrap_or_default();
+        versions.insert(version, Arc::downgrade(&own));
         Account { own, total: &self.totals[purpose as usize] }
     }
 
@@ -92,13 +99,20 @@ impl Ledger {
         own.iter().sum::<usize>() + package_bytes
     }
 
-    /// Each account that has ever been opened, by model, with its bytes.
+    /// Each purpose for which a model has ever had an account, with the bytes of all its versions.
     pub fn balances(&self) -> Vec<(String, Purpose, usize)> {
+        let sum = |versions| open_balances(versions).map(|(_, bytes)| bytes).sum();
         let accounts = self.accounts.lock();
-        accounts
-            .iter()
-            .map(|((model, purpose), bytes)| (model.clone(), *purpose, bytes.load(Relaxed)))
-            .collect()
+        accounts.iter().map(|((model, purpose), versions)| (model.clone(), *purpose, sum(versions))).collect()
+    }
+
+    /// Each account that is open, by model and version, with its bytes.
+    pub fn version_balances(&self) -> Vec<(String, u64, Purpose, usize)> {
+        let accounts = self.accounts.lock();
+        let balances = accounts.iter().flat_map(|((model, purpose), versions)| {
+            open_balances(versions).map(|(version, bytes)| (model.clone(), version, *purpose, bytes))
+        });
+        balances.collect()
     }
 
     /// Notes that `bytes` were in use at some moment, and returns the most that have been.
@@ -111,7 +125,11 @@ impl Ledger {
     }
 }
 
-/// One model's bytes for one purpose.
+fn open_balances(versions: &ByVersion) -> impl Iterator<Item = (u64, usize)> {
+    versions.iter().filter_map(|(&version, bytes)| Some((version, bytes.upgrade()?.load(Relaxed))))
+}
+
+/// One version's bytes for one purpose.
 #[derive(Debug, Clone)]
 pub struct Account {
     own: Arc<AtomicUsize>,
@@ -164,12 +182,14 @@ mod tests {
     #[test]
     fn reservations_add_up_by_model_and_purpose_until_they_are_dropped() {
         static LEDGER: Ledger = Ledger::new(100, true);
-        let mut first = LEDGER.account("a", Purpose::State).reserve(10);
-        let second = LEDGER.account("a", Purpose::State).reserve(5);
-        let _other = LEDGER.account("b", Purpose::State).reserve(1);
+        let mut first = LEDGER.account(("a", 1), Purpose::State).reserve(10);
+        let second = LEDGER.account(("a", 2), Purpose::State).reserve(5);
+        let _other = LEDGER.account(("b", 1), Purpose::State).reserve(1);
         first.resize(7);
         assert_eq!(LEDGER.balances(), [("a".into(), Purpose::State, 12), ("b".into(), Purpose::State, 1)]);
         drop(second);
+        let open = [("a".into(), 1, Purpose::State, 7), ("b".into(), 1, Purpose::State, 1)];
+        assert_eq!(LEDGER.version_balances(), open);
         assert_eq!((LEDGER.total_bytes(Purpose::State), LEDGER.total_bytes(Purpose::Weights)), (8, 0));
     }
 
@@ -179,7 +199,7 @@ mod tests {
         static EXPLICIT: Ledger = Ledger::new(100, false);
         for (ledger, expected) in [(&DEFAULT, 11), (&EXPLICIT, 1)] {
             let _held = [(Purpose::PackageWeights, 10), (Purpose::Weights, 1)]
-                .map(|(purpose, bytes)| ledger.account("a", purpose).reserve(bytes));
+                .map(|(purpose, bytes)| ledger.account(("a", 1), purpose).reserve(bytes));
             assert_eq!(ledger.loaded_bytes(), expected);
         }
     }

@@ -1,6 +1,7 @@
 //! An accepted socket, as HTTP/2 should see it.
 
 use std::io;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -28,6 +29,7 @@ pub struct Connection {
     stream: Box<dyn Socket>,
     authority: Option<AuthorityFilter>,
     pub peer: Peer,
+    pub address: Option<SocketAddr>,
 }
 
 /// What the connection has established. Each of its calls carries a copy.
@@ -43,12 +45,17 @@ impl Connection {
     pub fn tcp(stream: TcpStream) -> Self {
         _ = stream.set_nodelay(true);
         _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER));
-        Self { stream: Box::new(stream), authority: None, peer: Peer::default() }
+        Self {
+            address: stream.peer_addr().ok(),
+            stream: Box::new(stream),
+            authority: None,
+            peer: Peer::default(),
+        }
     }
 
     pub fn unix(stream: UnixStream) -> Self {
         let peer = Peer { private: true, certified: false };
-        Self { stream: Box::new(stream), authority: Some(AuthorityFilter::START), peer }
+        Self { stream: Box::new(stream), authority: Some(AuthorityFilter::START), peer, address: None }
     }
 
     /// Answers a TLS handshake, if one comes. Plain text goes through too, since Kubernetes probes speak

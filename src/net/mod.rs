@@ -9,6 +9,7 @@ mod credentials;
 mod listener;
 mod message_budget;
 mod server;
+mod shutdown;
 
 pub use address::Address;
 pub use connection_limit::{ConnectionLimit, ConnectionSlot};
@@ -17,3 +18,4 @@ pub use credentials::{CredentialFiles, Credentials};
 pub use listener::Listener;
 pub use message_budget::{MessageBudget, SMALL_BYTES};
 pub use server::{Caller, Frontend, Handler, serve_metrics};
+pub use shutdown::Phase;

@@ -1,7 +1,6 @@
 //! The accept loop. Each connection has a task of its own, so a silent client holds up no other.
 
 use std::convert::Infallible;
-use std::future::pending;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -18,8 +17,10 @@ use super::connection_limit::{ConnectionLimit, ConnectionSlot};
 use super::credentials::Credentials;
 use super::listener::Listener;
 use super::message_budget::MessageBudget;
+use super::shutdown::{Phase, goaway_due, reached};
 use crate::api::Result;
 use crate::registry::Registry;
+use crate::service::ClientConnection;
 
 const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
 /// Streams that a client's protocol errors may cost over a connection's life. Each reset takes memory until the
@@ -38,6 +39,7 @@ pub struct Frontend {
 pub struct Caller {
     peer: Peer,
     pub slot: Arc<ConnectionSlot>,
+    pub client: Arc<ClientConnection>,
 }
 
 impl Frontend {
@@ -48,8 +50,8 @@ impl Frontend {
         caller.slot.admit()
     }
 
-    /// Serves HTTP/2 until `shutdown`, and then until the open connections have closed.
-    pub async fn serve(&self, listener: Listener, handler: impl Handler, shutdown: impl Future<Output = ()>) {
+    /// Serves HTTP/2 until `phase` is `Closing`. Each connection holds a receiver of it for as long as it is open.
+    pub async fn serve(&self, listener: Listener, handler: impl Handler, phase: watch::Receiver<Phase>) {
         let mut http = Builder::new(TokioExecutor::new()).http2_only();
         http.http2()
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
@@ -58,7 +60,7 @@ impl Frontend {
             .max_local_error_reset_streams(MAX_STREAM_ERRORS)
             .initial_stream_window_size(self.messages.stream_window_bytes() as u32)
             .initial_connection_window_size(self.messages.connection_window_bytes() as u32);
-        accept(listener, http, &self.connections, &self.credentials, handler, shutdown).await;
+        accept(listener, http, &self.connections, &self.credentials, handler, phase).await;
     }
 }
 
@@ -86,11 +88,12 @@ impl Handler for axum::Router {
 pub async fn serve_metrics(listener: Listener, registry: Arc<Registry>) {
     const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     let page = axum::routing::get(move || async move {
-        ([(header::CONTENT_TYPE, OPENMETRICS)], registry.metrics.render())
+        ([(header::CONTENT_TYPE, OPENMETRICS)], registry.render_metrics())
     });
     let (http, routes) = (Builder::new(TokioExecutor::new()), axum::Router::new().route("/metrics", page));
+    let (_for_ever, phase) = watch::channel(Phase::Serving);
     // No connection is ever admitted, so the newest stay and the rest are closed.
-    accept(listener, http, &ConnectionLimit::new(0), &Credentials::default(), routes, pending()).await;
+    accept(listener, http, &ConnectionLimit::new(0), &Credentials::default(), routes, phase).await;
 }
 
 async fn accept(
@@ -99,25 +102,25 @@ async fn accept(
     connections: &Arc<ConnectionLimit>,
     credentials: &Credentials,
     handler: impl Handler,
-    shutdown: impl Future<Output = ()>,
+    mut phase: watch::Receiver<Phase>,
 ) {
-    let (http, handler, mut shutdown) = (Arc::new(http), Arc::new(handler), pin!(shutdown));
-    let close = watch::Sender::new(());
+    let (http, handler) = (Arc::new(http), Arc::new(handler));
     loop {
         let connection = tokio::select! {
-            () = &mut shutdown => break,
+            () = reached(&mut phase, Phase::Closing) => break,
             connection = listener.accept() => connection,
         };
         // A task keeps the room of its largest future for life, so those that end early are boxed.
         let (slot, handshake) = (connections.enter(), Box::pin(connection.secure(credentials.tls())));
-        let (http, handler, mut closing) = (http.clone(), handler.clone(), close.subscribe());
+        let (http, handler, mut phase) = (http.clone(), handler.clone(), phase.clone());
         tokio::spawn(async move {
             let serve = async {
                 let connection = tokio::select! {
                     secured = handshake => secured?,
-                    _ = closing.changed() => return Ok(()),
+                    () = reached(&mut phase, Phase::Closing) => return Ok(()),
                 };
-                let caller = Caller { peer: connection.peer, slot: slot.clone() };
+                let client = Arc::new(ClientConnection { address: connection.address, ..Default::default() });
+                let caller = Caller { peer: connection.peer, slot: slot.clone(), client };
                 let service = service_fn(|call| {
                     let (handler, caller) = (handler.clone(), caller.clone());
                     Box::pin(async move { Ok::<_, Infallible>(handler.answer(call, caller).await) })
@@ -125,10 +128,14 @@ async fn accept(
                 let mut serving = pin!(http.serve_connection(TokioIo::new(connection), service));
                 tokio::select! {
                     biased;
+                    // First, so that a client hears of it before any refusal, and retries elsewhere.
+                    () = goaway_due(&mut phase, &caller.client) => serving.as_mut().graceful_shutdown(),
                     served = &mut serving => return served,
-                    _ = closing.changed() => serving.as_mut().graceful_shutdown(),
                 }
-                serving.await
+                tokio::select! {
+                    served = serving => served,
+                    () = reached(&mut phase, Phase::Closed) => Ok(()),
+                }
             };
             tokio::select! {
                 biased;
@@ -137,7 +144,4 @@ async fn accept(
             }
         });
     }
-    drop(listener);
-    close.send_replace(());
-    close.closed().await;
 }

@@ -11,7 +11,7 @@ use super::step::{self, Launched};
 use super::task::{AwaitedAnswer, Job, LiveSequence, Task};
 use super::version::Version;
 use crate::api::{Error, Message, Result};
-use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, RequestKey, Scheduler};
+use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, Refusal, RequestKey, Scheduler};
 use crate::telemetry::{GaugeShare, ModelMetrics, Timing};
 use crate::worker::reply::ReplySender;
 use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch};
@@ -84,6 +84,11 @@ impl Executor for ProgramExecutor {
                     if let Err(error) = self.open(key, sequence, context) {
                         self.finish(key, Err(error), context);
                     }
+                }
+                Action::Refused(key, Refusal::Stalled)
+                    if let Some(give_up) = self.task(key).reprieve(context.now) =>
+                {
+                    self.scheduler.extend_pause(key, give_up)
                 }
                 Action::Refused(key, refusal) => {
                     let error = explain(self.task(key), refusal, context);
@@ -184,7 +189,10 @@ impl Executor for ProgramExecutor {
     }
 
     fn drop_idle(&mut self, context: &mut Context) {
-        while self.scheduler.evict_idle(&mut context.budget).is_some() {}
+        while let Some(sequence) = self.scheduler.evict_idle(&mut context.budget) {
+            let cause = "its model was unloaded";
+            tracing::warn!(model = self.name, sequence = sequence.text(), cause, "lost a sequence");
+        }
     }
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
@@ -351,8 +359,7 @@ impl ProgramExecutor {
         }
         self.has_asked_for_memory = false;
         if stage == Stage::Step {
-            self.metrics.stepped(batch.rows(), context.now - began);
-            version.statistics.ran_batch();
+            self.metrics.stepped(&version.statistics, batch.rows(), context.now - began);
         }
         drop(version);
         self.scheduler.succeeded(&batch);
@@ -428,7 +435,8 @@ impl ProgramExecutor {
             }
             StepFailure::Mismatch { problem, .. } => self.finish(key, Err(Error::Internal(problem)), context),
             StepFailure::Raised(fault) => {
-                tracing::warn!(model = self.name, text = fault.full_text(), "the program raised");
+                let version = self.task(key).version().number;
+                tracing::warn!(model = self.name, version, text = fault.full_text(), "the program raised");
                 self.finish(key, Err(Error::Internal(format!("the program raised: {fault}"))), context);
             }
         }
@@ -475,9 +483,9 @@ impl ProgramExecutor {
             (Some(id), None) => error.about(id),
             (None, _) => error,
         });
-        let give_up = context.now + submission.version.manifest.stall_timeout;
+        let stall_timeout = submission.version.manifest.stall_timeout;
         drop(submission);
-        replier.finish(outcome, give_up);
+        replier.finish(outcome, context.now, stall_timeout);
     }
 
     fn wait_for_queued_steps(&mut self, key: RequestKey) {

@@ -54,7 +54,7 @@ impl GraphCache {
         Self {
             is_on: is_allowed && !device.is_cpu(),
             entries: HashMap::new(),
-            account: device.ledger().account(model, Purpose::Graphs),
+            account: device.ledger().account((model, version), Purpose::Graphs),
             budget_bytes: device.ledger().limit_bytes() / BUDGET_DIVISOR,
             model: model.to_owned(),
             version,

@@ -12,7 +12,7 @@ use super::rollout::StateValue;
 use super::spec::Stage;
 use super::usage::StepUsage;
 use super::version::Version;
-use crate::telemetry::Timing;
+use crate::telemetry::{Timing, note_batch};
 use crate::torch::{Fault, HostRows, MemoryMeter, Rows};
 
 /// A step that the device has been given.
@@ -37,6 +37,9 @@ pub fn launch(
 ) -> Result<Launched, StepFailure> {
     let (began, members) = (Instant::now(), BatchRows::new(version, members));
     let (meter, values) = (MemoryMeter::start(version.run_settings.device), members.values()?);
+    let shapes =
+        values.iter().map(|values| [members.count()].into_iter().chain(values.shape().iter().copied()));
+    note_batch(&version.name, version.number, members.count(), shapes);
     let sent = values.iter().filter(|values| matches!(values, Values::Rows { .. }));
     let mut usage = StepUsage::new(members.stage, members.count(), sent.map(Values::row_bytes).sum());
     let state_bytes = version.state_bytes() as isize;

@@ -119,6 +119,11 @@ impl Task {
         self.start_by().is_some_and(|start_by| start_by <= now)
     }
 
+    /// A later time to give up on its reader, if its stream has been holding its answer back.
+    pub fn reprieve(&self, now: Instant) -> Option<Instant> {
+        self.replier.reprieve(now, self.version().manifest.stall_timeout)
+    }
+
     pub fn version(&self) -> &Arc<Version> {
         &self.submission.version
     }

@@ -18,13 +18,18 @@ pub struct Weights {
 
 impl Weights {
     /// `None` when the package's weights do not fit.
-    pub fn reserve(model: &str, device: Device, tensor_bytes: usize, package_bytes: usize) -> Option<Self> {
+    pub fn reserve(
+        version: (&str, u64),
+        device: Device,
+        tensor_bytes: usize,
+        package_bytes: usize,
+    ) -> Option<Self> {
         let ledger = device.ledger();
         let is_charged = device.is_cpu() && ledger.limits_packages();
         Some(Self {
             _charge: if is_charged { Some(HostCharge::new(package_bytes)?) } else { None },
-            tensors: ledger.account(model, Purpose::Weights).reserve(tensor_bytes),
-            package: ledger.account(model, Purpose::PackageWeights).reserve(package_bytes),
+            tensors: ledger.account(version, Purpose::Weights).reserve(tensor_bytes),
+            package: ledger.account(version, Purpose::PackageWeights).reserve(package_bytes),
             device,
         })
     }
@@ -72,14 +77,14 @@ pub struct VersionUsage {
 }
 
 impl VersionUsage {
-    pub fn new(device: Device, model: &str) -> Self {
+    pub fn new(device: Device, version: (&str, u64)) -> Self {
         let ledger = device.ledger();
         Self {
             by_size: [0; _],
             start_bytes: 0,
             least_bytes: None,
-            working: ledger.account(model, Purpose::Working).reserve(0),
-            retained: ledger.account(model, Purpose::Retained).reserve(0),
+            working: ledger.account(version, Purpose::Working).reserve(0),
+            retained: ledger.account(version, Purpose::Retained).reserve(0),
             warn_at_bytes: SUSPECT_RETAINED_BYTES.min(ledger.limit_bytes() / 16),
         }
     }

@@ -26,6 +26,7 @@ pub struct RunSettings {
 }
 
 pub struct Version {
+    pub(super) name: String,
     pub number: u64,
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
@@ -77,7 +78,7 @@ impl Version {
                 .map_err(|problem| refuse(&function.program, problem))
         };
         let (step, start) = (load(&manifest.step)?, manifest.start.as_ref().map(load).transpose()?);
-        let store = StateStore::new(device, name);
+        let store = StateStore::new(device, (name, number));
         let initial = manifest.step.inputs.iter().map(|input| match &input.init {
             Some(Init::Value(value)) => upload(device, &store, value).map(Some),
             _ => Ok(None),
@@ -90,8 +91,9 @@ impl Version {
         let package_bytes: usize = packages
             .sum::<Result<_, _>>()
             .map_err(|fault| refuse(&manifest.step.program, fault.to_string()))?;
-        let weights = Weights::reserve(name, device, meter.growth_bytes().max(0) as usize, package_bytes)
-            .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))?;
+        let weights =
+            Weights::reserve((name, number), device, meter.growth_bytes().max(0) as usize, package_bytes)
+                .ok_or_else(|| no_room(&manifest, &manifest.step.program, "does not fit", device))?;
 
         let mut graphs = GraphCache::new(device, run_settings.cuda_graphs, name, number);
         let effects = [Some(&step), start.as_ref()].map(|program| program?.effects());
@@ -108,9 +110,10 @@ impl Version {
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
             graphs: Mutex::new(graphs),
-            usage: Mutex::new(VersionUsage::new(device, name)),
+            usage: Mutex::new(VersionUsage::new(device, (name, number))),
             store,
             weights,
+            name: name.to_owned(),
             number,
             statistics,
             serial,
@@ -129,7 +132,7 @@ impl Version {
         self.weights.budgeted_bytes()
     }
 
-    /// The state of all the model's sequences on this device.
+    /// The state of its sequences.
     pub fn state_bytes(&self) -> usize {
         self.store.bytes()
     }

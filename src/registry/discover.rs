@@ -18,6 +18,7 @@ pub struct ModelPaths {
     may_be_empty: bool,
 }
 
+#[derive(Clone)]
 pub enum ModelSource {
     Folder(PathBuf),
     Hub(HubModel),

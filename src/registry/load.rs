@@ -1,40 +1,56 @@
 //! Loads, reloads and unloads models.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use parking_lot::MutexGuard;
 
 use super::discover::{self, ModelSource, VersionFolder};
 use super::model::{LanguageVersion, Model, Version};
 use super::placement::place;
 use super::rollout_memory::load_beside_rollouts;
 use super::router::Router;
-use super::state::{ModelState, Registry};
+use super::state::{LoadFailure, ModelState, Registry};
+use super::turn::{Changes, Turn};
 use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::VersionLoader;
 use crate::program::{self, ProgramExecutor, RunSettings};
+use crate::telemetry::Activity;
 use crate::torch::Device;
-use crate::worker::{Fatal, Worker};
+use crate::worker::Fatal;
+
+/// Which of a model's versions must load for any to be served.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Versions {
+    All,
+    ThoseThatLoad,
+}
+
+/// A warm version. It has no router yet, so a load that is stuck keeps nothing of the old model alive.
+#[derive(Clone)]
+enum Loaded {
+    Program(Arc<program::Version>),
+    Language(LanguageVersion),
+}
 
 impl Registry {
-    /// Blocks until every model is warm, or one fails.
-    pub fn load_all(&self) -> Result<()> {
-        self.paths.models()?.iter().try_for_each(|(name, source)| self.load_from(name, source))
-    }
-
     /// Loads the model's folder afresh, and blocks meanwhile. If that fails, the old versions go on serving.
     pub fn load(&self, name: &str) -> Result<()> {
         let models = self.paths.models()?;
         let unknown = || Error::NotFound(unknown_name("model", name, models.keys().map(String::as_str)));
-        self.load_from(name, models.get(name).ok_or_else(unknown)?)
+        self.load_from(name, models.get(name).ok_or_else(unknown)?, Versions::All, &|| ())
     }
 
     /// Accepted requests still finish. Idle sequences are lost.
     pub fn unload(&self, name: &str) -> Result<()> {
-        let mut retryable = self.retryable.lock();
+        let mut changes = self.changes.lock();
         if !self.entries.read().contains_key(name) {
             return self.model(name).map(drop);
         }
-        retryable.remove(name);
+        changes.begin(name);
+        changes.retryable.remove(name);
+        self.failures.lock().remove(name);
         self.replace(name, ModelState::Unavailable("it was unloaded".into()));
         tracing::info!(model = name, "unloaded");
         Ok(())
@@ -49,80 +65,130 @@ impl Registry {
         }
     }
 
-    pub(super) fn load_from(&self, name: &str, source: &ModelSource) -> Result<()> {
-        self.swap_in(name, source, &mut self.retryable.lock())
-    }
-
-    /// Repeats a load that lacked memory. Returns `None` if the model has been loaded or unloaded since.
-    pub(super) fn retry_load(&self, name: &str, source: &ModelSource) -> Option<Result<()>> {
-        let mut retryable = self.retryable.lock();
-        retryable.contains(name).then(|| self.swap_in(name, source, &mut retryable))
-    }
-
-    fn swap_in(&self, name: &str, source: &ModelSource, retryable: &mut BTreeSet<String>) -> Result<()> {
-        let loaders = self.workers.loaders();
-        let serving = self.model(name).ok();
-        if serving.is_none() {
-            self.replace(name, ModelState::Loading);
-        }
-        let load = || self.load_versions(name, source, serving.as_deref());
-        // `_loading` tells the workers of the load until the old versions have been freed.
-        let (versions, _loading) = load_beside_rollouts(name, &loaders, serving.as_deref(), load);
-        self.metrics.loaded(name, versions.as_ref().err());
-        match versions {
-            Err(Error::Unavailable(_)) => retryable.insert(name.to_owned()),
-            _ => retryable.remove(name),
-        };
-        let (versions, device) = versions.inspect_err(|error| {
-            if serving.is_none() {
-                self.replace(name, ModelState::Unavailable(error.to_string()));
-            }
-        })?;
-        let model = Model { name: name.to_owned(), versions, device, metrics: self.metrics.of_model(name) };
-        drop(serving);
-        self.replace(name, ModelState::Ready(Arc::new(model)));
-        Ok(())
-    }
-
-    /// Returns the versions, and the device of the newest. They load on a temporary thread, so that the compute
-    /// threads and buffers of the warm-up are freed when it ends.
-    fn load_versions(
+    /// `on_stuck` is called if it gives up its turn, after which it may never return.
+    pub(super) fn load_from(
         &self,
         name: &str,
         source: &ModelSource,
-        serving: Option<&Model>,
-    ) -> Result<(BTreeMap<u64, Version>, Device)> {
-        let load = || {
-            let mut found = discover::versions(&source.folder()?)?;
-            found.sort_by_key(|found| found.number);
-            let router = serving.and_then(|model| model.versions.values().find_map(Version::router));
-            let router = router.unwrap_or_else(|| Arc::new(Router::new(self.workers.clone())));
-            let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
-            let mut loader = VersionLoader::replacing(old.map(|language| &*language.model));
-            let (mut versions, mut newest_device) = (BTreeMap::new(), self.run_settings.device);
-            let (devices, mut versions_to_size) = (self.workers.devices(), found.len());
-            for found in &found {
-                let version = place(name, found, &devices, self.text.backend, |device| {
-                    newest_device = device;
-                    let sharers = versions_to_size + self.others_needing_memory(name, device);
-                    let load = || self.load_version(name, found, device, &router, &mut loader, sharers);
-                    self.check_device(name, device, self.classify_memory_error(device, load))
-                })?;
-                versions_to_size -= usize::from(version.language().is_some());
-                versions.insert(found.number, version);
-            }
-            Ok((versions, newest_device))
-        };
-        let loaded = std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new()
-                .name("loader".into())
-                .stack_size(Worker::STACK_BYTES)
-                .spawn_scoped(scope, load);
-            thread.ok()?.join().ok()
+        wanted: Versions,
+        on_stuck: &dyn Fn(),
+    ) -> Result<()> {
+        self.set_unless_ready(name, ModelState::Loading);
+        // Before its turn, since a download may take hours.
+        let folder = source.folder();
+        self.swap_in(name, folder, wanted, &mut self.changes.lock(), on_stuck)
+    }
+
+    /// Repeats a load that lacked memory. Returns `None` if the model has been loaded or unloaded since.
+    pub(super) fn retry_load(
+        &self,
+        name: &str,
+        source: &ModelSource,
+        on_stuck: &dyn Fn(),
+    ) -> Option<Result<()>> {
+        let mut changes = self.changes.lock();
+        let is_wanted = changes.retryable.contains(name);
+        is_wanted.then(|| self.swap_in(name, source.folder(), Versions::All, &mut changes, on_stuck))
+    }
+
+    fn swap_in(
+        &self,
+        name: &str,
+        folder: Result<PathBuf>,
+        wanted: Versions,
+        changes: &mut MutexGuard<Changes>,
+        on_stuck: &dyn Fn(),
+    ) -> Result<()> {
+        let loaders = self.workers.loaders();
+        // It tells the workers of the load until the old versions have been freed.
+        let mut turn = Turn::new(name, changes, &loaders);
+        self.set_unless_ready(name, ModelState::Loading);
+        let mut failures = Vec::new();
+        let freed_bytes = |device| self.model(name).map_or(0, |old| old.unused_bytes(device));
+        let loaded = folder.and_then(|folder| {
+            load_beside_rollouts(&mut turn, freed_bytes, |turn| {
+                self.load_versions(turn, &folder, wanted, &mut failures, on_stuck)
+            })
         });
-        loaded.unwrap_or_else(|| {
-            Err(Error::Internal(format!("the loader of {} failed; see the log", quoted(name))))
-        })
+        let error = loaded.as_ref().err();
+        if turn.is_overtaken() {
+            return loaded.map(drop);
+        }
+        if failures.is_empty() {
+            failures.extend(error.map(|error| LoadFailure { version: None, error: error.clone() }));
+        }
+        for LoadFailure { version, error } in failures.iter().filter(|_| wanted == Versions::ThoseThatLoad) {
+            tracing::error!(model = name, version, %error, "a model did not load");
+        }
+        self.metrics.loaded(name, failures.first().map(|failure| &failure.error));
+        self.failures.lock().insert(name.to_owned(), failures);
+        match error {
+            Some(Error::Unavailable(_)) => turn.changes.retryable.insert(name.to_owned()),
+            _ => turn.changes.retryable.remove(name),
+        };
+        let loaded = loaded
+            .inspect_err(|error| self.set_unless_ready(name, ModelState::Unavailable(error.to_string())))?;
+        self.publish(name, loaded);
+        Ok(())
+    }
+
+    /// Returns at least one version, and adds those that do not load to `failures`.
+    fn load_versions(
+        &self,
+        turn: &mut Turn,
+        folder: &Path,
+        wanted: Versions,
+        failures: &mut Vec<LoadFailure>,
+        on_stuck: &dyn Fn(),
+    ) -> Result<BTreeMap<u64, Loaded>> {
+        let (name, mut found) = (turn.model, discover::versions(folder)?);
+        found.sort_by_key(|found| found.number);
+        let serving = self.model(name).ok();
+        let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
+        let mut loader = VersionLoader::replacing(old.map(|language| &*language.model));
+        drop(serving);
+        let (mut versions, mut versions_to_size) = (BTreeMap::new(), found.len());
+        failures.clear();
+        for found in &found {
+            let load = || {
+                place(name, found, &self.workers.devices(), self.text.backend, |device| {
+                    let sharers = versions_to_size + self.others_needing_memory(name, device);
+                    let load = || self.load_version(name, found, device, &mut loader, sharers);
+                    self.check_device(name, device, self.classify_memory_error(device, load))
+                })
+            };
+            let on_stuck = || {
+                if wanted == Versions::ThoseThatLoad && !versions.is_empty() {
+                    self.publish(name, versions.clone());
+                }
+                on_stuck();
+            };
+            let loaded = turn.run(&self.begin_activity(name, found.number), self.stuck_after, load, on_stuck);
+            if turn.is_overtaken() {
+                let problem = "was loaded or unloaded again while this load was stuck";
+                return Err(Error::Aborted(format!("model {} {problem}", quoted(name))));
+            }
+            versions_to_size -= usize::from(found.is_language_model());
+            let crashed =
+                || Err(Error::Internal(format!("the loader of {} failed; see the log", quoted(name))));
+            match loaded.unwrap_or_else(crashed) {
+                Ok(version) => _ = versions.insert(found.number, version),
+                Err(error) => {
+                    failures.push(LoadFailure { version: Some(found.number), error: error.clone() });
+                    if wanted == Versions::All || self.workers.has_failed() {
+                        return Err(error);
+                    }
+                }
+            }
+        }
+        if versions.is_empty() { Err(failures[0].error.clone()) } else { Ok(versions) }
+    }
+
+    fn begin_activity(&self, name: &str, version: u64) -> Arc<Activity> {
+        let (activity, mut loads) = (Activity::of_load(name, version), self.loads.lock());
+        loads.retain(|load| load.strong_count() > 0);
+        loads.push(Arc::downgrade(&activity));
+        activity
     }
 
     fn load_version(
@@ -130,10 +196,9 @@ impl Registry {
         name: &str,
         found: &VersionFolder,
         device: Device,
-        router: &Arc<Router>,
         loader: &mut VersionLoader,
         sharers: usize,
-    ) -> Result<Version> {
+    ) -> Result<Loaded> {
         let VersionFolder { number, manifest, folder } = found;
         if found.is_language_model() {
             let worker = self.workers.of(device);
@@ -145,16 +210,41 @@ impl Registry {
             let (model, executor) =
                 loader.load((name, *number), folder, (device, self.text), sharers, &self.metrics, trim)?;
             let executor = Arc::new(worker.install(executor));
-            return Ok(Version::Language(LanguageVersion { model, executor }));
+            return Ok(Loaded::Language(LanguageVersion { model, executor }));
         }
         let run_settings = RunSettings { device, ..self.run_settings };
-        let version = Arc::new(program::Version::load(name, *number, manifest, folder, run_settings)?);
-        router.open(device, || ProgramExecutor::new(name.to_owned(), self.metrics.of_model(name)));
-        Ok(Version::Program(version, router.clone()))
+        Ok(Loaded::Program(Arc::new(program::Version::load(name, *number, manifest, folder, run_settings)?)))
+    }
+
+    /// Serves these versions in place of the model's old ones.
+    fn publish(&self, name: &str, loaded: BTreeMap<u64, Loaded>) {
+        let router = self.model(name).ok().and_then(|model| model.router());
+        let router = router.unwrap_or_else(|| Arc::new(Router::new(self.workers.clone())));
+        let (metrics, mut versions, mut device) =
+            (self.metrics.of_model(name), BTreeMap::new(), self.run_settings.device);
+        for (number, loaded) in loaded {
+            let version = match loaded {
+                Loaded::Language(language) => {
+                    device = language.model.device;
+                    Version::Language(language)
+                }
+                Loaded::Program(version) => {
+                    device = version.run_settings.device;
+                    router.open(device, || ProgramExecutor::new(name.to_owned(), metrics.clone()));
+                    Version::Program(version, router.clone())
+                }
+            };
+            version.statistics().export_to(self.metrics.versions.of(name, number));
+            versions.insert(number, version);
+        }
+        self.replace(
+            name,
+            ModelState::Ready(Arc::new(Model { name: name.to_owned(), versions, device, metrics })),
+        );
     }
 
     /// Ends the server if the device is poisoned after a load, as it would after a step.
-    fn check_device(&self, name: &str, device: Device, loaded: Result<Version>) -> Result<Version> {
+    fn check_device(&self, name: &str, device: Device, loaded: Result<Loaded>) -> Result<Loaded> {
         let Err(fault) = device.synchronize() else { return loaded };
         let message = format!("the device failed in the load of {}: {fault}", quoted(name));
         std::mem::forget(loaded);
@@ -164,11 +254,7 @@ impl Registry {
 
     /// A lack of memory is temporary only if requests or sequences held some during the load. Otherwise the
     /// model is too large.
-    fn classify_memory_error(
-        &self,
-        device: Device,
-        load: impl FnOnce() -> Result<Version>,
-    ) -> Result<Version> {
+    fn classify_memory_error(&self, device: Device, load: impl FnOnce() -> Result<Loaded>) -> Result<Loaded> {
         let worker = self.workers.of(device);
         let (was_busy, steps_before) = (worker.holds_work(), worker.steps());
         load().map_err(|error| match error {
@@ -187,6 +273,13 @@ impl Registry {
             _ => false,
         };
         self.entries.read().iter().filter(|&(other, entry)| other != name && !needs_none(entry)).count()
+    }
+
+    fn set_unless_ready(&self, name: &str, state: ModelState) {
+        let mut entries = self.entries.write();
+        if !matches!(entries.get(name), Some(ModelState::Ready(_))) {
+            entries.insert(name.to_owned(), state);
+        }
     }
 
     fn replace(&self, name: &str, entry: ModelState) {

@@ -7,12 +7,14 @@ mod model;
 mod placement;
 mod rollout_memory;
 mod router;
+mod start;
 mod state;
+mod turn;
 mod watch;
 
 pub use discover::{ModelPaths, VersionFolder, versions};
 pub use model::{LanguageVersion, Model, Version};
 pub use placement::place;
-pub use router::Router;
-pub use state::{ModelState, Registry, ServerState};
+pub use router::{Route, Router, SequenceCount};
+pub use state::{LoadFailure, ModelState, Registry, ServerState};
 pub use watch::Watcher;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::router::Router;
-use crate::api::{Error, Result, invalid, quoted};
+use crate::api::{Error, Result, SequenceId, invalid, quoted};
 use crate::llm::{GeneratedToken, LanguageModel, TextExecutor, TextJob, TextSubmission};
 use crate::program;
 use crate::telemetry::{ModelMetrics, Statistics, WaitingGuard};
@@ -47,7 +47,7 @@ impl Version {
         if let Self::Language(language) = self { Some(language) } else { None }
     }
 
-    pub(super) fn router(&self) -> Option<Arc<Router>> {
+    fn router(&self) -> Option<Arc<Router>> {
         if let Self::Program(_, router) = self { Some(router.clone()) } else { None }
     }
 }
@@ -82,6 +82,15 @@ impl Model {
             let known: Vec<_> = self.versions.keys().collect();
             Error::NotFound(format!("model {} has no version {number}: it has {known:?}", quoted(&self.name)))
         })
+    }
+
+    /// Its client-driven sequences, on any version.
+    pub fn live_sequences(&self) -> Vec<SequenceId> {
+        self.router().map_or_else(Vec::new, |router| router.live_sequences())
+    }
+
+    pub(super) fn router(&self) -> Option<Arc<Router>> {
+        self.versions.values().find_map(Version::router)
     }
 
     /// The bytes on `device` that replacing it would free at once: its versions that no request or sequence holds.

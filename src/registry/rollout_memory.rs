@@ -3,9 +3,10 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::model::Model;
+use super::turn::Turn;
 use crate::api::{Error, Result, quoted};
-use crate::worker::{Loader, Loading};
+use crate::torch::Device;
+use crate::worker::Loader;
 
 /// Short, because new rollouts are held back while a load waits.
 const MAX_WAIT: Duration = Duration::from_secs(10);
@@ -14,30 +15,29 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A model's size is known only once it has loaded. If it leaves too little for the running rollouts, it is
 /// dropped, and loaded again when enough of them have ended.
 ///
-/// Also returns the guards that tell the workers that a load is in progress.
-pub fn load_beside_rollouts<'a, T>(
-    name: &str,
-    loaders: &'a [Loader],
-    replaced: Option<&Model>,
-    load: impl Fn() -> Result<T>,
-) -> (Result<T>, Vec<Loading<'a>>) {
-    let has_room =
-        |loader: &Loader| loader.has_room(replaced.map_or(0, |old| old.unused_bytes(loader.device())));
+/// `freed_bytes` is what replacing the old versions would free on a device.
+pub(super) fn load_beside_rollouts<T>(
+    turn: &mut Turn,
+    freed_bytes: impl Fn(Device) -> usize,
+    mut load: impl FnMut(&mut Turn) -> Result<T>,
+) -> Result<T> {
+    let (name, loaders) = (turn.model, turn.loaders);
+    let has_room = |loader: &Loader| loader.has_room(freed_bytes(loader.device()));
     let mut first_refusal = None;
     loop {
-        let loading = loaders.iter().map(Loader::begin).collect();
-        let loaded = load().inspect(|_| loaders.iter().for_each(Loader::claim));
+        turn.begin_attempt();
+        let loaded = load(turn).inspect(|_| loaders.iter().for_each(Loader::claim));
         if loaded.is_err() || loaders.iter().all(has_room) {
-            return (loaded, loading);
+            return loaded;
         }
         drop(loaded);
-        drop(loading);
+        turn.end_attempt();
         tracing::info!(model = name, "waiting for rollouts to leave room for a load");
         let since = *first_refusal.get_or_insert_with(Instant::now);
         loop {
             sleep(POLL_INTERVAL);
             if since.elapsed() > MAX_WAIT {
-                return (Err(no_memory_error(name)), Vec::new());
+                return Err(no_memory_error(name));
             } else if loaders.iter().all(has_room) {
                 break;
             }

@@ -1,10 +1,16 @@
 //! Takes a step model's requests to the right executor. The model has one on each device that it has used.
+//!
+//! It also knows each live sequence, and the connections that have carried it, without asking a worker.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
+use std::task::Poll;
 
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use crate::api::{Result, SequenceId};
 use crate::program::{Job, ProgramExecutor, Submission};
@@ -20,21 +26,49 @@ pub struct Router {
     workers: Workers,
     cpu: OnceLock<ExecutorHandle<ProgramExecutor>>,
     gpu: OnceLock<ExecutorHandle<ProgramExecutor>>,
-    /// Absent on a server with one device.
-    routes: Option<Arc<Routes>>,
+    routes: Arc<Routes>,
 }
 
 /// The device that a sequence is on. Its requests and its state hold this, so it lasts as long as they do.
-struct Route {
+pub struct Route {
     id: SequenceId,
     on_cpu: AtomicBool,
     routes: Arc<Routes>,
+    counted_in: Mutex<SmallVec<[Weak<SequenceCount>; 1]>>,
+}
+
+/// How many of the sequences that one connection has carried are still live.
+#[derive(Default)]
+pub struct SequenceCount {
+    live: AtomicUsize,
+    waiter: AtomicWaker,
+}
+
+impl SequenceCount {
+    /// Waits until there are none. One task may wait at a time.
+    pub async fn none(&self) {
+        poll_fn(|context| {
+            self.waiter.register(context.waker());
+            if self.live.load(Ordering::SeqCst) == 0 { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await
+    }
 }
 
 impl Router {
     pub(super) fn new(workers: Workers) -> Self {
-        let routes = (workers.iter().count() > 1).then(Arc::default);
-        Self { workers, cpu: OnceLock::new(), gpu: OnceLock::new(), routes }
+        Self { workers, cpu: OnceLock::new(), gpu: OnceLock::new(), routes: Arc::default() }
+    }
+
+    /// `device` is where a new sequence would go. The sequence is part of `count` from now until it ends.
+    pub fn route(&self, id: &SequenceId, device: Device, count: Option<&Arc<SequenceCount>>) -> Arc<Route> {
+        let route = Route::find(&self.routes, id, device.is_cpu());
+        count.inspect(|count| route.count_in(count));
+        route
+    }
+
+    pub(super) fn live_sequences(&self) -> Vec<SequenceId> {
+        self.routes.lock().keys().cloned().collect()
     }
 
     /// Installs an executor on `device`, unless it has one.
@@ -46,14 +80,13 @@ impl Router {
     pub fn submit(
         &self,
         mut submission: Submission,
-        sequence: Option<&SequenceId>,
+        route: Option<Arc<Route>>,
         device: Device,
         permit: Permit,
         waiting: WaitingGuard,
     ) -> Result<ReplyReceiver> {
         let mut on_cpu = device.is_cpu();
-        if let Some((routes, id)) = self.routes.as_ref().zip(sequence) {
-            let route = Route::find(routes, id, on_cpu);
+        if let Some(route) = route {
             if submission.begins_sequence() {
                 // If an older sequence with this id has state on the other device, that is left to expire.
                 route.on_cpu.store(on_cpu, Ordering::Relaxed);
@@ -75,15 +108,34 @@ impl Route {
     fn find(routes: &Arc<Routes>, id: &SequenceId, on_cpu: bool) -> Arc<Self> {
         let mut known = routes.lock();
         known.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let route = Arc::new(Self { id: id.clone(), on_cpu: on_cpu.into(), routes: routes.clone() });
+            let route = Arc::new(Self {
+                id: id.clone(),
+                on_cpu: on_cpu.into(),
+                routes: routes.clone(),
+                counted_in: Mutex::default(),
+            });
             known.insert(id.clone(), Arc::downgrade(&route));
             route
         })
+    }
+
+    fn count_in(&self, count: &Arc<SequenceCount>) {
+        let mut counts = self.counted_in.lock();
+        if !counts.iter().any(|known| known.as_ptr() == Arc::as_ptr(count)) {
+            counts.retain(|known| known.strong_count() > 0);
+            counts.push(Arc::downgrade(count));
+            count.live.fetch_add(1, Ordering::SeqCst);
+        }
     }
 }
 
 impl Drop for Route {
     fn drop(&mut self) {
+        for count in self.counted_in.get_mut().iter().filter_map(Weak::upgrade) {
+            if count.live.fetch_sub(1, Ordering::SeqCst) == 1 {
+                count.waiter.wake();
+            }
+        }
         let mut known = self.routes.lock();
         // A new sequence may have taken the name since the last holder let go.
         if known.get(&self.id).is_some_and(|route| route.strong_count() == 0) {

@@ -1,17 +1,18 @@
 //! The registry itself: the state of the server and of each model, and lookups by name.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::time::Instant;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::discover::ModelPaths;
 use super::model::{LanguageVersion, Model};
+use super::turn::Changes;
 use crate::api::{Error, Result, invalid, quoted, unknown_name};
 use crate::llm::TextSettings;
 use crate::program::RunSettings;
-use crate::telemetry::Metrics;
+use crate::telemetry::{Activity, Metrics};
 use crate::worker::{QueueBudget, Workers};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,20 +30,30 @@ pub enum ModelState {
     Unavailable(String),
 }
 
+#[derive(Clone)]
+pub struct LoadFailure {
+    /// `None` if no one version is to blame.
+    pub version: Option<u64>,
+    pub error: Error,
+}
+
 pub struct Registry {
     pub workers: Workers,
     pub queue_budget: Arc<QueueBudget>,
     pub metrics: Metrics,
     pub started: Instant,
+    /// A step or a load that makes no progress for this long is stuck.
+    pub stuck_after: Duration,
     /// Its device is only the preferred one: each version is placed separately.
     pub(super) run_settings: RunSettings,
     pub(super) text: TextSettings,
     pub(super) paths: ModelPaths,
     pub(super) entries: RwLock<BTreeMap<String, ModelState>>,
     state: RwLock<ServerState>,
-    /// The models whose last load failed for lack of memory that may come free. Every load and unload holds
-    /// this lock, so that only one at a time competes with the worker for the device.
-    pub(super) retryable: Mutex<BTreeSet<String>>,
+    pub(super) changes: Mutex<Changes>,
+    pub(super) loads: Mutex<Vec<Weak<Activity>>>,
+    /// Of each model's latest load.
+    pub(super) failures: Mutex<BTreeMap<String, Vec<LoadFailure>>>,
 }
 
 impl Registry {
@@ -53,15 +64,18 @@ impl Registry {
         text: TextSettings,
         workers: Workers,
         queue_budget: Arc<QueueBudget>,
+        stuck_after: Duration,
     ) -> Result<Self> {
         let entries = paths.models()?.into_keys().map(|name| (name, ModelState::Loading)).collect();
-        let other_devices = workers.devices().into_iter().skip(1);
         Ok(Self {
-            metrics: other_devices.fold(Metrics::new(run_settings.device), Metrics::with_device),
+            metrics: Metrics::default(),
             started: Instant::now(),
             entries: RwLock::new(entries),
             state: RwLock::new(ServerState::Loading),
-            retryable: Mutex::default(),
+            changes: Mutex::default(),
+            loads: Mutex::default(),
+            failures: Mutex::default(),
+            stuck_after,
             workers,
             queue_budget,
             run_settings,
@@ -76,6 +90,21 @@ impl Registry {
 
     pub fn set_state(&self, state: ServerState) {
         *self.state.write() = state;
+    }
+
+    pub fn render_metrics(&self) -> String {
+        self.metrics
+            .render(self.workers.iter().map(|worker| (worker.device(), worker.activity().busy_time())))
+    }
+
+    /// Each worker's, and that of each load in progress.
+    pub fn activities(&self) -> Vec<Arc<Activity>> {
+        let workers = self.workers.iter().map(|worker| worker.activity().clone());
+        workers.chain(self.loads.lock().iter().filter_map(Weak::upgrade)).collect()
+    }
+
+    pub fn failures(&self) -> BTreeMap<String, Vec<LoadFailure>> {
+        self.failures.lock().clone()
     }
 
     pub fn entries(&self) -> BTreeMap<String, ModelState> {

@@ -5,8 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::discover::{ModelSource, visible_entries};
+use super::load::Versions;
+use super::start::Progress;
 use super::state::Registry;
 use crate::api::{Error, Result};
 
@@ -43,9 +46,9 @@ impl Watcher {
         Ok(Self { last_seen: loaded_from.clone(), loaded_from, ..Self::default() })
     }
 
-    /// Blocks while it loads what has changed. It acts on a folder once two polls agree, so a copy in
-    /// progress is left alone.
-    pub fn poll(&mut self, registry: &Registry) {
+    /// Blocks while it loads what has changed, unless a load is stuck. It acts on a folder once two polls agree, so a
+    /// copy in progress is left alone.
+    pub fn poll(&mut self, registry: &Arc<Registry>) {
         let sources = match registry.paths.models() {
             Ok(sources) => sources,
             // A volume that has gone away is no reason to stop serving.
@@ -69,31 +72,34 @@ impl Watcher {
                 continue;
             }
             self.retries.remove(&name);
-            let outcome = match fingerprint {
-                Some(_) if !changed => match registry.retry_load(&name, &sources[&name]) {
-                    Some(outcome) => outcome,
-                    None => continue,
-                },
-                Some(fingerprint) => {
-                    self.loaded_from.insert(name.clone(), fingerprint.clone());
-                    registry.load_from(&name, &sources[&name])
-                }
-                None => {
-                    self.loaded_from.remove(&name);
-                    registry.unload(&name)
-                }
+            let Some(fingerprint) = fingerprint else {
+                self.loaded_from.remove(&name);
+                log_change(&name, &registry.unload(&name));
+                continue;
             };
-            if matches!(outcome, Err(Error::Unavailable(_))) {
+            self.loaded_from.insert(name.clone(), fingerprint.clone());
+            let (model, source) = (name.clone(), sources[&name].clone());
+            let progress = registry.unless_stuck(move |registry, on_stuck| {
+                let outcome = match changed {
+                    true => Some(registry.load_from(&model, &source, Versions::All, on_stuck)),
+                    false => registry.retry_load(&model, &source, on_stuck),
+                };
+                outcome.inspect(|outcome| log_change(&model, outcome)).unwrap_or(Ok(()))
+            });
+            if matches!(progress, Progress::Ended(Err(Error::Unavailable(_)))) {
                 let wait_polls =
                     due.map_or(FIRST_WAIT_POLLS, |last| LONGEST_WAIT_POLLS.min(2 * last.wait_polls));
                 self.retries.insert(name.clone(), Retry { at_poll: self.polls + wait_polls, wait_polls });
             }
-            match outcome {
-                Ok(()) => tracing::info!(model = name, "followed a change"),
-                Err(error) => tracing::error!(model = name, %error, "a changed model did not load"),
-            }
         }
         self.last_seen = seen;
+    }
+}
+
+fn log_change(model: &str, outcome: &Result<()>) {
+    match outcome {
+        Ok(()) => tracing::info!(model, "followed a change"),
+        Err(error) => tracing::error!(model, %error, "a changed model did not load"),
     }
 }
 

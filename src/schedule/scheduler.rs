@@ -286,6 +286,11 @@ impl<R, S> Scheduler<R, S> {
         self.set_deadline(key, Some(give_up));
     }
 
+    /// In place of finishing a request that was refused as stalled.
+    pub fn extend_pause(&mut self, key: RequestKey, give_up: Instant) {
+        self.set_deadline(key, Some(give_up));
+    }
+
     /// Does nothing unless the request is paused.
     pub fn resume(&mut self, key: RequestKey, now: Instant) {
         if let Some(&RequestEntry { phase: Phase::Paused(work), .. }) = self.requests.get(key) {

@@ -1,14 +1,19 @@
 //! The server's status, and trimming its memory.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::oneshot;
 
 use super::Service;
 use crate::api::{Error, Result};
-use crate::registry::ServerState;
+use crate::registry::{LoadFailure, Registry, ServerState};
+use crate::sys;
 use crate::torch::Device;
-use crate::wire::proto::v1::{DeviceStatus, ModelStatus, StatusResponse, TrimResponse};
+use crate::wire::proto::v1::{
+    DeviceStatus, ModelStatus, Problem, StatusResponse, TrimResponse, VersionStatus,
+};
 use crate::worker::Trimmed;
 
 fn device_status(device: Device) -> DeviceStatus {
@@ -21,6 +26,50 @@ fn device_status(device: Device) -> DeviceStatus {
         reserved_bytes: memory.reserved_bytes as u64,
         limit_bytes: memory.limit_bytes as u64,
     }
+}
+
+fn versions(registry: &Registry) -> Vec<VersionStatus> {
+    let mut memory = BTreeMap::<_, BTreeMap<String, u64>>::new();
+    for device in registry.workers.devices() {
+        for (model, version, purpose, bytes) in device.ledger().version_balances() {
+            *memory.entry((model, version)).or_default().entry(purpose.name().into()).or_default() +=
+                bytes as u64;
+        }
+    }
+    let versions = registry.metrics.versions.loaded().into_iter().map(|metrics| {
+        let (model, version) = (metrics.model.clone(), metrics.version);
+        let totals = metrics.totals();
+        let mean = |time: Duration| time.as_secs_f64() / totals.successes.max(1) as f64;
+        VersionStatus {
+            served: registry.model(&model).is_ok_and(|model| model.versions.contains_key(&version)),
+            memory_bytes: memory.remove(&(model.clone(), version)).unwrap_or_default(),
+            requests: totals.outcomes().map(|(outcome, count)| (outcome.into(), count)).collect(),
+            mean_queue_seconds: mean(totals.queue_time),
+            mean_request_seconds: mean(totals.request_time),
+            model,
+            version,
+        }
+    });
+    versions.collect()
+}
+
+fn problems(registry: &Registry) -> Vec<Problem> {
+    let stuck = registry.activities().into_iter().filter_map(|activity| activity.stuck(registry.stuck_after));
+    let stuck = stuck.map(|(work, age)| {
+        let batch =
+            if work.batch.rows > 0 { format!(", with the inputs {}", work.batch) } else { String::new() };
+        let message = format!("its {} has made no progress for {age:.0?}{batch}", work.stage());
+        Problem { model: work.model, version: Some(work.version), kind: "stuck".into(), message }
+    });
+    let failed = registry.failures().into_iter().flat_map(|(model, failures)| {
+        failures.into_iter().map(move |LoadFailure { version, error }| Problem {
+            model: model.clone(),
+            version,
+            kind: "load_failed".into(),
+            message: error.to_string(),
+        })
+    });
+    stuck.chain(failed).collect()
 }
 
 impl Service {
@@ -36,6 +85,7 @@ impl Service {
             device: model.device.to_string(),
         });
         let state = match registry.state() {
+            _ if registry.workers.step_age() >= registry.stuck_after => "stuck",
             ServerState::Loading => "loading",
             ServerState::Ready => "ready",
             ServerState::Draining => "draining",
@@ -47,6 +97,9 @@ impl Service {
             devices: registry.workers.devices().into_iter().map(device_status).collect(),
             models: models.collect(),
             queue_bytes: registry.queue_budget.held_bytes() as u64,
+            versions: versions(registry),
+            problems: problems(registry),
+            resident_bytes: sys::resident_bytes() as u64,
             queue_limit_bytes: registry.queue_budget.limit_bytes() as u64,
         }
     }

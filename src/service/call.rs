@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Instant;
 
 use futures_util::{FutureExt, Stream, stream};
 use tokio::task::coop::poll_proceed;
@@ -11,15 +12,18 @@ use tokio::time::{Sleep, sleep};
 use tracing::Span;
 
 use super::admit::{Decoded, ResponseSource};
+use super::client::ClientConnection;
+use super::log::LogEntry;
 use super::record::{CallRecord, RequestCopy};
 use super::{Service, wait};
-use crate::api::{Delivery, Error, Result, SequenceId};
+use crate::api::{Delivery, Error, Reason, Result, SequenceId};
 use crate::memory::HostReservation;
 use crate::telemetry::traces::{self, ParentSpan};
 use crate::wire::decode::Envelope;
 use crate::wire::status::Status;
 use crate::wire::{AnyRequest, AnyResponse, classify, encode};
 use crate::worker::Lease;
+use crate::worker::reply::ReplyReceiver;
 
 /// A message, and the memory that it takes.
 pub struct Received<M = AnyRequest> {
@@ -39,11 +43,14 @@ pub struct Origin {
     pub parent: Option<ParentSpan>,
     /// In a recording, the number of the stream that it shares with other requests. Otherwise 0.
     pub stream: u64,
+    pub client: Option<Arc<ClientConnection>>,
+    /// When the transport will drop the call.
+    pub deadline: Option<Instant>,
 }
 
 impl Origin {
     pub fn new(delivery: Delivery, parent: Option<ParentSpan>) -> Self {
-        Self { delivery, parent, stream: 0 }
+        Self { delivery, parent, stream: 0, client: None, deadline: None }
     }
 }
 
@@ -56,7 +63,6 @@ pub struct Response {
 /// Dropping it earlier cancels it.
 pub struct Call {
     pub(super) envelope: Envelope,
-    pub(super) sequence: Option<SequenceId>,
     /// It is for a step program and has no `steps`, so a stream answers it in its turn among others like it.
     pub(super) in_stream_order: bool,
     source: ResponseSource,
@@ -64,6 +70,7 @@ pub struct Call {
     queue_timeout: Option<Pin<Box<Sleep>>>,
     span: Span,
     record: Option<CallRecord>,
+    log: LogEntry,
 }
 
 impl Call {
@@ -71,6 +78,9 @@ impl Call {
     pub async fn start(service: &Arc<Service>, received: Received, origin: &Origin) -> Result<Box<Self>> {
         let Received { message, size, memory, lease: _lease } = received;
         let span = traces::request_span(message.model(), message.id(), origin.parent.as_ref());
+        let mut log =
+            LogEntry::new(&service.log, message.model(), message.id(), &span, origin.parent.as_ref());
+        (log.client, log.deadline) = (origin.client.clone(), origin.deadline);
         let has_steps =
             matches!(&message, AnyRequest::Infer(infer) if infer.parameters.contains_key("steps"));
         let (shared, stream, delivery) = (service.clone(), origin.stream, origin.delivery);
@@ -86,18 +96,28 @@ impl Call {
         };
         let (copy, (envelope, mut request), memory) = wait::offload(size, decode).await?;
         let seed = request.fix_seed();
+        log.sequence = request.sequence();
         Ok(Box::new(Self {
             record: copy.map(|copy| copy.record(seed)),
-            sequence: request.sequence(),
             in_stream_order: matches!(request, Decoded::Steps(_)) && !has_steps,
             queue_timeout: request.timeout().map(|timeout| Box::pin(sleep(timeout))),
             source: request
-                .admit(&service.registry, &envelope.model, memory)
+                .admit(&service.registry, &envelope.model, memory, &mut log)
                 .await
                 .unwrap_or_else(ResponseSource::Refused),
             envelope,
             span,
+            log,
         }))
+    }
+
+    pub(super) fn sequence(&self) -> Option<&SequenceId> {
+        self.log.sequence.as_ref()
+    }
+
+    /// Those of a step program, once it has been queued.
+    pub(super) fn answers(&self) -> Option<&ReplyReceiver> {
+        if let ResponseSource::Steps(answers) = &self.source { Some(answers) } else { None }
     }
 
     /// Waits until a worker has the request, so that a transport can report a refusal before it begins an answer.
@@ -111,7 +131,9 @@ impl Call {
         if let Some(record) = &mut self.record {
             response.message = record.add(response.message);
         }
+        self.log.responses += 1;
         if response.last {
+            self.log.end(None);
             tracing::debug!(parent: &self.span, "request succeeded");
             self.end(|| Status::ok(""));
         }
@@ -161,6 +183,7 @@ impl Call {
                         (record.position, record.sequence_status) =
                             (message.position, message.sequence_status);
                     }
+                    self.log.version = Some(message.version);
                     let last = message.last;
                     let message = AnyResponse::Infer(encode::response(&self.envelope, message));
                     return Poll::Ready(Ok(Response { message, last }));
@@ -181,7 +204,7 @@ impl Call {
             ResponseSource::Refused(_) | ResponseSource::Tokenizing(..) => unreachable!("it has been queued"),
         };
         if is_withdrawn {
-            return Poll::Ready(Err(Error::timed_out().about_any(self.sequence.as_ref())));
+            return Poll::Ready(Err(Error::timed_out().about_any(self.sequence())));
         }
         Poll::Pending
     }
@@ -190,6 +213,10 @@ impl Call {
     fn fail(&mut self, error: Error) -> Error {
         tracing::debug!(parent: &self.span, %error, "request failed");
         traces::mark_failed(&self.span, &error);
+        self.log.end(Some(&error));
+        if let (Some(client), Some(Reason::Stopping)) = (&self.log.client, error.reason()) {
+            client.turned_away.notify_one();
+        }
         let error = error.about_any(encode::error_subject(&self.envelope.id));
         self.end(|| error.clone().into());
         error

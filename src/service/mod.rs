@@ -3,37 +3,36 @@
 mod admin;
 mod admit;
 mod call;
+mod client;
+mod log;
 mod models;
 mod order;
 mod record;
 pub mod wait;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use call::{Call, Origin, Received};
+pub use client::ClientConnection;
+use log::RequestLog;
 pub use order::OrderedCalls;
 use tokio::sync::Mutex;
 
 use crate::recording::Recorder;
 use crate::registry::{Registry, ServerState};
 
+#[derive(Default)]
 pub struct ServiceSettings {
     /// Callers may load, unload and trim.
     pub admin: bool,
-    /// A step that takes this long fails the probes.
-    pub stuck_after: Duration,
+    /// Each request gets a line in the log.
+    pub access_log: bool,
     pub recorder: Option<Arc<Recorder>>,
-}
-
-impl Default for ServiceSettings {
-    fn default() -> Self {
-        Self { admin: false, stuck_after: Duration::MAX, recorder: None }
-    }
 }
 
 pub struct Service {
     pub registry: Arc<Registry>,
+    pub log: Arc<RequestLog>,
     settings: ServiceSettings,
     /// Held until the worker has trimmed, so that calls cannot pile up in its inbox.
     trimming: Arc<Mutex<()>>,
@@ -41,12 +40,13 @@ pub struct Service {
 
 impl Service {
     pub fn new(registry: Arc<Registry>, settings: ServiceSettings) -> Arc<Self> {
-        Arc::new(Self { registry, settings, trimming: Arc::default() })
+        let log = RequestLog::new(registry.clone(), settings.access_log);
+        Arc::new(Self { registry, log, settings, trimming: Arc::default() })
     }
 
     /// A probe reads the server's state directly, and never queues.
     pub fn is_live(&self) -> bool {
-        self.registry.workers.is_running() && self.registry.workers.step_age() < self.settings.stuck_after
+        self.registry.workers.is_running() && self.registry.workers.step_age() < self.registry.stuck_after
     }
 
     pub fn is_ready(&self) -> bool {

@@ -7,22 +7,27 @@ use std::collections::HashMap;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use futures_util::stream::{BoxStream, FuturesUnordered, Stream, StreamExt, try_unfold};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use tokio::time::timeout;
 
 use super::Service;
 use super::call::{Call, Origin, Received, Response, is_end};
-use crate::api::{Delivery, Error, Result, SequenceId};
+use crate::api::{Error, Result, SequenceId};
 use crate::recording::Recorder;
-use crate::telemetry::traces::ParentSpan;
 use crate::wire::proto::inference::ModelStreamInferResponse;
 use crate::wire::{AnyResponse, encode};
+use crate::worker::reply::LastRead;
 
 /// Past either bound, or a quarter of `--max-queue`, further requests wait in the transport.
 const MAX_OPEN_REQUESTS: usize = 4096;
 const MAX_OPEN_BYTES: usize = 256 << 20;
+/// Short, since a client may wait for the response's headers before it sends anything.
+const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// Requests that must be answered in the order sent. One request may be in both kinds.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -64,6 +69,7 @@ pub struct OrderedCalls<E> {
     last_in_lane: HashMap<Lane, u64>,
     answering: FuturesUnordered<NextResponse>,
     received: u64,
+    last_read: LastRead,
 }
 
 impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
@@ -71,12 +77,12 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
     pub fn new(
         service: Arc<Service>,
         requests: BoxStream<'static, Result<Received, E>>,
-        parent: Option<ParentSpan>,
+        origin: Origin,
         fail_fast: bool,
     ) -> Self {
         let most_open_bytes = MAX_OPEN_BYTES.min(service.registry.queue_budget.limit_bytes() / 4);
         let stream = service.settings.recorder.as_deref().map_or(0, Recorder::number_stream);
-        let source = Box::new((requests, service, Origin { delivery: Delivery::Stream, parent, stream }));
+        let source = Box::new((requests, service, Origin { stream, ..origin }));
         let calls = try_unfold(source, |mut source| async move {
             let (requests, service, origin) = &mut *source;
             let Some(received) = requests.next().await.transpose()? else { return Ok(None) };
@@ -93,7 +99,24 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
             last_in_lane: HashMap::new(),
             answering: FuturesUnordered::new(),
             received: 0,
+            last_read: LastRead::default(),
         }
+    }
+
+    /// Gives the error that ends the stream at once, if its first request is refused. A client's retry policy applies
+    /// only to a call that has had no response headers.
+    pub async fn first_queued(&mut self) -> Result<(), E> {
+        let Some(calls) = self.calls.as_mut().filter(|_| self.fail_fast) else { return Ok(()) };
+        match timeout(FIRST_REQUEST_TIMEOUT, calls.next()).await.map(Option::transpose) {
+            Ok(Ok(Some(mut call))) => {
+                call.queued().now_or_never().transpose()?;
+                self.accept(call);
+            }
+            Ok(Ok(None)) => self.calls = None,
+            Ok(Err(error)) => return Err(error),
+            Err(_) => {}
+        }
+        Ok(())
     }
 
     fn read_requests(&mut self, context: &mut Context<'_>) -> Result<(), E> {
@@ -113,7 +136,7 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
     fn accept(&mut self, call: Box<Call>) {
         self.received += 1;
         let number = self.received;
-        let sequence = call.sequence.clone().map(|id| Lane::Sequence(call.envelope.model.clone(), id));
+        let sequence = call.sequence().cloned().map(|id| Lane::Sequence(call.envelope.model.clone(), id));
         let lanes: SmallVec<_> =
             call.in_stream_order.then_some(Lane::WithoutSteps).into_iter().chain(sequence).collect();
         let mut open = OpenCall {
@@ -132,6 +155,10 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
         if open.waits_for == 0 {
             self.answering.push(NextResponse(number, open.held.take()));
         }
+        open.held
+            .as_ref()
+            .and_then(|call| call.answers())
+            .inspect(|answers| answers.hold(self.last_read.clone()));
         self.open_bytes += open.bytes;
         self.open.insert(number, open);
     }
@@ -148,6 +175,7 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
             let open = self.open.get_mut(&follower).expect("a follower is still waiting");
             open.waits_for -= 1;
             if open.waits_for == 0 {
+                open.held.as_ref().and_then(|call| call.answers()).inspect(|answers| answers.release());
                 self.answering.push(NextResponse(follower, open.held.take()));
             }
         }
@@ -159,7 +187,12 @@ impl<E: From<Error> + Send + 'static> Stream for OrderedCalls<E> {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         self.read_requests(context)?;
-        let Some((number, call, response)) = ready!(self.answering.poll_next_unpin(context)) else {
+        let holds_any = self.open.len() > self.answering.len();
+        let next = self.answering.poll_next_unpin(context);
+        if holds_any {
+            *self.last_read.lock() = next.is_ready().then(Instant::now);
+        }
+        let Some((number, call, response)) = ready!(next) else {
             return if self.calls.is_some() { Poll::Pending } else { Poll::Ready(None) };
         };
         let last = is_end(&response);

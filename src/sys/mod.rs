@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod clock;
+mod crash;
 mod environment;
 mod limits;
 mod memory;
@@ -10,6 +11,7 @@ mod process;
 mod signals;
 
 pub use clock::{CoreTime, team_core_time, thread_core_time, thread_time};
+pub use crash::{SignalStack, report_crashes, thread_name};
 pub use environment::spinning_is_set_by_user;
 pub use limits::{Limits, cpu_flags};
 pub use memory::{resident_bytes, trim_heaps, trim_rust_heap};

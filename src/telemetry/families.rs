@@ -3,7 +3,7 @@
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 pub type Labels = Vec<(&'static str, String)>;
@@ -22,6 +22,11 @@ pub fn histograms(registry: &mut Registry, name: &str, help: &str, new: fn() -> 
     let family = Histograms::new_with_constructor(new);
     registry.register(name, help, family.clone());
     family
+}
+
+/// From 50 microseconds to 105 seconds.
+pub fn seconds_histogram() -> Histogram {
+    Histogram::new(exponential_buckets(5e-5, 2.0, 22))
 }
 
 /// One executor's part of a gauge. After a reload, the old executor counts too until its requests end.

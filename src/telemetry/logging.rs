@@ -8,13 +8,19 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{EnvFilter, Layer};
 
+use super::activity::describe_crash;
 use super::traces::{Exporter, REQUEST_SPAN};
 use crate::api::Result;
+use crate::sys;
+
+/// The target of the lines of `--access-log`, which no level hides.
+pub const ACCESS: &str = "stepserve::access";
 
 /// `level` is for stepserve itself. `RUST_LOG`, when set, replaces it and can reach the libraries too.
 pub fn start(json: bool, level: LevelFilter) -> Result<Option<Exporter>> {
     let filter = EnvFilter::try_from_default_env()
-        .unwrap_or_else(|_| EnvFilter::new(format!("{},stepserve={level}", level.min(LevelFilter::WARN))));
+        .unwrap_or_else(|_| EnvFilter::new(format!("{},stepserve={level}", level.min(LevelFilter::WARN))))
+        .add_directive(format!("{ACCESS}=info").parse().expect("it is a directive"));
     let log = tracing_subscriber::fmt::layer().with_writer(stderr).with_target(false);
     let log = if json {
         log.json().flatten_event(true).with_span_list(false).boxed()
@@ -29,5 +35,6 @@ pub fn start(json: bool, level: LevelFilter) -> Result<Option<Exporter>> {
         layer.with_location(false).with_threads(false).with_tracked_inactivity(false).with_filter(requests)
     });
     tracing_subscriber::registry().with(log.with_filter(filter)).with(traces).init();
+    sys::report_crashes(move |signal, line| _ = describe_crash(json, signal, line));
     exporter
 }

@@ -1,20 +1,24 @@
-//! Prometheus metrics. Their names are public: docs/serving.md lists them.
+//! Prometheus metrics. Their names are public: docs/monitoring.md lists them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use prometheus_client::encoding::text;
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use super::families::{Counters, Gauges, Histograms, Labels, add, histograms};
+use super::families::{Counters, Gauges, Histograms, Labels, add, histograms, seconds_histogram};
 use super::statistics::{Statistics, Timing};
 use super::text::{TextFamilies, TextMetrics};
+use super::versions::Versions;
 use crate::api::Error;
+use crate::sys;
 use crate::torch::Device;
 
 /// One model's metrics, looked up once so that a step only adds to them.
@@ -35,7 +39,9 @@ pub struct ModelMetrics {
 }
 
 impl ModelMetrics {
-    pub fn stepped(&self, rows: usize, time: Duration) {
+    /// Counts a batch, here and in its version's `statistics`.
+    pub fn stepped(&self, statistics: &Statistics, rows: usize, time: Duration) {
+        statistics.ran_batch(time);
         self.steps.inc();
         self.rows.inc_by(rows as u64);
         self.batch_size.observe(rows as f64);
@@ -58,7 +64,7 @@ impl ModelMetrics {
                 self.queue_seconds.observe(timing.queue.as_secs_f64());
             }
             Err(error) => {
-                statistics.failed(total);
+                statistics.failed(error.label(), total);
                 self.requests.get_or_create(&with_outcome(&self.labels, error.label())).inc();
             }
         }
@@ -93,10 +99,14 @@ fn with_outcome(labels: &Labels, outcome: &str) -> Labels {
 
 pub struct Metrics {
     pub recording: RecordingMetrics,
-    registry: Registry,
-    devices: Vec<Device>,
+    pub versions: Arc<Versions>,
+    /// Locked for the whole of a scrape, which rewrites the figures that are read on demand.
+    registry: Mutex<Registry>,
     memory: [Gauges; 4],
     model_memory: Gauges,
+    version_memory: Gauges,
+    resident_memory: Gauge,
+    busy_seconds: Family<Labels, Counter<f64, AtomicU64>>,
     sequences_active: Gauges,
     requests_waiting: Gauges,
     steps: Counters,
@@ -113,14 +123,20 @@ pub struct Metrics {
     models: Mutex<HashMap<String, Arc<ModelMetrics>>>,
 }
 
-impl Metrics {
-    pub fn new(device: Device) -> Self {
+impl Default for Metrics {
+    fn default() -> Self {
         let sizes = || Histogram::new(exponential_buckets(1.0, 2.0, 11));
-        let seconds = || Histogram::new(exponential_buckets(5e-5, 2.0, 22));
+        let (seconds, versions) = (seconds_histogram, Arc::<Versions>::default());
         let mut registry = Registry::with_prefix("stepserve");
         let to = &mut registry;
+        to.register_collector(Box::new(versions.clone()));
+        let limit: Gauge = add(to, "process_memory_limit_bytes", "The memory that the process may use");
+        limit.set(sys::Limits::detect().memory_bytes.try_into().unwrap_or(i64::MAX));
         Self {
-            devices: vec![device],
+            versions,
+            resident_memory: add(to, "process_resident_memory_bytes", "The memory that the process holds"),
+            busy_seconds: add(to, "device_busy_seconds", "Time that a device has spent in steps"),
+            version_memory: add(to, "version_memory_bytes", "Bytes that a version holds, by purpose"),
             memory: [
                 add(to, "memory_active_bytes", "Bytes in live tensors"),
                 add(to, "memory_peak_bytes", "The most bytes that live tensors have held"),
@@ -162,16 +178,12 @@ impl Metrics {
                 dropped: add(to, "recording_dropped", "Requests and responses left out of the recording"),
             },
             models: Mutex::default(),
-            registry,
+            registry: Mutex::new(registry),
         }
     }
+}
 
-    /// Reports the memory of a further device.
-    pub fn with_device(mut self, device: Device) -> Self {
-        self.devices.push(device);
-        self
-    }
-
+impl Metrics {
     /// The same for every version and reload of a model.
     pub fn of_model(&self, name: &str) -> Arc<ModelMetrics> {
         let labels = vec![("model", name.to_owned())];
@@ -204,11 +216,19 @@ impl Metrics {
         self.text.of_model(&shared.labels, shared.sequences_active.clone())
     }
 
-    /// Every metric as OpenMetrics text, with memory read from the allocator just now.
-    pub fn render(&self) -> String {
-        self.devices.iter().for_each(|&device| self.read_memory(device));
+    /// Every metric as OpenMetrics text, with memory read just now. Each device comes with its time in steps.
+    pub fn render(&self, devices: impl Iterator<Item = (Device, Duration)>) -> String {
+        let registry = self.registry.lock();
+        self.resident_memory.set(sys::resident_bytes() as i64);
+        self.version_memory.clear();
+        for (device, busy) in devices {
+            self.read_memory(device);
+            // A step's end is timed just before it is noted, and a counter that fell would be taken for a restart.
+            let counter = self.busy_seconds.get_or_create_owned(&vec![("device", device.to_string())]);
+            counter.inner().fetch_max(busy.as_secs_f64().to_bits(), Ordering::Relaxed);
+        }
         let mut page = String::new();
-        text::encode(&mut page, &self.registry).expect("writing to a string cannot fail");
+        text::encode(&mut page, &registry).expect("writing to a string cannot fail");
         page
     }
 
@@ -221,6 +241,11 @@ impl Metrics {
         for (model, purpose, bytes) in device.ledger().balances() {
             let labels = vec![("model", model), label.clone(), ("purpose", purpose.name().to_owned())];
             self.model_memory.get_or_create(&labels).set(bytes as i64);
+        }
+        for (model, version, purpose, bytes) in device.ledger().version_balances() {
+            let (version, purpose) = (version.to_string(), purpose.name().to_owned());
+            let labels = vec![("model", model), ("version", version), label.clone(), ("purpose", purpose)];
+            self.version_memory.get_or_create(&labels).set(bytes as i64);
         }
     }
 }

@@ -1,8 +1,11 @@
 //! The running totals behind `ModelStatistics`, for one version of a model.
 
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
+
+use super::versions::VersionMetrics;
 
 /// Where a request's time went. The whole time of each batch that it was in counts.
 #[derive(Debug, Clone, Copy, Default)]
@@ -35,13 +38,22 @@ pub struct StatisticsSnapshot {
     pub batches: u64,
 }
 
-/// One lock rather than an atomic each: perf_analyzer aborts if it reads counts that disagree.
 #[derive(Debug, Default)]
-pub struct Statistics(Mutex<StatisticsSnapshot>);
+pub struct Statistics {
+    /// One lock rather than an atomic each: perf_analyzer aborts if it reads counts that disagree.
+    totals: Mutex<StatisticsSnapshot>,
+    metrics: OnceLock<Arc<VersionMetrics>>,
+}
 
 impl Statistics {
+    /// From now on, what it counts shows in the version's metrics too.
+    pub fn export_to(&self, metrics: Arc<VersionMetrics>) {
+        _ = self.metrics.set(metrics);
+    }
+
     pub(super) fn succeeded(&self, rows: usize, total: Duration, timing: Timing) {
-        let mut totals = self.0.lock();
+        self.metrics.get().inspect(|metrics| metrics.succeeded(timing.queue, total));
+        let mut totals = self.totals.lock();
         totals.successes += 1;
         totals.success_time += total;
         totals.rows += rows as u64;
@@ -49,17 +61,19 @@ impl Statistics {
         totals.last_success = Some(SystemTime::now());
     }
 
-    pub(super) fn failed(&self, total: Duration) {
-        let mut totals = self.0.lock();
+    pub(super) fn failed(&self, outcome: &'static str, total: Duration) {
+        self.metrics.get().inspect(|metrics| metrics.failed(outcome));
+        let mut totals = self.totals.lock();
         totals.failures += 1;
         totals.failure_time += total;
     }
 
-    pub fn ran_batch(&self) {
-        self.0.lock().batches += 1;
+    pub(super) fn ran_batch(&self, time: Duration) {
+        self.metrics.get().inspect(|metrics| metrics.step_seconds.observe(time.as_secs_f64()));
+        self.totals.lock().batches += 1;
     }
 
     pub fn read(&self) -> StatisticsSnapshot {
-        *self.0.lock()
+        *self.totals.lock()
     }
 }

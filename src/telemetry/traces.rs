@@ -41,11 +41,23 @@ impl ParentSpan {
     }
 }
 
+/// A client's name or id, as a span or a line of the log holds it.
+pub fn shortened(text: &str) -> &str {
+    &text[..text.floor_char_boundary(LONGEST_ATTRIBUTE_BYTES)]
+}
+
+/// The caller's, or else that of the request's own span if it is exported.
+pub fn trace_id(span: &Span, parent: Option<&ParentSpan>) -> Option<String> {
+    let context =
+        parent.map_or_else(|| span.context().span().span_context().clone(), |parent| parent.0.clone());
+    context.is_valid().then(|| context.trace_id().to_string())
+}
+
 pub fn request_span(model: &str, id: &str, parent: Option<&ParentSpan>) -> Span {
     let span = tracing::debug_span!(
         REQUEST_SPAN,
-        model = &model[..model.floor_char_boundary(LONGEST_ATTRIBUTE_BYTES)],
-        id = &id[..id.floor_char_boundary(LONGEST_ATTRIBUTE_BYTES)],
+        model = shortened(model),
+        id = shortened(id),
         trace_id = parent.map(|parent| display(parent.0.trace_id())),
         parent_id = parent.map(|parent| display(parent.0.span_id())),
         otel.kind = "server",

@@ -408,7 +408,7 @@ pub(super) mod tests {
     fn bytes_and_rows_of_a_strided_batch_are_gathered_in_order() {
         let strided = batch(&[2], &[&[3, 5], &[4, 6]]).tensor.transpose(0, 1);
         let strided = Rows::measure(strided, tch::Device::Cpu, DType::U8);
-        let group = crate::torch::StateStore::new(CPU, "gather").borrow(strided, 2);
+        let group = crate::torch::StateStore::new(CPU, ("gather", 1)).borrow(strided, 2);
         let [first, second] = [0, 1].map(|index| group.claim(index));
         let sources = [
             RowSource::Row(&second),

@@ -20,7 +20,7 @@ const ROW_OVERHEAD_BYTES: usize = 768;
 /// CUDA's allocator counts a tensor as a multiple of this.
 const GPU_GRAIN_BYTES: usize = 512;
 
-/// Counts one model's state, and keeps it from pinning memory that no row uses.
+/// Counts one version's state, and keeps it from pinning memory that no row uses.
 pub struct StateStore {
     account: Account,
     grain_bytes: usize,
@@ -28,15 +28,15 @@ pub struct StateStore {
 }
 
 impl StateStore {
-    pub fn new(device: Device, model: &str) -> Arc<Self> {
+    pub fn new(device: Device, version: (&str, u64)) -> Arc<Self> {
         Arc::new(Self {
-            account: device.ledger().account(model, Purpose::State),
+            account: device.ledger().account(version, Purpose::State),
             grain_bytes: if device.is_cpu() { 1 } else { GPU_GRAIN_BYTES },
             sparse: Mutex::default(),
         })
     }
 
-    /// Of all the model's versions.
+    /// Of this version, and of any load of it that it has replaced.
     pub fn bytes(&self) -> usize {
         self.account.bytes()
     }
@@ -238,7 +238,7 @@ mod tests {
 
     #[test]
     fn only_the_same_rows_in_the_same_order_reuse_their_buffer() {
-        let store = StateStore::new(Device::PLAIN_CPU, "reuse");
+        let store = StateStore::new(Device::PLAIN_CPU, ("reuse", 1));
         let group = store.adopt(batch(&[1], &[&[1], &[2], &[1]]), 2).unwrap();
         let rows = [0, 1].map(|index| group.claim(index));
         let [first, second] = rows.each_ref().map(RowSource::Row);
@@ -250,7 +250,7 @@ mod tests {
 
     #[test]
     fn a_row_that_is_left_behind_keeps_its_value_and_pins_no_other() {
-        let store = StateStore::new(Device::PLAIN_CPU, "sparse");
+        let store = StateStore::new(Device::PLAIN_CPU, ("sparse", 1));
         let group = store.adopt(batch(&[2], &[&[1, 2], &[3, 4], &[5, 6]]), 3).unwrap();
         let [first, second, third] = [0, 1, 2].map(|index| group.claim(index));
         drop(group);
@@ -265,7 +265,8 @@ mod tests {
 
     #[test]
     fn rows_that_have_moved_out_of_borrowed_memory_do_not_see_it_change() {
-        let (store, mut memory) = (StateStore::new(Device::PLAIN_CPU, "moved"), batch(&[1], &[&[1], &[2]]));
+        let (store, mut memory) =
+            (StateStore::new(Device::PLAIN_CPU, ("moved", 1)), batch(&[1], &[&[1], &[2]]));
         let group = store.borrow(memory.share(), 2);
         let rows = [0, 1].map(|index| group.claim(index));
         group.move_out().unwrap();

@@ -132,7 +132,7 @@ pub fn sequence_id(value: &InferParameter) -> Result<Option<SequenceId>> {
         Some(Choice::Int64Param(number)) => Some(SequenceId::Number((*number).into())),
         Some(Choice::Uint64Param(number)) => Some(SequenceId::Number((*number).into())),
         Some(Choice::StringParam(text)) if text.len() <= MAX_ID_BYTES => {
-            (!text.is_empty()).then(|| SequenceId::Text(text.clone()))
+            (!text.is_empty()).then(|| SequenceId::Text(text.as_str().into()))
         }
         _ => {
             return Err(invalid!(

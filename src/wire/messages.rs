@@ -86,7 +86,7 @@ impl From<SequenceId> for Choice {
     fn from(id: SequenceId) -> Self {
         match id {
             SequenceId::Number(number) => Self::Int64Param(number as i64),
-            SequenceId::Text(text) => Self::StringParam(text),
+            SequenceId::Text(text) => Self::StringParam(text.to_string()),
         }
     }
 }

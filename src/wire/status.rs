@@ -32,6 +32,16 @@ impl From<Error> for Status {
     }
 }
 
+/// A code as [`Error::label`] spells it.
+pub fn label(code: Code) -> String {
+    let words = format!("{code:?}").chars().fold(String::new(), |mut label, letter| {
+        label.extend(letter.is_uppercase().then_some('_'));
+        label.push(letter.to_ascii_lowercase());
+        label
+    });
+    words[1..].to_owned()
+}
+
 pub fn reason(status: &Status) -> Option<&str> {
     status.metadata().get(REASON)?.to_str().ok()
 }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crossbeam_channel::TrySendError;
 
@@ -16,7 +16,7 @@ use super::status::WorkerStatus;
 use super::worker_loop::WorkerLoop;
 use super::{Executor, Fatal, Loader, Permit, Trimmed, WorkerSettings};
 use crate::api::{Error, Result};
-use crate::telemetry::WaitingGuard;
+use crate::telemetry::{Activity, WaitingGuard};
 use crate::torch::Device;
 
 pub struct Worker {
@@ -50,7 +50,7 @@ impl Worker {
         let status = worker.status.clone();
         *status.on_exit.lock() = Some(Box::new(on_exit));
         std::thread::Builder::new().name(name).stack_size(Self::STACK_BYTES).spawn(move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| worker_loop.run()));
+            let outcome = status.activity.run(|| catch_unwind(AssertUnwindSafe(|| worker_loop.run())));
             match outcome.unwrap_or_else(|_| Err(Fatal("the worker panicked".into()))) {
                 Ok(()) => {
                     drop(worker_loop);
@@ -116,9 +116,9 @@ impl Worker {
         self.status.steps.load(Ordering::Relaxed)
     }
 
-    /// How long the current step has taken so far.
-    pub fn step_age(&self) -> Duration {
-        self.status.step_began.lock().map_or(Duration::ZERO, |began| began.elapsed())
+    /// The step that it is running, if any.
+    pub fn activity(&self) -> &Arc<Activity> {
+        &self.status.activity
     }
 }
 

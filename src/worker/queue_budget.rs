@@ -25,7 +25,8 @@ const REFUSALS_BYTES: usize = 4 << 20;
 
 /// Something that holds room only because its client is slow.
 pub(super) trait Discardable: Send + Sync {
-    fn discard(&self);
+    /// It may instead ask for a later expiry.
+    fn discard(self: Arc<Self>);
 }
 
 /// When an unread answer may be discarded, and a number that keeps equal times apart.
@@ -53,7 +54,7 @@ pub struct Permit {
     /// The part of `bytes` that is not for the answer.
     request_bytes: usize,
     memory: HostReservation,
-    expiry: OnceLock<Expiry>,
+    expiry: Mutex<Option<Expiry>>,
 }
 
 impl QueueBudget {
@@ -142,7 +143,7 @@ impl QueueBudget {
             bytes: AtomicUsize::new(0),
             request_bytes,
             memory,
-            expiry: OnceLock::new(),
+            expiry: Mutex::new(None),
         }
     }
 }
@@ -243,8 +244,9 @@ impl Permit {
 
     /// From `when` on, the answer is discarded if another request needs its room.
     pub(super) fn expire(&self, when: Instant, answer: Weak<dyn Discardable>) {
-        let expiry = self.expiry.get_or_init(|| (when, self.budget.expiries.fetch_add(1, Ordering::Relaxed)));
-        self.budget.unread.lock().insert(*expiry, answer);
+        let expiry = (when, self.budget.expiries.fetch_add(1, Ordering::Relaxed));
+        *self.expiry.lock() = Some(expiry);
+        self.budget.unread.lock().insert(expiry, answer);
     }
 
     pub(super) fn release(&self) {
@@ -260,7 +262,7 @@ struct Revocable<F> {
 }
 
 impl<F: Fn() + Send + Sync> Discardable for Revocable<F> {
-    fn discard(&self) {
+    fn discard(self: Arc<Self>) {
         (self.revoke)();
         self.permit.release();
     }
@@ -268,7 +270,7 @@ impl<F: Fn() + Send + Sync> Discardable for Revocable<F> {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Some(expiry) = self.expiry.get() {
+        if let Some(expiry) = self.expiry.get_mut() {
             self.budget.unread.lock().remove(expiry);
         }
         self.release();

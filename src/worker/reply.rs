@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -50,8 +50,12 @@ struct Channel<P> {
 }
 
 impl<P: ReplyItem> Discardable for Channel<P> {
-    fn discard(&self) {
+    fn discard(self: Arc<Self>) {
         let mut state = self.state.lock();
+        if let Some(give_up) = state.hold.reprieve(Instant::now(), state.stall_timeout) {
+            drop(state);
+            return self.permit.expire(give_up, Arc::<Self>::downgrade(&self));
+        }
         if let Some(last) = state.events.pop_back() {
             let unread = || {
                 Error::Aborted(
@@ -88,6 +92,28 @@ fn worker_stopped() -> Error {
     Error::Internal("the worker has stopped; see the server's log".into())
 }
 
+/// When a stream's client was last known to be reading. `None` while it is waiting for the server.
+pub type LastRead = Arc<Mutex<Option<Instant>>>;
+
+/// Whether a stream has kept an answer from its client, behind those of earlier requests.
+enum Hold {
+    Never,
+    Now(LastRead),
+    Until(Instant),
+}
+
+impl Hold {
+    /// Time in a hold is not the client's fault, as long as it reads what it is sent.
+    fn reprieve(&self, now: Instant, stall_timeout: Duration) -> Option<Instant> {
+        let since = match self {
+            Self::Never => return None,
+            Self::Now(last_read) => last_read.lock().unwrap_or(now),
+            Self::Until(released) => *released,
+        };
+        Some(since + stall_timeout).filter(|&give_up| give_up > now)
+    }
+}
+
 struct ChannelState<P> {
     events: VecDeque<Result<P>>,
     unread_bytes: usize,
@@ -98,6 +124,9 @@ struct ChannelState<P> {
     withdrawn: bool,
     paused: bool,
     ended: bool,
+    hold: Hold,
+    /// Set with the last event.
+    stall_timeout: Duration,
 }
 
 pub(super) fn channel<P: ReplyItem>(
@@ -114,6 +143,8 @@ pub(super) fn channel<P: ReplyItem>(
         withdrawn: false,
         paused: false,
         ended: false,
+        hold: Hold::Never,
+        stall_timeout: Duration::ZERO,
     });
     let channel = Arc::new(Channel { closed: AtomicBool::new(false), state, address, permit });
     (
@@ -179,8 +210,14 @@ impl<P: ReplyItem> ReplySender<P> {
         })
     }
 
-    /// Sends the last event. What is still unread at `give_up` stays only until its room is needed.
-    pub fn finish(mut self, event: Result<P>, give_up: Instant) {
+    /// A later time at which its reader would count as stalled, if the answer has been held back from that reader.
+    pub fn reprieve(&self, now: Instant, stall_timeout: Duration) -> Option<Instant> {
+        self.channel.state.lock().hold.reprieve(now, stall_timeout)
+    }
+
+    /// Sends the last event. What is still unread after `stall_timeout` stays only until its room is needed.
+    pub fn finish(mut self, event: Result<P>, now: Instant, stall_timeout: Duration) {
+        self.channel.state.lock().stall_timeout = stall_timeout;
         // The inputs are gone, and a large request's are worth giving back before its answer has been read.
         let (permit, bytes) = (&self.channel.permit, charged_bytes(&event));
         if bytes > permit.bytes() || permit.bytes() > 2 * WINDOW_BYTES {
@@ -188,7 +225,7 @@ impl<P: ReplyItem> ReplySender<P> {
             permit.settle(QueueBudget::charge_for(unread_bytes + bytes));
         }
         self.send(event);
-        self.channel.permit.expire(give_up, Arc::<Channel<P>>::downgrade(&self.channel));
+        self.channel.permit.expire(now + stall_timeout, Arc::<Channel<P>>::downgrade(&self.channel));
     }
 
     pub fn send(&mut self, event: Result<P>) {
@@ -237,6 +274,15 @@ impl<P: ReplyItem> ReplyReceiver<P> {
 
     pub(super) fn request(&self) -> Weak<dyn AcceptedRequest> {
         Arc::<Channel<P>>::downgrade(&self.0)
+    }
+
+    /// Says that its stream will not read it until [`Self::release`].
+    pub fn hold(&self, last_read: LastRead) {
+        self.0.state.lock().hold = Hold::Now(last_read);
+    }
+
+    pub fn release(&self) {
+        self.0.state.lock().hold = Hold::Until(Instant::now());
     }
 
     /// Takes the request back if it has not begun. This lets a timeout fire while the worker is busy.

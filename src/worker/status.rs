@@ -2,19 +2,19 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::Fatal;
 use super::accepted::AcceptedRequests;
 use super::loads::Loads;
+use crate::telemetry::Activity;
 
 type OnExit = Box<dyn FnOnce(Result<(), Fatal>) + Send>;
 
 #[derive(Default)]
 pub(super) struct WorkerStatus {
-    pub step_began: Mutex<Option<Instant>>,
+    pub activity: Arc<Activity>,
     pub holds_work: AtomicBool,
     pub steps: AtomicU64,
     pub stopped: AtomicBool,

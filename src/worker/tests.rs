@@ -93,7 +93,7 @@ fn spawn(on_exit: impl FnOnce(Result<(), Fatal>) + Send + 'static) -> Arc<Worker
 
 /// Returns a function that sends one job.
 fn sender() -> impl Fn(&ExecutorHandle<Scripted>, Script) {
-    let (budget, metrics) = (QueueBudget::new(1 << 30), Metrics::new(Device::PLAIN_CPU).of_model("scripted"));
+    let (budget, metrics) = (QueueBudget::new(1 << 30), Metrics::default().of_model("scripted"));
     move |handle, script| {
         handle.submit(budget.admit(0).unwrap(), metrics.wait(), |replier| (script, replier)).unwrap();
     }
@@ -117,8 +117,7 @@ fn a_poisoned_device_or_a_panic_fails_every_caller_and_stops_the_worker() {
             launches: Some(launches),
             ..Scripted::default()
         });
-        let (budget, metrics) =
-            (QueueBudget::new(1 << 20), Metrics::new(Device::PLAIN_CPU).of_model("doomed"));
+        let (budget, metrics) = (QueueBudget::new(1 << 20), Metrics::default().of_model("doomed"));
         let submit =
             || handle.submit(budget.admit(0).unwrap(), metrics.wait(), |replier| (Script::Step(1), replier));
 

@@ -247,11 +247,11 @@ impl WorkerLoop {
         self.device.use_threads(threads);
 
         self.status.steps.fetch_add(1, Ordering::Relaxed);
-        *self.status.step_began.lock() = Some(began);
+        self.status.activity.begin(began);
         self.launch_and_complete(id)?;
-        *self.status.step_began.lock() = None;
-
         self.context.read_clock();
+        self.status.activity.end(self.context.now);
+
         let (installed, took) = (stepping(&mut self.executors, id), self.context.now - began);
         // On a GPU, a step's time says nothing about the host's threads.
         if self.settings.adapts_threads && self.device.is_cpu() {

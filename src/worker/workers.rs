@@ -69,7 +69,7 @@ impl Workers {
 
     /// How long the oldest of the current steps has taken so far.
     pub fn step_age(&self) -> Duration {
-        self.iter().map(|worker| worker.step_age()).max().unwrap_or_default()
+        self.iter().map(|worker| worker.activity().age()).max().unwrap_or_default()
     }
 
     /// To be held while a model loads, by one thread at a time.

@@ -1,5 +1,6 @@
 """Finds what install.sh installs, and runs other people's programs."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import PATIENCE, ROOT
+from tools import ENVIRONMENTS, tools
 
 EXAMPLES = ROOT / "examples/clients"
 
@@ -49,3 +51,30 @@ def output(*command, **options):
     done = attempt(*command, **options)
     assert done.returncode == 0, f"{done.args} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
     return done.stdout
+
+
+def path_with(*folders):
+    return os.pathsep.join([*map(str, folders), os.environ["PATH"]])
+
+
+def copy_examples(root):
+    """As a fresh checkout at `root` has them."""
+    shutil.copytree(ROOT / "proto", root / "proto")
+    built = shutil.ignore_patterns("gen", "node_modules", "target", "*_pb2*")
+    return shutil.copytree(EXAMPLES, root / "examples/clients", ignore=built)
+
+
+def build_go(examples):
+    """Against Debian's sources of the modules in go.mod, which need GOPATH mode."""
+    debian = installed("go_libraries") / "usr"
+    env = {"PATH": path_with(debian / "bin", tools(*ENVIRONMENTS["clients"]))}
+    output("buf", "generate", cwd=examples / "go", env=env)
+    package = shutil.copytree(examples / "go", examples / "gopath/src/example/stepserve")
+    env |= {"GO111MODULE": "off", "GOPATH": f"{examples / 'gopath'}:{debian / 'share/gocode'}"}
+    env |= {"CGO_ENABLED": 0, "GOCACHE": ROOT / "target/clients/go-cache"}
+    assert output("gofmt", "-l", "main.go", cwd=package, env=env) == ""
+    # One at a time, so that the standard library is compiled once. That is quicker without optimisation.
+    with (ROOT / "target/clients/go-cache.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        output("go", "build", "-gcflags=all=-N -l -dwarf=false", "-o", "client", cwd=package, env=env)
+    return package / "client"

@@ -1,16 +1,24 @@
 """The examples in each language, built from proto/ in a copy and run against the server."""
 
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from harness import ROOT, Server
 from server.gauges import wait_for_sequences
-from tools import ENVIRONMENTS, tools
 
-from clients.programs import EXAMPLES, attempt, installed, jar, output, program
+from clients.programs import (
+    EXAMPLES,
+    attempt,
+    build_go,
+    copy_examples,
+    installed,
+    jar,
+    output,
+    path_with,
+    program,
+)
 
 # Each average is half of the last one plus half of the reading.
 AVERAGES = """\
@@ -31,10 +39,6 @@ JARS = [
 ]
 
 
-def path_with(*folders):
-    return os.pathsep.join([*map(str, folders), os.environ["PATH"]])
-
-
 def python_numpy(examples):
     return ["env", f"PYTHONPATH={ROOT / 'python'}", sys.executable, examples / "python/numpy_client.py"]
 
@@ -45,17 +49,7 @@ def python_stubs(examples):
 
 
 def go(examples):
-    """Against Debian's sources of the modules in go.mod, which need GOPATH mode."""
-    debian = installed("go_libraries") / "usr"
-    env = {"PATH": path_with(debian / "bin", tools(*ENVIRONMENTS["clients"]))}
-    output("buf", "generate", cwd=examples / "go", env=env)
-    package = shutil.copytree(examples / "go", examples / "gopath/src/example/stepserve")
-    env |= {"GO111MODULE": "off", "GOPATH": f"{examples / 'gopath'}:{debian / 'share/gocode'}"}
-    env |= {"CGO_ENABLED": 0, "GOCACHE": ROOT / "target/clients/go-cache"}
-    assert output("gofmt", "-l", "main.go", cwd=package, env=env) == ""
-    # The standard library is compiled too, which is quicker without optimisation.
-    output("go", "build", "-gcflags=all=-N -l -dwarf=false", "-o", "client", cwd=package, env=env)
-    return [package / "client"]
+    return [build_go(examples)]
 
 
 def node(examples):
@@ -79,10 +73,7 @@ def java(examples):
 
 @pytest.fixture(scope="module", params=[python_numpy, python_stubs, go, node, java])
 def command(request, tmp_path_factory):
-    root = tmp_path_factory.mktemp("checkout")
-    shutil.copytree(ROOT / "proto", root / "proto")
-    built = shutil.ignore_patterns("gen", "node_modules", "target", "*_pb2*")
-    return request.param(shutil.copytree(EXAMPLES, root / "examples/clients", ignore=built))
+    return request.param(copy_examples(tmp_path_factory.mktemp("checkout")))
 
 
 @pytest.fixture(scope="module")

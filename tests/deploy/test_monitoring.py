@@ -14,11 +14,11 @@ import pytest
 import tritonclient.grpc as triton
 import yaml
 from harness import PATIENCE
-from server.calls import fails, i64, infer
+from server.calls import arguments, f32, fails, i64, infer
 from server.folders import write_model
-from server.programs import Fragile
-from text.calls import GREEDY, complete
-from text.folders import write_random
+from server.programs import Counter, Fragile
+from text.calls import GREEDY, complete, inputs
+from text.folders import write_random, write_scripted
 from tools import ENVIRONMENTS, promtool, tools
 
 from deploy.cluster import DEPLOY
@@ -84,7 +84,9 @@ def prometheus(cluster, node, tmp_path_factory):
     """It has watched a replica and a sidecar, while the replica answered, failed and refused requests."""
     models = tmp_path_factory.mktemp("models")
     write_model(models / "fragile", Fragile(), max_sequences=1)
+    write_model(models / "counter", Counter())
     write_random(models / "text")
+    write_scripted(models / "long")
     node.provide("monitored", models)
     cluster.add_namespace("monitored")
     replica, sidecar = (launch(cluster, node, name) for name in ("standalone", "sidecar"))
@@ -94,7 +96,7 @@ def prometheus(cluster, node, tmp_path_factory):
         sidecar.server.running(),
         triton.InferenceServerClient(replica.address(8001)) as client,
     ):
-        prometheus.wait_for("count(stepserve_kv_capacity_tokens > 0) == 2")
+        prometheus.wait_for("count(stepserve_kv_capacity_tokens{model='text'} > 0) == 2")
         complete(client, "text", "Hello", {**GREEDY, "max_tokens": 5})
         with fails("INTERNAL"):
             infer(client, "fragile", {"poison": i64([13])})
@@ -102,6 +104,7 @@ def prometheus(cluster, node, tmp_path_factory):
         with fails("UNAVAILABLE"):
             infer(client, "fragile", {"poison": i64([0])}, sequence_id=2, sequence_start=True)
         prometheus.wait_for('stepserve_requests_total{outcome="unavailable"}')
+        prometheus.replica_address = replica.address(8001)
         yield prometheus
 
 
@@ -156,11 +159,36 @@ def test_the_dashboards_menus_are_filled(prometheus):
         assert label in prometheus.wait_for(re.sub(r"\$\w+", ".*", selector))[0][0]
 
 
-def test_the_adapters_rule_gives_the_autoscaler_one_figure_for_each_pod(cluster, prometheus):
+def load_query(cluster, prometheus, window):
+    """What prometheus-adapter would ask for the replica, over a shorter time, and the autoscaler's target."""
     (rule,) = yaml.safe_load((MONITORING / "adapter.yaml").read_text())["rules"]["custom"]
     (metric,) = cluster.get("standalone", "horizontalpodautoscalers")[0]["spec"]["metrics"]
-    (name,) = {labels["__name__"] for labels, _ in prometheus.wait_for(rule["seriesQuery"])}
-    assert name == metric["pods"]["metric"]["name"]
-    blanks = {"Series": name, "LabelMatchers": 'namespace="monitored",pod="standalone"', "GroupBy": "pod"}
+    (series,) = {labels["__name__"] for labels, _ in prometheus.wait_for(rule["seriesQuery"])}
+    assert re.sub(rule["name"]["matches"], rule["name"]["as"], series) == metric["pods"]["metric"]["name"]
+    blanks = {"Series": series, "LabelMatchers": 'namespace="monitored",pod="standalone"', "GroupBy": "pod"}
     expression = re.sub(r"<<\.(\w+)>>", lambda match: blanks[match[1]], rule["metricsQuery"])
-    assert [labels for labels, _ in prometheus.query(expression)] == [{"pod": "standalone"}]
+    target = int(metric["pods"]["target"]["averageValue"].removesuffix("m")) / 1000
+    return expression.replace("[1m]", f"[{window}]"), target
+
+
+def text_streams(client):
+    for index in range(32):
+        client.async_stream_infer("long", inputs(f"{index}", {**GREEDY, "max_tokens": 30_000}))
+
+
+def rollouts(client):
+    for _ in range(4):
+        client.async_stream_infer("counter", **arguments({"add": f32([[1, 1]])}, steps=10**7, every=10**7))
+
+
+@pytest.mark.parametrize("begin", [text_streams, rollouts], ids=lambda begin: begin.__name__)
+def test_one_signal_asks_for_replicas_under_either_kind_of_load_and_not_when_idle(cluster, prometheus, begin):
+    expression, target = load_query(cluster, prometheus, "4s")
+    prometheus.wait_for(f"({expression}) < {target}")
+    with triton.InferenceServerClient(prometheus.replica_address) as client:
+        client.start_stream(lambda result, error: None)
+        begin(client)
+        nobody_waits = "sum by (pod) (max_over_time(stepserve_requests_waiting[4s])) == 0"
+        busy = prometheus.wait_for(f"({expression}) > {target} and {nobody_waits}")
+        client.stop_stream(cancel_requests=True)
+    assert [labels for labels, _ in busy] == [{"pod": "standalone"}]

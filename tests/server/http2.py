@@ -5,7 +5,7 @@ import struct
 
 from harness import PATIENCE
 
-DATA, HEADERS, RESET, SETTINGS, PING = 0, 1, 3, 4, 6
+DATA, HEADERS, RESET, SETTINGS, PING, GOAWAY = 0, 1, 3, 4, 6, 7
 END_STREAM, END_HEADERS = 1, 4
 REFUSED_STREAM, CANCEL = 7, 8
 
@@ -70,6 +70,15 @@ class Peer:
     def first(self, wanted):
         """The stream and payload of the next frame of this kind, or None if the connection ends first."""
         return next(((stream, payload) for kind, stream, payload in self.frames() if kind == wanted), None)
+
+    def until(self, wanted):
+        """The kinds of the frames that come before the next one of this kind."""
+        kinds = []
+        for kind, _, _ in self.frames():
+            if kind == wanted:
+                return kinds
+            kinds.append(kind)
+        raise AssertionError(f"the connection ended before a frame of kind {wanted}")
 
     def is_open(self):
         self.send(frame(PING, payload=bytes(8)))

@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <string>
+#include <thread>
 
 namespace {
 
@@ -21,9 +23,24 @@ int64_t pass_gate(std::string folder, int64_t ticket) {
   return ticket;
 }
 
+int64_t recurse(int64_t depth) {
+  volatile int64_t frame[64] = {depth};
+  return depth < 0 ? 0 : recurse(depth + 1) + frame[0];
+}
+
+// Ends the process in one of four ways, numbered from 2, since a warm-up may pass 0 or 1.
+int64_t crash(int64_t way) {
+  const auto write_to_null = [] { *static_cast<volatile int*>(nullptr) = 1; };
+  if (way == 2) write_to_null();
+  if (way == 3) std::abort();
+  if (way == 4) std::thread(write_to_null).join();
+  return way == 5 ? recurse(0) : way;
+}
+
 }  // namespace
 
 TORCH_LIBRARY(testing, library) {
   library.def("triple", &triple);
+  library.def("crash", &crash);
   library.def("pass_gate", &pass_gate);
 }

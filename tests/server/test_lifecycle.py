@@ -50,9 +50,18 @@ def watch(wire, service):
 
 def test_health_knows_readiness_and_liveness_and_nothing_else(client, wire):
     assert (check(wire, ""), check(wire, "liveness")) == (Health.SERVING, Health.SERVING)
+    for service in ("inference.GRPCInferenceService", "stepserve.v1.GenerationService"):
+        assert check(wire, service) == Health.SERVING
     assert client.is_server_live() and client.is_server_ready()
     with fails("NOT_FOUND"):
         check(wire, "other")
+
+
+def test_a_call_that_is_not_offered_is_named(client, wire):
+    with fails("UNIMPLEMENTED", "LogSettings"):
+        client.get_log_settings()
+    with fails("UNIMPLEMENTED", "other.Service/Call"):
+        wire.channel.unary_unary("/other.Service/Call")(b"", timeout=PATIENCE)
 
 
 def test_watching_an_unknown_service_says_so(wire):
@@ -197,6 +206,7 @@ def test_drain_refuses_new_work_lets_live_sequences_finish_or_move_and_then_exit
 
         with Wire(server) as late:
             assert (check(late, ""), check(late, "liveness")) == (Health.NOT_SERVING, Health.SERVING)
+            assert check(late, "inference.GRPCInferenceService") == Health.NOT_SERVING
             assert not server.client().is_server_ready()
             for new in ({}, {"steps": 2}, {"sequence_id": "new", "sequence_start": True}):
                 with fails("UNAVAILABLE"):

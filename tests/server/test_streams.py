@@ -1,6 +1,7 @@
 """ModelStreamInfer: order, final flags, errors, cancellation and clients that don't read."""
 
 import asyncio
+import time
 
 import grpc
 import pytest
@@ -29,6 +30,8 @@ ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
 def models(folder, gate):
     write_model(folder / "counter", Counter(), max_batch=4)
     write_model(folder / "patient", Counter(), max_batch=4, max_wait="300ms")
+    write_model(folder / "brief", Clock(), stall_timeout="200ms")
+    write_model(folder / "waits", Counter(), max_batch=2, max_wait="1m")
     write_model(folder / "fragile", Fragile(), max_batch=4)
     write_model(folder / "clock", Clock(), max_batch=4)
     write_model(folder / "touchy", Clock(), stall_timeout="1s")
@@ -183,3 +186,35 @@ def test_sequence_outlives_a_stall_and_the_error_says_where_it_stands(server, cl
     *steps, failure = stream.finish()
     assert [step.parameters["position"] for step in steps] == list(range(2, position + 1))
     assert_names(failure.error, "stalled", position)
+
+
+def held_rollout(model):
+    """The rollout's answer must wait for that of `waits`, which runs once a second row has joined it."""
+    start = request(model, sequence_id="held", sequence_start=True)
+    return (
+        request("waits", ONE),
+        start,
+        request(model, id="rollout", sequence_id="held", sequence_end=True, steps=40),
+    )
+
+
+def test_a_prompt_reader_is_not_blamed_for_an_answer_that_its_stream_holds_back(server, wire):
+    before = batches_run(server, "touchy")
+    stream = wire.stream(*held_rollout("touchy"))
+    wait_until(lambda: batches_run(server, "touchy") > before + 1, "the rollout to begin")
+    time.sleep(1.5)
+    wire.infer(request("waits", ONE))
+    answers = stream.finish()
+    assert [answer.error for answer in answers] == [""] * 42
+    assert answers[-1]["frame"][0, 0] == 41
+
+
+def test_a_held_answer_is_still_given_up_when_its_stream_goes_unread(server, wire):
+    def aborted():
+        samples = server.samples("stepserve_requests_total")
+        return ({"model": "brief", "outcome": "aborted"}, 1) in samples
+
+    stream = wire.stream(*held_rollout("brief"), request("clock", steps=50_000))
+    wait_until(aborted, "the held rollout to be given up")
+    stream.cancel()
+    wire.infer(request("brief", sequence_id="held", steps=0, sequence_end=True))

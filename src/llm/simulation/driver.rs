@@ -75,7 +75,7 @@ impl Simulation {
             device,
         });
         let kind = BackendKind::Tuned { threads: 1 };
-        let memory = ReservedMemory::new("toy", device, kind, limits.clone(), least_pages).unwrap();
+        let memory = ReservedMemory::new(("toy", 1), device, kind, limits.clone(), least_pages).unwrap();
         let backend = Box::new(ToyBackend::new(limits.current(), rng.fork()));
         let (worker, worker_loop) = simulated_worker(device, TICK);
         let executor = worker.install(TextExecutor::new(

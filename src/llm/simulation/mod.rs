@@ -14,7 +14,7 @@ use crate::worker::simulation::{in_own_process, seeds};
 #[test]
 fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
     in_own_process(MEMORY_BYTES, |device| {
-        let (metrics, tokenizer) = (Metrics::new(device), sentencepiece());
+        let (metrics, tokenizer) = (Metrics::default(), sentencepiece());
         for seed in seeds(100) {
             Simulation::new(device, &metrics, tokenizer.clone(), seed).run(300);
         }

@@ -56,7 +56,7 @@ pub struct Simulation {
 
 impl Simulation {
     pub fn new(device: Device, seed: u64) -> Self {
-        let ((worker, worker_loop), metrics) = (simulated_worker(device, TICK), Metrics::new(device));
+        let ((worker, worker_loop), metrics) = (simulated_worker(device, TICK), Metrics::default());
         let models = toy::load_models(device).map(|version| {
             let name = format!("model {}", version.serial);
             let metrics = metrics.of_model(&name);

@@ -9,6 +9,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use steps::Destination;
 
+use super::log::LogEntry;
 use crate::api::{Delivery, Error, Result, SequenceId, draw_seed};
 use crate::llm::{GeneratedToken, TextRequest};
 use crate::memory::HostReservation;
@@ -90,18 +91,21 @@ impl Decoded {
     ///
     /// A refusal is counted here. Once a request is queued its executor counts it, since only that sees the end of
     /// one whose client has gone.
-    pub async fn admit(
+    pub(super) async fn admit(
         self,
         registry: &Registry,
         model: &str,
         memory: HostReservation,
+        log: &mut LogEntry,
     ) -> Result<ResponseSource> {
         let arrived = Instant::now();
         let start_by = self.timeout().and_then(|timeout| arrived.checked_add(timeout));
         match self {
             Self::Steps(decoded) => {
-                let (to, request) = Destination::find(registry, model, decoded)?;
+                let (to, request) = Destination::find(registry, model, decoded, log.client.as_deref())?;
+                log.version = Some(to.version.number);
                 let queued = to.admit(registry, request, memory, start_by).await;
+                log.is_admitted = queued.is_ok();
                 queued.map(ResponseSource::Steps).map_err(|error| {
                     to.model.metrics.count_request(&to.version.statistics, Err(&error), arrived.elapsed());
                     error.about_any(to.sequence)
@@ -110,12 +114,15 @@ impl Decoded {
             Self::Text(language, request) => {
                 drop(memory);
                 let model = language.model.clone();
+                log.model.clone_from(&model.name);
+                log.version = Some(model.number);
                 let count = move |error: &Error| {
                     model.metrics.count_request(&model.statistics, Err(error), arrived.elapsed())
                 };
                 let admitted =
                     request.and_then(|request| text::admit(registry, language, request, arrived, start_by));
                 let (held_bytes, queue) = admitted.inspect_err(&count)?;
+                log.is_admitted = true;
                 let queue = queue.map_ok(|(tokens, encoder)| ResponseSource::Text(tokens, encoder));
                 Ok(ResponseSource::Tokenizing(queue.inspect_err(count).boxed(), held_bytes))
             }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use crate::api::{Error, Request, Result, SequenceId, quoted};
 use crate::memory::HostReservation;
 use crate::program::{self, Submission};
-use crate::registry::{Model, Registry, Router, ServerState, Version};
-use crate::service::wait;
+use crate::registry::{Model, Registry, Route, Router, ServerState, Version};
+use crate::service::{ClientConnection, wait};
 use crate::wire::decode::InferRequest;
 use crate::worker::reply::ReplyReceiver;
 use crate::worker::{Permit, QueueBudget};
@@ -20,10 +20,17 @@ pub struct Destination {
     /// The version that the request names, if any.
     pinned: Option<u64>,
     pub sequence: Option<SequenceId>,
+    /// Taken before the request can be admitted, so that a drain never sends its connection away from a new sequence.
+    route: Option<Arc<Route>>,
 }
 
 impl Destination {
-    pub fn find(registry: &Registry, model: &str, decoded: InferRequest) -> Result<(Self, Result<Request>)> {
+    pub fn find(
+        registry: &Registry,
+        model: &str,
+        decoded: InferRequest,
+        client: Option<&ClientConnection>,
+    ) -> Result<(Self, Result<Request>)> {
         let InferRequest { version, sequence, request } = decoded;
         let model = registry.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
         let pinned = version.parse().ok();
@@ -38,7 +45,9 @@ impl Destination {
             // The caller found no language model here a moment ago.
             return Err(Error::Unavailable(format!("model {} was loading", quoted(&model.name))));
         };
-        Ok((Self { model, version, router, pinned, sequence }, request))
+        let (device, count) = (version.run_settings.device, client.map(|client| &client.sequences));
+        let route = sequence.as_ref().map(|id| router.route(id, device, count));
+        Ok((Self { model, version, router, pinned, sequence, route }, request))
     }
 
     /// Checks the request against the manifest and queues it, growing `memory` for each stage before it is used.
@@ -85,8 +94,8 @@ impl Destination {
     }
 
     fn send(&self, submission: Submission, permit: Permit) -> Result<ReplyReceiver> {
-        let (sequence, device) = (self.sequence.as_ref(), self.version.run_settings.device);
-        self.router.submit(submission, sequence, device, permit, self.model.metrics.wait())
+        let (route, device) = (self.route.clone(), self.version.run_settings.device);
+        self.router.submit(submission, route, device, permit, self.model.metrics.wait())
     }
 
     /// Sends the refusal through the worker if the request has a sequence, so that this does not expire as idle.

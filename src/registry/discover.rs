@@ -24,10 +24,13 @@ pub enum ModelSource {
 }
 
 impl ModelSource {
-    /// Blocks while it downloads.
+    /// Blocks while it downloads, and while it checks files from the hub against their hashes.
     pub fn folder(&self) -> Result<PathBuf> {
         match self {
-            Self::Folder(folder) => Ok(folder.clone()),
+            Self::Folder(folder) => {
+                let mut languages = versions(folder)?.into_iter().filter(VersionFolder::is_language_model);
+                languages.try_for_each(|version| hub::verify_folder(&version.folder)).map(|()| folder.clone())
+            }
             Self::Hub(model) => hub::fetch(model),
         }
     }

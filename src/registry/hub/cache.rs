@@ -3,6 +3,7 @@
 //! ```text
 //! models--ORG--NAME/blobs/ETAG              a file's contents
 //!                   snapshots/COMMIT/FILE   a relative link to its blob
+//!                   trees/COMMIT.json       each file's hash, if `snapshot_download` has listed them
 //!                   refs/REVISION           a commit
 //!                   .no_exist/COMMIT/FILE   marks a file that the commit lacks
 //! .locks/models--ORG--NAME/ETAG.lock        held while the blob is written
@@ -13,6 +14,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use super::hash::is_hash;
 use super::name::is_commit;
 
 pub struct RepoCache {
@@ -26,12 +28,36 @@ impl RepoCache {
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
+    /// The repository and commit, if `folder` is a snapshot or a link to one.
+    pub fn of_snapshot(folder: &Path) -> Option<(Self, String)> {
+        let folder = folder.canonicalize().ok()?;
+        let commit = folder.file_name()?.to_str().filter(|name| is_commit(name))?;
+        let repo = folder.parent().filter(|parent| parent.ends_with("snapshots"))?.parent()?;
+        let name = repo.file_name()?.to_str()?.strip_prefix("models--")?;
+        Some((Self::new(repo.parent()?, name), commit.to_owned()))
+    }
+
+    /// `ORG/NAME`.
+    pub fn repo(&self) -> String {
+        let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
+        name.replacen("models--", "", 1).replace("--", "/")
+    }
+
     pub fn snapshot(&self, commit: &str) -> PathBuf {
         self.folder.join("snapshots").join(commit)
     }
 
     pub fn blob(&self, etag: &str) -> PathBuf {
         self.folder.join("blobs").join(etag)
+    }
+
+    /// The file's blob, according to the commit's listing.
+    pub fn listed_blob(&self, commit: &str, file: &str) -> Option<PathBuf> {
+        let json = fs::read(self.folder.join("trees").join(format!("{commit}.json"))).ok()?;
+        let tree: serde_json::Value = serde_json::from_slice(&json).ok()?;
+        let entry = &tree["files"][file];
+        let etag = entry["lfs_sha256"].as_str().or(entry["blob_id"].as_str())?;
+        (tree["format_version"] == 1 && is_hash(etag)).then(|| self.blob(etag))
     }
 
     /// The commit that `revision` last stood for.
@@ -84,13 +110,11 @@ impl RepoCache {
 
     pub fn link(&self, commit: &str, file: &str, etag: &str) -> io::Result<()> {
         let path = self.snapshot(commit).join(file);
-        if path.is_file() {
-            return Ok(());
-        }
-        if path.is_symlink() {
+        let target = format!("{}blobs/{etag}", "../".repeat(2 + file.matches('/').count()));
+        // A link that is right stays, since a load may be reading through it.
+        if fs::read_link(&path).is_ok_and(|old| old != Path::new(&target)) {
             fs::remove_file(&path)?;
         }
-        let target = format!("{}blobs/{etag}", "../".repeat(2 + file.matches('/').count()));
         match symlink(target, with_parent(&path)?) {
             // Some mounted volumes have no links.
             Err(error) if error.kind() != ErrorKind::AlreadyExists => fs::rename(self.blob(etag), path),

@@ -1,15 +1,23 @@
 //! The hub's HTTP interface: `HEAD` and `GET` on `REPO/resolve/REVISION/FILE`. Mirrors serve these too.
 
-use ureq::http::{Method, Request, Response, StatusCode};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use std::time::Duration;
 
+use ureq::Body;
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
+
+use super::http::{Http, Timeout};
+use super::login::Login;
 use super::name::{is_commit, is_plain_path};
-use super::settings::HubSettings;
-use crate::api::{Error, Result};
+use super::proxy::port_of;
+use super::retry::{Backoff, Failure, retry_after};
+use super::settings::{HubSettings, Token};
+use crate::api::{Error, Result, invalid};
 
 const MAX_REDIRECTS: usize = 10;
-const MAX_RETRIES: u32 = 4;
+/// Once there is no quick way out, a slow hub gets at least this long to describe a file.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+/// A mirror may redirect to these, which need the token too.
+const HUB_ORIGINS: [&str; 2] = ["https://huggingface.co", "https://hf.co"];
 
 pub struct FileInfo {
     pub commit: String,
@@ -26,30 +34,33 @@ pub enum Lookup {
     },
 }
 
-/// A failure that is worth retrying is [`Error::Unavailable`].
 pub struct HubClient<'a> {
-    agent: Agent,
+    http: Http<'a>,
     settings: &'a HubSettings,
     repo: &'a str,
 }
 
 impl<'a> HubClient<'a> {
     pub fn new(settings: &'a HubSettings, repo: &'a str) -> Self {
-        let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("stepserve/", env!("CARGO_PKG_VERSION")))
-            // Sizes and ranges must count the file's own bytes.
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0);
-        #[cfg(test)]
-        let config = config.proxy(None);
-        Self { agent: config.build().new_agent(), settings, repo }
+        Self { http: Http::new(&settings.proxies), settings, repo }
     }
 
-    pub fn describe(&self, revision: &str, file: &str) -> Result<Lookup> {
-        let response = self.request(Method::HEAD, revision, file, 0)?;
+    /// After a failure that may pass, `retries` says whether to try again.
+    pub fn describe(&self, revision: &str, file: &str, retries: impl Fn() -> bool) -> Result<Lookup> {
+        let (mut backoff, mut timeout) =
+            (Backoff::new(self.settings.retry_pause), self.settings.etag_timeout);
+        loop {
+            match self.describe_once(revision, file, timeout) {
+                Ok(lookup) => return Ok(lookup),
+                Err(failure) if retries() => backoff.wait(failure, false)?,
+                Err(failure) => return Err(failure.error),
+            }
+            timeout = timeout.max(RETRY_TIMEOUT);
+        }
+    }
+
+    fn describe_once(&self, revision: &str, file: &str, timeout: Duration) -> Result<Lookup, Failure> {
+        let response = self.request(Method::HEAD, revision, file, 0, Timeout::Total(timeout))?;
         let status = response.status();
         match (status, header(&response, "x-error-code")) {
             (StatusCode::NOT_FOUND, Some("EntryNotFound")) => {
@@ -57,7 +68,7 @@ impl<'a> HubClient<'a> {
             }
             (StatusCode::NOT_FOUND, None) => return Ok(Lookup::Absent { is_permanent: false }),
             _ if status.is_success() || status.is_redirection() => {}
-            _ => return Err(self.status_error(&response)),
+            _ => return Err(self.refusal(&response)),
         }
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         let etag = header(&response, "x-linked-etag")
@@ -71,45 +82,47 @@ impl<'a> HubClient<'a> {
             Some((commit, etag)) => {
                 Ok(Lookup::Found(FileInfo { commit: commit.into(), etag: etag.into(), size_bytes }))
             }
-            None => Err(self.unavailable("its answer has no valid commit and ETag, so it may be no hub")),
+            None => {
+                Err(self.unavailable("its answer has no valid commit and ETag, so it may be no hub").into())
+            }
         }
     }
 
     /// Asks for the file from `offset` on. Returns the body and its offset, which is 0 if the server ignores ranges.
-    pub fn open(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, Body)> {
-        let response = self.request(Method::GET, commit, file, offset)?;
+    pub fn open(&self, commit: &str, file: &str, offset: u64) -> Result<(u64, Body), Failure> {
+        let timeout = Timeout::Silence(self.settings.download_timeout);
+        let response = self.request(Method::GET, commit, file, offset, timeout)?;
         match response.status() {
             StatusCode::OK => Ok((0, response.into_body())),
             StatusCode::PARTIAL_CONTENT => Ok((offset, response.into_body())),
-            _ => Err(self.status_error(&response)),
+            StatusCode::RANGE_NOT_SATISFIABLE if offset > 0 => self.open(commit, file, 0),
+            _ => Err(self.refusal(&response)),
         }
-    }
-
-    pub fn retrying<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
-        for retry in 0..MAX_RETRIES {
-            match attempt() {
-                Err(Error::Unavailable(cause)) => tracing::warn!("{cause}; trying again"),
-                result => return result,
-            }
-            std::thread::sleep(self.settings.retry_pause * (1 << retry));
-        }
-        attempt()
     }
 
     /// Follows redirects itself, since ureq would follow the one that describes a large file.
-    fn request(&self, method: Method, revision: &str, file: &str, offset: u64) -> Result<Response<Body>> {
+    fn request(
+        &self,
+        method: Method,
+        revision: &str,
+        file: &str,
+        offset: u64,
+        timeout: Timeout,
+    ) -> Result<Response<Body>> {
         let endpoint = &self.settings.endpoint;
         let mut url = format!("{endpoint}/{}/resolve/{}/{file}", self.repo, revision.replace('/', "%2F"));
         for _ in 0..MAX_REDIRECTS {
-            let response = self.send(&method, &url, offset).map_err(|error| self.unavailable(error))?;
-            // For a large file, the redirect carries the size and hash. The storage server's ETag is unrelated.
-            let describes_file = method == Method::HEAD && header(&response, "x-linked-size").is_some();
+            let response = self.send(&method, &url, offset, timeout)?;
             url = match header(&response, "location") {
-                Some(location) if response.status().is_redirection() && !describes_file => {
-                    resolve(&url, location)
-                }
+                Some(location) if response.status().is_redirection() => resolve(&url, location),
                 _ => return Ok(response),
             };
+            // For a large file, the redirect carries the size and hash. The storage server's ETag is unrelated.
+            let describes_file = header(&response, "x-linked-size").is_some()
+                || (header(&response, "x-linked-etag").is_some() && !is_hub(&url, endpoint));
+            if method == Method::HEAD && describes_file {
+                return Ok(response);
+            }
             if endpoint.starts_with("https://") && !url.starts_with("https://") {
                 return Err(Error::Forbidden(format!("{} redirects to an address without TLS", self.host())));
             }
@@ -117,28 +130,39 @@ impl<'a> HubClient<'a> {
         Err(self.unavailable("too many redirects"))
     }
 
-    fn send(&self, method: &Method, url: &str, offset: u64) -> Result<Response<Body>, ureq::Error> {
-        let HubSettings { endpoint, token, etag_timeout, download_timeout, .. } = self.settings;
+    fn send(&self, method: &Method, url: &str, offset: u64, timeout: Timeout) -> Result<Response<Body>> {
         let mut request = Request::builder().method(method).uri(url);
-        if let Some(token) = token.as_ref().filter(|_| origin(url) == origin(endpoint)) {
+        if let Some(token) = is_hub(url, &self.settings.endpoint).then(|| self.token()).flatten() {
+            if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+                return Err(invalid!("HF_TOKEN, or the saved token, has a character that no token has"));
+            }
             request = request.header("authorization", format!("Bearer {token}"));
         }
         if offset > 0 {
             request = request.header("range", format!("bytes={offset}-"));
         }
-        let config = self.agent.configure_request(request.body(())?);
-        let config = if method == Method::HEAD {
-            config.timeout_global(Some(*etag_timeout))
-        } else {
-            let silence = Some(*download_timeout);
-            config.timeout_resolve(silence).timeout_connect(silence).timeout_per_read(silence)
-        };
-        self.agent.run(config.build())
+        let request = request.body(()).map_err(|error| self.unavailable(error))?;
+        self.http.send(request, timeout).map_err(|error| error.about(self.cannot_download()))
+    }
+
+    /// Asked for each request, since a download can outlast a token.
+    fn token(&self) -> Option<String> {
+        match self.settings.token.as_ref()? {
+            Token::Given(token) => Some(token.clone()),
+            Token::Saved(token_file) => {
+                Login { token_file, settings: self.settings, http: &self.http }.token()
+            }
+        }
+    }
+
+    fn refusal(&self, response: &Response<Body>) -> Failure {
+        let retry_after = retry_after(response.status(), response.headers());
+        Failure { error: self.status_error(response), retry_after }
     }
 
     fn status_error(&self, response: &Response<Body>) -> Error {
         let (host, status) = (self.host(), response.status());
-        let token = match self.settings.token {
+        let token = match self.token() {
             Some(_) => "check that HF_TOKEN, or the saved token, may read it",
             None => "set HF_TOKEN to a token that may read it",
         };
@@ -158,7 +182,11 @@ impl<'a> HubClient<'a> {
     }
 
     pub fn unavailable(&self, cause: impl std::fmt::Display) -> Error {
-        Error::Unavailable(format!("cannot download from {}: {cause}", self.host()))
+        Error::Unavailable(cause.to_string()).about(self.cannot_download())
+    }
+
+    fn cannot_download(&self) -> String {
+        format!("cannot download from {}", self.host())
     }
 
     /// The endpoint without a user and password, for messages.
@@ -170,6 +198,15 @@ impl<'a> HubClient<'a> {
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// Whether the token may go to this URL.
+pub fn is_hub(url: &str, endpoint: &str) -> bool {
+    let place = |url: &str| {
+        let url: Uri = url.parse().ok()?;
+        Some((url.scheme()?.clone(), url.host()?.to_lowercase(), port_of(&url)))
+    };
+    place(url).is_some() && [endpoint].iter().chain(&HUB_ORIGINS).any(|hub| place(hub) == place(url))
 }
 
 /// The scheme, host and port.

@@ -7,8 +7,18 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use ring::digest::{Context, SHA256};
 
-use super::download::sha256;
+use super::hash::{git_blob, hex};
+
+pub fn sha256(contents: &str) -> String {
+    digest(Context::new(&SHA256), contents)
+}
+
+fn digest(mut context: Context, contents: &str) -> String {
+    context.update(contents.as_bytes());
+    hex(context)
+}
 
 #[derive(Default)]
 pub struct State {
@@ -74,11 +84,12 @@ impl State {
             let (status, code) = self.refusal.unwrap_or((404, "EntryNotFound"));
             return head(status, 0, &format!("x-error-code: {code}\r\n"));
         };
-        let (hash, size) = (sha256(contents.as_bytes()).unwrap(), contents.len());
+        let (hash, size) = (sha256(contents), contents.len());
         let commit = format!("x-repo-commit: {}\r\n", self.commit);
         if path.starts_with("/small/") {
             let body = if request.starts_with("get") { contents } else { "" };
-            head(200, size, &format!("{commit}etag: W/\"{}\"\r\n", &hash[..40])) + body
+            head(200, size, &format!("{commit}etag: W/\"{}\"\r\n", digest(git_blob(size as u64), contents)))
+                + body
         } else if path.starts_with("/storage/") {
             let range =
                 request.lines().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-'));

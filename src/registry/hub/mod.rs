@@ -3,14 +3,22 @@
 mod cache;
 mod client;
 mod download;
+mod files;
+mod hash;
+mod http;
+mod integrity;
+mod login;
 #[cfg(test)]
 mod mock;
 mod name;
 mod progress;
+mod proxy;
+mod retry;
 mod settings;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 
+pub use integrity::verify_folder;
 pub use name::HubModel;
 pub use snapshot::fetch;

@@ -1,6 +1,8 @@
-//! `hf:ORG/NAME[@REVISION]`.
+//! `hf:ORG/NAME[@REVISION]`, or `huggingface_hub`'s `hf://[models/]ORG/NAME[@REVISION]`.
 
 use std::fmt;
+
+use percent_encoding::percent_decode_str;
 
 use crate::api::{Result, invalid, quoted};
 
@@ -16,13 +18,26 @@ impl HubModel {
     /// `None` when `text` doesn't start with `hf:`.
     pub fn parse(text: &str) -> Option<Result<Self>> {
         let rest = text.strip_prefix("hf:")?;
-        let (repo, revision) = rest.split_once('@').unwrap_or((rest, "main"));
+        let parts = match rest.strip_prefix("//") {
+            Some(location) => split_uri(location),
+            None => {
+                let (repo, revision) = rest.split_once('@').unwrap_or((rest, "main"));
+                Some((repo, revision.into()))
+            }
+        };
         // In the cache `--` stands for the slash.
-        let is_repo = is_plain_path(repo) && repo.matches('/').count() <= 1 && !repo.contains("--");
-        Some(if is_repo && is_plain_path(revision) {
-            Ok(Self { repo: repo.into(), revision: revision.into() })
-        } else {
-            Err(invalid!("expected `hf:ORG/NAME` or `hf:ORG/NAME@REVISION`, got {}", quoted(text)))
+        let is_repo =
+            |repo: &str| is_plain_path(repo) && repo.matches('/').count() <= 1 && !repo.contains("--");
+        Some(match parts {
+            Some((repo, revision)) if is_repo(repo) && is_plain_path(&revision) => {
+                Ok(Self { repo: repo.into(), revision })
+            }
+            _ if rest.starts_with("//") => Err(invalid!(
+                "expected a whole model, as `hf://ORG/NAME` or `hf://ORG/NAME@REVISION` with `%2F` for a slash \
+                 in the revision, got {}",
+                quoted(text)
+            )),
+            _ => Err(invalid!("expected `hf:ORG/NAME` or `hf:ORG/NAME@REVISION`, got {}", quoted(text))),
         })
     }
 
@@ -39,6 +54,23 @@ impl fmt::Display for HubModel {
             revision => write!(f, "hf:{}@{revision}", self.repo),
         }
     }
+}
+
+/// The repository and revision. `None` for anything but a model, and for a path inside one.
+fn split_uri(location: &str) -> Option<(&str, String)> {
+    const OTHER_KINDS: [&str; 9] =
+        ["datasets", "spaces", "kernels", "buckets", "model", "dataset", "space", "kernel", "bucket"];
+    let location = match location.split_once('/')? {
+        ("models", rest) => rest,
+        (kind, _) if OTHER_KINDS.contains(&kind) => return None,
+        _ => location,
+    };
+    let location = location.trim_matches('/');
+    let (repo, revision) = location.split_once('@').unwrap_or((location, "main"));
+    // Any other slash begins a path.
+    let name = ["refs/pr/", "refs/convert/"].iter().find_map(|prefix| revision.strip_prefix(prefix));
+    let is_whole_model = repo.contains('/') && !name.unwrap_or(revision).contains('/');
+    is_whole_model.then(|| (repo, percent_decode_str(revision).decode_utf8_lossy().into_owned()))
 }
 
 /// True for a relative path that stays inside its folder and needs no escaping in a URL.

@@ -3,21 +3,33 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::proxy::Proxies;
 use crate::api::{Result, invalid, quoted};
+
+/// The public id of `hf auth login`. Only the client that was given a refresh token may use it.
+const OAUTH_CLIENT_ID: &str = "26be6b09-91c5-47da-9861-d2d2bb7a7e36";
+
+pub enum Token {
+    Given(String),
+    /// The file, which need not exist.
+    Saved(PathBuf),
+}
 
 /// Not `Debug`, so that the token stays out of logs.
 pub struct HubSettings {
     pub cache: PathBuf,
     /// With no slash at its end.
     pub endpoint: String,
-    pub token: Option<String>,
+    pub token: Option<Token>,
+    pub oauth_client_id: String,
+    pub proxies: Proxies,
     pub offline: bool,
     pub show_bar: bool,
     /// The limit for a whole `HEAD` request.
     pub etag_timeout: Duration,
     /// How long a download may go without data.
     pub download_timeout: Duration,
-    /// The wait before the first retry. It doubles with each further one.
+    /// The wait before the first retry. Later waits are multiples of it.
     pub retry_pause: Duration,
 }
 
@@ -48,10 +60,9 @@ impl HubSettings {
             .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
             .or_else(|| Some(home.as_ref()?.join("hub")))
             .ok_or_else(|| invalid!("there is no home folder to keep downloads in: set HF_HOME"))?;
-        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
-            let file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")))?;
-            trimmed(std::fs::read_to_string(file).ok()?)
-        });
+        let given = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).and_then(clean_token);
+        let saved = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
+        let token = given.map(Token::Given).or(saved.map(Token::Saved));
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
             return Err(invalid!("HF_ENDPOINT: expected an http or https URL, got {}", quoted(&endpoint)));
@@ -60,13 +71,19 @@ impl HubSettings {
             cache,
             endpoint: endpoint.trim_end_matches('/').into(),
             token: token.filter(|_| !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
+            oauth_client_id: text("HF_DEVICE_CODE_OAUTH_CLIENT_ID").unwrap_or_else(|| OAUTH_CLIENT_ID.into()),
+            proxies: Proxies::read(&variable),
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
             show_bar: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
             etag_timeout: timeout("HF_HUB_ETAG_TIMEOUT")?,
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT")?,
-            retry_pause: Duration::from_millis(500),
+            retry_pause: Duration::from_secs(1),
         })
     }
+}
+
+pub fn clean_token(text: String) -> Option<String> {
+    trimmed(text.replace(['\r', '\n'], ""))
 }
 
 fn trimmed(text: String) -> Option<String> {
@@ -94,11 +111,9 @@ mod tests {
 
     #[test]
     fn token_comes_from_the_variable_or_else_the_file() {
-        let home = tempfile::tempdir().unwrap();
-        std::fs::write(home.path().join("token"), "saved\n").unwrap();
-        let token =
-            |set| read(&[("HF_HOME", home.path().to_str().unwrap()), ("HF_TOKEN", set)]).unwrap().token;
-        assert_eq!([token("set"), token("")], [Some("set".into()), Some("saved".into())]);
+        let token = |set| read(&[("HF_HOME", "/home"), ("HF_TOKEN", set)]).unwrap().token.unwrap();
+        assert!(matches!(token("set\n"), Token::Given(token) if token == "set"));
+        assert!(matches!(token(""), Token::Saved(file) if file.as_os_str() == "/home/token"));
     }
 
     #[test]

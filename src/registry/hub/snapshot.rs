@@ -1,139 +1,135 @@
-//! Which files a language model needs, and whether they come from the hub or the cache.
+//! Whether a model's files come from the hub or the cache.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
-
-use serde::Deserialize;
+use std::cell::Cell;
+use std::path::PathBuf;
 
 use super::cache::RepoCache;
 use super::client::{FileInfo, HubClient, Lookup};
 use super::download::{Download, write_error};
-use super::name::{HubModel, is_commit, is_plain_path};
+use super::files::{CONFIG, no_config, obtain_all};
+use super::integrity::{Cached, IF_DELIBERATE, Verifier};
+use super::name::{HubModel, is_commit};
 use super::settings::HubSettings;
-use crate::api::{Error, Result, invalid, quoted};
-use crate::llm::{LanguageModel, is_language_model};
+use crate::api::{Error, Result, invalid};
 
-const CONFIG: &str = "config.json";
-const TOKENIZER: &str = "tokenizer.json";
-const WEIGHTS: &str = "model.safetensors";
-const SHARD_INDEX: &str = "model.safetensors.index.json";
-const OPTIONAL: [&str; 4] =
-    ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
-
-/// Returns the model's snapshot folder, after downloading the files that it lacks. Blocks.
+/// Returns the model's snapshot folder, after downloading the files that it lacks or that are damaged. Blocks.
+///
+/// Threads and processes may call it at the same time, even for the same model.
 pub fn fetch(model: &HubModel) -> Result<PathBuf> {
     let settings = HubSettings::read(|name| std::env::var(name).ok(), std::env::home_dir());
     settings.and_then(|settings| fetch_with(model, &settings)).map_err(|error| error.about(model))
 }
 
 pub fn fetch_with(model: &HubModel, settings: &HubSettings) -> Result<PathBuf> {
-    let cache = RepoCache::new(&settings.cache, &model.repo);
+    let fetch = Fetch {
+        model,
+        settings,
+        cache: RepoCache::new(&settings.cache, &model.repo),
+        client: HubClient::new(settings, &model.repo),
+        verifier: Verifier::default(),
+        hub_has_failed: Cell::new(false),
+    };
     if settings.offline {
-        return cached(model, &cache).map_err(|error| error.about("HF_HUB_OFFLINE is set"));
+        let cached = fetch.cached().map_err(|error| error.about("HF_HUB_OFFLINE is set"))?;
+        return cached.map_err(|damage| {
+            invalid!("{damage}: unset HF_HUB_OFFLINE to download it again, {IF_DELIBERATE}")
+        });
     }
-    download(model, &cache, settings).or_else(|error| {
-        let folder = cached(model, &cache).map_err(|_| error.clone())?;
-        tracing::warn!("{model}: {error}; using the cached copy");
-        Ok(folder)
+    fetch.download().or_else(|error| match fetch.cached() {
+        Ok(Ok(folder)) => {
+            tracing::warn!("{model}: {error}; using the cached copy");
+            Ok(folder)
+        }
+        Ok(Err(damage)) => Err(error.about(format!("{damage}, and downloading it again failed"))),
+        Err(_) => Err(error),
     })
 }
 
-fn cached(model: &HubModel, cache: &RepoCache) -> Result<PathBuf> {
-    let commit = cache.commit(&model.revision);
-    let commit =
-        commit.ok_or_else(|| Error::NotFound(format!("it is not cached in {}", cache.folder.display())))?;
-    let folder = cache.snapshot(&commit);
-    let has = |file: &str| Ok(folder.join(file).is_file());
-    obtain_all(&folder, has).map_err(|error| error.about(folder.display()))?;
-    Ok(folder)
+struct Fetch<'a> {
+    model: &'a HubModel,
+    settings: &'a HubSettings,
+    cache: RepoCache,
+    client: HubClient<'a>,
+    verifier: Verifier,
+    /// So that files without links don't each wait for a hub that is down.
+    hub_has_failed: Cell<bool>,
 }
 
-fn download(model: &HubModel, cache: &RepoCache, settings: &HubSettings) -> Result<PathBuf> {
-    let client = HubClient::new(settings, &model.repo);
-    // Every file comes from this one commit, even if the branch moves meanwhile.
-    let commit = if is_commit(&model.revision) {
-        model.revision.clone()
-    } else {
-        let describe = || client.describe(&model.revision, CONFIG);
+impl Fetch<'_> {
+    /// The cached snapshot. The inner error names a damaged file.
+    fn cached(&self) -> Result<Result<PathBuf, String>> {
+        let missing = || Error::NotFound(format!("it is not cached in {}", self.cache.folder.display()));
+        let commit = self.cache.commit(&self.model.revision).ok_or_else(missing)?;
+        let folder = self.cache.snapshot(&commit);
+        let checked = self.verifier.check_model(&folder, |file| self.find_blob(&commit, file, false));
+        Ok(checked.map_err(|error| error.about(folder.display()))?.map(|()| folder))
+    }
+
+    fn download(&self) -> Result<PathBuf> {
+        // Every file comes from this one commit, even if the branch moves meanwhile.
+        let commit = self.current_commit()?;
+        let folder = self.cache.snapshot(&commit);
+        obtain_all(&folder, |file| self.obtain(&commit, file))?;
+        // Last, so that an update that fails leaves the revision at its older, complete snapshot.
+        self.cache.set_commit(&self.model.revision, &commit).map_err(write_error(&self.cache))?;
+        Ok(folder)
+    }
+
+    fn current_commit(&self) -> Result<String> {
+        let revision = &self.model.revision;
+        if is_commit(revision) {
+            return Ok(revision.clone());
+        }
         // If there is a cached copy to fall back on, retries would only delay the start.
-        let config = if cached(model, cache).is_ok() { describe() } else { client.retrying(describe) };
-        let Lookup::Found(config) = config? else { return Err(no_config()) };
-        config.commit
-    };
-    let folder = cache.snapshot(&commit);
-    let obtain = |file: &str| {
-        if folder.join(file).is_file() {
-            return Ok(true);
+        match self.client.describe(revision, CONFIG, || !matches!(self.cached(), Ok(Ok(_))))? {
+            Lookup::Found(config) => Ok(config.commit),
+            Lookup::Absent { .. } => Err(no_config()),
         }
-        if cache.is_known_absent(&commit, file) {
-            return Ok(false);
+    }
+
+    /// Returns whether the commit has the file.
+    fn obtain(&self, commit: &str, file: &str) -> Result<bool> {
+        let Self { cache, client, verifier, settings, .. } = self;
+        match verifier.inspect(&cache.snapshot(commit).join(file), || self.find_blob(commit, file, true)) {
+            Cached::Usable => return Ok(true),
+            Cached::Missing if cache.is_known_absent(commit, file) => return Ok(false),
+            Cached::Missing => {}
+            Cached::Damaged(damage) => tracing::warn!("{damage}; downloading it again"),
         }
-        let info = match client.retrying(|| client.describe(&commit, file))? {
-            Lookup::Found(info) => FileInfo { commit: commit.clone(), ..info },
+        let info = match client.describe(commit, file, || true)? {
+            Lookup::Found(info) => FileInfo { commit: commit.into(), ..info },
+            Lookup::Absent { .. } if cache.snapshot(commit).join(file).exists() => {
+                return Err(Error::NotFound(format!("the hub has no {file}")));
+            }
             Lookup::Absent { is_permanent } => {
                 if is_permanent {
-                    cache.mark_absent(&commit, file);
+                    cache.mark_absent(commit, file);
                 }
                 return Ok(false);
             }
         };
-        let download = Download { client: &client, cache, file, info: &info, show_bar: settings.show_bar };
+        let download = Download { client, cache, verifier, settings, file, info: &info };
         download.run().map(|()| true).map_err(|error| error.about(file))
-    };
-    obtain_all(&folder, obtain)?;
-    // Last, so that an update that fails leaves the revision at its older, complete snapshot.
-    cache.set_commit(&model.revision, &commit).map_err(write_error(cache))?;
-    Ok(folder)
-}
+    }
 
-/// Calls `obtain` for each file of the model. It returns whether the file is in `folder` afterwards.
-///
-/// The weights go last, so a snapshot that has them is complete, and an unsupported model is refused early.
-fn obtain_all(folder: &Path, obtain: impl Fn(&str) -> Result<bool>) -> Result<()> {
-    if !obtain(CONFIG)? {
-        return Err(no_config());
-    }
-    if is_language_model(folder) {
-        LanguageModel::check_config(folder)?;
-    }
-    if !obtain(TOKENIZER)? {
-        return Err(invalid!("it has no {TOKENIZER}, and other tokenizer formats are not supported"));
-    }
-    for file in OPTIONAL {
-        obtain(file)?;
-    }
-    if obtain(WEIGHTS)? {
-        return Ok(());
-    }
-    if !obtain(SHARD_INDEX)? {
-        return Err(invalid!(
-            "it has neither {WEIGHTS} nor {SHARD_INDEX}: convert other weights with transformers' `save_pretrained`"
-        ));
-    }
-    for shard in shards(&folder.join(SHARD_INDEX)).map_err(|error| error.about(SHARD_INDEX))? {
-        if !obtain(&shard)? {
-            return Err(invalid!("it has no {shard}, which {SHARD_INDEX} lists"));
+    /// The blob that a file without a link stands for. `None` for a file that the user added, too.
+    fn find_blob(&self, commit: &str, file: &str, may_ask_hub: bool) -> Option<PathBuf> {
+        let listed = self.cache.listed_blob(commit, file);
+        if listed.is_some() || self.cache.is_known_absent(commit, file) {
+            return listed;
         }
-    }
-    Ok(())
-}
-
-fn no_config() -> Error {
-    Error::NotFound(format!(
-        "found no {CONFIG}: the name or revision is wrong, or it is no transformers model"
-    ))
-}
-
-fn shards(index: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let json = std::fs::read(index).map_err(|error| invalid!("{error}"))?;
-    let index: Index = serde_json::from_slice(&json).map_err(|error| invalid!("{error}"))?;
-    let shards = BTreeSet::from_iter(index.weight_map.into_values());
-    match shards.iter().find(|shard| !is_plain_path(shard) || !shard.ends_with(".safetensors")) {
-        Some(shard) => Err(invalid!("expected a safetensors file of the repository, got {}", quoted(shard))),
-        None => Ok(shards),
+        if may_ask_hub && !self.hub_has_failed.get() {
+            match self.client.describe(commit, file, || false) {
+                Ok(Lookup::Found(info)) => return Some(self.cache.blob(&info.etag)),
+                Ok(Lookup::Absent { .. }) => return None,
+                Err(_) => self.hub_has_failed.set(true),
+            }
+        }
+        let path = self.cache.snapshot(commit).join(file);
+        tracing::warn!(
+            "{} is not checked: it is no link to a blob, so only the hub has its hash",
+            path.display()
+        );
+        None
     }
 }

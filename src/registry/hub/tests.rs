@@ -5,9 +5,9 @@ use std::time::Duration;
 use parking_lot::MutexGuard;
 use tempfile::TempDir;
 
-use super::mock::{MockHub, State};
+use super::mock::{MockHub, State, sha256};
 use super::settings::HubSettings;
-use super::{HubModel, download, snapshot};
+use super::{HubModel, client, snapshot};
 use crate::api::Result;
 
 const WEIGHTS: &str = "0123456789abcdef";
@@ -84,7 +84,7 @@ fn needed_files_land_in_the_shared_layout() {
         names_in(&folder),
         ["chat_template.jinja", "config.json", "model.safetensors", "tokenizer.json"]
     );
-    let blob = Path::new("../../blobs").join(download::sha256(WEIGHTS.as_bytes()).unwrap());
+    let blob = Path::new("../../blobs").join(sha256(WEIGHTS));
     assert_eq!(fs::read_link(folder.join("model.safetensors")).unwrap(), blob);
     assert_eq!(fs::read_to_string(fixture.repo().join("refs/refs/pr/1")).unwrap(), commit);
     assert_eq!(fixture.requests_with("/resolve/refs%2fpr%2f1/"), 1);
@@ -97,6 +97,18 @@ fn token_goes_to_the_hub_and_not_to_its_storage() {
     assert_eq!(fixture.requests_with("/storage/"), 1);
     for request in &fixture.hub().requests {
         assert_eq!(request.contains("bearer secret"), !request.contains("/storage/"), "{request}");
+    }
+}
+
+#[test]
+fn token_may_follow_a_mirror_to_the_hub_itself() {
+    let is_hub = |url| client::is_hub(url, "https://mirror.example");
+    assert!(
+        ["https://MIRROR.example:443/a", "https://huggingface.co/a", "https://hf.co/a"].map(is_hub)
+            == [true; 3]
+    );
+    for url in ["http://huggingface.co/a", "https://cdn.hf.co/a", "https://mirror.example:8/a", "/a"] {
+        assert!(!is_hub(url), "{url}");
     }
 }
 
@@ -154,26 +166,39 @@ fn broken_transfer_resumes_or_starts_again() {
 }
 
 #[test]
+fn resending_the_same_bytes_is_no_progress() {
+    let fixture = Fixture::new();
+    fixture.hub().cuts = 99;
+    fixture.hub().ignores_ranges = true;
+    fixture.assert_fails_with("cannot download");
+    assert_eq!(fixture.requests_with("/storage/"), 7);
+}
+
+#[test]
 fn damaged_weights_never_get_their_name() {
     for (cuts, corrupts, cause) in [(99, false, "cannot download"), (0, true, "expected SHA-256")] {
         let fixture = Fixture::new();
         fixture.hub().cuts = cuts;
         fixture.hub().corrupts = corrupts;
         fixture.assert_fails_with(cause);
-        assert!(!fixture.repo().join("blobs").join(download::sha256(WEIGHTS.as_bytes()).unwrap()).exists());
+        assert!(!fixture.repo().join("blobs").join(sha256(WEIGHTS)).exists());
         assert!(!fixture.repo().join("refs/main").exists());
     }
 }
 
 #[test]
-fn simultaneous_fetches_download_once() {
+fn simultaneous_fetches_download_and_repair_once() {
     let fixture = Fixture::new();
-    std::thread::scope(|scope| {
-        for _ in 0..4 {
-            scope.spawn(|| fixture.fetch().unwrap());
-        }
-    });
-    assert_eq!(fixture.requests_with("/storage/"), 1);
+    let weights = || fixture.fetch().unwrap().join("model.safetensors");
+    for downloads in [1, 2] {
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| assert_eq!(fs::read_to_string(weights()).unwrap(), WEIGHTS));
+            }
+        });
+        assert_eq!(fixture.requests_with("/storage/"), downloads);
+        fs::write(weights(), "damaged").unwrap();
+    }
 }
 
 #[test]
@@ -183,7 +208,7 @@ fn shards_follow_the_index() {
         let index = serde_json::json!({"weight_map": {"a": "1.safetensors", "b": second}});
         let mut hub = fixture.hub();
         hub.files.insert("model.safetensors.index.json", index.to_string());
-        hub.commit = download::sha256(second.as_bytes()).unwrap()[..40].into();
+        hub.commit = sha256(second)[..40].into();
     };
     fixture.hub().files.remove("model.safetensors");
     fixture.assert_fails_with("neither model.safetensors nor");

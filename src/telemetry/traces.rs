@@ -13,7 +13,9 @@ use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector, TelemetryResourceDetector};
 use opentelemetry_sdk::trace::{SdkTracerProvider, Tracer};
+use percent_encoding::percent_decode_str;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use ureq::tls::{RootCerts, TlsConfig};
@@ -127,12 +129,19 @@ impl Drop for Exporter {
     }
 }
 
+/// Later attributes win. The SDK's own detector leaves percent escapes as they are, and lets
+/// `OTEL_RESOURCE_ATTRIBUTES` override `OTEL_SERVICE_NAME`, both against the specification.
 fn resource() -> Resource {
-    let named = variable("OTEL_SERVICE_NAME").is_some()
-        || variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|pairs| pairs.contains("service.name"));
-    let resource =
-        Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
-    if named { resource.build() } else { resource.with_service_name(env!("CARGO_PKG_NAME")).build() }
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let given = EnvResourceDetector::new().detect();
+    let given = given.iter().map(|(key, value)| KeyValue::new(decode(key.as_str()), decode(&value.as_str())));
+    Resource::builder_empty()
+        .with_detector(Box::new(TelemetryResourceDetector))
+        .with_service_name(env!("CARGO_PKG_NAME"))
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
+        .with_attributes(given.filter(|pair| !pair.value.as_str().is_empty()))
+        .with_attributes(variable("OTEL_SERVICE_NAME").map(|name| KeyValue::new("service.name", name)))
+        .build()
 }
 
 /// The standard treats an empty variable as unset.

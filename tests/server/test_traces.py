@@ -117,6 +117,22 @@ def test_each_sampled_request_is_a_span_in_its_callers_trace(model, collector, v
     assert_names(failure.status.message, "add")
 
 
+@pytest.mark.parametrize(
+    ("attributes", "name", "expected"),
+    [
+        ("service.namespace=shop", "", {"service.namespace": "shop", "service.name": "stepserve"}),
+        ("service.name=a, service.version=7", "", {"service.name": "a", "service.version": "7"}),
+        ("service.name=a", "b", {"service.name": "b", "telemetry.sdk.language": "rust"}),
+        ("team%3Dname=a%2C%20b+c", "", {"team=name": "a, b+c"}),
+    ],
+)
+def test_resource_attributes_are_read_as_the_specification_says(model, attributes, name, expected):
+    received = exported(model, http_collector, OTEL_RESOURCE_ATTRIBUTES=attributes, OTEL_SERVICE_NAME=name)
+    found = strings(received[0][1].resource_spans[0].resource.attributes)
+    assert {key: found.get(key) for key in expected} == expected
+    assert found["service.version"]
+
+
 @pytest.mark.parametrize("off", [{"OTEL_SDK_DISABLED": "true"}, {"OTEL_TRACES_EXPORTER": "none"}], ids=str)
 def test_standard_switches_turn_export_off(model, off):
     assert exported(model, http_collector, **off) == []

@@ -36,11 +36,10 @@ spec:
       resources:
         requests: { cpu: "2", memory: 4Gi }
         limits: { cpu: "2", memory: 4Gi }
-      # A runtime has no security context for the pod, so all of it is here.
+      # No user or group: an oci:// model is readable only if this container has those of the model's own.
+      # The pod's apply, or else the image's, 65532:65532.
       securityContext:
         runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
         seccompProfile: { type: RuntimeDefault }
         allowPrivilegeEscalation: false
         readOnlyRootFilesystem: true

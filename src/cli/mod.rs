@@ -7,6 +7,7 @@ mod generate;
 mod health;
 mod host;
 mod infer;
+mod kserve;
 mod lifecycle;
 mod replay;
 mod serve;

@@ -139,6 +139,7 @@ impl Serve {
         })?;
         let host = HostShares::detect();
         let max_connections = host.connections(self.max_connections).map_err(CommandError::Input)?;
+        super::kserve::wait_for_models(&self.models);
         let paths = ModelPaths::new(self.models, self.name).may_be_empty(self.watch);
         let (registry, worker_exit) = self.engine.start(paths, &host)?;
         host.limit(

@@ -25,14 +25,19 @@ pub enum ModelSource {
 }
 
 impl ModelSource {
-    /// Blocks while it downloads, and while it checks files from the hub against their hashes.
+    /// Blocks while it downloads, and while it checks the download against its hashes.
     pub fn folder(&self) -> Result<PathBuf> {
         match self {
-            Self::Folder(folder) => {
-                let mut languages = versions(folder)?.into_iter().filter(VersionFolder::is_language_model);
-                languages.try_for_each(|version| hub::verify_folder(&version.folder)).map(|()| folder.clone())
-            }
+            Self::Folder(folder) => Ok(folder.clone()),
             Self::Hub(model) => hub::fetch(model),
+        }
+    }
+
+    /// Checks a version whose files are in the hub's cache, but were named by their folder.
+    pub(super) fn verify(&self, version: &VersionFolder) -> Result<()> {
+        match self {
+            Self::Folder(_) if version.is_language_model() => hub::verify_folder(&version.folder),
+            _ => Ok(()),
         }
     }
 

@@ -76,7 +76,7 @@ impl Registry {
         self.set_unless_ready(name, ModelState::Loading);
         // Before its turn, since a download may take hours.
         let folder = source.folder();
-        self.swap_in(name, folder, wanted, &mut self.changes.lock(), on_stuck)
+        self.swap_in(name, (source, folder), wanted, &mut self.changes.lock(), on_stuck)
     }
 
     /// Repeats a load that lacked memory. Returns `None` if the model has been loaded or unloaded since.
@@ -88,13 +88,14 @@ impl Registry {
     ) -> Option<Result<()>> {
         let mut changes = self.changes.lock();
         let is_wanted = changes.retryable.contains(name);
-        is_wanted.then(|| self.swap_in(name, source.folder(), Versions::All, &mut changes, on_stuck))
+        is_wanted
+            .then(|| self.swap_in(name, (source, source.folder()), Versions::All, &mut changes, on_stuck))
     }
 
     fn swap_in(
         &self,
         name: &str,
-        folder: Result<PathBuf>,
+        (source, folder): (&ModelSource, Result<PathBuf>),
         wanted: Versions,
         changes: &mut MutexGuard<Changes>,
         on_stuck: &dyn Fn(),
@@ -107,7 +108,7 @@ impl Registry {
         let freed_bytes = |device| self.model(name).map_or(0, |old| old.unused_bytes(device));
         let loaded = folder.and_then(|folder| {
             load_beside_rollouts(&mut turn, freed_bytes, |turn| {
-                self.load_versions(turn, &folder, wanted, &mut failures, on_stuck)
+                self.load_versions(turn, (source, &folder), wanted, &mut failures, on_stuck)
             })
         });
         let error = loaded.as_ref().err();
@@ -136,7 +137,7 @@ impl Registry {
     fn load_versions(
         &self,
         turn: &mut Turn,
-        folder: &Path,
+        (source, folder): (&ModelSource, &Path),
         wanted: Versions,
         failures: &mut Vec<LoadFailure>,
         on_stuck: &dyn Fn(),
@@ -151,6 +152,7 @@ impl Registry {
         failures.clear();
         for found in &found {
             let load = || {
+                source.verify(found)?;
                 place(name, found, &self.workers.devices(), self.text.backend, |device| {
                     let sharers = versions_to_size + self.others_needing_memory(name, device);
                     let load = || self.load_version(name, found, device, &mut loader, sharers);

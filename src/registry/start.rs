@@ -65,7 +65,10 @@ impl Registry {
         match thread::Builder::new().spawn(move || load(&registry, &|| _ = stuck.send(()))) {
             Ok(thread) if is_stuck.recv().is_ok() => Progress::Stuck(thread),
             Ok(thread) => Progress::Ended(join(thread)),
-            Err(error) => Progress::Ended(Err(Error::Unavailable(format!("cannot begin a load: {error}")))),
+            Err(error) => {
+                tracing::error!(%error, "cannot start a thread for a load");
+                Progress::Ended(Err(Error::Internal(format!("cannot start a thread for a load: {error}"))))
+            }
         }
     }
 }

@@ -25,7 +25,6 @@ pub struct LanguageModel {
     pub(super) settings: TextSettings,
     pub(super) limits: Arc<CacheLimits>,
     pub(super) context_tokens: usize,
-    pub(super) eos_ids: Vec<u32>,
 }
 
 /// Other tools write a `config.json` too, but only transformers' has the key `model_type`.

@@ -15,7 +15,7 @@ use crate::api::{Error, Result, invalid};
 use crate::memory::Purpose;
 use crate::schedule::TokenLimits;
 use crate::telemetry::{Metrics, Statistics};
-use crate::text::{self, Tokenizer};
+use crate::text::Tokenizer;
 use crate::torch::Device;
 
 /// One load of a model's folder, with all its versions. The default replaces nothing.
@@ -55,7 +55,7 @@ impl VersionLoader {
         };
 
         let checkpoint = Checkpoint::open(folder).map_err(refuse)?;
-        let (tokenizer, eos_ids) = (Arc::new(Tokenizer::load(folder)?), text::eos_ids(folder)?);
+        let tokenizer = Arc::new(Tokenizer::load(folder)?);
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;
         let available = || AvailableMemory {
@@ -87,7 +87,6 @@ impl VersionLoader {
             device,
             settings,
             limits,
-            eos_ids,
         });
         tracing::info!(
             model = name,

@@ -138,10 +138,10 @@ impl LanguageModel {
             sampling.max_tokens = most.saturating_sub(tokens.len()).max(sampling.min_tokens).max(1);
         }
         sampling.validate(self.vocab_size)?;
-        self.check_length(tokens.len(), sampling.max_tokens)?;
+        self.check_length(tokens.len(), sampling.max_tokens, open_ended)?;
 
         let seed = sampling.seed.unwrap_or_else(draw_seed);
-        let sampler = Sampler::new(&sampling, seed, &tokens, &self.eos_ids);
+        let sampler = Sampler::new(&sampling, seed, &tokens, self.tokenizer.eos_ids());
         let prompt_text =
             || text.unwrap_or_else(|| self.tokenizer.decode(&tokens, sampling.skip_special_tokens));
         Ok(TextSubmission {
@@ -156,11 +156,17 @@ impl LanguageModel {
         })
     }
 
-    fn check_length(&self, prompt_tokens: usize, max_tokens: usize) -> Result<()> {
+    fn check_length(&self, prompt_tokens: usize, max_tokens: usize, open_ended: bool) -> Result<()> {
         let (context, cache) = (self.context_tokens, self.limits.cache_tokens());
         let total = prompt_tokens.saturating_add(max_tokens);
-        let sum =
-            || format!("the prompt's {prompt_tokens} tokens and `max_tokens` of {max_tokens} make {total}");
+        let sum = || {
+            let answer = match (open_ended, max_tokens) {
+                (false, _) => format!("`max_tokens` of {max_tokens}"),
+                (true, 1) => "one new token".to_owned(),
+                (true, _) => format!("`min_tokens` of {max_tokens}"),
+            };
+            format!("the prompt's {prompt_tokens} tokens and {answer} make {total}")
+        };
         if prompt_tokens == 0 {
             Err(invalid!("the prompt is empty: expected 1 to {} tokens, got 0", context - 1))
         } else if total > context {

@@ -70,7 +70,9 @@ impl Task {
         let TextSubmission { sampler, text: stream, echo, .. } = &mut self.submission;
         let Sample { token, logprobs, mut finish } = sampler.sample(logits, scratch)?;
         let mut text = mem::take(echo);
-        if finish != Some(Finish::Stop) && stream.push(token, &mut text) {
+        if finish == Some(Finish::Stop) {
+            stream.push_stop_token(token, &mut text);
+        } else if stream.push(token, &mut text) {
             finish = Some(Finish::Stop);
         }
         if finish.is_some() {

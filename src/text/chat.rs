@@ -2,12 +2,11 @@
 
 use std::path::Path;
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::{Environment, ErrorKind, Value};
+use minijinja::{Environment, Value};
 use serde_json::Value as Json;
 
 use super::config::{self, Object};
-use super::tojson::tojson;
+use super::jinja;
 use crate::api::{Error, Result, invalid, quoted};
 
 /// It has no extension, so nothing is escaped.
@@ -32,12 +31,7 @@ impl ChatTemplate {
     }
 
     fn compile(source: &str, config: &Object) -> Result<Self, minijinja::Error> {
-        let mut jinja = Environment::new();
-        jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-        jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        jinja.add_filter("tojson", tojson);
-        jinja.add_function("raise_exception", raise_exception);
-        jinja.add_function("strftime_now", strftime_now);
+        let mut jinja = jinja::compile(NAME, source)?;
         jinja.add_global("add_generation_prompt", true);
         // Templates test these with `is none`, which an undefined name fails.
         jinja.add_global("tools", ());
@@ -45,8 +39,6 @@ impl ChatTemplate {
         for (name, content) in config::named_tokens(config) {
             jinja.add_global(name.to_owned(), content);
         }
-        // Python's Jinja reads every line ending as a line feed.
-        jinja.add_template_owned(NAME, without_generation_tags(&source.replace("\r\n", "\n")))?;
         Ok(Self(jinja))
     }
 
@@ -61,7 +53,8 @@ impl ChatTemplate {
         let context = Value::from_pairs([("messages", messages)]);
         self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
             let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-            invalid!("the chat template refused the messages: {}", quoted(&cause))
+            let line = error.line().map_or(String::new(), |line| format!(" at its line {line}"));
+            invalid!("the chat template refused the messages{line}: {}", quoted(&cause))
         })
     }
 }
@@ -79,29 +72,6 @@ fn source_in(config: &Object) -> Result<&str> {
             "the model has no chat template: send a plain prompt, or add a chat_template.jinja to its folder"
         )
     })
-}
-
-/// transformers' `{% generation %}` marks the assistant's text for training. An `if` that always holds leaves
-/// the same text and trims the same white space.
-fn without_generation_tags(source: &str) -> String {
-    let rewrite = |part: &str| {
-        let tag = part.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
-        match tag {
-            Some(tag @ "generation") => part.replacen(tag, "if true", 1),
-            Some(tag @ "endgeneration") => part.replacen(tag, "endif", 1),
-            _ => part.to_owned(),
-        }
-    };
-    source.split_inclusive("{%").map(rewrite).collect()
-}
-
-fn raise_exception(message: String) -> Result<Value, minijinja::Error> {
-    Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-}
-
-fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
-    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
-        .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
 #[cfg(test)]

@@ -28,15 +28,20 @@ pub fn read_object(path: &Path) -> Result<Object> {
 /// its added tokens.
 pub fn tokenizer_config(folder: &Path) -> Result<Object> {
     let mut config = read_object(&folder.join("tokenizer_config.json"))?;
-    if !config.contains_key("added_tokens_decoder") {
+    if config.get("added_tokens_decoder").is_none_or(Value::is_null) {
         config.extend(read_object(&folder.join("special_tokens_map.json"))?);
     }
-    config.retain(|_, value| !value.is_null());
     Ok(config)
 }
 
 /// Some folders, GPT-2's among them, leave these names to transformers' code. `config.json` has their ids.
+/// A token that is null stays so, and the generic classes name none.
 pub fn name_missing_tokens(config: &mut Object, model: &Object, name_of: impl Fn(u32) -> Option<String>) {
+    if let Some("PreTrainedTokenizerFast" | "TokenizersBackend") =
+        config.get("tokenizer_class").and_then(Value::as_str)
+    {
+        return;
+    }
     for key in ["bos_token", "eos_token"] {
         let id = model.get(&format!("{key}_id")).and_then(|id| u32::try_from(id.as_u64()?).ok());
         if let Some(name) = id.and_then(&name_of) {

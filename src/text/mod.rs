@@ -3,15 +3,14 @@
 mod chat;
 mod config;
 mod detokenizer;
+mod jinja;
 mod stop;
 mod stream;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod testing;
-mod tojson;
 mod token_bytes;
 mod tokenizer;
 
 pub use chat::ChatMessage;
-pub use config::eos_ids;
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;

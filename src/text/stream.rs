@@ -64,6 +64,13 @@ impl TextStream {
         false
     }
 
+    /// For a token that ends the text by its id. As in vLLM, its text is kept only if a stop string's would be.
+    pub fn push_stop_token(&mut self, token: u32, out: &mut String) {
+        if self.include_stop {
+            self.push(token, out);
+        }
+    }
+
     /// Appends what was held back. After a stop string that is nothing.
     pub fn finish(&mut self, out: &mut String) {
         if !self.stopped {

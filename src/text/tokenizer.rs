@@ -18,6 +18,7 @@ pub struct Tokenizer {
     /// A missing or broken template fails chat requests alone.
     chat: Result<ChatTemplate>,
     longest_token_bytes: usize,
+    eos_ids: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -33,13 +34,23 @@ impl Tokenizer {
         let mut config = config::tokenizer_config(folder)?;
         let model = config::read_object(&folder.join("config.json"))?;
         let inner = build(&json, &config, &model).map_err(|error| invalid!("{}: {error}", path.display()))?;
+        let mut eos_ids = config::eos_ids(folder)?;
+        // A fine-tuned model often ends its turn with the tokenizer's token, while its config still has the base model's.
+        let named = config::named_tokens(&config).filter(|&(key, _)| key == "eos_token");
+        eos_ids.extend(named.filter_map(|(_, name)| inner.token_to_id(name)));
         config::name_missing_tokens(&mut config, &model, |id| inner.id_to_token(id));
         let token_bytes = TokenBytes::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
         let longest_name_bytes = inner.get_vocab(true).keys().map(String::len).max().unwrap_or(0);
         // A byte outside ASCII takes two bytes in a token's name, and up to three as text (U+FFFD). A token can also
         // add a space, and a U+FFFD for a character that the token before it left unfinished.
         let longest_token_bytes = longest_name_bytes * 3 / 2 + 4;
-        Ok(Self { inner, token_bytes, chat: ChatTemplate::load(folder, &config), longest_token_bytes })
+        Ok(Self {
+            inner,
+            token_bytes,
+            chat: ChatTemplate::load(folder, &config),
+            longest_token_bytes,
+            eos_ids,
+        })
     }
 
     /// A long text takes longer than a step, so keep it off the worker thread.
@@ -64,6 +75,11 @@ impl Tokenizer {
             self.token_bytes.append_bytes(name, false, &mut bytes);
         }
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// The end-of-sequence tokens: those of the model's config, and the tokenizer's own.
+    pub fn eos_ids(&self) -> &[u32] {
+        &self.eos_ids
     }
 
     /// A bound on the text that one token adds.

@@ -62,7 +62,6 @@ impl Simulation {
             vocab_size: VOCAB_SIZE,
             // The longest request just fits the smallest cache, since its last token needs no slot.
             context_tokens: least_pages * full.page_tokens + 1,
-            eos_ids: Vec::new(),
             limits: limits.clone(),
             settings: TextSettings {
                 backend: BackendChoice::Auto,

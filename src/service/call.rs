@@ -85,6 +85,9 @@ impl Call {
             (copy, Decoded::new(&shared.registry, message, delivery), memory)
         };
         let (copy, (envelope, mut request), memory) = wait::offload(size, decode).await?;
+        if let Some(warning) = envelope.warnings.text() {
+            service.warning_log.write(&envelope.model, warning);
+        }
         let seed = request.fix_seed();
         Ok(Box::new(Self {
             record: copy.map(|copy| copy.record(seed)),
@@ -135,7 +138,8 @@ impl Call {
             ResponseSource::Tokenizing(_, held_bytes) => *held_bytes,
             ResponseSource::Text(pieces, _) => pieces.held_bytes(),
         };
-        self.envelope.id.len() + self.envelope.model.len() + request_bytes
+        let Envelope { id, model, warnings, .. } = &self.envelope;
+        id.len() + model.len() + warnings.text().map_or(0, str::len) + request_bytes
     }
 
     fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -190,6 +194,8 @@ impl Call {
     fn fail(&mut self, error: Error) -> Error {
         tracing::debug!(parent: &self.span, %error, "request failed");
         traces::mark_failed(&self.span, &error);
+        // The ignored parameter may be the cause, as when `sequence_start` is misspelt.
+        let error = error.about_any(self.envelope.warnings.text());
         let error = error.about_any(encode::error_subject(&self.envelope.id));
         self.end(|| error.clone().into());
         error

@@ -7,6 +7,7 @@ mod models;
 mod order;
 mod record;
 pub mod wait;
+mod warning_log;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use std::time::Duration;
 pub use call::{Call, Origin, Received};
 pub use order::OrderedCalls;
 use tokio::sync::Mutex;
+use warning_log::WarningLog;
 
 use crate::recording::Recorder;
 use crate::registry::{Registry, ServerState};
@@ -37,11 +39,12 @@ pub struct Service {
     settings: ServiceSettings,
     /// Held until the worker has trimmed, so that calls cannot pile up in its inbox.
     trimming: Arc<Mutex<()>>,
+    warning_log: WarningLog,
 }
 
 impl Service {
     pub fn new(registry: Arc<Registry>, settings: ServiceSettings) -> Arc<Self> {
-        Arc::new(Self { registry, settings, trimming: Arc::default() })
+        Arc::new(Self { registry, settings, trimming: Arc::default(), warning_log: WarningLog::default() })
     }
 
     /// A probe reads the server's state directly, and never queues.

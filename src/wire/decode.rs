@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::names::PARAMETERS;
 use super::proto::inference::infer_parameter::ParameterChoice as Choice;
 use super::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use super::proto::inference::{InferParameter, InferTensorContents, ModelInferRequest};
+use super::warnings::Warnings;
 use crate::api::{
     DType, Delivery, Error, Number, Request, Result, SequenceId, Shape, StepOptions, Tensor, invalid, quoted,
 };
@@ -37,13 +39,23 @@ pub struct Envelope {
     pub id: String,
     /// Outputs to turn into their top K classes.
     pub classes: Vec<(String, usize)>,
+    pub warnings: Warnings,
 }
 
 pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, InferRequest) {
+    request_with_keys(message, delivery, &PARAMETERS)
+}
+
+/// `keys` are the parameters that the model takes. A name that is close to one draws a warning.
+pub fn request_with_keys(
+    message: ModelInferRequest,
+    delivery: Delivery,
+    keys: &[&str],
+) -> (Envelope, InferRequest) {
     let bounded = check_text(&message);
     let ModelInferRequest { model_name, model_version, id, parameters, inputs, outputs, raw_input_contents } =
         message;
-    let mut envelope = Envelope { model: cut_short(model_name), id: cut_short(id), classes: Vec::new() };
+    let mut envelope = Envelope { model: cut_short(model_name), id: cut_short(id), ..Envelope::default() };
     let sequence = parameters
         .get("sequence_id")
         .map_or(Ok(None), sequence_id)
@@ -59,11 +71,17 @@ pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, Inf
             options,
         };
         for (name, value) in &parameters {
-            apply(&mut request, name, value)
+            let is_applied = apply(&mut request, name, value)
                 .map_err(|error| error.about(format_args!("parameter {}", quoted(name))))?;
+            if !is_applied {
+                envelope.warnings.check_name(name, keys);
+            }
         }
         request.inputs = tensors(inputs, raw_input_contents)?;
         for output in outputs {
+            for name in output.parameters.keys() {
+                envelope.warnings.check_name(name, &["classification"]);
+            }
             let top = classes(&output)
                 .map_err(|error| error.about(format_args!("output {}", quoted(&output.name))))?;
             envelope.classes.extend(top.map(|top| (output.name.clone(), top)));
@@ -98,7 +116,8 @@ fn cut_short(text: String) -> String {
     if text.len() > MAX_ID_BYTES { text[..text.floor_char_boundary(MAX_ID_BYTES)].to_owned() } else { text }
 }
 
-fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<()> {
+/// False for a name that is not an option.
+fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<bool> {
     let options = &mut request.options;
     match name {
         "steps" => options.steps = Some(count(value, 0)?),
@@ -121,9 +140,9 @@ fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<()
         _ if name.starts_with("triton_") => {
             return Err(invalid!("names that begin with `triton_` are reserved"));
         }
-        _ => {}
+        _ => return Ok(false),
     }
-    Ok(())
+    Ok(true)
 }
 
 pub fn sequence_id(value: &InferParameter) -> Result<Option<SequenceId>> {

@@ -26,6 +26,9 @@ pub fn response(envelope: &Envelope, message: Message) -> ModelInferResponse {
     {
         response.parameters.extend(number.map(|number| parameter(name, Choice::Int64Param(number as i64))));
     }
+    if let Some(warning) = envelope.warnings.text() {
+        response.parameters.extend([parameter("warning", Choice::StringParam(warning.to_owned()))]);
+    }
     for (name, mut tensor) in message.outputs {
         if let Some(&(_, top)) = envelope.classes.iter().find(|(output, _)| *output == name) {
             tensor = classify::top_classes(&tensor, top);

@@ -6,10 +6,12 @@ pub mod describe;
 pub mod encode;
 pub mod json;
 mod messages;
+pub mod names;
 pub mod proto;
 pub mod protobuf;
 pub mod status;
 pub mod text;
+mod warnings;
 
 pub use proto::v1::recorded_request::Request as AnyRequest;
 pub use proto::v1::recorded_response::Response as AnyResponse;

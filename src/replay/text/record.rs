@@ -7,10 +7,9 @@ use super::{Entry, prompt, warn};
 use crate::api::encoding::without_python_numbers;
 use crate::api::{DType, Error, Result, invalid, quoted};
 use crate::llm::SamplingParams;
-use crate::wire::json::fields::{
-    Fields, cause, expected, flag, integer, letters, list, name, same_name, string, whole,
-};
+use crate::wire::json::fields::{Fields, cause, expected, flag, integer, list, name, string, whole};
 use crate::wire::json::request;
+use crate::wire::names::{PARAMETERS, foreign_key, letters, same_name, typos};
 
 const KEYS: [&str; 10] = [
     "timestamp",
@@ -23,20 +22,6 @@ const KEYS: [&str; 10] = [
     "parameters",
     "hash_ids",
     "output_length",
-];
-
-/// Other servers' words for what changes an answer, with ours where there is one.
-const FOREIGN: [(&str, Option<&str>); 10] = [
-    ("max_new_tokens", Some("max_tokens")),
-    ("max_completion_tokens", Some("max_tokens")),
-    ("max_output_tokens", Some("max_tokens")),
-    ("max_length", Some("max_tokens")),
-    ("stop_sequences", Some("stop")),
-    ("do_sample", Some("temperature")),
-    ("best_of", None),
-    ("logit_bias", None),
-    ("num_beams", None),
-    ("response_format", None),
 ];
 
 pub fn read(line: &[u8], number: u64, prompts: &mut PromptGenerator) -> Result<Entry> {
@@ -117,33 +102,19 @@ fn lengths(fields: &mut Fields, line: u64) -> Result<Option<TraceRow>> {
 fn check_unused(key: &str) -> Result<()> {
     let shown = quoted(key);
     let ours = || KEYS.into_iter().chain(SamplingParams::KEYS);
-    if ours().chain(request::PARAMETERS).any(|known| same_name(key, known)) {
+    if ours().chain(PARAMETERS).any(|known| same_name(key, known)) {
         return Err(invalid!(
             "{shown} does not go with the line's other keys: sampling keys stand beside `prompt`, and beside \
              `inputs` options go into `parameters`"
         ));
     }
-    let foreign = FOREIGN.iter().find(|(theirs, _)| same_name(key, theirs)).map(|&(_, ours)| ours);
-    match foreign.or_else(|| ours().find(|known| is_slip(key, known)).map(Some)) {
+    // Short names resemble too many words.
+    let is_slip = |known: &&str| letters(known).count() > 7 && typos(key, known, 1).is_some();
+    match foreign_key(key).or_else(|| ours().find(is_slip).map(Some)) {
         Some(Some(known)) => Err(invalid!("unknown key {shown}; write `{known}`, or remove it")),
         Some(None) => Err(invalid!("the key {shown} is not supported; remove it")),
         None => Ok(()),
     }
-}
-
-/// One letter is wrong, missing or extra, or two are swapped. Short names resemble too many words.
-fn is_slip(key: &str, known: &str) -> bool {
-    let [key, known] = [key, known].map(|name| letters(name).collect::<Vec<_>>());
-    let start = key.iter().zip(&known).take_while(|(left, right)| left == right).count();
-    let (key_rest, known_rest) = (&key[start..], &known[start..]);
-    let end =
-        key_rest.iter().rev().zip(known_rest.iter().rev()).take_while(|(left, right)| left == right).count();
-    known.len() > 7
-        && match (&key_rest[..key_rest.len() - end], &known_rest[..known_rest.len() - end]) {
-            ([] | [_], [] | [_]) => true,
-            ([a, b], [c, d]) => a == d && b == c,
-            _ => false,
-        }
 }
 
 fn not_json(line: &str, error: &serde_json::Error) -> Error {

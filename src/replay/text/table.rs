@@ -3,7 +3,8 @@
 use super::Entry;
 use super::trace::{PromptGenerator, TraceRow};
 use crate::api::{Result, invalid, quoted};
-use crate::wire::json::fields::{same_name, whole};
+use crate::wire::json::fields::whole;
+use crate::wire::names::same_name;
 
 pub const TITLES: [&str; 3] = ["TIMESTAMP", "ContextTokens", "GeneratedTokens"];
 

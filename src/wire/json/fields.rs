@@ -8,6 +8,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::api::{Error, Number, Result, invalid, quoted};
+use crate::wire::names::same_name;
 
 /// In order, repeats included. Nulls are left out: pandas writes one for each key that a row lacks.
 pub struct Fields<'a>(pub Vec<(String, &'a str)>);
@@ -53,15 +54,6 @@ impl<'a> Visitor<'a> for Fields<'a> {
         }
         Ok(self)
     }
-}
-
-/// What is left of a name without its letter case, spaces and punctuation.
-pub fn letters(name: &str) -> impl Iterator<Item = char> {
-    name.chars().filter(|character| character.is_alphanumeric()).map(|letter| letter.to_ascii_lowercase())
-}
-
-pub fn same_name(left: &str, right: &str) -> bool {
-    letters(left).eq(letters(right))
 }
 
 pub fn expected(what: &str, got: &str) -> Error {

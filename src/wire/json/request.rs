@@ -2,29 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::fields::{Fields, expected, flag, integer, list, number, same_name, string};
+use super::fields::{Fields, expected, flag, integer, list, number, string};
 use super::values;
 use crate::api::{DType, Error, Result, invalid, quoted, unknown_name};
 use crate::llm::SamplingParams;
+use crate::wire::names::{PARAMETERS, same_name};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
-
-/// A server ignores a parameter that it doesn't know, so these are put right however they are spelled.
-pub const PARAMETERS: [&str; 12] = [
-    "steps",
-    "chunk",
-    "every",
-    "sequence_id",
-    "sequence_start",
-    "sequence_end",
-    "position",
-    "expect_position",
-    "return_state",
-    "seed",
-    "priority",
-    "timeout",
-];
 
 type Parameters = BTreeMap<String, InferParameter>;
 
@@ -93,6 +78,7 @@ fn datatype(json: &str) -> Result<DType> {
 fn parameters(json: &str) -> Result<Parameters> {
     let mut parameters = Parameters::new();
     for (key, json) in Fields::parse(json)?.0 {
+        // A server ignores a parameter that it doesn't know, so these are put right however they are spelled.
         let known = PARAMETERS.into_iter().chain(SamplingParams::KEYS).find(|known| same_name(&key, known));
         let choice = parameter(known, json).map_err(|error| error.about(quoted(&key)))?;
         let value = InferParameter { parameter_choice: Some(choice) };

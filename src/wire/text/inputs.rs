@@ -1,6 +1,7 @@
 //! A request's tensors and parameters as a `TextRequest`.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use serde_json::{Map, Value};
 
@@ -15,14 +16,18 @@ use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
 /// It is parsed on a thread that has other requests to serve.
 const MAX_JSON_BYTES: usize = 1 << 20;
 
+/// Every parameter of a request for a language model.
+static PARAMETERS: LazyLock<Vec<&str>> =
+    LazyLock::new(|| [&SamplingParams::KEYS[..], &["priority", "timeout"]].concat());
+
 pub fn request(
     model: &LanguageModel,
     message: ModelInferRequest,
     delivery: Delivery,
 ) -> (Envelope, Result<(TextRequest, Wanted)>) {
     let parameters = sampling_keys(&message.parameters);
-    let (envelope, decoded) = decode::request(message, delivery);
-    let request = read(model, &envelope, decoded, parameters);
+    let (mut envelope, decoded) = decode::request_with_keys(message, delivery, &PARAMETERS);
+    let request = read(model, &mut envelope, decoded, parameters);
     (envelope, request)
 }
 
@@ -44,7 +49,7 @@ fn sampling_keys(parameters: &BTreeMap<String, InferParameter>) -> Map<String, V
 
 fn read(
     model: &LanguageModel,
-    envelope: &Envelope,
+    envelope: &mut Envelope,
     InferRequest { sequence, request, .. }: InferRequest,
     parameters: Map<String, Value>,
 ) -> Result<(TextRequest, Wanted)> {
@@ -68,7 +73,17 @@ fn read(
             return Err(invalid!("expected one of the inputs `text_input` and `input_ids`, got {got}"));
         }
     };
-    let keys = inputs.text("sampling_parameters")?.map_or(Ok(parameters), parse_object)?;
+    let keys = match inputs.text("sampling_parameters")? {
+        Some(json) => {
+            let keys = parse_object(json)?;
+            // Triton's sample client sends the same keys both ways.
+            for (name, _) in parameters.iter().filter(|&(name, value)| keys.get(name) != Some(value)) {
+                envelope.warnings.ignored(name, "put it into the input `sampling_parameters`");
+            }
+            keys
+        }
+        None => parameters,
+    };
     let sampling = SamplingParams::from_json(&keys, model.vocab_size)?;
     let stream = inputs.flag("stream").unwrap_or(false);
     let echo = !inputs.flag("exclude_input_in_output").unwrap_or(stream);

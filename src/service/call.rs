@@ -95,6 +95,9 @@ impl Call {
             (copy, Decoded::new(&shared.registry, message, delivery), memory)
         };
         let (copy, (envelope, mut request), memory) = wait::offload(size, decode).await?;
+        if let Some(warning) = envelope.warnings.text() {
+            service.warning_log.write(&envelope.model, warning);
+        }
         let seed = request.fix_seed();
         log.sequence = request.sequence();
         Ok(Box::new(Self {
@@ -157,7 +160,8 @@ impl Call {
             ResponseSource::Tokenizing(_, held_bytes) => *held_bytes,
             ResponseSource::Text(pieces, _) => pieces.held_bytes(),
         };
-        self.envelope.id.len() + self.envelope.model.len() + request_bytes
+        let Envelope { id, model, warnings, .. } = &self.envelope;
+        id.len() + model.len() + warnings.text().map_or(0, str::len) + request_bytes
     }
 
     fn poll_queued(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -213,6 +217,8 @@ impl Call {
     fn fail(&mut self, error: Error) -> Error {
         tracing::debug!(parent: &self.span, %error, "request failed");
         traces::mark_failed(&self.span, &error);
+        // The ignored parameter may be the cause, as when `sequence_start` is misspelt.
+        let error = error.about_any(self.envelope.warnings.text());
         self.log.end(Some(&error));
         if let (Some(client), Some(Reason::Stopping)) = (&self.log.client, error.reason()) {
             client.turned_away.notify_one();

@@ -9,6 +9,7 @@ mod models;
 mod order;
 mod record;
 pub mod wait;
+mod warning_log;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ pub use client::ClientConnection;
 use log::RequestLog;
 pub use order::OrderedCalls;
 use tokio::sync::Mutex;
+use warning_log::WarningLog;
 
 use crate::recording::Recorder;
 use crate::registry::{Registry, ServerState};
@@ -36,12 +38,19 @@ pub struct Service {
     settings: ServiceSettings,
     /// Held until the worker has trimmed, so that calls cannot pile up in its inbox.
     trimming: Arc<Mutex<()>>,
+    warning_log: WarningLog,
 }
 
 impl Service {
     pub fn new(registry: Arc<Registry>, settings: ServiceSettings) -> Arc<Self> {
         let log = RequestLog::new(registry.clone(), settings.access_log);
-        Arc::new(Self { registry, log, settings, trimming: Arc::default() })
+        Arc::new(Self {
+            registry,
+            log,
+            settings,
+            trimming: Arc::default(),
+            warning_log: WarningLog::default(),
+        })
     }
 
     /// A probe reads the server's state directly, and never queues.

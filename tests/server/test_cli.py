@@ -11,7 +11,7 @@ import tritonclient.grpc as triton
 from harness import ROOT, Server, run, wait_until
 from torch import nn
 
-from server.calls import f32, infer
+from server.calls import f32, fails, infer
 from server.folders import write_model
 from server.programs import Counter, Echo, Fragile
 
@@ -175,3 +175,15 @@ def test_manuals_recipe_moves_a_sequence(models, folder):
         infer(here, "model", {"add": f32([[1, 2]])}, sequence_id=7, sequence_start=True)
         exec(recipe, {"here": here, "there": there, "triton": triton})
         assert infer(there, "model", sequence_id=7)["sum"].tolist() == [[2, 4]]
+        with fails("INVALID_ARGUMENT", "unknown"):
+            infer(here, "model", sequence_id=7)
+
+
+def test_manuals_recipe_loses_nothing_if_the_new_server_refuses(server, folder):
+    [recipe] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/requests.md").read_text(), re.DOTALL)
+    with Server(folder / "counter", args=["--name", "model"]) as first:
+        here = first.client()
+        infer(here, "model", {"add": f32([[1, 2]])}, sequence_id=7, sequence_start=True)
+        with fails("NOT_FOUND", "model"):
+            exec(recipe, {"here": here, "there": server.client(), "triton": triton})
+        assert infer(here, "model", sequence_id=7)["sum"].tolist() == [[2, 4]]

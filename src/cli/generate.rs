@@ -70,7 +70,7 @@ struct SamplingFlags {
 
 impl Generate {
     pub async fn run(self) -> Result<(), CommandError> {
-        let client = self.target.connect().await?;
+        let client = self.target.connect_when_loaded(self.model.as_deref()).await?;
         let prompt = self.prompt.map_or_else(read_standard_input, Ok)?;
         let input = if self.chat || self.system.is_some() {
             let turns = self.system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);

@@ -101,7 +101,7 @@ impl Replay {
         })?;
         if self.model.is_empty() {
             return block_on(async {
-                let server = Server::Remote(Box::new(self.target.connect().await?));
+                let server = Server::Remote(Box::new(self.target.connect_when_loaded(None).await?));
                 self.conclude(prepared.play(&server).await?)
             });
         }
@@ -166,7 +166,11 @@ impl Replay {
         let models: Vec<_> = self.model.iter().map(|model| model.display().to_string()).collect();
         let summary = tally.finish(RunInfo {
             source: self.file.display().to_string(),
-            target: if models.is_empty() { self.target.target.to_string() } else { models.join(", ") },
+            target: if models.is_empty() {
+                self.target.endpoint.target.to_string()
+            } else {
+                models.join(", ")
+            },
             speed: self.speed.0.filter(|_| paced),
             verified: self.verify,
             elapsed,

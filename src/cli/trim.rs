@@ -17,7 +17,7 @@ pub struct Trim {
 
 impl Trim {
     pub async fn run(self) -> Result<(), CommandError> {
-        let trimmed = self.target.connect().await?.trim().await?;
+        let trimmed = self.target.connect_when_loaded(None).await?.trim().await?;
         let sizes = [
             ("reserved_bytes_before", trimmed.reserved_bytes_before),
             ("reserved_bytes_after", trimmed.reserved_bytes_after),

@@ -1,6 +1,9 @@
 //! Opens a client's connection, with its TLS and token.
 
+use std::error::Error;
+use std::io::{self, ErrorKind};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tonic::metadata::AsciiMetadataValue;
@@ -53,16 +56,29 @@ pub(super) async fn connect(address: &Address, access: &Access) -> Result<Channe
         (Address::Unix(_), Some(_)) => return Err(invalid!("TLS needs a --target of HOST:PORT").into()),
     };
     let unreachable = |error: tonic::transport::Error| {
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
         let flags = if access.tls.is_some() { "--target and the TLS flags" } else { "--target" };
-        let cause = causes.last().unwrap_or(&error);
-        Status::unavailable(format!("cannot reach a server at {address}: {cause}; check {flags}"))
+        let cause = root_cause(&error);
+        let mut status =
+            Status::unavailable(format!("cannot reach a server at {address}: {cause}; check {flags}"));
+        status.set_source(Arc::new(error));
+        status
     };
     let mut endpoint = Endpoint::from_shared(uri).map_err(unreachable)?.connect_timeout(CONNECT_TIMEOUT);
     if let Some(tls) = &access.tls {
         endpoint = endpoint.tls_config(tls.config()?).map_err(unreachable)?;
     }
     Ok(InterceptedService::new(endpoint.connect().await.map_err(unreachable)?, bearer))
+}
+
+/// Whether a connection failed only because nothing listens at the address, which a moment may cure.
+pub fn is_not_listening(failure: &Status) -> bool {
+    let kind = root_cause(failure).downcast_ref().map(io::Error::kind);
+    // A Unix socket does not exist until its server makes it.
+    matches!(kind, Some(ErrorKind::ConnectionRefused | ErrorKind::NotFound))
+}
+
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    error.source().map_or(error, root_cause)
 }
 
 impl Access {

@@ -5,7 +5,7 @@ mod connect;
 use std::future::ready;
 
 use connect::Channel;
-pub use connect::{Access, ClientTls};
+pub use connect::{Access, ClientTls, is_not_listening};
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Status, Streaming};
@@ -39,6 +39,13 @@ impl Client {
 
     pub async fn status(&self) -> Result<StatusResponse, Status> {
         Ok(AdminServiceClient::new(self.channel.clone()).status(StatusRequest {}).await?.into_inner())
+    }
+
+    /// Whether a stepserve is still starting, and has yet to load `model`, or all its models.
+    pub async fn is_loading(&self, model: Option<&str>) -> Result<bool, Status> {
+        let status = self.status().await?;
+        Ok(status.state == "loading"
+            && !status.models.iter().any(|loaded| Some(loaded.name.as_str()) == model))
     }
 
     pub async fn trim(&self) -> Result<TrimResponse, Status> {

@@ -83,7 +83,6 @@ pub fn prepare(settings: Settings) -> Result<Prepared> {
 impl Prepared {
     pub async fn play(self, server: &Server) -> Result<Finished> {
         let Self { settings, jobs, output, resumption } = self;
-        wait_for_models(server).await;
         let catalog = Catalog::fetch(server, settings.name).await;
         let (earlier, earlier_faults) = (resumption.results, resumption.faults);
         if earlier > 0 {
@@ -93,16 +92,5 @@ impl Prepared {
         let output = output.map(Output::start).transpose()?;
         let finished = Engine::run(server, reader, output, settings.pace, settings.tolerance).await?;
         Ok(Finished { earlier_faults, ..finished })
-    }
-}
-
-/// A server listens before it has loaded its models, and would turn the whole file away meanwhile.
-async fn wait_for_models(server: &Server) {
-    let is_loading = async || server.status().await.is_ok_and(|status| status.state == "loading");
-    if is_loading().await {
-        eprintln!("waiting for the server to load its models");
-        while is_loading().await {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
     }
 }

@@ -161,7 +161,7 @@ def test_health_gives_up_on_a_server_that_never_answers():
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         target = f"127.0.0.1:{silent.getsockname()[1]}"
-        refused = run("status", "--target", target)
+        refused = run("status", "--target", target, "--wait", "0s")
         assert (refused.returncode, target in refused.stderr) == (1, True)
         silent.listen()
         assert run("health", "--target", target, "--timeout", "100ms").returncode == 1

@@ -92,7 +92,7 @@ struct Sequence {
 
 impl Infer {
     pub async fn run(self) -> Result<(), CommandError> {
-        let client = self.target.connect().await?;
+        let client = self.target.connect_when_loaded(self.model.as_deref()).await?;
         let mut request = self.request();
         if self.model.is_none() {
             request.model_name = only_model(&client).await?;

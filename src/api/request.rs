@@ -41,6 +41,8 @@ pub struct StepOptions {
     pub expect_position: Option<u64>,
     pub seed: Option<u64>,
     pub return_state: bool,
+    /// Outputs to turn into each row's top K classes.
+    pub classes: Vec<(String, usize)>,
 }
 
 /// A seed for a request that gave none. It is below 2^53, so that JavaScript clients hold it exactly.

@@ -154,6 +154,7 @@ impl<'a> Harness<'a> {
             StepFailure::Mismatch { line, problem } => {
                 RunError::Mismatch(self.version.manifest.error_at(line, problem))
             }
+            StepFailure::Refused { error, .. } => RunError::Invalid(error),
             StepFailure::OutOfMemory { .. } => {
                 RunError::OutOfMemory { limit_bytes: self.device().memory().limit_bytes }
             }

@@ -107,11 +107,10 @@ impl EngineFlags {
                 worker.fail(Fatal(format!("the device failed: {fault}")));
             });
         }
-        let run_settings = RunSettings {
-            device,
-            max_message_bytes: self.max_message,
-            cuda_graphs: self.cuda_graphs == CudaGraphs::Auto,
-        };
+        // gRPC can carry no more, and a response must be refused before its step and not as it is written.
+        let max_message_bytes = self.max_message.min(u32::MAX as usize);
+        let run_settings =
+            RunSettings { device, max_message_bytes, cuda_graphs: self.cuda_graphs == CudaGraphs::Auto };
         let TextFlags { kv_tokens, step_tokens } = self.text;
         if matches!(self.backend, BackendChoice::Portable) {
             kernels::leave_programs_alone();
@@ -121,7 +120,7 @@ impl EngineFlags {
             kv_tokens,
             step_tokens,
             stall_timeout: self.stall_timeout,
-            max_message_bytes: self.max_message,
+            max_message_bytes,
         };
         let queue_budget = QueueBudget::new(self.max_queue.unwrap_or(host.queue_share()));
         Ok((Arc::new(Registry::new(paths, run_settings, text, worker, queue_budget)?), worker_exit))

@@ -180,7 +180,8 @@ fn exchange(rng: &mut Rng, number: u64) -> [Vec<u8>; 3] {
         ..Default::default()
     };
     [
-        RecordedRequest { number, stream: rng.u64(..2), seed: None, request: Some(request) }.encode_to_vec(),
+        RecordedRequest { number, stream: rng.u64(..2), seed: None, revision: 0, request: Some(request) }
+            .encode_to_vec(),
         RecordedResponse { number, response: Some(AnyResponse::Infer(Default::default())) }.encode_to_vec(),
         end.encode_to_vec(),
     ]

@@ -256,7 +256,9 @@ impl ProgramExecutor {
             return Ok(());
         }
         for (part, (rollout, _)) in step.batch.parts.iter().zip(&step.members) {
-            if rollout.stage == Stage::Step && rollout.is_scheduled(rollout.step) {
+            // Any step may prove to be a row's last.
+            if rollout.stage == Stage::Step && (manifest.done.is_some() || rollout.is_scheduled(rollout.step))
+            {
                 let (bytes, task) = (rollout.answer.bytes_with(launched.outputs()), self.task(part.key));
                 if let Err(error) =
                     reserve(&task.replier, bytes, run_settings.max_message_bytes, rollout.committed)
@@ -374,9 +376,6 @@ impl ProgramExecutor {
             *previous = None;
         }
         let complete = rollout.finish_stage();
-        if let Some(problem) = &rollout.answer.problem {
-            return Err(problem.clone());
-        }
         if complete {
             if let state_bytes @ 1.. = rollout.returned_state_bytes() {
                 let bytes = state_bytes + rollout.answer.allocated_bytes();
@@ -413,6 +412,11 @@ impl ProgramExecutor {
         match failure {
             StepFailure::Broken(fault) => {
                 return Err(Fatal(format!("the device failed in a step of `{}`: {fault}", self.name)));
+            }
+            StepFailure::Refused { member, error } => {
+                let key = batch.parts[member].key;
+                self.scheduler.retry(batch);
+                self.finish(key, Err(error), context);
             }
             StepFailure::OutOfMemory { .. } if batch.rows() > 1 => {
                 tracing::debug!(model = self.name, rows = batch.rows(), "out of memory; halving the batch");
@@ -451,7 +455,7 @@ impl ProgramExecutor {
             .map_or((0, Timing::default()), |rollout| (rollout.plan.rows, rollout.timing));
         if let (Err(_), Some(rollout)) = (&outcome, &mut task.rollout)
             && rollout.plan.streams
-            && rollout.answer.has_steps()
+            && rollout.answer.steps() > 0
         {
             // Committed steps are the client's, even in a chunk that will never fill.
             _ = rollout.emit(&task.submission.version, &mut task.replier);

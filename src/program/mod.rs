@@ -2,7 +2,7 @@
 //!
 //! A `Version` is loaded from its `manifest` and tried out by `warmup`. A request is checked into a `plan` and becomes
 //! a `rollout`, which the `executor` puts through one `step` after another. Its `answer` collects the outputs for each
-//! `message`. A `trial` is such a rollout with no executor and no client.
+//! `message`, within the `response_limits`. A `trial` is such a rollout with no executor and no client.
 //!
 //! A step takes its values from its `members`, has the device `evaluate` them, and commits the `results`. On a GPU it
 //! may be a `graph_step` instead. `usage` keeps the memory that steps were measured to take.
@@ -19,6 +19,7 @@ mod message;
 mod noise;
 pub(crate) mod plan;
 mod refusal;
+mod response_limits;
 mod results;
 mod rollout;
 #[cfg(test)]

@@ -2,9 +2,11 @@
 
 use std::num::NonZeroU64;
 
-use super::spec::{Init, Input, Manifest, STEPS_RUN, Stage};
+use super::spec::{Init, Input, Manifest, STEPS_RUN, Signature, Stage};
 use crate::api::units::show_size;
-use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
+use crate::api::{
+    DType, Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name,
+};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 const MAX_ROWS: usize = 1 << 20;
@@ -39,6 +41,21 @@ pub enum RequestedOutput {
     State(usize),
 }
 
+impl RequestedOutput {
+    /// `None` for `steps_run`, which is one integer for each row.
+    pub fn signature(self, manifest: &Manifest) -> Option<&Signature> {
+        match self {
+            Self::Output(index) => Some(&manifest.step.outputs[index].signature),
+            Self::StepsRun => None,
+            Self::State(index) => Some(&manifest.step.inputs[index].signature),
+        }
+    }
+
+    pub fn dtype(self, manifest: &Manifest) -> DType {
+        self.signature(manifest).map_or(DType::I64, |signature| signature.dtype)
+    }
+}
+
 pub struct Plan {
     pub rows: usize,
     pub steps: u64,
@@ -51,6 +68,10 @@ pub struct Plan {
     /// For each of the start program's inputs, if that is to run.
     pub start_given: Option<Vec<Option<SentInput>>>,
     pub wanted: Vec<RequestedOutput>,
+    /// Outputs that are sent as each row's top K classes.
+    pub classes: Vec<(RequestedOutput, usize)>,
+    /// Whether its responses can be sent is known only from its steps' results.
+    pub checks_steps: bool,
     pub every: u64,
     /// The most returned steps in one message, and whether they lie along an axis.
     pub steps_per_message: u64,
@@ -70,6 +91,13 @@ impl Plan {
     ) -> Result<Self> {
         let mut plan = Self::check(manifest, request, in_sequence, limit_bytes)?;
         plan.check_answer_size(manifest, limit_bytes)?;
+        let classified = |(name, top): &(String, usize)| {
+            let is_named = |wanted: &&RequestedOutput| {
+                wanted.signature(manifest).map_or(STEPS_RUN, |signature| &signature.name) == name
+            };
+            Some((*plan.wanted.iter().find(is_named)?, *top))
+        };
+        plan.classes = request.options.classes.iter().filter_map(classified).collect();
         Ok(plan)
     }
 
@@ -102,6 +130,8 @@ impl Plan {
             given: Vec::new(),
             start_given: None,
             wanted: choose_outputs(manifest, request, steps)?,
+            classes: Vec::new(),
+            checks_steps: false,
             every,
             steps_per_message: steps_per_message.min(steps.div_ceil(every)),
             step_axis,
@@ -226,15 +256,13 @@ impl Plan {
 
     /// Free dimensions count as 1 here, and in full once the program has shown their size.
     fn check_answer_size(&mut self, manifest: &Manifest, limit_bytes: usize) -> Result<()> {
-        let step = &manifest.step;
         let (mut step_bytes, mut closing_bytes) = (0usize, 0usize);
         for wanted in &self.wanted {
-            let (total, signature) = match *wanted {
-                RequestedOutput::Output(index) => (&mut step_bytes, &step.outputs[index].signature),
-                RequestedOutput::State(index) => (&mut closing_bytes, &step.inputs[index].signature),
-                RequestedOutput::StepsRun => continue,
-            };
-            *total = total.saturating_add(signature.least_bytes().saturating_mul(self.rows));
+            let total =
+                if let RequestedOutput::Output(_) = wanted { &mut step_bytes } else { &mut closing_bytes };
+            let row_bytes =
+                wanted.signature(manifest).map_or(wanted.dtype(manifest).size(), Signature::least_bytes);
+            *total = total.saturating_add(row_bytes.saturating_mul(self.rows));
         }
         let message_bytes =
             step_bytes.saturating_mul(self.steps_per_message as usize).saturating_add(closing_bytes);

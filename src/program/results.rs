@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::api::Error;
 use crate::torch::{Fault, HostRows, RowGroup, Rows};
 
 pub enum StepFailure {
@@ -14,6 +15,11 @@ pub enum StepFailure {
     },
     OutOfMemory {
         shortfall_bytes: usize,
+    },
+    /// The response of the batch's member at this index could not be sent.
+    Refused {
+        member: usize,
+        error: Error,
     },
     /// The device is poisoned.
     Broken(Fault),

@@ -234,13 +234,9 @@ impl Rollout {
             Stage::Hold => return true,
             Stage::Step => {
                 self.step += 1;
-                let returned =
-                    self.is_scheduled(self.step - 1) || self.live.iter().all(|&row| self.rows[row].done);
-                self.answer.close_step(
-                    self.step - 1,
-                    returned,
-                    self.live.iter().copied().filter(|&row| self.rows[row].done),
-                );
+                if self.is_scheduled(self.step - 1) || self.live.iter().all(|&row| self.rows[row].done) {
+                    self.answer.close_step(self.step - 1);
+                }
                 self.live.retain(|&row| !self.rows[row].done);
                 return self.live.is_empty() || self.step == self.plan.steps;
             }

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::evaluate::{self, Evaluated, evaluate};
 use super::graph_step;
 use super::members::{BatchRows, Member, RowOwner, Values};
+use super::response_limits;
 use super::results::{StateUpdate, StepFailure, StepResults};
 use super::rollout::StateValue;
 use super::spec::Stage;
@@ -148,6 +149,7 @@ impl Launched {
         let finished = if device.is_cpu() { self.results.ran[1] } else { Instant::now() };
         self.download_last_outputs(version, members)
             .map_err(|fault| diagnose(version, &meter, fault.into()))?;
+        self.check_responses(version, members)?;
 
         let (called, usage) = (self.results.ran[0], self.usage.take());
         let mut timing =
@@ -173,6 +175,20 @@ impl Launched {
             }
         }
         if has_queued { version.run_settings.device.synchronize() } else { Ok(()) }
+    }
+
+    fn check_responses(&self, version: &Version, members: &[Member]) -> Result<(), StepFailure> {
+        let done = version.manifest.done.filter(|_| self.stage == Stage::Step);
+        let mut indexes = 0..0;
+        for (member, (rollout, rows)) in members.iter().enumerate() {
+            indexes = indexes.end..indexes.end + rows.len();
+            if rollout.plan.checks_steps {
+                let ended = indexes.clone().filter(|&index| is_done(&self.results.downloads, done, index));
+                response_limits::check_step(rollout, version, &self.results, rows.clone(), ended.count())
+                    .map_err(|error| StepFailure::Refused { member, error })?;
+            }
+        }
+        Ok(())
     }
 
     /// Changes state and position together. It cannot fail.
@@ -206,8 +222,9 @@ impl Launched {
             if self.stage == Stage::Step {
                 rollout.rows[row].steps_run += 1;
                 rollout.rows[row].done = is_done(&downloads, version.manifest.done, index);
-                if rollout.rows[row].done || rollout.is_scheduled(rollout.step) {
-                    rollout.answer.record(version, row, &downloads, index);
+                let scheduled = rollout.is_scheduled(rollout.step);
+                if scheduled || rollout.rows[row].done {
+                    rollout.answer.record(version, row, (&downloads, index), scheduled);
                 }
             }
         }

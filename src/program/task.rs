@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::plan::Plan;
+use super::response_limits;
 use super::rollout::{Rollout, RowState};
 use super::version::Version;
 use crate::api::{Error, Request, Result, SequenceId, draw_seed, invalid};
@@ -35,9 +36,10 @@ impl Submission {
         request: Result<Request>,
     ) -> Result<Self> {
         let arrived = Instant::now();
-        let plan = request.as_ref().map_err(Error::clone).and_then(|request| {
-            Plan::new(&version.manifest, version.run_settings.max_message_bytes, request, sequence.is_some())
-        });
+        let plan = request
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|request| plan_for(&version, request, sequence.is_some()));
         match plan {
             Err(error) if sequence.is_none() => Err(error),
             plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan), route: None }),
@@ -59,6 +61,13 @@ impl Submission {
             self.request.iter().flat_map(|request| &request.inputs).map(|(_, tensor)| tensor.data().len());
         self.plan.iter().flatten().map(|plan| plan.held_bytes).sum::<usize>().max(sent.sum())
     }
+}
+
+fn plan_for(version: &Version, request: &Request, in_sequence: bool) -> Result<Plan> {
+    let manifest = &version.manifest;
+    let plan = Plan::new(manifest, version.run_settings.max_message_bytes, request, in_sequence)?;
+    response_limits::check_request(&plan, manifest)?;
+    Ok(Plan { checks_steps: response_limits::needs_step_checks(&plan, manifest), ..plan })
 }
 
 pub struct Job {
@@ -172,7 +181,7 @@ impl Task {
             Some(live) if Arc::ptr_eq(&live.version, version) => plan,
             Some(live) => {
                 *version = live.version.clone();
-                Plan::new(&version.manifest, version.run_settings.max_message_bytes, request, true)
+                plan_for(version, request, true)
             }
         }
     }

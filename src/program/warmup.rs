@@ -171,6 +171,7 @@ fn explain(
             let fix = if fix.is_empty() { "make the manifest say what the program returns" } else { fix };
             manifest.error_at(*line, format!("{problem}; {fix}"))
         }
+        StepFailure::Refused { error, .. } => error.clone(),
         StepFailure::OutOfMemory { .. } => {
             no_room(manifest, program, "cannot step one row within", version.run_settings.device)
         }

@@ -6,6 +6,9 @@ pub const DROPPED: &str = "stepserve.dropped";
 /// The name of the metadata record that ends a file when another follows it.
 pub const CONTINUED: &str = "stepserve.continued";
 
+/// What this release writes as a request's `revision`. recording.proto says what each means.
+pub const REVISION: u32 = 1;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Topic {
     Requests,

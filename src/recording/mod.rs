@@ -13,7 +13,7 @@ mod tests;
 mod writer;
 
 pub use file_reader::{Item, StoredMessage, is_recording};
-pub use format::{Dropped, Topic, now_ns};
+pub use format::{Dropped, REVISION, Topic, now_ns};
 pub use label::FileLabel;
 pub use reader::Reader;
 pub use recorder::{Recorder, RecorderSettings};

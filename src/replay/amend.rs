@@ -7,10 +7,12 @@ use smallvec::smallvec;
 
 use super::catalog::Catalog;
 use super::job::Job;
+use super::lost_outputs::{self, STEPS_RUN};
 use crate::api::{DType, SequenceId, Shape, Tensor};
 use crate::wire::AnyRequest;
 use crate::wire::proto::inference::ModelInferRequest;
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
+use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
 
 /// An output that counts tokens, and the input that asks for it.
 const COUNTERS: [(&str, &str); 2] =
@@ -20,6 +22,7 @@ pub fn prepare(job: &mut Job, catalog: &Catalog) {
     if job.recorded.is_none() && catalog.is_stepserve && (job.sequence_number.is_none() || job.starts()) {
         job.seed = Some(seed_of_line(job.number));
     }
+    let needs_steps_run = catalog.is_stepserve && lost_outputs::every(job).is_some();
     let request = match &mut job.request {
         AnyRequest::Infer(request) => request,
         AnyRequest::Generate(request) => {
@@ -40,10 +43,16 @@ pub fn prepare(job: &mut Job, catalog: &Catalog) {
             !request.has_input(input) && catalog.input(&request.model_name, input).is_some()
         };
         job.added_outputs = COUNTERS.into_iter().filter(lacking).map(|(output, _)| output).collect();
+    } else if needs_steps_run
+        // A model whose rows can end sends it by default.
+        && !request.outputs.is_empty()
+        && request.outputs.iter().all(|output| output.name != STEPS_RUN)
+    {
+        job.added_outputs = vec![STEPS_RUN];
     }
 }
 
-/// The request for the wire: in a sequence of its own, and asking for token counts.
+/// The request for the wire: in a sequence of its own, and asking for the added outputs.
 pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
     let mut outgoing = job.request.clone();
     let AnyRequest::Infer(request) = &mut outgoing else { return outgoing };
@@ -55,7 +64,9 @@ pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
         };
         request.set("sequence_id", fresh);
     }
-    if !job.added_outputs.is_empty()
+    if job.added_outputs.contains(&STEPS_RUN) {
+        request.outputs.push(InferRequestedOutputTensor { name: STEPS_RUN.into(), ..Default::default() });
+    } else if !job.added_outputs.is_empty()
         && let Ok(mut tensors) = request.tensors()
     {
         let yes = Tensor::new(DType::Bool, smallvec![1], [1].as_slice().into()).expect("it is one bool");

@@ -34,7 +34,7 @@ pub struct Job {
     /// It was sent to an id that was not live, and so must reach no sequence now.
     pub missed_sequence: bool,
     pub role: Role,
-    /// Outputs that were asked for only to count tokens.
+    /// Outputs that were asked for only to count tokens, or to see where rows ended.
     pub added_outputs: Vec<&'static str>,
     pub recorded: Option<Recorded>,
 }
@@ -54,6 +54,8 @@ pub enum Role {
 
 pub struct Recorded {
     pub expected: Expected,
+    /// Which corrections its responses have.
+    pub revision: u32,
     /// How many responses the file holds.
     pub count: usize,
     /// Those responses, if they are to be compared.

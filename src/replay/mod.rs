@@ -10,6 +10,7 @@ mod count;
 mod engine;
 pub(crate) mod input;
 pub(crate) mod job;
+mod lost_outputs;
 mod output;
 mod pace;
 mod play;

@@ -10,6 +10,7 @@ use super::amend;
 use super::compare::{self, Tolerance};
 use super::count::Count;
 use super::job::{Expected, Job, read_response};
+use super::lost_outputs;
 use super::pace::Speed;
 use super::server::Server;
 use super::summary::{Measurements, RequestOutcome};
@@ -97,17 +98,20 @@ impl Player<'_> {
                 self.measurements.borrow_mut().gap(now - previous);
             }
             count.add(job, &response);
-            if let AnyResponse::Infer(response) = &mut response {
-                job.added_outputs.iter().for_each(|name| response.remove_output(name));
-            }
             let stored = comparable.and_then(|recorded| recorded.responses.get(*received));
             if difference.is_none()
                 && let Some((stored, tolerance)) = stored.zip(self.tolerance)
             {
                 *difference = match read_response(stored) {
-                    Ok(recorded) => compare::difference(job, &recorded, &response, tolerance),
+                    Ok(recorded) => {
+                        let as_then = lost_outputs::remove(job, &recorded, &response);
+                        compare::difference(job, &recorded, as_then.as_ref().unwrap_or(&response), tolerance)
+                    }
                     Err(error) => Some(error.to_string()),
                 };
+            }
+            if let AnyResponse::Infer(response) = &mut response {
+                job.added_outputs.iter().for_each(|name| response.remove_output(name));
             }
             responses.extend((self.keeps_responses && job.is_counted()).then_some((now, response)));
             *received += 1;

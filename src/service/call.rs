@@ -18,7 +18,7 @@ use crate::memory::HostReservation;
 use crate::telemetry::traces::{self, ParentSpan};
 use crate::wire::decode::Envelope;
 use crate::wire::status::Status;
-use crate::wire::{AnyRequest, AnyResponse, classify, encode};
+use crate::wire::{AnyRequest, AnyResponse, encode};
 use crate::worker::Lease;
 
 /// A message, and the memory that it takes.
@@ -156,7 +156,7 @@ impl Call {
         let is_withdrawn = match &mut self.source {
             ResponseSource::Steps(answers) => {
                 if let Poll::Ready(message) = answers.poll_next(context) {
-                    let message = classify::check(message?, &self.envelope.classes)?;
+                    let message = message?;
                     if let Some(record) = &mut self.record {
                         (record.position, record.sequence_status) =
                             (message.position, message.sequence_status);
@@ -170,7 +170,7 @@ impl Call {
             ResponseSource::Text(pieces, encoder) => {
                 while let Poll::Ready(piece) = pieces.poll_next(context)? {
                     let last = piece.finish.is_some();
-                    if let Some(message) = encoder.add(piece, &self.envelope)? {
+                    if let Some(message) = encoder.add(piece, &self.envelope) {
                         return Poll::Ready(Ok(Response { message, last }));
                     }
                     // Pieces may be ready faster than their logprobs are written out.

@@ -6,7 +6,7 @@ use prost::Message;
 
 use crate::api::SequenceStatus;
 use crate::memory::HostReservation;
-use crate::recording::{Recorder, Topic};
+use crate::recording::{REVISION, Recorder, Topic};
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
 use crate::wire::status::{self, Status};
 use crate::wire::{AnyRequest, AnyResponse};
@@ -26,7 +26,8 @@ impl RequestCopy {
     /// Gives the request back. Lending it to the record spares a deep copy.
     pub fn new(recorder: Arc<Recorder>, stream: u64, request: AnyRequest) -> (Self, AnyRequest) {
         let (number, memory) = (recorder.number_request(), recorder.reserve(request.encoded_len()));
-        let record = RecordedRequest { number, stream, seed: None, request: Some(request) };
+        let record =
+            RecordedRequest { number, stream, seed: None, revision: REVISION, request: Some(request) };
         let data = memory.map(|memory| {
             let mut data = Vec::with_capacity(record.encoded_len() + SEED_BYTES);
             record.encode(&mut data).expect("a vector has room");

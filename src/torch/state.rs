@@ -95,6 +95,11 @@ pub struct RowGroup {
 }
 
 impl RowGroup {
+    /// Of one row.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
     /// A handle on its buffer, if that may be the next input: it has these many real rows, padded to `count`.
     pub(super) fn reuse(&self, real_rows: usize, count: usize) -> Option<Rows> {
         match &*self.contents.lock() {

@@ -2,32 +2,11 @@
 
 use std::cmp::Ordering;
 
-use crate::api::{Error, Message, Number, Result, Tensor};
+use crate::api::{Number, Tensor};
 
-/// Classes in one response. They are sorted and written on a thread that also answers probes.
-const MAX_CLASSES: usize = 100_000;
-
-/// Passes a message on unless `wanted`, the classes for each row by output, come to too many.
-pub fn check(message: Message, wanted: &[(String, usize)]) -> Result<Message> {
-    let count = |(name, top): &(String, usize)| {
-        let (_, tensor) = message.outputs.iter().find(|(output, _)| output == name)?;
-        let (rows, width) = rows_and_width(tensor);
-        Some(rows * width.min(*top))
-    };
-    match wanted.iter().filter_map(count).sum() {
-        0..=MAX_CLASSES => Ok(message),
-        total => Err(Error::TooLarge(format!(
-            "parameter `classification`: a response holds at most {MAX_CLASSES} classes, and this one would have {total}"
-        ))),
-    }
-}
-
-fn rows_and_width(tensor: &Tensor) -> (usize, usize) {
-    (tensor.shape()[0], tensor.shape()[1..].iter().product())
-}
-
+/// The worker has seen to it that there are not too many.
 pub fn top_classes(tensor: &Tensor, top: usize) -> Tensor {
-    let (rows, width) = rows_and_width(tensor);
+    let (rows, width) = (tensor.shape()[0], tensor.shape()[1..].iter().product());
     let top = top.min(width);
     // NaN ranks last, and ties go to the lower index.
     let order = |(a, left): &(usize, Number), (b, right): &(usize, Number)| -> Ordering {

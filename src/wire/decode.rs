@@ -69,6 +69,7 @@ pub fn request(message: ModelInferRequest, delivery: Delivery) -> (Envelope, Inf
             envelope.classes.extend(top.map(|top| (output.name.clone(), top)));
             request.outputs.push(output.name);
         }
+        request.options.classes = envelope.classes.clone();
         Ok(request)
     });
     (envelope, InferRequest { version: model_version, sequence: sequence.unwrap_or_default(), request })

@@ -1,6 +1,6 @@
 //! The protocol's messages, in protobuf and JSON, to and from `api`. Nothing here waits or does I/O.
 
-pub mod classify;
+mod classify;
 pub mod decode;
 pub mod describe;
 pub mod encode;

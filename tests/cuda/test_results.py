@@ -8,12 +8,13 @@ import pytest
 import torch
 from cuda.programs import Arriving, Bounded, Drift, Peeker, Scribbler
 from cuda.standins import Fake
-from server.calls import Sequence, arguments, assert_close, assert_same, f32, infer, normal, pipeline
+from server.calls import Sequence, arguments, assert_close, assert_same, f32, fails, infer, normal, pipeline
 from server.compilable import Gru, Lookup
 from server.folders import save_script, write_model
 from server.oracle import eager, gru_rollout, normal_noise, uniform_noise
 from server.programs import DTYPES, Reverse
 from torch import nn
+from tritonclient.grpc import InferRequestedOutput
 
 
 class Trail(nn.Module):
@@ -42,6 +43,10 @@ class Swap(nn.Module):
 
     def forward(self, a, b):
         return b, a
+
+
+class Wide(Arriving):
+    tensors = Arriving.tensors.replace("[4]", "[30000]")
 
 
 class Encoder(nn.Module):
@@ -159,6 +164,7 @@ def models(tmp_path_factory):
         Scribbler,
         Peeker,
         Arriving,
+        Wide,
         Trail,
         Swap,
         Decoder,
@@ -317,6 +323,25 @@ def test_rows_end_when_they_are_done(client, replayed):
         expected[row, steps:] = 0
     assert answer["steps_run"].tolist() == steps_run
     assert_same(answer["moved"], expected)
+
+
+def test_rows_that_end_between_returned_steps_keep_their_last_outputs(client, replayed):
+    push = f32([[30] * 4, [6] * 4, [11] * 4])
+    # They are done at steps 3, 16 and 9.
+    expected = drift(push, 17)[[[0], [1], [2]], [[3, 0, 0], [6, 13, 16], [6, 9, 0]]]
+    expected[0, 1:] = expected[2, 2] = 0
+    assert_same(infer(client, "arriving", {"push": push}, steps=50, every=7)["moved"], expected)
+    answers = pipeline(client, [("arriving", arguments({"push": push}, steps=50, every=7))])
+    assert_same(np.stack([answer["moved"] for answer in answers], 1), expected)
+
+
+def test_step_whose_response_is_refused_does_not_commit(client, replayed):
+    """With `done`, how many classes a rollout comes to is known only step by step."""
+    sequence, push = Sequence(client, "wide", 1), np.ones((1, 30_000), np.float32)
+    sequence({"push": push}, ["there"], steps=20)
+    with fails("RESOURCE_EXHAUSTED", "classification", "position 23"):
+        sequence(None, [InferRequestedOutput("moved", class_count=10**6)], steps=10)
+    assert_same(sequence(None, ["moved"])["moved"], 24 * push)
 
 
 def test_window(client, replayed):

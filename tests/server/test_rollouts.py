@@ -165,8 +165,30 @@ def test_done_cuts_the_last_chunk_short(client):
 
 def test_every_still_returns_the_step_that_ends_the_rollout(client):
     answer = infer(client, "countdown", {"left": f32([[7], [4]])}, steps=100, every=3)
-    assert_same(answer["was"][..., 0], f32([[5, 2, 1], [2, 0, 0]]))
+    assert_same(answer["was"][..., 0], f32([[5, 2, 1], [2, 1, 0]]))
     assert_same(answer["steps_run"], i64([7, 4]))
+
+
+@pytest.mark.parametrize("steps", [8, 100])
+@pytest.mark.parametrize("every", [2, 3, 5, 50])
+def test_row_that_ends_between_returned_steps_leaves_its_last_output_in_the_next(client, steps, every):
+    """The rows take several batches, and end before, on and after returned steps."""
+    lengths = [4, 1, 11, 6, 10, 2, 9]
+    inputs, ran = {"left": f32(lengths)[:, None]}, min(steps, max(lengths))
+    expected = np.zeros((len(lengths), -(-ran // every)), np.float32)
+    for row, length in enumerate(lengths):
+        for step in range(min(length, ran)):
+            expected[row, step // every] = length - step
+
+    parameters = {"steps": steps, "every": every}
+    answer = infer(client, "countdown", inputs, **parameters)
+    assert_same(answer["was"][..., 0], expected)
+    assert_same(answer["finished"][..., 1], expected == 1)
+    assert_same(answer["steps_run"], np.minimum(lengths, steps))
+    single = streamed(client, "countdown", inputs, **parameters)
+    assert_same(np.hstack([answer["was"] for answer in single]), expected)
+    chunks = streamed(client, "countdown", inputs, chunk=2, **parameters)
+    assert_same(np.hstack([answer["was"][..., 0] for answer in chunks]), expected)
 
 
 def test_done_works_when_its_output_is_not_requested(client):

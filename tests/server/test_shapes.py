@@ -203,7 +203,7 @@ def test_stream_returns_an_output_whose_shape_changes_at_every_step(client):
 
 def test_row_that_ends_on_an_unreturned_step_does_not_fix_the_answers_shape(client):
     answer = infer(client, "tally", {"marks": f32([[2], [4]])}, ["grown"], steps=5, every=5)
-    assert answer["grown"].tolist() == [[[0, 0, 0, 0]], [[4, 4, 4, 4]]]
+    assert answer["grown"].tolist() == [[[2, 2, 0, 0]], [[4, 4, 4, 4]]]
 
 
 def test_steps_of_unequal_shape_cannot_be_stacked(client):

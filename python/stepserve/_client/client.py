@@ -76,7 +76,8 @@ class Client:
     ) -> Result:
         """Runs up to `steps` steps and returns them at once, as `[rows, steps, ...]`.
 
-        With `every=K`, only each Kth step and the last are returned.
+        With `every=K`, only each Kth step and the last are returned. A row that is done between two of them
+        has its last output in the next, and zeros after that.
         """
         request = tensors.request(
             model, version, inputs, outputs, steps=steps, every=every, seed=seed, priority=priority or None

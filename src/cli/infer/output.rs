@@ -123,19 +123,21 @@ impl Sink {
 
         let first_step =
             reply.parameters.iter().find(|(name, _)| name == "step").map_or(0, |&(_, step)| step as u64);
-        let ran = reply
-            .outputs
-            .iter()
-            .filter(|(name, _)| name == "steps_run")
-            .flat_map(|(_, counts)| counts.numbers());
-        let ran = ran
-            .filter_map(Number::to_whole)
-            .max()
-            .map_or(self.options.steps.unwrap_or(1), |most| most as u64);
+        let counts = reply.outputs.iter().filter(|(name, _)| name == "steps_run");
+        let counts = counts.flat_map(|(_, counts)| counts.numbers()).filter_map(Number::to_whole);
+        let last_steps: Vec<_> = counts.map(|count| (count as u64).saturating_sub(1)).collect();
+        let last =
+            last_steps.iter().copied().max().unwrap_or(self.options.steps.unwrap_or(1).saturating_sub(1));
         let every = self.options.every.map_or(1, u64::from);
         let texts: Vec<Vec<String>> = reply.outputs.iter().map(|(_, tensor)| texts(tensor)).collect();
         for (row, index) in (0..rows).flat_map(|row| (0..steps.unwrap_or(1)).map(move |index| (row, index))) {
-            let step = (first_step + index as u64 * every).min(ran.saturating_sub(1));
+            let returned = (first_step + index as u64 * every).min(last);
+            // A row that ended since the previous returned step has its last output here.
+            let step = last_steps
+                .get(row)
+                .copied()
+                .filter(|own| own / every == returned / every)
+                .unwrap_or(returned);
             let mut line = vec![row.to_string(), step.to_string()];
             for ((_, tensor), texts) in reply.outputs.iter().zip(&texts) {
                 let width: usize = cell_shape(tensor).iter().product();

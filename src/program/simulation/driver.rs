@@ -169,6 +169,7 @@ impl Simulation {
             ends: sequence.is_some() && self.one_in(6),
             width: WIDTHS[if model == 0 { 1 } else { self.rng.usize(..WIDTHS.len()) }],
             steps: self.rng.u64(1..8),
+            every: if self.one_in(3) { self.rng.u64(2..5) } else { 0 },
             chunk: self.rng.u64(..3),
             priority: self.rng.u64(..3),
             timeout: self.one_in(5).then(|| TICK * self.rng.u32(..50)),
@@ -261,6 +262,7 @@ fn encode(request: &ToyRequest) -> Request {
         timeout: request.timeout,
         options: StepOptions {
             steps: Some(request.steps),
+            every: NonZeroU64::new(request.every),
             chunk: NonZeroU64::new(request.chunk),
             sequence_start: request.starts && request.sequence.is_some(),
             sequence_end: request.ends,
@@ -282,7 +284,7 @@ fn read(answers: &mut ReplyReceiver, exchange: &mut Exchange) {
             }
         };
         assert!(unread_bytes < WINDOW_BYTES, "it stepped for a reader that had fallen behind");
-        assert_eq!(step as usize, exchange.values.len());
+        assert_eq!((step / exchange.request.every.max(1)) as usize, exchange.values.len());
         let (data, &[rows, steps, width]) = (outputs[0].1.data(), outputs[0].1.shape()) else {
             panic!("expected rows, steps and elements")
         };

@@ -26,6 +26,8 @@ pub struct ToyRequest {
     pub rows: Vec<Script>,
     pub width: usize,
     pub steps: u64,
+    /// 0 leaves the parameter out.
+    pub every: u64,
     /// Steps in each message of a stream, or 0 for a unary call.
     pub chunk: u64,
     pub priority: u64,
@@ -37,7 +39,7 @@ pub struct ToyRequest {
 pub struct Exchange {
     pub request: ToyRequest,
     pub sent: Instant,
-    /// By step, and then by row.
+    /// By returned step, and then by row.
     pub values: Vec<Vec<i64>>,
     pub outcome: Option<Result<()>>,
 }
@@ -91,11 +93,14 @@ fn states_after(exchange: &Exchange, before: Option<SequenceState>) -> Vec<Optio
         None => return Vec::new(),
     };
     let (values, ending) = roll_out(request, initial, origin);
+    let returned = returned_steps(request, &values, &ending);
     let may_have_committed = |&steps: &usize| {
         let is_all = steps == values.len();
-        // A stream delivers every committed step, even if it then fails.
-        let is_delivered = seen.len() == if request.chunk > 0 || code == "ok" { steps } else { 0 };
-        values[..steps].starts_with(seen)
+        let due: Vec<_> =
+            returned.iter().filter(|(step, _)| *step < steps).map(|(_, rows)| rows.clone()).collect();
+        // A stream delivers every committed step that is to be returned, even if it then fails.
+        let is_delivered = seen.len() == if request.chunk > 0 || code == "ok" { due.len() } else { 0 };
+        due.starts_with(seen)
             && match code {
                 "ok" => is_delivered && is_all && ending != Ending::Raises,
                 "internal" => is_delivered && is_all && ending == Ending::Raises,
@@ -120,6 +125,16 @@ fn states_after(exchange: &Exchange, before: Option<SequenceState>) -> Vec<Optio
         }
     }
     after
+}
+
+/// Each step that is returned, with each row's latest value since the one before. No live row's value is 0.
+fn returned_steps(request: &ToyRequest, values: &[Vec<i64>], ending: &Ending) -> Vec<(usize, Vec<i64>)> {
+    let every = request.every.max(1) as usize;
+    let spans =
+        values.chunks(every).enumerate().filter(|(_, span)| span.len() == every || *ending != Ending::Raises);
+    let latest = |span: &[Vec<i64>], row: usize| span.iter().map(|step| step[row]).rfind(|&value| value != 0);
+    let rows = |span| (0..request.rows.len()).map(|row| latest(span, row).unwrap_or(0)).collect();
+    spans.map(|(index, span)| (index * every + span.len() - 1, rows(span))).collect()
 }
 
 /// The values of each step, up to one that raises. A row that is done gives zeros.

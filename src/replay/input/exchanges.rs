@@ -28,6 +28,7 @@ pub struct Exchange {
     pub number: u64,
     pub stream: u64,
     pub seed: Option<u64>,
+    pub revision: u32,
     pub request: AnyRequest,
     pub sequence: Option<SequenceKey>,
     pub time_ns: u64,
@@ -127,7 +128,7 @@ impl Exchanges {
     }
 
     fn begin(&mut self, time_ns: u64, data: &[u8]) -> Result<()> {
-        let RecordedRequest { number, stream, seed, request } = decode(data)?;
+        let RecordedRequest { number, stream, seed, revision, request } = decode(data)?;
         let request =
             request.ok_or_else(|| invalid!("request {number} is of a kind that this release lacks"))?;
         if self.open.insert(number, self.taken + self.window.len()).is_some() {
@@ -140,6 +141,7 @@ impl Exchanges {
             number,
             stream,
             seed,
+            revision,
             request,
             time_ns,
             share: self.reader.share_read(),

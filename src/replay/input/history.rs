@@ -209,6 +209,7 @@ fn recorded(exchange: &mut Exchange) -> Recorded {
             Failed(code) => Expected::Failure(code, end.message),
             Refused | Interrupted => Expected::Prefix,
         },
+        revision: exchange.revision,
         count: exchange.count,
         responses: std::mem::take(&mut exchange.responses),
         cancel_after: exchange.lasted.filter(|_| outcome == Interrupted),

@@ -10,7 +10,7 @@ use prost::Message;
 
 use super::{EarlierResult, Format, unwritable};
 use crate::api::{Delivery, Result, invalid};
-use crate::recording::{FileLabel, Item, Reader, Topic, Writer, is_recording, now_ns};
+use crate::recording::{FileLabel, Item, REVISION, Reader, Topic, Writer, is_recording, now_ns};
 use crate::replay::job::decode;
 use crate::replay::play::Played;
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
@@ -125,6 +125,7 @@ impl Format for Mcap {
             number,
             stream: if job.delivery == Delivery::Stream { number } else { 0 },
             seed: parameter("seed").filter(|_| job.seed.is_some()).or(job.seed),
+            revision: REVISION,
             request: Some(job.request),
         };
         let timed = |time: Duration, data| Timed { time_ns: time.as_nanos() as u64, data };

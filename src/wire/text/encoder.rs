@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::generate;
 use super::outputs::{Gathered, Generation, Wanted};
-use crate::api::Result;
 use crate::llm::{GeneratedToken, LanguageModel, TextSubmission};
 use crate::wire::decode::Envelope;
 use crate::wire::{AnyResponse, encode};
@@ -29,18 +28,19 @@ impl Encoder {
         Self { form, generation, gathered: Gathered::default() }
     }
 
-    /// `None` for a piece that is kept for a later response.
-    pub fn add(&mut self, piece: GeneratedToken, envelope: &Envelope) -> Result<Option<AnyResponse>> {
+    /// `None` for a piece that is kept for a later response. It refuses nothing, since the request may already have been
+    /// counted as a success.
+    pub fn add(&mut self, piece: GeneratedToken, envelope: &Envelope) -> Option<AnyResponse> {
         self.generation.generated_tokens += 1;
         let Form::Tensors(wanted) = self.form else {
-            return Ok(Some(AnyResponse::Generate(generate::response(&self.generation, piece))));
+            return Some(AnyResponse::Generate(generate::response(&self.generation, piece)));
         };
         let is_due = wanted.each_piece || piece.finish.is_some();
         self.gathered.add(piece, &self.generation, wanted);
         if !is_due {
-            return Ok(None);
+            return None;
         }
-        let message = mem::take(&mut self.gathered).into_message(&self.generation, wanted)?;
-        Ok(Some(AnyResponse::Infer(encode::response(envelope, message))))
+        let message = mem::take(&mut self.gathered).into_message(&self.generation, wanted);
+        Some(AnyResponse::Infer(encode::response(envelope, message)))
     }
 }

@@ -57,36 +57,42 @@ impl Gathered {
         }
     }
 
-    pub fn into_message(self, generation: &Generation, wanted: Wanted) -> Result<Message> {
+    pub fn into_message(self, generation: &Generation, wanted: Wanted) -> Message {
         let text = |text: &str| Tensor::from_strings(smallvec![1], [text]);
         let count =
             |count: usize| Tensor::from_numbers(DType::U32, smallvec![1], [Number::Int(count as i128)]);
-        let mut outputs = vec![("text_output".to_owned(), text(&self.text)?)];
-        let mut add = |name: &str, tensor| outputs.push((name.to_owned(), tensor));
+        let mut outputs = Vec::new();
+        let mut add = |name: &str, tensor: Result<Tensor>| {
+            outputs.push((
+                name.to_owned(),
+                tensor.expect("token ids and counts fit 31 bits, and a logprob is an f32"),
+            ))
+        };
+        add("text_output", text(&self.text));
         if wanted.token_ids {
             let ids = self.tokens.iter().map(|&token| Number::Int(token.into()));
-            add("token_ids", Tensor::from_numbers(DType::I32, smallvec![self.tokens.len()], ids)?);
+            add("token_ids", Tensor::from_numbers(DType::I32, smallvec![self.tokens.len()], ids));
         }
         if wanted.finish_reason {
-            add("finish_reason", text(self.finish.map_or("None", Finish::name))?);
+            add("finish_reason", text(self.finish.map_or("None", Finish::name)));
         }
         if wanted.num_input_tokens {
-            add("num_input_tokens", count(generation.prompt_tokens)?);
+            add("num_input_tokens", count(generation.prompt_tokens));
         }
         if wanted.num_output_tokens {
-            add("num_output_tokens", count(self.tokens.len())?);
+            add("num_output_tokens", count(self.tokens.len()));
         }
         if wanted.cumulative_logprob {
             let sum = [Number::Float(self.cumulative_logprob.into())];
-            add("cumulative_logprob", Tensor::from_numbers(DType::F32, smallvec![1], sum)?);
+            add("cumulative_logprob", Tensor::from_numbers(DType::F32, smallvec![1], sum));
         }
         if wanted.logprobs {
             add(
                 "logprobs",
-                text(&if self.logprobs.is_empty() { "null".into() } else { self.logprobs + "]" })?,
+                text(&if self.logprobs.is_empty() { "null".into() } else { self.logprobs + "]" }),
             );
         }
-        Ok(Message {
+        Message {
             version: generation.model.number,
             step: (generation.generated_tokens - self.tokens.len()) as u64,
             position: None,
@@ -94,6 +100,6 @@ impl Gathered {
             seed: generation.seed,
             last: self.finish.is_some(),
             outputs,
-        })
+        }
     }
 }

@@ -87,6 +87,7 @@ pub fn request_with_keys(
             envelope.classes.extend(top.map(|top| (output.name.clone(), top)));
             request.outputs.push(output.name);
         }
+        request.options.classes = envelope.classes.clone();
         Ok(request)
     });
     (envelope, InferRequest { version: model_version, sequence: sequence.unwrap_or_default(), request })

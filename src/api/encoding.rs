@@ -39,6 +39,15 @@ fn peek(mut stream: impl Read + Send + 'static) -> io::Result<(Vec<u8>, Stream)>
     Ok((head.clone(), Box::new(Cursor::new(head).chain(stream))))
 }
 
+/// `#DIV/0!`, `#NAME?`, `#N/A` or `#####`, in any language, or LibreOffice's `Err:502`.
+pub fn is_spreadsheet_error(cell: &str) -> bool {
+    let Some(name) = cell.strip_prefix('#') else { return cell.starts_with("Err:5") };
+    let is_capitals =
+        name.contains(char::is_uppercase) && !name.contains(|c: char| c.is_lowercase() || c == ' ');
+    let is_too_narrow = name.len() >= 3 && name.bytes().all(|byte| byte == b'#');
+    is_too_narrow || is_capitals && (name.contains(['!', '?', '/']) || ["NV", "GETTING_DATA"].contains(&name))
+}
+
 /// Replaces `NaN` and `Infinity`, which Python's `json` writes although JSON does not allow them.
 pub fn without_python_numbers(line: &str) -> String {
     const WORDS: [(&str, &str); 3] = [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];

@@ -1,5 +1,6 @@
 //! Plain data that every other module speaks: tensors as bytes, requests, responses and errors.
 
+pub mod date;
 mod dtype;
 pub mod encoding;
 mod error;

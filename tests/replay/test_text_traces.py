@@ -79,6 +79,8 @@ def test_a_row_beyond_the_context_fails_rather_than_being_cut(server, tmp_path):
         ("02/02/2024 00:00:01,4,1", "which is the day"),
         ("Total,4,1", "got `Total`"),
         ("#REF!,4,1", "got `#REF!`"),
+        ("#¡REF!,4,1", "got `#¡REF!`"),
+        ("#ЗНАЧ!,4,1", "got `#ЗНАЧ!`"),
     ],
 )
 def test_a_doubtful_row_is_reported_by_number_and_cause(server, tmp_path, broken, cause):

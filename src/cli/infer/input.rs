@@ -1,5 +1,6 @@
 //! Turns `--input` arguments into the tensors that a model expects.
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::{Cursor, Read};
 use std::path::Path;
@@ -7,9 +8,11 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::table;
+pub use super::table::TableFlags;
 use crate::api::{
     DType, Error, Number, Result, Shape, Tensor, TensorInfo, encoding, invalid, npy, quoted, unknown_name,
 };
+use crate::wire::json::fields::Fields;
 
 /// A value as it was written, before the model's type and shape are applied.
 enum RawInput {
@@ -19,7 +22,11 @@ enum RawInput {
 }
 
 /// `required` is what the model's metadata lists.
-pub fn read_all(arguments: &[String], required: &[TensorInfo]) -> Result<Vec<(String, Tensor)>> {
+pub fn read_all(
+    arguments: &[String],
+    flags: TableFlags,
+    required: &[TensorInfo],
+) -> Result<Vec<(String, Tensor)>> {
     let mut inputs = Vec::new();
     for argument in arguments {
         let (label, source) = match argument.split_once('=') {
@@ -28,7 +35,7 @@ pub fn read_all(arguments: &[String], required: &[TensorInfo]) -> Result<Vec<(St
             }
             _ => (None, argument.as_str()),
         };
-        let tensors = read(source).and_then(|values| {
+        let tensors = read(source, flags).and_then(|values| {
             let convert =
                 |(key, value): (Option<String>, _)| to_tensor(key.as_deref().or(label), value, required);
             values.into_iter().map(convert).collect::<Result<Vec<_>>>()
@@ -39,7 +46,7 @@ pub fn read_all(arguments: &[String], required: &[TensorInfo]) -> Result<Vec<(St
 }
 
 /// A JSON object gives a value for each key. Anything else gives one value, without a key.
-fn read(source: &str) -> Result<Vec<(Option<String>, RawInput)>> {
+fn read(source: &str, flags: TableFlags) -> Result<Vec<(Option<String>, RawInput)>> {
     let (path, column) =
         match source.match_indices(':').map(|(at, _)| at).find(|&at| Path::new(&source[..at]).is_file()) {
             Some(at) if !Path::new(source).exists() => (&source[..at], Some(&source[at + 1..])),
@@ -52,14 +59,22 @@ fn read(source: &str) -> Result<Vec<(Option<String>, RawInput)>> {
         }
         Err(error) => return Err(invalid!("cannot read the file: {error}")),
     };
+    let whole = || match column {
+        Some(column) => Err(invalid!("only a CSV file has columns to choose from; remove `:{column}`")),
+        None => Ok(()),
+    };
     if bytes.starts_with(b"\x93NUMPY") || path.ends_with(".npy") {
+        whole()?;
         return Ok(vec![(None, RawInput::Array(npy::read(&bytes)?))]);
     }
     let text = decode(bytes)?;
-    if path.to_lowercase().ends_with(".json") || text.trim_start().starts_with(['[', '{']) {
+    let has_extension = |extension: &str| path.to_lowercase().ends_with(extension);
+    let is_table = has_extension(".csv") || has_extension(".tsv");
+    if has_extension(".json") || !is_table && text.trim_start().starts_with(['[', '{']) {
+        whole()?;
         return read_json(&text);
     }
-    Ok(vec![(None, RawInput::Table(table::read(&text, column)?))])
+    Ok(vec![(None, RawInput::Table(table::read(&text, column, flags)?))])
 }
 
 /// Only numbers matter, so a header in another encoding does no harm.
@@ -84,6 +99,13 @@ fn read_json(text: &str) -> Result<Vec<(Option<String>, RawInput)>> {
     };
     match value {
         Value::Object(members) => {
+            // `Value` keeps only the last member of a name.
+            let valid = encoding::without_python_numbers(text);
+            let mut keys = HashSet::new();
+            if let Some((key, _)) = Fields::parse(&valid)?.0.iter().find(|(key, _)| !keys.insert(key.clone()))
+            {
+                return Err(invalid!("{} is given twice; keep one", quoted(key)));
+            }
             let member = |(key, value): (&String, _)| {
                 Ok((Some(key.clone()), array(value).map_err(|error| error.about(quoted(key)))?))
             };
@@ -147,7 +169,11 @@ fn to_tensor(label: Option<&str>, value: RawInput, required: &[TensorInfo]) -> R
             None => array,
         },
         RawInput::Json(shape, numbers) => Tensor::from_numbers(dtype.ok_or_else(unlisted)?, shape, numbers)?,
-        RawInput::Table(table) => {
+        RawInput::Table(mut table) => {
+            table.check_order(dims)?;
+            for warning in &table.warnings {
+                eprintln!("warning: input {}: {warning}", quoted(name));
+            }
             Tensor::from_numbers(dtype.ok_or_else(unlisted)?, table.shape_for(dims), table.numbers)?
         }
     };
@@ -165,7 +191,8 @@ mod tests {
 
     #[test]
     fn json_may_hold_nan_and_infinity_as_python_writes_them() {
-        let inputs = read_all(&["x:float32=[1.5, NaN, -Infinity]".into()], &[]).unwrap();
+        let inputs =
+            read_all(&["x:float32=[1.5, NaN, -Infinity]".into()], TableFlags::default(), &[]).unwrap();
         assert_eq!(
             inputs[0].1.numbers().map(|number| number.to_string()).collect::<Vec<_>>(),
             ["1.5", "NaN", "-inf"]

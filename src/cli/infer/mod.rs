@@ -65,6 +65,8 @@ pub struct Infer {
     model_version: Option<u64>,
     #[command(flatten)]
     sequence: Sequence,
+    #[command(flatten)]
+    table: input::TableFlags,
 }
 
 #[derive(Args)]
@@ -98,7 +100,7 @@ impl Infer {
             request.model_name = only_model(&client).await?;
         }
         let metadata = client.metadata(&request.model_name, &request.model_version).await?;
-        request.set_tensors(input::read_all(&self.input, &response::inputs(metadata)?)?);
+        request.set_tensors(input::read_all(&self.input, self.table, &response::inputs(metadata)?)?);
         let options = StepOptions {
             steps: self.steps,
             every: self.every,

@@ -1,6 +1,5 @@
 //! Requests from text files: JSON Lines, and the Azure and Mooncake traces. docs/replay-files.md has the formats.
 
-mod date;
 mod prompt;
 mod record;
 mod source;

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-use crate::api::encoding::decoded;
+use crate::api::encoding::{decoded, is_spreadsheet_error};
 use crate::api::units::show_size;
 use crate::api::{Result, invalid};
 
@@ -93,9 +93,15 @@ impl Iterator for LineReader {
 fn is_blank_or_comment(line: &[u8]) -> bool {
     match line {
         // Not comments: `#` as a column's title, and a spreadsheet's `#####`, `#N/A` or `#REF!` in a cell.
-        [b'#', b'#', b'#', b'#', ..] | [b'#', b',' | b';', ..] => false,
+        [b'#', b'#', b'#', b'#', ..] | [b'#', b',' | b';' | b'\t' | b'|', ..] => false,
+        [b'#', ..] if begins_with_error(line) => false,
         [b'#', b'A'..=b'Z', b'A'..=b'Z' | b'/', ..] => !line.iter().any(|byte| b",;\t|".contains(byte)),
         [] | [b'#', ..] | [b'/', b'/', ..] | [b'`', b'`', b'`', ..] => true,
         _ => false,
     }
+}
+
+fn begins_with_error(line: &[u8]) -> bool {
+    let line = String::from_utf8_lossy(line);
+    line.split_once([',', ';', '\t', '|']).is_some_and(|(cell, _)| is_spreadsheet_error(cell.trim()))
 }

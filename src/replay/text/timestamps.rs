@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::date::{self, Readings};
 use super::warn;
+use crate::api::date::{self, Readings};
 use crate::api::{Result, invalid, quoted};
 use crate::wire::json::fields::expected;
 

@@ -61,7 +61,7 @@ pub struct Replay {
     /// Write the results, in the order of the requests: as MCAP for a name ending in .mcap, or else JSON Lines
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Go on from the results that --output already holds
+    /// Go on from the results that --output already holds, unless their requests or models have changed
     #[arg(long, requires = "output")]
     resume: bool,
     /// Write a page of plots
@@ -155,12 +155,12 @@ impl Replay {
     }
 
     fn conclude(&self, finished: Finished) -> Result<(), CommandError> {
-        let Finished { tally, elapsed, paced, differences, warnings, earlier_faults, ending } = finished;
+        let Finished { tally, elapsed, paced, first_difference, warnings, earlier_faults, ending } = finished;
         for warning in &warnings {
             eprintln!("warning: {warning}");
         }
         let first_difference =
-            differences.first().map_or(String::new(), |first| format!(". The first: {first}"));
+            first_difference.map_or(String::new(), |first| format!(". The first: {first}"));
         // A terminal has just shown the warnings, but a file is read without them.
         let kept = warnings.into_iter().filter(|_| self.json || self.report.is_some());
         let models: Vec<_> = self.model.iter().map(|model| model.display().to_string()).collect();
@@ -176,7 +176,7 @@ impl Replay {
                 Ending::BadInput(error) => Some(error.to_string()),
                 Ending::Stopped(cause) => Some(cause.clone()),
             },
-            notices: differences.into_iter().chain(kept).collect(),
+            notices: kept.collect(),
         });
         print(if self.json { format!("{}\n", summary.json()) } else { summary.text() }.as_bytes())?;
         if let Some(report) = &self.report {

@@ -8,14 +8,25 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::TextSettings;
 use super::model::Checkpoint;
 use super::reserved_memory::CacheLimits;
-use crate::api::{Result, invalid};
+use crate::api::{Fingerprint, Result, invalid};
 use crate::telemetry::{ModelMetrics, Statistics};
 use crate::text::Tokenizer;
 use crate::torch::Device;
 
+/// With the weights, these decide a model's answers.
+const CONFIG_FILES: [&str; 6] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
+
 /// All of a model but its weights and cache, which its executor owns.
 pub struct LanguageModel {
     pub number: u64,
+    pub fingerprint: String,
     pub statistics: Statistics,
     pub metrics: Arc<ModelMetrics>,
     pub tokenizer: Arc<Tokenizer>,
@@ -34,6 +45,14 @@ pub fn is_language_model(folder: &Path) -> bool {
 }
 
 impl LanguageModel {
+    pub(super) fn fingerprint_of(folder: &Path, checkpoint: &Checkpoint) -> Result<String> {
+        let mut fingerprint = Fingerprint::default();
+        let configs = CONFIG_FILES.map(|name| folder.join(name));
+        let present = configs.iter().filter(|path| path.is_file());
+        present.chain(&checkpoint.weight_files).try_for_each(|path| fingerprint.add_file(path))?;
+        Ok(fingerprint.finish())
+    }
+
     /// Refuses an architecture or option that isn't supported, before its weights are downloaded.
     pub fn check_config(folder: &Path) -> Result<()> {
         Checkpoint::check_config(folder).map_err(|error| invalid!("{error}"))

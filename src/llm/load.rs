@@ -81,6 +81,7 @@ impl VersionLoader {
             metrics: metrics.of_model(name),
             vocab_size: checkpoint.vocab_size(),
             name: name.to_owned(),
+            fingerprint: LanguageModel::fingerprint_of(folder, &checkpoint)?,
             context_tokens: checkpoint.context_tokens(),
             number,
             tokenizer,

@@ -10,6 +10,7 @@
 mod answer;
 mod evaluate;
 mod executor;
+mod fingerprint;
 mod graph_buffers;
 mod graph_cache;
 mod graph_step;

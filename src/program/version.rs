@@ -27,6 +27,7 @@ pub struct RunSettings {
 
 pub struct Version {
     pub number: u64,
+    pub fingerprint: String,
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
     pub(super) serial: u64,
@@ -107,6 +108,7 @@ impl Version {
 
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
+            fingerprint: manifest.fingerprint()?,
             graphs: Mutex::new(graphs),
             usage: Mutex::new(VersionUsage::new(device, name)),
             store,

@@ -36,6 +36,14 @@ impl Version {
         }
     }
 
+    /// Of the files that it was loaded from.
+    pub fn fingerprint(&self) -> &str {
+        match self {
+            Self::Program(version, _) => &version.fingerprint,
+            Self::Language(language) => &language.model.fingerprint,
+        }
+    }
+
     pub fn statistics(&self) -> &Statistics {
         match self {
             Self::Program(version, _) => &version.statistics,

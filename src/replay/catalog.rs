@@ -1,9 +1,16 @@
-//! What the server says of its models, asked once before the replay.
+//! What the server says of its models, asked before the replay.
 
+use std::collections::BTreeMap;
+
+use super::job::Job;
 use super::server::Server;
 use crate::api::{Result, invalid, quoted};
+use crate::wire::AnyRequest;
 use crate::wire::proto::inference::model_metadata_response::TensorMetadata;
 use crate::wire::proto::inference::{ModelInferRequest, ModelMetadataResponse};
+
+/// Stands before a version's number, in place of the fingerprint that only stepserve gives.
+pub const VERSION_ONLY: &str = "version ";
 
 pub struct Catalog {
     /// `--name`.
@@ -11,12 +18,47 @@ pub struct Catalog {
     pub is_stepserve: bool,
     /// A server need not list its models. That matters only to a line that names none.
     models: Result<Vec<ModelMetadataResponse>, String>,
+    /// By model and version.
+    pub fingerprints: BTreeMap<String, BTreeMap<u64, String>>,
 }
 
 impl Catalog {
     pub async fn fetch(server: &Server, name: Option<String>) -> Self {
         let models = server.models().await.map_err(|status| status.message().to_owned());
-        Self { name, is_stepserve: server.is_stepserve().await, models }
+        let mut fingerprints = BTreeMap::new();
+        for model in models.iter().flatten() {
+            let numbers = model.versions.iter().filter_map(|version| version.parse().ok());
+            let versions = numbers.map(|number| (number, format!("{VERSION_ONLY}{number}")));
+            fingerprints.insert(model.name.clone(), versions.collect::<BTreeMap<_, _>>());
+        }
+        for model in server.status().await.into_iter().flat_map(|status| status.models) {
+            let versions = model.versions.into_iter().zip(model.fingerprints);
+            fingerprints.entry(model.name).or_default().extend(versions);
+        }
+        Self { name, is_stepserve: server.is_stepserve().await, models, fingerprints }
+    }
+
+    /// The model that a job will reach.
+    pub fn model_of<'a>(&'a self, job: &'a Job) -> Result<&'a str> {
+        match &job.request {
+            AnyRequest::Infer(request) if request.model_name.is_empty() && job.recorded.is_none() => {
+                self.choose(request, job.is_text)
+            }
+            // The server makes this choice, or refuses the request.
+            AnyRequest::Generate(request) if request.model.is_empty() => {
+                Ok(self.choose(&ModelInferRequest::default(), true).unwrap_or_default())
+            }
+            request => Ok(request.model()),
+        }
+    }
+
+    /// Of the version of `model` that the request asks for. Empty if the server does not list it.
+    pub fn fingerprint(&self, model: &str, request: &AnyRequest) -> &str {
+        let found = self.fingerprints.get(model).and_then(|versions| match request.version() {
+            "" => versions.values().next_back(),
+            number => versions.get(&number.parse().ok()?),
+        });
+        found.map_or("", String::as_str)
     }
 
     pub fn input(&self, model: &str, name: &str) -> Option<&TensorMetadata> {
@@ -29,7 +71,7 @@ impl Catalog {
     }
 
     /// The model for a request that names none.
-    pub fn choose(&self, request: &ModelInferRequest, is_text: bool) -> Result<&str> {
+    fn choose(&self, request: &ModelInferRequest, is_text: bool) -> Result<&str> {
         if let Some(name) = &self.name {
             return Ok(name);
         }

@@ -56,16 +56,19 @@ struct Steps {
     axis: Option<usize>,
 }
 
+/// The first difference in words, and the size of the largest. That is infinite unless only numbers differ.
+pub type Difference = (String, f64);
+
 pub fn difference(
     job: &Job,
     recorded: &AnyResponse,
     got: &AnyResponse,
     tolerance: Tolerance,
-) -> Option<String> {
+) -> Option<Difference> {
     match (recorded, got) {
         (AnyResponse::Infer(recorded), AnyResponse::Infer(got)) => outputs(job, recorded, got, tolerance),
         (AnyResponse::Generate(recorded), AnyResponse::Generate(got)) => piece(recorded, got, tolerance),
-        _ => Some("the response is of another kind than the recorded one".into()),
+        _ => Some(("the response is of another kind than the recorded one".into(), f64::INFINITY)),
     }
 }
 
@@ -74,7 +77,7 @@ fn outputs(
     recorded: &ModelInferResponse,
     got: &ModelInferResponse,
     tolerance: Tolerance,
-) -> Option<String> {
+) -> Option<Difference> {
     let count = |name| job.infer()?.count(name);
     let has_axis = count(if job.delivery == Delivery::Unary { "steps" } else { "chunk" }).is_some();
     let steps = Steps {
@@ -83,36 +86,40 @@ fn outputs(
         last: count("steps").map_or(u64::MAX, |steps| steps.saturating_sub(1)),
         axis: if job.is_text { Some(0) } else { has_axis.then_some(1) },
     };
+    let mut largest = 0f64;
     // An output that is new breaks no client, so only the recorded ones are looked at.
     let differences = recorded.outputs.iter().filter_map(|output| {
         let name = output.name.as_str();
+        let mut size = f64::INFINITY;
         let (step, what) = match (recorded.tensor(name)?, got.tensor(name)) {
             (Ok(was), Some(Ok(is))) if was == is => return None,
             (Ok(was), Some(Ok(is))) => {
                 let asked = job.infer()?.outputs.iter().find(|asked| asked.name == name);
                 let classified = asked.is_some_and(|asked| asked.parameters.contains_key("classification"));
                 let holds_floats = classified || (job.is_text && name == "logprobs");
-                tensors(&was, &is, steps, tolerance, holds_floats)?
+                tensors(&was, &is, steps, tolerance, holds_floats, &mut size)?
             }
             (_, None) => (steps.first, "it is missing".into()),
             (Err(error), _) | (_, Some(Err(error))) => (steps.first, format!("it is malformed: {error}")),
         };
+        largest = largest.max(size);
         Some((step, name, what))
     });
     let (step, name, what) = differences.min_by_key(|(step, ..)| *step)?;
     let position = recorded
         .integer("position")
         .map_or(String::new(), |end| format!(" (in the response at position {end})"));
-    Some(format!("output {}, step {step}{position}: {what}", quoted(name)))
+    Some((format!("output {}, step {step}{position}: {what}", quoted(name)), largest))
 }
 
-/// The earliest step that differs, and how.
+/// The earliest step that differs, and how. If numbers differ, it sets `largest_size`.
 fn tensors(
     was: &Tensor,
     is: &Tensor,
     steps: Steps,
     tolerance: Tolerance,
     holds_floats: bool,
+    largest_size: &mut f64,
 ) -> Option<(u64, String)> {
     if (was.dtype(), was.shape()) != (is.dtype(), is.shape()) {
         let (old, new) = (was.shape(), is.shape());
@@ -142,6 +149,7 @@ fn tensors(
         }
     }
     let (index, old, new, size) = first?;
+    *largest_size = largest;
     let show = |number: Number| match number {
         Number::Float(value) if was.dtype() != DType::F64 => format!("{:?}", value as f32),
         _ => number.to_string(),
@@ -186,12 +194,13 @@ fn texts(recorded: &str, got: &str) -> String {
     format!("differs after {shared} characters: recorded {}, got {}", rest(recorded), rest(got))
 }
 
-fn piece(recorded: &GenerateResponse, got: &GenerateResponse, tolerance: Tolerance) -> Option<String> {
+fn piece(recorded: &GenerateResponse, got: &GenerateResponse, tolerance: Tolerance) -> Option<Difference> {
     let floats = |piece: &GenerateResponse| -> Vec<f32> {
         piece.logprobs.iter().map(|entry| entry.logprob).chain(piece.cumulative_logprob).collect()
     };
     let far =
         floats(recorded).into_iter().zip(floats(got)).find(|&(a, b)| !tolerance.allows(a.into(), b.into()));
+    let mut size = f64::INFINITY;
     let (name, what) = if recorded.token_id != got.token_id {
         let show = |piece: &GenerateResponse| format!("{} ({})", piece.token_id, quoted(&piece.text));
         ("token_id", format!("recorded {}, got {}", show(recorded), show(got)))
@@ -201,7 +210,8 @@ fn piece(recorded: &GenerateResponse, got: &GenerateResponse, tolerance: Toleran
         ("finish_reason", format!("recorded {:?}, got {:?}", recorded.finish_reason(), got.finish_reason()))
     } else {
         let (was, is) = far?;
+        size = size.min((is - was).abs().into());
         ("logprobs", format!("differs by {}: recorded {was}, got {is}", (is - was).abs()))
     };
-    Some(format!("output `{name}`, step {}: {what}", recorded.generated_tokens.saturating_sub(1)))
+    Some((format!("output `{name}`, step {}: {what}", recorded.generated_tokens.saturating_sub(1)), size))
 }

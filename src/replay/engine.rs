@@ -1,7 +1,7 @@
 //! Sends each job when it is due and there is room, and a sequence's jobs one after another.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, VecDeque};
 use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use super::pace::Pace;
 use super::play::{Played, Player};
 use super::progress::ReplayProgress;
 use super::server::Server;
-use super::summary::ServerSample;
+use super::summary::{Mismatch, ServerSample};
 use super::{Ending, Finished};
 use crate::api::Result;
 use crate::sys::{StopSignal, StopSignals};
@@ -32,7 +32,6 @@ const IN_FLIGHT_BYTES: usize = 256 << 20;
 /// Of jobs behind an earlier one of their sequence: how far to read on in search of other sequences.
 const WAITING_BYTES: usize = 4 << 20;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
-const DIFFERENCES_SHOWN: usize = 10;
 
 /// What the engine knows of a job that it has admitted.
 #[derive(Clone, Copy)]
@@ -60,8 +59,8 @@ pub struct Engine<'a> {
     places: u64,
     output: Option<ResultWriter>,
     progress: ReplayProgress,
-    /// The earliest in the file, by their places.
-    differences: BTreeMap<u64, String>,
+    /// The earliest in the file, with its place.
+    first_difference: Option<(u64, String)>,
     warnings: Vec<String>,
 }
 
@@ -95,7 +94,7 @@ impl<'a> Engine<'a> {
         if baseline.is_some() && matches!(ending, Ending::Complete) {
             sample(server).await.into_iter().for_each(note);
         }
-        let Engine { output, differences, warnings, .. } = { engine };
+        let Engine { output, first_difference, warnings, .. } = { engine };
         let ending = match output.map(|output| output.finish(matches!(ending, Ending::Complete))) {
             Some(Err(cause)) => Ending::Stopped(cause),
             _ => ending,
@@ -104,7 +103,7 @@ impl<'a> Engine<'a> {
             tally: player.measurements.take(),
             elapsed,
             paced,
-            differences: differences.into_values().collect(),
+            first_difference: first_difference.map(|(_, sentence)| sentence),
             warnings,
             earlier_faults: 0,
             ending,
@@ -125,7 +124,7 @@ impl<'a> Engine<'a> {
             places: 0,
             output,
             progress: ReplayProgress::new(),
-            differences: BTreeMap::new(),
+            first_difference: None,
             warnings: Vec::new(),
         }
     }
@@ -220,13 +219,15 @@ impl<'a> Engine<'a> {
         }
         let Played { job, outcome, status, .. } = &played;
         if job.is_counted() {
-            self.player.measurements.borrow_mut().add(outcome);
-            self.progress.add(job.share, outcome.mismatched || outcome.failure.is_some());
-            if let Some(difference) = &played.difference {
-                self.differences.insert(admission.place, format!("{}: {difference}", job.title()));
-                if self.differences.len() > DIFFERENCES_SHOWN {
-                    self.differences.pop_last();
+            let mut measurements = self.player.measurements.borrow_mut();
+            measurements.add(&job.model, outcome);
+            self.progress.add(job.share, outcome.is_fault());
+            if let Some((difference, size)) = played.difference.as_ref().zip(outcome.largest_difference) {
+                let (place, sentence) = (admission.place, format!("{}: {difference}", job.title()));
+                if self.first_difference.as_ref().is_none_or(|(first, _)| place < *first) {
+                    self.first_difference = Some((place, sentence.clone()));
                 }
+                measurements.mismatch(&job.model, Mismatch { size, place, sentence });
             }
         }
         match &self.output {

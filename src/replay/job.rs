@@ -24,6 +24,10 @@ pub struct Job {
     pub share: f64,
     pub request: AnyRequest,
     pub delivery: Delivery,
+    /// The model that it will reach, even if it names none.
+    pub model: String,
+    /// What its result is made from. Empty unless results are written.
+    pub fingerprint: String,
     /// It is for a language model.
     pub is_text: bool,
     pub seed: Option<u64>,
@@ -53,6 +57,7 @@ pub enum Role {
 }
 
 pub struct Recorded {
+    pub arrival_ns: u64,
     pub expected: Expected,
     /// How many responses the file holds.
     pub count: usize,
@@ -83,6 +88,8 @@ impl Job {
             number,
             at,
             share: 0.0,
+            model: String::new(),
+            fingerprint: String::new(),
             request,
             delivery,
             seed: None,

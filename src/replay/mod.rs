@@ -30,7 +30,7 @@ use self::output::Output;
 pub use self::pace::{Pace, Speed};
 pub use self::server::Server;
 use self::summary::Measurements;
-use crate::api::{Error, Result};
+use crate::api::{Error, Result, quoted};
 
 pub struct Settings {
     pub selection: Selection,
@@ -41,6 +41,16 @@ pub struct Settings {
     pub tolerance: Option<Tolerance>,
     pub output: Option<PathBuf>,
     pub resume: bool,
+}
+
+impl Settings {
+    /// The flags that change a result, if results are written. Results store this text.
+    fn result_flags(&self) -> Option<String> {
+        let verify =
+            |Tolerance { relative, absolute }| format!("--verify --rtol {relative} --atol {absolute}");
+        let scale = self.selection.length_scale.map(|scale| format!("--length-scale {scale}"));
+        self.output.as_ref().map(|_| self.tolerance.map(verify).or(scale).unwrap_or_default())
+    }
 }
 
 /// A replay whose files are open, and known to belong together.
@@ -64,8 +74,8 @@ pub struct Finished {
     pub elapsed: Duration,
     /// Some request had a time to keep.
     pub paced: bool,
-    /// The first few, a sentence each.
-    pub differences: Vec<String>,
+    /// The earliest in the file.
+    pub first_difference: Option<String>,
     pub warnings: Vec<String>,
     /// Failures and mismatches among the results that were there before.
     pub earlier_faults: u64,
@@ -74,7 +84,7 @@ pub struct Finished {
 
 pub fn prepare(settings: Settings) -> Result<Prepared> {
     let jobs = JobList::open(&settings.selection)?;
-    let mut resumption = Resumption::new(&settings.selection);
+    let mut resumption = Resumption::new(&settings.selection, settings.result_flags());
     let open = |path: &PathBuf| Output::open(path, settings.resume, |earlier| resumption.pass(earlier));
     let output = settings.output.as_ref().map(open).transpose()?;
     Ok(Prepared { settings, jobs, output, resumption })
@@ -82,16 +92,35 @@ pub fn prepare(settings: Settings) -> Result<Prepared> {
 
 impl Prepared {
     pub async fn play(self, server: &Server) -> Result<Finished> {
-        let Self { settings, jobs, output, resumption } = self;
+        let Self { settings, jobs, output, mut resumption } = self;
         wait_for_models(server).await;
         let catalog = Catalog::fetch(server, settings.name).await;
-        let (earlier, earlier_faults) = (resumption.results, resumption.faults);
+        if let Some(path) = &settings.output {
+            resumption.compare_models(&catalog).map_err(|error| error.about(path.display()))?;
+        }
+        let Resumption { results: earlier, faults: earlier_faults, unchecked, .. } = resumption;
         if earlier > 0 {
             eprintln!("resuming after {earlier} results");
         }
-        let reader = JobReader::start(jobs, resumption, catalog)?;
+        let before = catalog.fingerprints.clone();
         let output = output.map(Output::start).transpose()?;
-        let finished = Engine::run(server, reader, output, settings.pace, settings.tolerance).await?;
+        let reader = JobReader::start(jobs, resumption, catalog)?;
+        let mut finished = Engine::run(server, reader, output, settings.pace, settings.tolerance).await?;
+        finished.warnings.extend((unchecked > 0).then(|| {
+            format!(
+                "{unchecked} of the earlier results lack a fingerprint of their request or model, so --resume \
+                 cannot tell whether that has changed"
+            )
+        }));
+        // A server that has been interrupted or has gone may never answer.
+        if !matches!(finished.ending, Ending::Stopped(_)) {
+            for (model, now) in Catalog::fetch(server, None).await.fingerprints {
+                if before.get(&model).is_some_and(|then| *then != now) && finished.tally.has_model(&model) {
+                    let warning = "changed during the replay, so its answers may come from before or after";
+                    finished.warnings.push(format!("model {} {warning}", quoted(&model)));
+                }
+            }
+        }
         Ok(Finished { earlier_faults, ..finished })
     }
 }

@@ -39,6 +39,7 @@ pub struct Played {
     pub responses: Vec<(Duration, AnyResponse)>,
     /// How it ended, whether or not that is a failure of the replay. `Cancelled` if we cancelled it.
     pub status: Status,
+    /// The first.
     pub difference: Option<String>,
     /// The server has gone, so this is no result.
     pub is_lost: bool,
@@ -94,20 +95,23 @@ impl Player<'_> {
             let now = self.began.elapsed();
             outcome.first.get_or_insert(now);
             if let Some(previous) = previous.replace(now).filter(|_| job.is_counted()) {
-                self.measurements.borrow_mut().gap(now - previous);
+                self.measurements.borrow_mut().gap(&job.model, now - previous);
             }
             count.add(job, &response);
             if let AnyResponse::Infer(response) = &mut response {
                 job.added_outputs.iter().for_each(|name| response.remove_output(name));
             }
             let stored = comparable.and_then(|recorded| recorded.responses.get(*received));
-            if difference.is_none()
+            // A rollout drifts, so its largest difference may come long after its first.
+            if outcome.largest_difference != Some(f64::INFINITY)
                 && let Some((stored, tolerance)) = stored.zip(self.tolerance)
-            {
-                *difference = match read_response(stored) {
+                && let Some((words, size)) = match read_response(stored) {
                     Ok(recorded) => compare::difference(job, &recorded, &response, tolerance),
-                    Err(error) => Some(error.to_string()),
-                };
+                    Err(error) => Some((error.to_string(), f64::INFINITY)),
+                }
+            {
+                difference.get_or_insert(words);
+                outcome.largest_difference = Some(size.max(outcome.largest_difference.unwrap_or(0.0)));
             }
             responses.extend((self.keeps_responses && job.is_counted()).then_some((now, response)));
             *received += 1;
@@ -152,8 +156,8 @@ impl Player<'_> {
                 }
                 _ => None,
             };
+            outcome.largest_difference = difference.as_ref().map(|_| f64::INFINITY);
         }
-        outcome.mismatched = difference.is_some();
     }
 }
 

@@ -29,6 +29,7 @@ impl Service {
         let models = registry.models().map(|model| ModelStatus {
             name: model.name.clone(),
             versions: model.versions.keys().copied().collect(),
+            fingerprints: model.versions.values().map(|version| version.fingerprint().into()).collect(),
             sequences_active: model.metrics.sequences_active.get() as u64,
             requests_waiting: model.metrics.requests_waiting.get() as u64,
             steps: model.metrics.steps.get(),

@@ -15,6 +15,13 @@ impl AnyRequest {
     }
 
     /// The client's own name for the request, or nothing.
+    pub fn version(&self) -> &str {
+        match self {
+            Self::Infer(request) => &request.model_version,
+            Self::Generate(request) => &request.model_version,
+        }
+    }
+
     pub fn id(&self) -> &str {
         if let Self::Infer(request) = self { &request.id } else { "" }
     }

@@ -23,7 +23,8 @@ mod tests;
 mod tuned;
 mod weights;
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use architecture::Architecture;
 pub use error::ModelError;
@@ -100,6 +101,7 @@ pub struct Checkpoint {
     architecture: Architecture,
     layout: WeightLayout,
     source: Box<dyn WeightSource>,
+    pub weight_files: BTreeSet<PathBuf>,
 }
 
 impl Checkpoint {
@@ -114,7 +116,7 @@ impl Checkpoint {
         source.untie_stored_head(&mut layout)?;
         layout.tensors().try_for_each(|tensor| source.type_of(tensor).map(drop))?;
         layout.linears().try_for_each(|linear| source.weight_type(&linear.parts).map(drop))?;
-        Ok(Self { architecture, layout, source })
+        Ok(Self { architecture, layout, weight_files: source.files(), source })
     }
 
     /// The longest sequence that the model can take.

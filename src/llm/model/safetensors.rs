@@ -72,6 +72,10 @@ impl Safetensors {
         Ok(Self { listing, entries })
     }
 
+    pub fn files(&self) -> BTreeSet<PathBuf> {
+        self.entries.values().map(|(shard, _)| shard.path.clone()).collect()
+    }
+
     /// Finds a tensor, and checks its type and shape.
     fn tensor(&self, TensorSpec { name, shape }: &TensorSpec) -> Result<StoredTensor<'_>, ModelError> {
         // A checkpoint saved from the bare decoder lacks the leading `model.` or `transformer.`.

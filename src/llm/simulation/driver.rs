@@ -57,6 +57,7 @@ impl Simulation {
         let model = Arc::new(LanguageModel {
             name: "toy".into(),
             number: 1,
+            fingerprint: String::new(),
             statistics: Statistics::default(),
             metrics: metrics.of_model("toy"),
             vocab_size: VOCAB_SIZE,

@@ -203,6 +203,7 @@ fn recorded(exchange: &mut Exchange) -> Recorded {
     let outcome = exchange.outcome();
     let end = exchange.end.clone().unwrap_or_default();
     Recorded {
+        arrival_ns: exchange.time_ns,
         has_all: matches!(outcome, Succeeded | Failed(_)) && !end.responses_dropped,
         expected: match outcome {
             Succeeded => Expected::Success,

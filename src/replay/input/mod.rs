@@ -2,6 +2,7 @@
 
 mod exchanges;
 mod expiries;
+mod fingerprint;
 mod history;
 mod jobs;
 mod resume;
@@ -11,6 +12,7 @@ use std::io::{IsTerminal, stderr};
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
+use self::fingerprint::ResultFingerprint;
 pub use self::jobs::{JobList, Selection, Shard};
 pub use self::resume::Resumption;
 use super::amend;
@@ -85,8 +87,13 @@ impl JobSource {
     fn next(&mut self) -> Result<Option<Job>> {
         while let Some(job) = self.list.next()? {
             if let Some(mut job) = self.resumption.filter(job) {
+                let stored = self.resumption.flags.is_some().then(|| fingerprint::of_request(&job));
                 self.name_model(&mut job)
                     .map_err(|error| error.about(job.title()).about(self.list.file.display()))?;
+                if let Some((request, flags)) = stored.as_deref().zip(self.resumption.flags.as_deref()) {
+                    let model = self.catalog.fingerprint(&job.model, &job.request);
+                    job.fingerprint = ResultFingerprint { request, model, flags }.to_string();
+                }
                 amend::prepare(&mut job, &self.catalog);
                 return Ok(Some(job));
             }
@@ -95,17 +102,17 @@ impl JobSource {
     }
 
     fn name_model(&mut self, job: &mut Job) -> Result<()> {
+        let is_unnamed = job.request.model().is_empty() && job.recorded.is_none();
+        let sequence_number = job.sequence_number.filter(|_| is_unnamed);
+        job.model = match sequence_number.and_then(|number| self.models.remove(&number)) {
+            Some(earlier) => earlier,
+            None => self.catalog.model_of(job)?.to_owned(),
+        };
+        if let Some(number) = sequence_number.filter(|_| !job.closes) {
+            self.models.insert(number, job.model.clone());
+        }
         match &mut job.request {
-            AnyRequest::Infer(request) if request.model_name.is_empty() && job.recorded.is_none() => {
-                let earlier = job.sequence_number.and_then(|number| self.models.remove(&number));
-                request.model_name = match earlier {
-                    Some(model) => model,
-                    None => self.catalog.choose(request, job.is_text)?.to_owned(),
-                };
-                if let Some(number) = job.sequence_number.filter(|_| !job.closes) {
-                    self.models.insert(number, request.model_name.clone());
-                }
-            }
+            AnyRequest::Infer(request) if is_unnamed => request.model_name = job.model.clone(),
             AnyRequest::Generate(request) if request.model.is_empty() => {
                 request.model = self.catalog.name.clone().unwrap_or_default();
             }

@@ -25,30 +25,35 @@ struct ResultLine {
     #[serde(default)]
     failed: bool,
     mismatch: Option<IgnoredAny>,
+    #[serde(default)]
+    fingerprint: String,
+}
+
+/// Returns the bytes of the whole results.
+pub fn read(file: &File, mut pass: impl FnMut(EarlierResult) -> Result<()>) -> Result<u64> {
+    let (mut reader, mut line, mut whole_bytes) = (BufReader::new(file), Vec::new(), 0);
+    for number in 1u64.. {
+        line.clear();
+        reader.read_until(b'\n', &mut line).map_err(|error| invalid!("cannot read it: {error}"))?;
+        if !line.ends_with(b"\n") && line.iter().zip(OPENING).all(|(got, expected)| got == expected) {
+            break;
+        }
+        let written = serde_json::from_slice(&line).ok().filter(|_| line.ends_with(b"\n"));
+        let Some(ResultLine { request, id, failed, mismatch, fingerprint }) = written else {
+            return Err(invalid!("line {number} is not a result of `replay`; name another --output"));
+        };
+        pass(EarlierResult { number: request, id, fingerprint, is_fault: failed || mismatch.is_some() })?;
+        whole_bytes += line.len() as u64;
+    }
+    Ok(whole_bytes)
 }
 
 pub struct JsonLines(BufWriter<File>);
 
 impl JsonLines {
-    pub fn open(
-        file: File,
-        has_results: bool,
-        mut pass: impl FnMut(EarlierResult) -> Result<()>,
-    ) -> Result<Self> {
-        let (mut reader, mut line, mut whole_bytes) = (BufReader::new(&file), Vec::new(), 0);
-        for number in (1u64..).take_while(|_| has_results) {
-            line.clear();
-            reader.read_until(b'\n', &mut line).map_err(|error| invalid!("cannot read it: {error}"))?;
-            if !line.ends_with(b"\n") && line.iter().zip(OPENING).all(|(got, expected)| got == expected) {
-                file.set_len(whole_bytes).map_err(unwritable)?;
-                break;
-            }
-            let written = serde_json::from_slice(&line).ok().filter(|_| line.ends_with(b"\n"));
-            let Some(ResultLine { request, id, failed, mismatch }) = written else {
-                return Err(invalid!("line {number} is not a result of `replay`; name another --output"));
-            };
-            pass(EarlierResult { number: request, id, is_fault: failed || mismatch.is_some() })?;
-            whole_bytes += line.len() as u64;
+    pub fn open(file: File, whole_bytes: u64) -> Result<Self> {
+        if file.metadata().map_err(unwritable)?.len() > whole_bytes {
+            file.set_len(whole_bytes).map_err(unwritable)?;
         }
         Ok(Self(BufWriter::with_capacity(64 << 10, file)))
     }
@@ -102,6 +107,7 @@ fn line(Played { job, outcome, responses, status, difference, .. }: &Played) -> 
     if let Some(difference) = difference {
         line["mismatch"] = difference.as_str().into();
     }
+    line["fingerprint"] = job.fingerprint.as_str().into();
     Ok(line)
 }
 

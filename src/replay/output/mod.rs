@@ -23,6 +23,7 @@ const QUEUE_BYTES: usize = 2 << 20;
 pub struct EarlierResult {
     pub number: u64,
     pub id: String,
+    pub fingerprint: String,
     /// It failed or mismatched.
     pub is_fault: bool,
 }
@@ -37,29 +38,41 @@ trait Format: Send {
 
 pub struct Output {
     path: PathBuf,
-    format: Box<dyn Format>,
+    file: File,
+    /// Of the whole lines in a file of JSON Lines. `None` for a recording.
+    whole_bytes: Option<u64>,
 }
 
 impl Output {
-    /// Shows `pass` each result that is there. Nothing in the file changes unless it accepts them all.
+    /// Shows `pass` each result that is there. Nothing in the file changes before `start`.
     pub fn open(path: &Path, resume: bool, pass: impl FnMut(EarlierResult) -> Result<()>) -> Result<Self> {
-        let open = || -> Result<Box<dyn Format>> {
+        let open = || {
             let file = lock(path)?;
             let has_results = file.metadata().map_err(unwritable)?.len() > 0;
             if has_results && !resume {
                 return Err(invalid!("it exists; go on with it with --resume, or name another --output"));
             }
-            Ok(if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mcap")) {
-                Box::new(recorded::Mcap::open(path, file, has_results, pass)?)
-            } else {
-                Box::new(lines::JsonLines::open(file, has_results, pass)?)
-            })
+            let is_mcap = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("mcap"));
+            let whole_bytes = match (is_mcap, has_results) {
+                (true, true) => recorded::read(path, pass).map(|()| None)?,
+                (true, false) => None,
+                (false, true) => Some(lines::read(&file, pass)?),
+                (false, false) => Some(0),
+            };
+            Ok(Self { path: path.to_owned(), file, whole_bytes })
         };
-        Ok(Self { format: open().map_err(|error| error.about(path.display()))?, path: path.to_owned() })
+        open().map_err(|error| error.about(path.display()))
     }
 
     pub fn start(self) -> Result<ResultWriter> {
-        let Self { path, mut format } = self;
+        let Self { path, file, whole_bytes } = self;
+        let format = match whole_bytes {
+            Some(bytes) => {
+                lines::JsonLines::open(file, bytes).map(|lines| Box::new(lines) as Box<dyn Format>)
+            }
+            None => recorded::Mcap::open(&path, file).map(|mcap| Box::new(mcap) as _),
+        };
+        let mut format = format.map_err(|error| error.about(path.display()))?;
         let (sender, mut receiver) = mpsc::unbounded_channel::<QueuedResult>();
         // Beside the output, since the temporary folder may be in memory.
         let folder = path

@@ -37,6 +37,23 @@ struct Timed {
     data: Bytes,
 }
 
+pub fn read(path: &Path, mut pass: impl FnMut(EarlierResult) -> Result<()>) -> Result<()> {
+    let reader = is_recording(path).then(|| Reader::open(path)).transpose()?;
+    let reader = reader.filter(|reader| reader.label.results);
+    let mut reader =
+        reader.ok_or_else(|| invalid!("it holds no results of `replay`; name another --output"))?;
+    let mut id = String::new();
+    while let Some(Item::Message { topic, data, .. }) = reader.next()? {
+        if topic == Topic::Requests {
+            id = decode::<RecordedRequest>(&data)?.request.as_ref().map_or("", AnyRequest::id).to_owned();
+        } else if topic == Topic::Ends {
+            let RecordedEnd { number, fingerprint, replay_fault, .. } = decode(&data)?;
+            pass(EarlierResult { number, id: std::mem::take(&mut id), fingerprint, is_fault: replay_fault })?;
+        }
+    }
+    Ok(())
+}
+
 pub struct Mcap {
     /// Until the first result, so that a replay that never began leaves nothing in the way of the next.
     empty: Option<File>,
@@ -47,20 +64,11 @@ pub struct Mcap {
 }
 
 impl Mcap {
-    pub fn open(
-        path: &Path,
-        file: File,
-        has_results: bool,
-        pass: impl FnMut(EarlierResult) -> Result<()>,
-    ) -> Result<Self> {
+    pub fn open(path: &Path, file: File) -> Result<Self> {
         let start = |file| Self { empty: Some(file), writer: None, began_ns: now_ns(), latest_request_ns: 0 };
-        if !has_results {
+        if file.metadata().map_err(unwritable)?.len() == 0 {
             return Ok(start(file));
         }
-        let reader = is_recording(path).then(|| Reader::open(path)).transpose()?;
-        let reader = reader.filter(|reader| reader.label.results);
-        let reader =
-            reader.ok_or_else(|| invalid!("it holds no results of `replay`; name another --output"))?;
         // MCAP cannot be added to, so the whole results go to a new file, which then takes the old one's place.
         let path = path.canonicalize().map_err(unwritable)?;
         let (copy, copy_path) =
@@ -69,25 +77,17 @@ impl Mcap {
         copy.set_permissions(file.metadata().map_err(unwritable)?.permissions()).map_err(unwritable)?;
         let synced = copy.try_clone().map_err(unwritable)?;
         let mut mcap = start(copy);
-        mcap.copy(reader, pass)?;
+        mcap.copy(Reader::open(&path)?)?;
         mcap.flush().and_then(|()| synced.sync_data()).map_err(unwritable)?;
         copy_path.persist(&path).map_err(|error| unwritable(error.error))?;
         Ok(mcap)
     }
 
-    fn copy(&mut self, mut reader: Reader, mut pass: impl FnMut(EarlierResult) -> Result<()>) -> Result<()> {
-        let (mut held, mut id) = (Vec::new(), String::new());
+    fn copy(&mut self, mut reader: Reader) -> Result<()> {
+        let mut held = Vec::new();
         while let Some(Item::Message { topic, time_ns, data, .. }) = reader.next()? {
-            held.push((topic, time_ns, data.clone()));
-            if topic == Topic::Requests {
-                id = decode::<RecordedRequest>(&data)?.request.as_ref().map_or("", AnyRequest::id).to_owned();
-            } else if topic == Topic::Ends {
-                let end: RecordedEnd = decode(&data)?;
-                pass(EarlierResult {
-                    number: end.number,
-                    id: std::mem::take(&mut id),
-                    is_fault: end.replay_fault,
-                })?;
+            held.push((topic, time_ns, data));
+            if topic == Topic::Ends {
                 // The pace goes on from there, without the pause between the two runs.
                 self.began_ns = held[0].1;
                 for (topic, time_ns, data) in held.drain(..) {
@@ -118,7 +118,8 @@ impl Format for Mcap {
         let end = RecordedEnd {
             number,
             position: parameter("position"),
-            replay_fault: outcome.mismatched || outcome.failure.is_some(),
+            fingerprint: job.fingerprint,
+            replay_fault: outcome.is_fault(),
             ..recorded_end(&status)
         };
         let request = RecordedRequest {

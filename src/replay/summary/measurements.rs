@@ -1,69 +1,69 @@
 //! What a replay has measured so far, in bounded memory.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::distribution::Distribution;
 use super::format;
 use super::samples::{RequestOutcome, ServerSample};
+use super::tally::Tally;
 use super::timeline::Timeline;
 
 /// A request that is sent this long after it was due has not kept the pace.
 const LATE: Duration = Duration::from_millis(100);
-pub(super) const MAX_CAUSES: usize = 20;
-const MAX_CAUSE_CHARS: usize = 400;
+/// Further models are counted together, since a file may name any number of them.
+pub(super) const MAX_MODELS: usize = 50;
+const OTHER_MODELS: &str = "(other models)";
+pub(super) const MISMATCHES_KEPT: usize = 10;
 
-struct Cause {
-    /// The message without its numbers.
-    pattern: String,
-    example: String,
-    requests: u64,
+pub struct Mismatch {
+    /// Of the request's largest difference.
+    pub size: f64,
+    /// Among the results.
+    pub place: u64,
+    pub sentence: String,
+}
+
+#[derive(Default)]
+pub struct ModelTally {
+    pub tally: Tally,
+    /// The largest first, and then in the order of the file.
+    pub worst: Vec<Mismatch>,
 }
 
 #[derive(Default)]
 pub struct Measurements {
-    pub(super) requests: u64,
-    pub(super) failed: u64,
-    pub(super) mismatched: u64,
+    pub(super) total: Tally,
+    models: BTreeMap<String, ModelTally>,
     late: u64,
-    pub(super) steps: u64,
-    pub(super) input_tokens: u64,
-    pub(super) output_tokens: u64,
-    /// Only of successful requests, since quick refusals would make it look better.
-    pub(super) latency: Distribution,
-    pub(super) first_step: Distribution,
-    pub(super) between_steps: Distribution,
     longest_delay: Duration,
     last_scheduled: Duration,
     pub(super) last_ended: Duration,
-    causes: Vec<Cause>,
     pub(super) timeline: Timeline,
 }
 
 impl Measurements {
-    pub fn add(&mut self, outcome: &RequestOutcome) {
-        let since_due = |time: Duration| time.saturating_sub(outcome.scheduled);
-        self.requests += 1;
-        self.mismatched += u64::from(outcome.mismatched);
-        self.late += u64::from(since_due(outcome.sent) > LATE);
-        self.steps += outcome.steps;
-        self.input_tokens += outcome.input_tokens;
-        self.output_tokens += outcome.output_tokens;
-        self.longest_delay = self.longest_delay.max(since_due(outcome.sent));
+    pub fn add(&mut self, model: &str, outcome: &RequestOutcome) {
+        self.total.add(outcome);
+        self.of_model(model).tally.add(outcome);
+        let delay = outcome.sent.saturating_sub(outcome.scheduled);
+        self.late += u64::from(delay > LATE);
+        self.longest_delay = self.longest_delay.max(delay);
         self.last_scheduled = self.last_scheduled.max(outcome.scheduled);
         self.last_ended = self.last_ended.max(outcome.ended);
-        if let Some(first) = outcome.first {
-            self.first_step.add(since_due(first));
-        }
-        match &outcome.failure {
-            Some(cause) => self.fail(cause),
-            None => self.latency.add(since_due(outcome.ended)),
-        }
         self.timeline.add(outcome);
     }
 
     /// The time between two steps of one request.
-    pub fn gap(&mut self, gap: Duration) {
-        self.between_steps.add(gap);
+    pub fn gap(&mut self, model: &str, gap: Duration) {
+        self.total.between_steps.add(gap);
+        self.of_model(model).tally.between_steps.add(gap);
+    }
+
+    pub fn mismatch(&mut self, model: &str, mismatch: Mismatch) {
+        let worst = &mut self.of_model(model).worst;
+        worst.push(mismatch);
+        worst.sort_by(|left, right| right.size.total_cmp(&left.size).then(left.place.cmp(&right.place)));
+        worst.truncate(MISMATCHES_KEPT);
     }
 
     /// Samples come in order of time. The first is the baseline, so take one before any request.
@@ -71,14 +71,23 @@ impl Measurements {
         self.timeline.server(at, sample);
     }
 
-    /// A message for each cause of failure and its count of requests, the commonest first.
-    pub(super) fn errors(&self) -> Vec<(String, u64)> {
-        let mut errors: Vec<_> =
-            self.causes.iter().map(|cause| (cause.example.clone(), cause.requests)).collect();
-        errors.sort_by_key(|&(_, requests)| std::cmp::Reverse(requests));
-        let unlisted = self.failed - self.causes.iter().map(|cause| cause.requests).sum::<u64>();
-        errors.extend((unlisted > 0).then(|| ("other causes".to_owned(), unlisted)));
-        errors
+    pub fn has_model(&self, model: &str) -> bool {
+        self.models.contains_key(model) || self.models.contains_key(OTHER_MODELS)
+    }
+
+    /// The one with the largest difference first, then by failures, then by name.
+    pub(super) fn models(&self) -> Vec<(&str, &ModelTally)> {
+        let mut models: Vec<_> = self.models.iter().map(|(name, model)| (name.as_str(), model)).collect();
+        let size = |model: &ModelTally| model.worst.first().map_or(-1.0, |worst| worst.size);
+        models.sort_by(|(_, left), (_, right)| {
+            size(right).total_cmp(&size(left)).then(right.tally.failed.cmp(&left.tally.failed))
+        });
+        models
+    }
+
+    fn of_model(&mut self, model: &str) -> &mut ModelTally {
+        let has_room = self.models.len() < MAX_MODELS || self.models.contains_key(model);
+        self.models.entry(if has_room { model } else { OTHER_MODELS }.to_owned()).or_default()
     }
 
     /// A notice, if the replay or the server fell behind the recorded pace.
@@ -86,24 +95,13 @@ impl Measurements {
         self.sent_late().or_else(|| self.served_late())
     }
 
-    fn fail(&mut self, message: &str) {
-        self.failed += 1;
-        let example = format::one_line(message, MAX_CAUSE_CHARS);
-        let pattern: String = example.chars().filter(|character| !character.is_ascii_digit()).collect();
-        if let Some(cause) = self.causes.iter_mut().find(|cause| cause.pattern == pattern) {
-            cause.requests += 1;
-        } else if self.causes.len() < MAX_CAUSES {
-            self.causes.push(Cause { pattern, example, requests: 1 });
-        }
-    }
-
     fn sent_late(&self) -> Option<String> {
-        (self.late * 100 > self.requests).then(|| {
+        (self.late * 100 > self.total.requests).then(|| {
             format!(
                 "The replay could not keep the recorded pace: {} of {} requests were sent over {} late, by up \
                  to {}. Their latency includes the delay.",
                 format::count(self.late),
-                format::count(self.requests),
+                format::count(self.total.requests),
                 format::seconds(LATE.as_secs_f64()),
                 format::seconds(self.longest_delay.as_secs_f64()),
             )
@@ -115,15 +113,15 @@ impl Measurements {
         let (due, ended) = (self.last_scheduled, self.last_ended);
         let backlog = self.timeline.ended_after(due + LATE);
         // Long requests leave a backlog too, but only a queue makes most of them much slower than the quickest.
-        let queued = self.latency.quantile(0.9) > 3.0 * self.latency.quantile(0.0);
-        (backlog >= 10 && backlog * 5 > self.requests && queued).then(|| {
+        let queued = self.total.latency.quantile(0.9) > 3.0 * self.total.latency.quantile(0.0);
+        (backlog >= 10 && backlog * 5 > self.total.requests && queued).then(|| {
             format!(
                 "The server could not keep the recorded pace: requests that were due within {} took {} to \
                  serve, and at least {} of {} were unfinished when the last was due.",
                 format::seconds(due.as_secs_f64()),
                 format::seconds(ended.as_secs_f64()),
                 format::count(backlog),
-                format::count(self.requests),
+                format::count(self.total.requests),
             )
         })
     }

@@ -9,10 +9,11 @@ mod plain;
 mod plots;
 mod results;
 mod samples;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod timeline;
 
-pub use measurements::Measurements;
+pub use measurements::{Measurements, Mismatch};
 pub use results::RunInfo;
 pub use samples::{RequestOutcome, ServerSample};

@@ -1,8 +1,9 @@
 //! The report: one page with no script, and nothing to fetch.
 
-use super::distribution::{Distribution, FIGURE_NAMES};
-use super::format::{count, escaped, figure, seconds};
-use super::results::Summary;
+use super::distribution::FIGURE_NAMES;
+use super::format::{count, escaped, figure, one_line, seconds};
+use super::results::{MAX_NAME_CHARS, Summary};
+use super::tally::Tally;
 
 const STYLE: &str = include_str!("page.css");
 
@@ -33,7 +34,7 @@ impl Summary {
 <header class="top"><div><h1>Replay of {source}</h1><p>against <b>{target}</b>, {pace}</p></div>{verdict}</header>
 {notices}<dl class="tiles">{tiles}</dl>
 <main>
-{errors}{percentiles}{plots}</main>
+{models}{errors}{percentiles}{plots}</main>
 <footer>stepserve {version} · {now}</footer>
 </body>
 </html>
@@ -41,6 +42,7 @@ impl Summary {
             verdict = self.verdict(),
             notices = notices.collect::<String>(),
             tiles = self.tiles(),
+            models = self.models(),
             errors = self.error_table(),
             percentiles = self.percentile_table(),
             plots = self.plots(),
@@ -50,7 +52,7 @@ impl Summary {
     }
 
     fn verdict(&self) -> String {
-        let faults = [(self.measured.failed, "failed"), (self.measured.mismatched, "mismatched")];
+        let faults = [(self.measured.total.failed, "failed"), (self.measured.total.mismatched, "mismatched")];
         let faults = faults
             .iter()
             .filter(|fault| fault.0 > 0)
@@ -58,7 +60,7 @@ impl Summary {
         let (class, verdict) = match (self.passed(), self.run.verified) {
             (false, _) => ("bad", faults.collect::<Vec<_>>().join(", ")),
             _ if self.run.stopped.is_some() => ("bad", "Stopped early".into()),
-            _ if self.measured.requests == 0 => ("muted", "No requests".into()),
+            _ if self.measured.total.requests == 0 => ("muted", "No requests".into()),
             (true, true) => ("good", "Matches the recording".into()),
             (true, false) => ("good", "No request failed".into()),
         };
@@ -68,26 +70,53 @@ impl Summary {
     fn tiles(&self) -> String {
         let Self { measured, run, .. } = self;
         let mut tiles = vec![
-            (count(measured.requests), "requests"),
+            (count(measured.total.requests), "requests"),
             (seconds(run.elapsed.as_secs_f64()), "from start to end"),
         ];
         tiles.extend(self.rates().map(|(rate, unit)| (figure(rate), unit)));
         if self.has_tokens() {
             tiles.extend([
-                (count(measured.input_tokens), "input tokens"),
-                (count(measured.output_tokens), "output tokens"),
+                (count(measured.total.input_tokens), "input tokens"),
+                (count(measured.total.output_tokens), "output tokens"),
             ]);
         }
         let tile = |(value, title)| format!("<div class=\"card\"><dt>{title}</dt><dd>{value}</dd></div>");
         tiles.into_iter().map(tile).collect()
     }
 
-    fn percentile_table(&self) -> String {
-        let row = |(_, title, times): (_, _, &Distribution)| {
-            let cells = times.figures()?.map(|figure| format!("<td>{}</td>", seconds(figure))).concat();
-            Some(format!("<tr><th>{title}</th>{cells}<td>{}</td></tr>", count(times.count())))
+    fn models(&self) -> String {
+        let Some((titles, rows)) = self.model_table() else { return String::new() };
+        let row = |cells: &Vec<String>| {
+            format!(
+                "<tr>{}</tr>",
+                cells.iter().map(|cell| format!("<td>{}</td>", escaped(cell))).collect::<String>()
+            )
         };
-        let rows: String = self.distributions().into_iter().filter_map(row).collect();
+        let titles: String = titles[1..].iter().map(|title| format!("<th>{title}</th>")).collect();
+        let note = "The worst come first. The plots below cover all models together.";
+        table(
+            "",
+            &format!("<th><h2>By model</h2></th>{titles}"),
+            &rows.iter().map(row).collect::<String>(),
+            note,
+        )
+    }
+
+    /// If there are several models, each one's tally, with the words that begin its rows.
+    fn by_model(&self) -> Vec<(String, &Tally)> {
+        let models = Some(self.measured.models()).filter(|models| models.len() > 1).unwrap_or_default();
+        let label = |name| format!("<b>{}</b>: ", escaped(&one_line(name, MAX_NAME_CHARS)));
+        models.into_iter().map(|(name, model)| (label(name), &model.tally)).collect()
+    }
+
+    fn percentile_table(&self) -> String {
+        let mut rows = String::new();
+        for (model, tally) in [(String::new(), &self.measured.total)].into_iter().chain(self.by_model()) {
+            rows.extend(tally.distributions().into_iter().filter_map(|(_, title, times)| {
+                let cells = times.figures()?.map(|figure| format!("<td>{}</td>", seconds(figure))).concat();
+                Some(format!("<tr><th>{model}{title}</th>{cells}<td>{}</td></tr>", count(times.count())))
+            }));
+        }
         let titles = FIGURE_NAMES.map(|title| format!("<th>{title}</th>")).concat();
         let note = "Latency and time to first step count from when a request was due, so they include any wait to \
                     be sent. Failed requests are left out of latency. An answer that is not streamed brings \
@@ -96,10 +125,13 @@ impl Summary {
     }
 
     fn error_table(&self) -> String {
-        let row = |(cause, requests): &(String, u64)| {
-            format!("<tr><td>{}</td><td>{}</td></tr>", escaped(cause), count(*requests))
-        };
-        let rows: String = self.measured.errors().iter().map(row).collect();
+        let models = Some(self.by_model()).filter(|models| !models.is_empty());
+        let mut rows = String::new();
+        for (model, tally) in models.unwrap_or_else(|| vec![(String::new(), &self.measured.total)]) {
+            rows.extend(tally.errors().iter().map(|(cause, requests)| {
+                format!("<tr><td>{model}{}</td><td>{}</td></tr>", escaped(cause), count(*requests))
+            }));
+        }
         let note =
             "Messages that differ only in their numbers are counted together, under the first of them.";
         table("errors", "<th><h2>Errors by cause</h2></th><th>requests</th>", &rows, note)

@@ -19,7 +19,7 @@ type Span = (Range<f64>, Slot);
 impl Summary {
     pub(super) fn plots(&self) -> String {
         // With fewer requests in each span, a plot shows chance rather than load.
-        let wanted = (self.measured.requests / 5).clamp(10, MAX_SPANS as u64) as usize;
+        let wanted = (self.measured.total.requests / 5).clamp(10, MAX_SPANS as u64) as usize;
         let [spans, fine] =
             [wanted, MAX_SPANS].map(|most| self.measured.timeline.spans(most, self.run.elapsed));
         let plots = [
@@ -38,7 +38,7 @@ impl Summary {
     }
 
     fn latency_axis(&self) -> Option<Axis> {
-        let latency = &self.measured.latency;
+        let latency = &self.measured.total.latency;
         let [least, typical, most] = [0.0, 0.25, 1.0].map(|quantile| latency.quantile(quantile));
         (latency.count() > 0).then(|| Axis::for_times(least, typical, most))
     }
@@ -72,7 +72,7 @@ impl Summary {
 
     fn distribution(&self) -> Option<String> {
         const BINS: usize = 40;
-        let (axis, latency) = (self.latency_axis()?, &self.measured.latency);
+        let (axis, latency) = (self.latency_axis()?, &self.measured.total.latency);
         let mut bins = [0; BINS];
         for (seconds, requests) in latency.values() {
             bins[((axis.position(seconds) * BINS as f64) as usize).min(BINS - 1)] += requests;
@@ -94,7 +94,7 @@ impl Summary {
     }
 
     fn load(&self, spans: &[Span]) -> Option<String> {
-        if self.measured.requests == 0 {
+        if self.measured.total.requests == 0 {
             return None;
         }
         let rate = |time: &Range<f64>, requests: u64| requests as f64 / (time.end - time.start).max(1e-6);
@@ -110,7 +110,7 @@ impl Summary {
         let mut legend = vec![("second", "offered"), ("first", "served")];
         chart.area("first", &served);
         chart.line("second", &offered);
-        if self.measured.failed > 0 {
+        if self.measured.total.failed > 0 {
             chart.line("bad", &failed);
             legend.push(("bad", "failed"));
         }

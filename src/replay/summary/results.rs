@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use super::distribution::Distribution;
-use super::measurements::Measurements;
+use super::format::{count, one_line, seconds};
+use super::measurements::{MISMATCHES_KEPT, Measurements, Mismatch, ModelTally};
+use super::tally::Tally;
+
+pub(super) const MAX_NAME_CHARS: usize = 80;
 
 /// What the outcomes cannot tell about a replay.
 #[derive(Debug, Clone, Default)]
@@ -35,21 +38,35 @@ impl Measurements {
     pub fn finish(self, mut run: RunInfo) -> Summary {
         let behind = run.speed.and_then(|_| self.fell_behind());
         let kept_pace = run.speed.map(|_| behind.is_none());
-        run.notices.splice(..0, behind);
+        // Models share the room evenly, so that one with large outputs hides no other.
+        let differing: Vec<_> =
+            self.models().into_iter().filter(|(_, model)| !model.worst.is_empty()).collect();
+        let each = MISMATCHES_KEPT.div_ceil(differing.len().max(1));
+        let worst = differing.iter().flat_map(|(_, model)| model.worst.iter().take(each));
+        run.notices.splice(..0, behind.into_iter().chain(worst.map(Mismatch::notice)));
         run.elapsed = run.elapsed.max(self.last_ended);
         Summary { measured: self, run, kept_pace }
+    }
+}
+
+impl Mismatch {
+    pub(super) fn notice(&self) -> String {
+        match self.size as f32 {
+            f32::INFINITY => self.sentence.clone(),
+            size => format!("{}. The request's largest difference is {size}", self.sentence),
+        }
     }
 }
 
 impl Summary {
     /// No request failed or differed from its recording.
     pub(super) fn passed(&self) -> bool {
-        self.measured.failed == 0 && self.measured.mismatched == 0
+        self.measured.total.failed == 0 && self.measured.total.mismatched == 0
     }
 
     /// Why the replay as a whole has failed, counting the results from before `--resume`.
     pub fn faults(&self) -> Option<String> {
-        let Measurements { requests, failed, mismatched, .. } = self.measured;
+        let Tally { requests, failed, mismatched, .. } = self.measured.total;
         if !self.passed() {
             return Some(format!("of {requests} requests, {failed} failed and {mismatched} mismatched"));
         }
@@ -63,27 +80,38 @@ impl Summary {
 
     /// Failed requests do not count.
     pub(super) fn requests_per_second(&self) -> f64 {
-        self.per_second(self.measured.requests - self.measured.failed)
+        self.per_second(self.measured.total.requests - self.measured.total.failed)
     }
 
     pub(super) fn has_tokens(&self) -> bool {
-        self.measured.input_tokens + self.measured.output_tokens > 0
+        self.measured.total.input_tokens + self.measured.total.output_tokens > 0
     }
 
     /// The rates worth showing, with their units. A language model's step is a token.
     pub(super) fn rates(&self) -> impl Iterator<Item = (f64, &'static str)> {
-        let Measurements { requests, steps, output_tokens, .. } = self.measured;
+        let Tally { requests, steps, output_tokens, .. } = self.measured.total;
         let steps = (steps > requests && steps != output_tokens).then(|| (self.per_second(steps), "steps/s"));
         let tokens = self.has_tokens().then(|| (self.per_second(output_tokens), "output tokens/s"));
         [Some((self.requests_per_second(), "requests/s")), steps, tokens].into_iter().flatten()
     }
 
-    /// Each with its key in JSON and its title.
-    pub(super) fn distributions(&self) -> [(&'static str, &'static str, &Distribution); 3] {
-        [
-            ("latency_seconds", "latency", &self.measured.latency),
-            ("first_step_seconds", "time to first step", &self.measured.first_step),
-            ("between_steps_seconds", "time between steps", &self.measured.between_steps),
-        ]
+    /// For a replay of several models: a title for each column, and a row for each model.
+    pub(super) fn model_table(&self) -> Option<(Vec<&'static str>, Vec<Vec<String>>)> {
+        let mut titles = vec!["model", "requests", "failed", "steps", "p50 latency", "p99 latency"];
+        titles.extend(["mismatched", "largest difference"].iter().filter(|_| self.run.verified));
+        let row = |(name, ModelTally { tally, worst }): (&str, &ModelTally)| {
+            let latency = |quantile| match tally.latency.count() {
+                0 => "-".into(),
+                _ => seconds(tally.latency.quantile(quantile)),
+            };
+            let largest = worst.first().map_or("-".into(), |worst| (worst.size as f32).to_string());
+            let mut cells = vec![one_line(name, MAX_NAME_CHARS)];
+            cells.extend([tally.requests, tally.failed, tally.steps].map(count));
+            cells.extend([latency(0.5), latency(0.99), count(tally.mismatched), largest]);
+            cells.truncate(titles.len());
+            cells
+        };
+        let rows: Vec<_> = self.measured.models().into_iter().map(row).collect();
+        (rows.len() > 1).then_some((titles, rows))
     }
 }

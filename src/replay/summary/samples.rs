@@ -15,7 +15,14 @@ pub struct RequestOutcome {
     pub output_tokens: u64,
     /// The error message. Messages that differ only in their numbers are counted together.
     pub failure: Option<String>,
-    pub mismatched: bool,
+    /// If it mismatched. Infinite unless only numbers differ.
+    pub largest_difference: Option<f64>,
+}
+
+impl RequestOutcome {
+    pub fn is_fault(&self) -> bool {
+        self.failure.is_some() || self.largest_difference.is_some()
+    }
 }
 
 /// A reading of the server. `steps` (batches run) and `rows` (in those batches) are running totals.

@@ -1,7 +1,8 @@
 use std::time::Duration;
 
-use super::measurements::MAX_CAUSES;
+use super::measurements::{MAX_MODELS, MISMATCHES_KEPT};
 use super::results::Summary;
+use super::tally::MAX_CAUSES;
 use super::*;
 
 fn millis(count: u64) -> Duration {
@@ -14,7 +15,7 @@ fn paced(requests: u64, times: impl Fn(u64) -> (u64, u64)) -> Summary {
     for index in 0..requests {
         let (due, (delay, latency)) = (index * 10, times(index));
         let [scheduled, sent, ended] = [due, due + delay, due + latency].map(millis);
-        measured.add(&RequestOutcome { scheduled, sent, ended, ..Default::default() });
+        measured.add("m", &RequestOutcome { scheduled, sent, ended, ..Default::default() });
     }
     measured.finish(RunInfo { speed: Some(1.0), ..Default::default() })
 }
@@ -42,12 +43,26 @@ fn causes_are_grouped_and_bounded_and_still_add_up() {
     let mut measured = Measurements::default();
     let distinct = (1..=100).map(|length| "x".repeat(length));
     for cause in (0..5).map(|index| format!("line {index}: too\nlong")).chain(distinct) {
-        measured.add(&RequestOutcome { failure: Some(cause), ..Default::default() });
+        measured.add("m", &RequestOutcome { failure: Some(cause), ..Default::default() });
     }
-    let errors = measured.errors();
+    let errors = measured.total.errors();
     assert_eq!(errors[0], ("line 0: too long".to_owned(), 5));
     assert_eq!(errors.len(), MAX_CAUSES + 1);
     assert_eq!(errors.iter().map(|error| error.1).sum::<u64>(), 105);
+}
+
+#[test]
+fn models_and_their_differences_are_bounded_and_still_add_up() {
+    let mut measured = Measurements::default();
+    for place in 0..3000 {
+        let model = (place % 100).to_string();
+        measured.add(&model, &RequestOutcome::default());
+        measured.mismatch(&model, Mismatch { size: place as f64, place, sentence: String::new() });
+    }
+    let models = measured.models();
+    assert_eq!((models.len(), models[0].1.worst[0].size), (MAX_MODELS + 1, 2999.0));
+    assert!(models.iter().all(|(_, model)| model.worst.len() == MISMATCHES_KEPT));
+    assert_eq!(models.iter().map(|(_, model)| model.tally.requests).sum::<u64>(), 3000);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Made-up requests for traces, which hold lengths and no text.
 
+use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
@@ -26,6 +27,12 @@ impl LengthScale {
     fn apply(self, tokens: u64) -> u64 {
         let scaled = (u128::from(tokens) * u128::from(self.numerator)).div_ceil(self.denominator.into());
         scaled.try_into().unwrap_or(u64::MAX)
+    }
+}
+
+impl fmt::Display for LengthScale {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (self.numerator as f64 / self.denominator as f64).fmt(f)
     }
 }
 

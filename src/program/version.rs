@@ -28,6 +28,7 @@ pub struct RunSettings {
 pub struct Version {
     pub(super) name: String,
     pub number: u64,
+    pub fingerprint: String,
     pub statistics: Statistics,
     /// Tells this load from every other, even of the same number.
     pub(super) serial: u64,
@@ -109,6 +110,7 @@ impl Version {
 
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
+            fingerprint: manifest.fingerprint()?,
             graphs: Mutex::new(graphs),
             usage: Mutex::new(VersionUsage::new(device, (name, number))),
             store,

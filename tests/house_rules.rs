@@ -33,7 +33,7 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("unsafe_code", &["sys", "torch", "kernels"]),
     ("torch_sys::", &["torch"]),
     ("tch::", &["torch", "program", "llm", "audit"]),
-    ("std::arch::", &["kernels"]),
+    ("std::arch::", &["sys", "kernels"]),
     ("tokenizers::", &["text"]),
     ("minijinja::", &["text"]),
     ("ureq::", &["telemetry", "registry"]),

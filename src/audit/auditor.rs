@@ -9,6 +9,7 @@ use super::process::{self, JobOutcome};
 use super::report::{BatchFigures, Finding, Report, Severity};
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
+use crate::sys::TemporaryFolder;
 use crate::torch::Mode;
 
 /// Once a batch reaches this share of the best rate, a larger one adds little but latency.
@@ -16,11 +17,11 @@ const ENOUGH_OF_BEST_RATE: f64 = 0.9;
 
 /// `progress` is told what is being tried. An error means that the model or its samples cannot be audited at all.
 pub fn run(model: &AuditedModel, timeout: Duration, progress: &dyn Fn(&str)) -> Result<Report> {
-    let folder = tempfile::Builder::new().prefix("stepserve-check-").tempdir();
-    let folder =
-        folder.map_err(|error| Error::Internal(format!("cannot make a temporary folder: {error}")))?;
+    let temporary =
+        TemporaryFolder::new().map_err(|error| Error::Internal(TemporaryFolder::explain(error)))?;
+    let folder = temporary.path();
     let report = Report { model: model.name.clone(), version: model.number, ..Report::default() };
-    let mut auditor = Auditor { folder: folder.path(), timeout, device: None, report, details: Vec::new() };
+    let mut auditor = Auditor { folder: &folder, timeout, device: None, report, details: Vec::new() };
     for mode in Mode::ALL {
         progress(&format!("trying {mode}"));
         auditor.measure(mode)?;

@@ -9,9 +9,12 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::report::{BatchFigures, Finding, ModeFigures, Setup, Severity};
+use crate::sys;
 use crate::torch::Mode;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(20);
+/// A job that cannot write its journal has no other way to say so.
+pub const UNWRITABLE_EXIT_CODE: u8 = 74;
 
 #[derive(Serialize, Deserialize)]
 pub struct AuditJob {
@@ -102,8 +105,9 @@ impl Journal {
     }
 
     fn write(&self, bytes: &[u8]) {
-        // There is nowhere to report a failure. The auditor sees a job that never finished, and quotes this panic.
-        (&self.file).write_all(bytes).expect("the temporary folder has room for a journal");
+        if (&self.file).write_all(bytes).is_err() {
+            sys::exit(UNWRITABLE_EXIT_CODE);
+        }
         self.written.set(Instant::now());
     }
 }

@@ -6,8 +6,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, io, thread};
 
-use super::journal::{AuditJob, Entry, Journal};
-use crate::sys;
+use super::journal::{AuditJob, Entry, Journal, UNWRITABLE_EXIT_CODE};
+use crate::sys::{self, TemporaryFolder};
 use crate::torch;
 
 /// Passes the job to the child, which also gets this process's arguments and so reads the same flags.
@@ -33,7 +33,8 @@ pub struct Crash {
 /// `timeout` bounds each load and each step, not the whole job.
 pub fn run(job: &AuditJob, timeout: Duration) -> io::Result<JobOutcome> {
     let (journal, log) = (job.journal_path(), job.folder.join("log"));
-    File::create(&journal)?;
+    let create = |path| File::create(path).map_err(|error| io::Error::other(TemporaryFolder::explain(error)));
+    create(&journal)?;
     let mut child = Command::new(env::current_exe()?)
         .args(env::args_os().skip(1))
         .env(JOB_VARIABLE, serde_json::to_string(job)?)
@@ -42,9 +43,12 @@ pub fn run(job: &AuditJob, timeout: Duration) -> io::Result<JobOutcome> {
         // The child ends when this closes, so it cannot outlive its parent.
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
-        .stderr(File::create(&log)?)
+        .stderr(create(&log)?)
         .spawn()?;
     let status = wait(&mut child, &journal, timeout)?;
+    if status.and_then(|status| status.code()) == Some(UNWRITABLE_EXIT_CODE.into()) {
+        return Err(io::Error::other(TemporaryFolder::explain("it is full, or a write to it failed")));
+    }
 
     let entries = Journal::read(&journal)?;
     if matches!(entries.last(), Some(Entry::Finished)) {

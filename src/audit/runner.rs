@@ -123,7 +123,7 @@ impl JobRunner {
         let path = self.job.folder.join(format!("reference-{samples}"));
         if is_reference {
             fs::write(&path, trajectory.to_bytes())
-                .map_err(|error| Error::Internal(format!("cannot write {}: {error}", path.display())))?;
+                .map_err(|error| Error::Internal(sys::TemporaryFolder::explain(error)))?;
         }
         let Ok(bytes) = fs::read(&path) else { return Ok((figures, None)) };
         let difference = match trajectory.with_bytes(&bytes) {

@@ -40,12 +40,6 @@ impl Limits {
     }
 }
 
-/// The processor's features, such as `avx2`, with spaces between them. `None` where the system does not say.
-pub fn cpu_flags() -> Option<String> {
-    let info = fs::read_to_string("/proc/cpuinfo").ok()?;
-    info.lines().find_map(|line| Some(line.strip_prefix("flags")?.split_once(':')?.1.to_owned()))
-}
-
 /// The soft limit.
 fn open_files() -> usize {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };

@@ -3,15 +3,19 @@
 #![allow(unsafe_code)]
 
 mod clock;
+mod cpu;
 mod environment;
 mod limits;
 mod memory;
 mod process;
 mod signals;
+mod temporary;
 
 pub use clock::{CoreTime, team_core_time, thread_core_time, thread_time};
+pub use cpu::missing_cpu_features;
 pub use environment::spinning_is_set_by_user;
-pub use limits::{Limits, cpu_flags};
+pub use limits::Limits;
 pub use memory::{resident_bytes, trim_heaps, trim_rust_heap};
 pub use process::{describe_exit, exit, load_library};
 pub use signals::{StopSignal, StopSignals, survive_file_size_limit};
+pub use temporary::TemporaryFolder;

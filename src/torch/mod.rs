@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod allocator;
+mod archive;
 mod cuda;
 mod device;
 mod fault;
@@ -11,12 +12,15 @@ mod gather;
 mod graph;
 pub mod memcheck;
 mod meter;
+mod operators;
 mod poison;
 mod program;
 mod rows;
 mod shim;
 mod state;
+mod target;
 mod training;
+mod unpack;
 
 pub use allocator::HostCharge;
 pub use device::{Device, DeviceChoice, Devices, prepare};
@@ -25,8 +29,9 @@ pub use format::{Format, compiled_for};
 pub use gather::RowSource;
 pub use graph::{Graph, between_captures};
 pub use meter::MemoryMeter;
+pub use operators::load_operators;
 pub use poison::survive_poisoned_frees;
-pub use program::{Output, Program, load_operators};
+pub use program::{Output, Program};
 pub use rows::{HostRows, Location, Rows, scalar, supports};
 pub use shim::{Effects, Mode, TrainingLayers, torch_version};
 pub use state::{Row, RowGroup, StateStore};

@@ -10,8 +10,8 @@ use smallvec::SmallVec;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
+use super::unpack::{UnpackedPackage, unpack};
 use super::{Device, Effects, Fault, Format, Mode, shim};
-use crate::sys;
 
 /// One result of a program: contiguous, and with no graph.
 pub struct Output {
@@ -29,17 +29,32 @@ pub struct Program {
     handle: Mutex<ProgramHandle>,
     format: Format,
     device: Device,
+    /// Removed once the program is unloaded.
+    _files: Option<UnpackedPackage>,
 }
 
 impl Program {
     /// The error is a phrase about the file, with the fix.
     pub fn load(path: &Path, device: Device) -> Result<Self, String> {
-        let format = super::format::identify(path, device)?;
-        let name = CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: `name` is a C string that outlives the call.
-        unsafe {
-            shim::stepserve_load(name.as_ptr(), format == Format::AotInductor, device.index(), &mut handle)
+        let (format, mut archive) = super::format::identify(path, device)?;
+        let files = match format {
+            Format::AotInductor => unpack(&mut archive)?,
+            Format::TorchScript => archive.verify().map(|()| None)?,
+        };
+        let name = |path: &Path| CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string());
+        let (gpu, mut handle) = (device.index(), ptr::null_mut());
+        if let Some(UnpackedPackage { folder, library, weights }) = &files {
+            let (folder, library) = (name(&folder.path())?, name(library)?);
+            let weights = weights.as_deref().map(name).transpose()?;
+            let weights = weights.as_ref().map_or(ptr::null(), |weights| weights.as_ptr());
+            // SAFETY: these are C strings that outlive the call, and `weights` may be null.
+            unsafe {
+                shim::stepserve_load_unpacked(folder.as_ptr(), library.as_ptr(), weights, gpu, &mut handle)
+            }
+        } else {
+            let path = name(path)?;
+            // SAFETY: `path` is a C string that outlives the call.
+            unsafe { shim::stepserve_load(path.as_ptr(), format == Format::AotInductor, gpu, &mut handle) }
         }
         .check()
         .map_err(|fault| {
@@ -50,7 +65,7 @@ impl Program {
                 shim::torch_version()
             )
         })?;
-        Ok(Self { handle: Mutex::new(ProgramHandle(handle)), format, device })
+        Ok(Self { handle: Mutex::new(ProgramHandle(handle)), format, device, _files: files })
     }
 
     pub fn format(&self) -> Format {
@@ -118,12 +133,4 @@ impl Drop for Program {
         // No step will ask for blocks the size of these weights again.
         self.device.trim();
     }
-}
-
-/// Loads a library of custom operators for good: libtorch keeps pointers into it.
-pub fn load_operators(path: &Path) -> Result<(), String> {
-    // SAFETY: a model is code that its owner chose to run, and that includes its operators.
-    unsafe { sys::load_library(path) }.map_err(|cause| {
-        format!("does not load: {cause}; build it against PyTorch {}", shim::torch_version())
-    })
 }

@@ -96,8 +96,11 @@ at::Tensor readable(const at::Tensor& output) {
   return output.is_neg() ? output.resolve_neg().contiguous() : output.contiguous();
 }
 
+// Otherwise a package's runner records and waits on events, which no CUDA graph can capture.
+constexpr bool RUN_SINGLE_THREADED = true;
+
 struct Program {
-  std::unique_ptr<torch::inductor::AOTIModelPackageLoader> package;
+  std::shared_ptr<torch::inductor::AOTIModelContainerRunner> package;
   std::optional<torch::jit::Method> forward;
 
   std::vector<at::Tensor> run(std::vector<at::Tensor> inputs) {
@@ -173,19 +176,35 @@ void stepserve_use_threads(int threads) {
   if (mkl) mkl(threads);
 }
 
+// libtorch unpacks a package itself, and compiles one that holds only source.
 char* stepserve_load(const char* path, bool is_package, int gpu, void** loaded) {
   if (PACKAGES_PRINT_ERRORS) printed.clear();
   return guarded([&] {
     auto program = std::make_unique<Program>();
     if (is_package) {
-      // Otherwise its runner records and waits on events, which no CUDA graph can capture.
-      program->package = std::make_unique<torch::inductor::AOTIModelPackageLoader>(
-          path, "model", /*run_single_threaded=*/true, /*num_runners=*/1, static_cast<c10::DeviceIndex>(gpu));
+      const auto loader = std::make_shared<torch::inductor::AOTIModelPackageLoader>(
+          path, "model", RUN_SINGLE_THREADED, /*num_runners=*/1, static_cast<c10::DeviceIndex>(gpu));
+      program->package = {loader, loader->get_runner()};
     } else {
       auto module = torch::jit::load(path, device_at(gpu));
       module.eval();
       program->forward = module.get_method("forward");
     }
+    *loaded = program.release();
+  });
+}
+
+// A package that unpack.rs has unpacked. `weights` is null if they are in the library.
+char* stepserve_load_unpacked(const char* folder, const char* library, const char* weights, int gpu, void** loaded) {
+  if (PACKAGES_PRINT_ERRORS) printed.clear();
+  return guarded([&] {
+    const auto device = device_at(gpu);
+    const auto& runners = torch::inductor::getAOTIModelRunnerRegistry();
+    const auto create = runners.find(c10::DeviceTypeName(device.type(), /*lower_case=*/true));
+    TORCH_CHECK(create != runners.end(), "this PyTorch cannot run packages on ", device);
+    auto program = std::make_unique<Program>();
+    program->package = create->second(library, /*num_models=*/1, device.str(), folder, RUN_SINGLE_THREADED);
+    if (weights) program->package->update_constant_buffer_from_blob(weights);
     *loaded = program.release();
   });
 }
@@ -203,7 +222,7 @@ char* stepserve_package_weights(void* program, size_t* bytes) {
   return guarded([&] {
     const auto& package = static_cast<Program*>(program)->package;
     if (!package) return;
-    for (const auto& [name, constant] : package->get_runner()->extract_constants_map(/*use_inactive=*/false)) {
+    for (const auto& [name, constant] : package->extract_constants_map(/*use_inactive=*/false)) {
       if (constant.defined()) *bytes += constant.numel() * constant.element_size();
     }
   });

@@ -87,6 +87,13 @@ unsafe extern "C" {
         gpu: c_int,
         loaded: &mut *mut c_void,
     ) -> ShimResult;
+    pub fn stepserve_load_unpacked(
+        folder: *const c_char,
+        library: *const c_char,
+        weights: *const c_char,
+        gpu: c_int,
+        loaded: &mut *mut c_void,
+    ) -> ShimResult;
     pub fn stepserve_unload(program: *mut c_void);
     pub fn stepserve_effects(program: *mut c_void, effects: &mut Effects) -> ShimResult;
     pub fn stepserve_package_weights(program: *mut c_void, bytes: &mut usize) -> ShimResult;

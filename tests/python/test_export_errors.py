@@ -43,6 +43,7 @@ def start(example=X, **options):
         ({"output_names": ["y", "y"]}, "several outputs are named `y`"),
         ({"output_names": ["y", "steps_run"]}, "`steps_run` is an output that the server adds"),
         ({"format": "onnx"}, "expected one of `aoti`, `torchscript`, got 'onnx'"),
+        ({"cpu_target": "avx2"}, "`x86-64-v3`, `x86-64-v4`, got 'avx2'"),
         ({"mode": "eval"}, "`inference`, `no_grad`, `grad`, got 'eval'"),
         ({"device": "meta"}, "expected one of `cpu`, `cuda`"),
         ({"max_batch": 0}, "max_batch: expected a whole number above 0"),

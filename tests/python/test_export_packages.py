@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from harness import Server
+from server.archives import record_of
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
@@ -72,6 +73,9 @@ def test_tuned_package_is_served_and_leaves_its_read_only_inputs_alone(export, f
     assert "# model.pt2 is the tuned package" in (folder / "model.toml").read_text()
     assert "tune=False skips this" in capsys.readouterr().err
     assert {path.suffix for path in folder.iterdir()} == {".toml", ".pt2", ".npy"}
+    record = record_of(folder / "model.pt2")
+    assert (record["version"], record["torch"]) == (1, torch.__version__)
+    assert ("avx512f" in record["cpu_features"]) == (torch.backends.cpu.get_cpu_capability() == "AVX512")
     values["spill"][0, 0] = 200
     copies = {name: value.clone() for name, value in values.items()}
     # As the server runs it: the package is given the only handles to its inputs.

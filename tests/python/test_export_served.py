@@ -1,10 +1,14 @@
 """Exported folders load in the server and give the results of the eager loop."""
 
+import re
+import subprocess
+
 import numpy as np
 import pytest
 import torch
 import tritonclient.grpc as triton
 from harness import Server
+from server.archives import entries, record_of
 from torch import nn
 from tritonclient.utils import np_to_triton_dtype
 
@@ -61,8 +65,19 @@ class Attend(nn.Module):
         return {"state": torch.tanh(self.mix(state) + read), "weights": weights[..., 0]}
 
 
-def test_compiled_program_takes_any_batch_and_length_from_a_strided_example(export, folder):
-    module = Attend()
+def assert_runs_on_any_cpu_with_avx2(package):
+    (library,) = (data for name, data in entries(package).items() if name.endswith(".so"))
+    package.with_suffix(".so").write_bytes(library)
+    code = subprocess.check_output(["objdump", "--disassemble", package.with_suffix(".so")], text=True)
+    assert "%ymm" in code
+    # Only AVX-512 has these registers.
+    assert not re.search(r"%(zmm|k\d|[xy]mm(1[6-9]|[23]\d))", code)
+    features = record_of(package)["cpu_features"]
+    assert [name for name in features if name.startswith(("avx", "amx"))] == ["avx", "avx2"]
+
+
+def test_portable_package_takes_any_batch_and_length_from_a_strided_example(export, folder):
+    module, has_avx2 = Attend(), torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     example = {
         "state": torch.zeros(4, 1, 2).permute(2, 1, 0),
         "action": torch.tensor([1]),
@@ -78,7 +93,10 @@ def test_compiled_program_takes_any_batch_and_length_from_a_strided_example(expo
             "memory": Input(shape=["slots", 4], max_shape=[16, 4]),
         },
         format="aoti",
+        cpu_target="x86-64-v3" if has_avx2 else "native",
     )
+    if has_avx2:
+        assert_runs_on_any_cpu_with_avx2(folder / "model.pt2")
     assert manifest["output"]["weights"]["shape"] == ["slots"]
     assert all(tensor["read_only"] for tensor in manifest["input"].values())
 

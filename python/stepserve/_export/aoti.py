@@ -16,6 +16,7 @@ from .._options import ExportError
 from .cells import PlainCells
 from .errors import explained
 from .program import Program, Runner
+from .record import add_record
 from .samples import free_dimensions, program_inputs, sample
 from .writes import unwritten_by_inductor, unwritten_by_program
 
@@ -77,6 +78,7 @@ def _compile(
             torch._inductor.aoti_compile_and_package(
                 exported, package_path=str(path), inductor_configs=dict(settings)
             )
+        add_record(path, tuned="freezing" in settings)
         return {program.inputs[position].name for position in unwritten & unwritten_by_program(exported)}
 
 

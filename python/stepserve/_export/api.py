@@ -16,6 +16,7 @@ from .._options import ExportError, Input, Output, Start
 from . import tuning
 from .audit import Audit
 from .check import Checker
+from .cpu import PORTABLE_TARGETS, compiling_for
 from .devices import borrowed, choose_devices, on_device
 from .errors import explained, require_choice
 from .folder import staged
@@ -38,6 +39,7 @@ def export(
     start: Start | None = None,
     format: Literal["aoti", "torchscript"] = "aoti",
     device: str | torch.device | Sequence[str] | None = None,
+    cpu_target: Literal["native", "x86-64-v2", "x86-64-v3", "x86-64-v4"] = "native",
     check: bool = True,
     tolerance: float | None = None,
     tune: bool | None = None,
@@ -71,6 +73,8 @@ def export(
         format: "aoti" compiles with AOTInductor, for this kind of machine, in a minute or so.
             "torchscript" traces in seconds.
         device: "cpu", "cuda", or both for a program each. Defaults to where the module is.
+        cpu_target: The CPUs that an "aoti" program must run on, also when it is for a GPU. "native" may use
+            all that this CPU has. "x86-64-v3" runs on any with AVX2, and "x86-64-v4" on any with AVX-512.
         check: Whether to test that rows are independent and that the saved program equals the module, and
             to audit the module's use of autograd. The audit is logged, and noted in the manifest.
         tolerance: The relative error that the check allows. Defaults to 1e-3 for float32.
@@ -90,6 +94,7 @@ def export(
         ExportError: With the cause and, where there is one, the fix.
     """
     require_choice("format", format, FORMATS)
+    require_choice("cpu_target", cpu_target, ["native", *PORTABLE_TARGETS])
     sizes = allowed_batch_sizes(max_batch, batch_sizes)
     settings = {
         "max_batch": sizes[-1],
@@ -106,6 +111,8 @@ def export(
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(borrowed(module))
+        if format == "aoti" and cpu_target in PORTABLE_TARGETS:
+            stack.enter_context(compiling_for(cpu_target))
         devices = choose_devices(module, device)
         programs = {
             "model": describe(

@@ -140,6 +140,7 @@ fn recording(rng: &mut Rng) -> Vec<u8> {
         .compression_threads(0)
         .use_chunks(rng.bool())
         .calculate_chunk_crcs(rng.bool())
+        .calculate_data_section_crc(rng.u8(..8) == 0)
         .emit_message_indexes(rng.bool())
         .emit_summary_records(false);
     let mut writer = options.create(Cursor::new(Vec::new())).unwrap();

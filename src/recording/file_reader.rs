@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use mcap::MAGIC;
 use mcap::records::op;
 use smallvec::SmallVec;
@@ -21,6 +21,10 @@ use crate::api::{Result, invalid};
 
 /// Other readers skip these opcodes. We treat them as damage, which is likelier than a new kind of record.
 const RESERVED_OPCODES: std::ops::Range<u8> = op::DATA_END + 1..0x80;
+/// The lengths of two records' bodies.
+const FOOTER_BYTES: usize = 20;
+const DATA_END_BYTES: usize = 4;
+const CHECKSUM_READ_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
 pub enum Item {
@@ -116,6 +120,41 @@ impl FileReader {
             }
         }
         Err(invalid!("it is an MCAP file, but has no `stepserve` metadata; make one with `serve --record`"))
+    }
+
+    /// Checks the checksum of all the data, if the file has one. Results have it in place of those of chunks.
+    pub fn verify(&self) -> Result<()> {
+        let Some((bytes, expected)) = self.data_checksum() else { return Ok(()) };
+        let mut checksum = flate2::Crc::new();
+        for offset in (0..bytes).step_by(CHECKSUM_READ_BYTES) {
+            checksum.update(&read_at(
+                &self.file,
+                offset,
+                CHECKSUM_READ_BYTES.min((bytes - offset) as usize),
+            )?);
+        }
+        if checksum.sum() == expected {
+            Ok(())
+        } else {
+            Err(invalid!("it is damaged: the checksum of its data is wrong; copy it again"))
+        }
+    }
+
+    /// The length of the data, and its checksum. The record that holds it comes just before the summary, whose
+    /// place the footer gives, or else just before the footer.
+    fn data_checksum(&self) -> Option<(u64, u32)> {
+        let body = |offset, opcode, bytes| {
+            let record = read_at(&self.file, offset, PREFIX_BYTES + bytes).ok()?;
+            (prefix(&record)? == (opcode, bytes)).then(|| record.slice(PREFIX_BYTES..))
+        };
+        let footer_offset =
+            self.file_bytes.checked_sub((PREFIX_BYTES + FOOTER_BYTES + MAGIC.len()) as u64)?;
+        let mut footer = body(footer_offset, op::FOOTER, FOOTER_BYTES).filter(|_| self.has_footer)?;
+        let sections = [footer.get_u64_le(), footer.get_u64_le(), footer_offset];
+        let summary = sections.into_iter().find(|&offset| offset > 0)?;
+        let offset = summary.checked_sub((PREFIX_BYTES + DATA_END_BYTES) as u64)?;
+        let checksum = body(offset, op::DATA_END, DATA_END_BYTES)?.get_u32_le();
+        (checksum != 0).then_some((offset, checksum))
     }
 
     pub fn next(&mut self) -> Result<Option<Item>> {

@@ -24,6 +24,7 @@ impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
         let open = |path: &Path| FileReader::open(path).and_then(|file| Ok((file.label()?, file)));
         let (label, current) = open(path).map_err(|error| error.about(path.display()))?;
+        current.verify().map_err(|error| error.about(path.display()))?;
         let (mut files, mut skipped_warning) = (vec![(path.to_owned(), current.file_bytes)], None);
         let names = FileNames::from_file(path, label.name_number);
         for number in
@@ -55,8 +56,8 @@ impl Reader {
                 return Ok(item);
             }
             self.index += 1;
-            self.current =
-                FileReader::open(self.path()).map_err(|error| error.about(self.path().display()))?;
+            let next = FileReader::open(self.path()).and_then(|file| file.verify().map(|()| file));
+            self.current = next.map_err(|error| error.about(self.path().display()))?;
         }
     }
 

@@ -50,6 +50,24 @@ struct Header {
     entries: BTreeMap<String, Entry>,
 }
 
+impl Header {
+    /// The format has no checksum, but its tensors must follow each other with no gap or overlap.
+    fn data_bytes(&self) -> Result<u64, String> {
+        let mut ranges: Vec<_> =
+            self.entries.iter().map(|(name, entry)| (entry.data_offsets, name)).collect();
+        ranges.sort_unstable();
+        ranges.into_iter().try_fold(0, |expected, ([start, end], name)| {
+            if start == expected && start <= end {
+                return Ok(end);
+            }
+            Err(format!(
+                "damaged: expected tensor `{name}` to begin at {expected}, got the range {start} to {end}; \
+                 fetch it again"
+            ))
+        })
+    }
+}
+
 impl Safetensors {
     pub fn open(folder: &Path) -> Result<Self, ModelError> {
         let (single, index) = (folder.join(SINGLE_FILE), folder.join(INDEX_FILE));
@@ -66,18 +84,29 @@ impl Safetensors {
         for path in files.iter().map(|name| folder.join(name)) {
             let (shard, header) = Shard::open(&path).map_err(|cause| ModelError::file(&path, cause))?;
             let shard = Arc::new(shard);
-            entries
-                .extend(header.entries.into_iter().map(|(name, entry)| (name, (Arc::clone(&shard), entry))));
+            for (name, entry) in header.entries {
+                if let Some((other, _)) = entries.insert(name.clone(), (Arc::clone(&shard), entry)) {
+                    let cause = format!(
+                        "tensor `{name}` is also in {}, so the files are not from one checkpoint; fetch them again",
+                        other.path.display()
+                    );
+                    return Err(ModelError::file(&path, cause));
+                }
+            }
         }
         Ok(Self { listing, entries })
     }
 
+    /// A checkpoint saved from the bare decoder lacks the leading `model.` or `transformer.`.
+    fn find(&self, name: &str) -> Option<&(Arc<Shard>, Entry)> {
+        self.entries.get(name).or_else(|| self.entries.get(name.split_once('.')?.1))
+    }
+
     /// Finds a tensor, and checks its type and shape.
     fn tensor(&self, TensorSpec { name, shape }: &TensorSpec) -> Result<StoredTensor<'_>, ModelError> {
-        // A checkpoint saved from the bare decoder lacks the leading `model.` or `transformer.`.
-        let found = self.entries.get(name).or_else(|| self.entries.get(name.split_once('.')?.1));
-        let (shard, entry) =
-            found.ok_or_else(|| ModelError::file(&self.listing, format!("tensor `{name}` is missing")))?;
+        let (shard, entry) = self
+            .find(name)
+            .ok_or_else(|| ModelError::file(&self.listing, format!("tensor `{name}` is missing")))?;
         let error = |cause: String| ModelError::file(&shard.path, format!("tensor `{name}`: {cause}"));
         let dtype = match entry.dtype.as_str() {
             "F32" => WeightType::F32,
@@ -100,8 +129,8 @@ impl Safetensors {
     pub fn untie_stored_head(&self, layout: &mut WeightLayout) -> Result<(), ModelError> {
         let head = LinearSpec::new("lm_head", layout.embedding.inputs, layout.embedding.outputs, false);
         if layout.head.is_none()
-            && let Ok(stored) = self.tensor(&head.parts[0])
-            && !stored.equals(&self.tensor(&layout.embedding.parts[0])?)?
+            && self.find(&head.parts[0].name).is_some()
+            && !self.tensor(&head.parts[0])?.equals(&self.tensor(&layout.embedding.parts[0])?)?
         {
             layout.head = Some(head);
         }
@@ -179,8 +208,11 @@ impl Shard {
         let header: Header = serde_json::from_slice(&read(8, header_bytes as usize)?)
             .map_err(|error| format!("not a safetensors file: {error}"))?;
         let data_start = 8 + header_bytes;
-        let data_bytes = header.entries.values().map(|entry| entry.data_offsets[1]).max().unwrap_or(0);
-        reaches(data_start.saturating_add(data_bytes))?;
+        let end = data_start.saturating_add(header.data_bytes()?);
+        reaches(end)?;
+        if end < file_bytes {
+            return Err(format!("damaged: expected {end} bytes, got {file_bytes}; fetch it again").into());
+        }
         Ok((Self { path: path.to_owned(), file, data_start }, header))
     }
 }

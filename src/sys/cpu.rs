@@ -1,24 +1,26 @@
 //! Which instructions this processor can run.
 
 use std::fs;
+use std::sync::LazyLock;
 
-/// Those of `needed` that this processor lacks. Features are named as in `/proc/cpuinfo`.
-pub fn missing_cpu_features(needed: &[String]) -> Vec<&str> {
-    let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let flags = info.lines().find_map(|line| Some(line.strip_prefix("flags")?.split_once(':')?.1));
+/// `name` is as in `/proc/cpuinfo`, such as `avx2`.
+pub fn has_cpu_feature(name: &str) -> bool {
+    static FLAGS: LazyLock<Option<String>> = LazyLock::new(|| {
+        let info = fs::read_to_string("/proc/cpuinfo").ok()?;
+        info.lines().find_map(|line| Some(line.strip_prefix("flags")?.split_once(':')?.1.to_owned()))
+    });
     // Where the system does not say, nothing is refused on its account.
-    let is_listed = |name| flags.is_none_or(|flags| flags.split_whitespace().any(|flag| flag == name));
-    needed.iter().map(String::as_str).filter(|name| !has_feature(name, is_listed(*name))).collect()
+    confirm(name, FLAGS.as_ref().is_none_or(|flags| flags.split_whitespace().any(|flag| flag == name)))
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn has_feature(_name: &str, is_listed: bool) -> bool {
+fn confirm(_name: &str, is_listed: bool) -> bool {
     is_listed
 }
 
 /// Linux's list is not enough: under an emulator it describes the host, and it leaves out recent features.
 #[cfg(target_arch = "x86_64")]
-fn has_feature(name: &str, is_listed: bool) -> bool {
+fn confirm(name: &str, is_listed: bool) -> bool {
     use std::arch::is_x86_feature_detected as detected;
     use std::arch::x86_64::{__cpuid_count, CpuidResult};
 

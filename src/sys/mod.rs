@@ -12,7 +12,7 @@ mod signals;
 mod temporary;
 
 pub use clock::{CoreTime, team_core_time, thread_core_time, thread_time};
-pub use cpu::missing_cpu_features;
+pub use cpu::has_cpu_feature;
 pub use environment::spinning_is_set_by_user;
 pub use limits::Limits;
 pub use memory::{resident_bytes, trim_heaps, trim_rust_heap};

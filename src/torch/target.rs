@@ -43,30 +43,32 @@ impl Target {
         if let Some(record) = &self.record {
             check_release(&record.torch, shim::torch_version())?;
         }
-        match sys::missing_cpu_features(&self.cpu_features()).as_slice() {
-            [] => {
-                device.capability().map_or(Ok(()), |capability| check_capability(&self.metadata, capability))
-            }
-            missing => Err(format!(
+        let missing: Vec<_> =
+            self.cpu_features().into_iter().filter(|&name| !has_cpu_feature(name)).collect();
+        if !missing.is_empty() {
+            return Err(format!(
                 "was compiled for a CPU with {}, which this one lacks; export it on a CPU like this one, or \
                  for a portable target such as cpu_target=\"x86-64-v3\"",
                 missing.join(", ")
-            )),
+            ));
         }
+        device.capability().map_or(Ok(()), |capability| check_capability(&self.metadata, capability))
     }
 
     /// Without the exporter's record, only the vector sets that Inductor chose for a CPU are known.
-    fn cpu_features(&self) -> Vec<String> {
+    fn cpu_features(&self) -> Vec<&str> {
         if let Some(record) = &self.record {
-            return record.cpu_features.clone();
+            return record.cpu_features.iter().map(String::as_str).collect();
         }
         let sets = self.metadata.get("AOTI_CPU_ISA").filter(|_| self.device_kind() != Some("cuda"));
-        sets.map_or("", String::as_str)
-            .split_whitespace()
-            .filter(|set| set.starts_with("AVX") || set.starts_with("AMX"))
-            .map(|set| if set == "AVX512" { "avx512f".to_owned() } else { set.to_lowercase() })
-            .collect()
+        let sets = sets.map_or("", String::as_str).split_whitespace();
+        sets.filter(|set| set.starts_with("AVX") || set.starts_with("AMX")).collect()
     }
+}
+
+/// Inductor's names are those of Linux in capitals, except for one.
+fn has_cpu_feature(name: &str) -> bool {
+    sys::has_cpu_feature(&if name == "AVX512" { "avx512f".to_owned() } else { name.to_lowercase() })
 }
 
 fn read_record(archive: &mut Archive, index: usize) -> Result<Record, String> {

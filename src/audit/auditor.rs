@@ -17,11 +17,9 @@ const ENOUGH_OF_BEST_RATE: f64 = 0.9;
 
 /// `progress` is told what is being tried. An error means that the model or its samples cannot be audited at all.
 pub fn run(model: &AuditedModel, timeout: Duration, progress: &dyn Fn(&str)) -> Result<Report> {
-    let temporary =
-        TemporaryFolder::new().map_err(|error| Error::Internal(TemporaryFolder::explain(error)))?;
-    let folder = temporary.path();
+    let folder = TemporaryFolder::new().map_err(|error| Error::Internal(TemporaryFolder::explain(error)))?;
     let report = Report { model: model.name.clone(), version: model.number, ..Report::default() };
-    let mut auditor = Auditor { folder: &folder, timeout, device: None, report, details: Vec::new() };
+    let mut auditor = Auditor { folder: folder.path(), timeout, device: None, report, details: Vec::new() };
     for mode in Mode::ALL {
         progress(&format!("trying {mode}"));
         auditor.measure(mode)?;

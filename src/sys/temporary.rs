@@ -12,7 +12,6 @@ use std::{env, io, mem};
 const PREFIX: &str = "stepserve-";
 /// A folder without this file is not ours to remove.
 const LOCK: &str = "stepserve.lock";
-const FILES: &str = "files";
 
 /// Removed when dropped, or else when the next one is made.
 pub struct TemporaryFolder {
@@ -32,12 +31,11 @@ impl TemporaryFolder {
         if folder.lock.insert(File::create_new(&unnamed)?).try_lock().is_ok() {
             fs::rename(unnamed, folder.root.join(LOCK))?;
         }
-        fs::create_dir(folder.path())?;
         Ok(folder)
     }
 
-    pub fn path(&self) -> PathBuf {
-        self.root.join(FILES)
+    pub fn path(&self) -> &Path {
+        &self.root
     }
 
     /// Whether a library cannot be loaded from it, because of how it is mounted.
@@ -61,7 +59,7 @@ impl TemporaryFolder {
 
 impl Drop for TemporaryFolder {
     fn drop(&mut self) {
-        remove(&self.root, self.lock.take());
+        _ = remove(&self.root, self.lock.take());
     }
 }
 
@@ -79,16 +77,20 @@ fn remove_abandoned(parent: &Path) {
         if let Ok(lock) = File::options().read(true).write(true).open(root.join(LOCK))
             && lock.try_lock().is_ok()
         {
-            remove(&root, Some(lock));
+            _ = remove(&root, Some(lock));
         }
     }
 }
 
 /// The lock's file goes last, so that a removal that is cut short is taken up again.
-fn remove(root: &Path, lock: Option<File>) {
-    let files = root.join(FILES);
-    if fs::remove_dir_all(&files).is_ok() || !files.exists() {
-        drop(lock);
-        _ = fs::remove_dir_all(root);
+fn remove(root: &Path, lock: Option<File>) -> io::Result<()> {
+    for entry in fs::read_dir(root)?.flatten().filter(|entry| entry.file_name() != LOCK) {
+        if entry.file_type()?.is_dir() {
+            fs::remove_dir_all(entry.path())?;
+        } else {
+            fs::remove_file(entry.path())?;
+        }
     }
+    drop(lock);
+    fs::remove_dir_all(root)
 }

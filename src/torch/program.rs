@@ -44,7 +44,7 @@ impl Program {
         let name = |path: &Path| CString::new(path.as_os_str().as_bytes()).map_err(|error| error.to_string());
         let (gpu, mut handle) = (device.index(), ptr::null_mut());
         if let Some(UnpackedPackage { folder, library, weights }) = &files {
-            let (folder, library) = (name(&folder.path())?, name(library)?);
+            let (folder, library) = (name(folder.path())?, name(library)?);
             let weights = weights.as_deref().map(name).transpose()?;
             let weights = weights.as_ref().map_or(ptr::null(), |weights| weights.as_ptr());
             // SAFETY: these are C strings that outlive the call, and `weights` may be null.

@@ -3,7 +3,6 @@
 //! It behaves like PyTorch's CUDA allocator, so that active and reserved bytes mean the same on both
 //! devices and out-of-memory handling is the same code.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
@@ -12,12 +11,9 @@ use std::ptr::{self, NonNull};
 
 use parking_lot::Mutex;
 
+use super::block::{ALIGNMENT, Block, FreePages, can_be_cut};
 use super::memcheck;
 
-/// libtorch's alignment. It is also the size of a block's header, which records the bytes that were asked for.
-const ALIGNMENT: usize = 64;
-/// Larger blocks are mapped on their own, so that freeing one always lowers resident memory.
-const MAPPED_FROM_BYTES: usize = 128 << 10;
 /// Ever-changing shapes leave blocks of every size behind. Reserved bytes stay within this many times
 /// the most that was ever in use, which is enough for a step to find all its blocks again.
 const CACHE_FACTOR: usize = 4;
@@ -62,46 +58,10 @@ impl MemoryStats {
     }
 }
 
-/// Memory from the system, returned to it on drop.
-struct Block {
-    start: NonNull<u8>,
-    bytes: usize,
-}
-
-// SAFETY: a block is the only owner of its memory.
-unsafe impl Send for Block {}
-
-impl Block {
-    fn new(bytes: usize) -> Option<Self> {
-        let start = if bytes < MAPPED_FROM_BYTES {
-            // SAFETY: `block_bytes` is never zero.
-            unsafe { System.alloc(Layout::from_size_align(bytes, ALIGNMENT).ok()?) }
-        } else {
-            let (access, kind) =
-                (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-            // SAFETY: an anonymous mapping at an address of the kernel's choosing touches nothing else.
-            let start = unsafe { libc::mmap(ptr::null_mut(), bytes, access, kind, -1, 0) };
-            if start == libc::MAP_FAILED { ptr::null_mut() } else { start.cast() }
-        };
-        NonNull::new(start).map(|start| Self { start, bytes })
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        // SAFETY: the size picks the same source, and the same layout, as it did in `new`.
-        unsafe {
-            if self.bytes < MAPPED_FROM_BYTES {
-                System.dealloc(self.start.as_ptr(), Layout::from_size_align_unchecked(self.bytes, ALIGNMENT));
-            } else {
-                libc::munmap(self.start.as_ptr().cast(), self.bytes);
-            }
-        }
-    }
-}
-
 pub struct BlockPool {
     cached: BTreeMap<usize, Vec<Block>>,
+    /// What is left of cached blocks that had to make way for other sizes. It counts as reserved.
+    free_pages: FreePages,
     pub memory: MemoryStats,
     /// Active bytes, rounded up to their blocks, and the most that they have been.
     used_bytes: usize,
@@ -121,7 +81,14 @@ impl BlockPool {
             shortfall_bytes: 0,
             exempt_bytes: 0,
         };
-        Self { cached: BTreeMap::new(), memory, used_bytes: 0, most_used_bytes: 0, charged_bytes: 0 }
+        Self {
+            cached: BTreeMap::new(),
+            free_pages: FreePages::new(),
+            memory,
+            used_bytes: 0,
+            most_used_bytes: 0,
+            charged_bytes: 0,
+        }
     }
 
     /// The budget, less what is charged.
@@ -164,10 +131,30 @@ impl BlockPool {
         let used = self.used_bytes.checked_add(size).filter(|&used| used <= self.tensor_limit_bytes())?;
         let ceiling =
             used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.tensor_limit_bytes());
-        self.shrink_to(self.charged_bytes + ceiling - size);
+        let most_reserved = self.charged_bytes + ceiling - size;
+        if let Some(block) = self.cut_from_cache(size, self.memory.reserved_bytes > most_reserved) {
+            return Some(block);
+        }
+        self.shrink_to(most_reserved);
         let block = Block::new(size)?;
         self.memory.reserved_bytes += size;
         Some(block)
+    }
+
+    /// Near the budget, batches of changing sizes would otherwise unmap pages and fault them in again at every step.
+    fn cut_from_cache(&mut self, size: usize, is_full: bool) -> Option<Block> {
+        while can_be_cut(size) {
+            if let Some(block) = self.free_pages.take(size) {
+                return Some(block);
+            }
+            let mut largest =
+                self.cached.last_entry().filter(|largest| is_full && can_be_cut(*largest.key()))?;
+            match largest.get_mut().pop() {
+                Some(block) => self.free_pages.add(block),
+                None => _ = largest.remove(),
+            }
+        }
+        None
     }
 
     fn give_back(&mut self, block: Block, bytes: usize) {
@@ -176,8 +163,13 @@ impl BlockPool {
         self.cached.entry(block.bytes).or_default().push(block);
     }
 
-    /// Frees cached blocks, largest first, until no more than `reserved_bytes` are held or none is left.
+    /// Frees pages and then cached blocks, largest first, until no more than `reserved_bytes` are held or none is left.
     pub fn shrink_to(&mut self, reserved_bytes: usize) {
+        while self.memory.reserved_bytes > reserved_bytes
+            && let Some(bytes) = self.free_pages.unmap(self.memory.reserved_bytes - reserved_bytes)
+        {
+            self.memory.reserved_bytes -= bytes;
+        }
         while self.memory.reserved_bytes > reserved_bytes
             && let Some(mut largest) = self.cached.last_entry()
         {
@@ -267,6 +259,7 @@ pub unsafe extern "C" fn release(data: *mut c_void) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::torch::block::MAPPED_FROM_BYTES;
 
     #[test]
     fn a_freed_block_is_reused_and_bytes_are_counted_exactly() {
@@ -288,7 +281,34 @@ mod tests {
         assert_eq!(pool.memory.refusals, 2);
         pool.give_back(block, 600_000);
         assert!(pool.take(800_000).is_some());
-        assert_eq!(pool.memory.reserved_bytes, block_bytes(800_000));
+        assert!((block_bytes(800_000)..=1 << 20).contains(&pool.memory.reserved_bytes));
+    }
+
+    #[test]
+    fn near_the_budget_blocks_of_new_sizes_reuse_pages_and_never_overlap() {
+        let (mut pool, mut rng) = (BlockPool::new(), fastrand::Rng::with_seed(1));
+        pool.memory.limit_bytes = 4 << 20;
+        let whole = pool.take((4 << 20) - ALIGNMENT).unwrap();
+        // SAFETY: the block is this long.
+        unsafe { whole.start.write_bytes(1, whole.bytes) };
+        pool.give_back(whole, (4 << 20) - ALIGNMENT);
+        for _ in 0..200 {
+            let sizes: Vec<_> =
+                (0..rng.usize(1..=4)).map(|_| rng.usize(MAPPED_FROM_BYTES..400 << 10)).collect();
+            let blocks: Vec<_> = sizes.iter().map(|&bytes| pool.take(bytes).unwrap()).collect();
+            let mut ranges: Vec<_> =
+                blocks.iter().map(|block| (block.start.addr().get(), block.bytes)).collect();
+            ranges.sort_unstable();
+            assert!(ranges.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0));
+            for (block, bytes) in blocks.into_iter().zip(sizes) {
+                // SAFETY: it is the block's last byte.
+                assert_eq!(unsafe { block.start.add(block.bytes - 1).read() }, 1, "a new page would hold 0");
+                pool.give_back(block, bytes);
+            }
+        }
+        assert_eq!(pool.memory.reserved_bytes, 4 << 20);
+        pool.shrink_to(0);
+        assert_eq!(pool.memory.reserved_bytes, 0);
     }
 
     #[test]

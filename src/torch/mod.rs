@@ -4,6 +4,7 @@
 
 mod allocator;
 mod archive;
+mod block;
 mod cuda;
 mod device;
 mod fault;

@@ -18,6 +18,11 @@ impl Fingerprint {
         self.0.update(&(part.len() as u64).to_le_bytes());
     }
 
+    /// Adds to a part that comes in pieces. It is the same however they are cut.
+    pub fn extend(&mut self, piece: &[u8]) {
+        self.0.update(piece);
+    }
+
     /// Only the content counts, so a copy has the same fingerprint wherever it lies.
     pub fn add_file(&mut self, path: &Path) -> Result<()> {
         let copy = |file| io::copy(&mut BufReader::with_capacity(64 << 10, file), &mut self.0);
@@ -29,5 +34,13 @@ impl Fingerprint {
 
     pub fn finish(self) -> String {
         format!("{:016x}", self.0.digest())
+    }
+}
+
+impl<P: AsRef<[u8]>> FromIterator<P> for Fingerprint {
+    fn from_iter<I: IntoIterator<Item = P>>(parts: I) -> Self {
+        let mut fingerprint = Self::default();
+        parts.into_iter().for_each(|part| fingerprint.add(part.as_ref()));
+        fingerprint
     }
 }

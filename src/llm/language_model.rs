@@ -47,8 +47,8 @@ impl LanguageModel {
     pub(super) fn fingerprint_of(folder: &Path, checkpoint: &Checkpoint) -> Result<String> {
         let mut fingerprint = Fingerprint::default();
         let configs = CONFIG_FILES.map(|name| folder.join(name));
-        let present = configs.iter().filter(|path| path.is_file());
-        present.chain(&checkpoint.weight_files).try_for_each(|path| fingerprint.add_file(path))?;
+        configs.iter().filter(|path| path.is_file()).try_for_each(|path| fingerprint.add_file(path))?;
+        fingerprint.add(checkpoint.fingerprint().as_bytes());
         Ok(fingerprint.finish())
     }
 

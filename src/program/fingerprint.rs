@@ -4,6 +4,7 @@ use std::fs;
 
 use super::spec::{Init, Manifest};
 use crate::api::{Fingerprint, Result, invalid};
+use crate::torch::Program;
 
 /// Keys that say how to serve the model, or only where a file lies.
 const IGNORED_KEYS: [&str; 8] = [
@@ -18,7 +19,7 @@ const IGNORED_KEYS: [&str; 8] = [
 ];
 
 impl Manifest {
-    pub(super) fn fingerprint(&self) -> Result<String> {
+    pub(super) fn fingerprint<'a>(&self, programs: impl Iterator<Item = &'a Program>) -> Result<String> {
         let table = fs::read_to_string(&self.path)
             .ok()
             .and_then(|text| text.trim_start_matches('\u{feff}').parse::<toml::Table>().ok());
@@ -31,8 +32,8 @@ impl Manifest {
 
         let mut fingerprint = Fingerprint::default();
         fingerprint.add(keys.to_string().as_bytes());
-        let programs = self.start.iter().chain([&self.step]).map(|function| &function.program);
-        programs.chain(&self.operators).try_for_each(|file| fingerprint.add_file(&file.path))?;
+        programs.for_each(|program| fingerprint.add(program.fingerprint.as_bytes()));
+        self.operators.iter().try_for_each(|file| fingerprint.add_file(&file.path))?;
         for input in self.inputs() {
             if let Some(Init::Value(value)) = &input.init {
                 fingerprint.add(value.data());

@@ -110,7 +110,7 @@ impl Version {
 
         let (serial, statistics) = (LOADS.fetch_add(1, Ordering::Relaxed), Statistics::default());
         Ok(Self {
-            fingerprint: manifest.fingerprint()?,
+            fingerprint: manifest.fingerprint(start.iter().chain([&step]))?,
             graphs: Mutex::new(graphs),
             usage: Mutex::new(VersionUsage::new(device, (name, number))),
             store,

@@ -1,12 +1,13 @@
 //! The zip archive that holds a program. libtorch never looks at its checksums.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufReader, Read};
 
 use zip::{ZipArchive, ZipReadOptions};
 
-use crate::api::quoted;
+use crate::api::{Fingerprint, quoted};
 
 /// Small enough to stay in a core's cache between the read and the checksum.
 const READ_BYTES: usize = 256 << 10;
@@ -16,13 +17,15 @@ pub struct Archive {
     zip: ZipArchive<BufReader<File>>,
     names: Vec<String>,
     buffer: Vec<u8>,
+    /// Of each entry that has been read, by index.
+    fingerprints: BTreeMap<usize, String>,
 }
 
 impl Archive {
     pub fn new(file: File) -> Result<Self, String> {
         let zip = ZipArchive::new(BufReader::new(file)).map_err(damaged)?;
         let names = zip.file_names_raw().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
-        Ok(Self { zip, names, buffer: vec![0; READ_BYTES] })
+        Ok(Self { zip, names, buffer: vec![0; READ_BYTES], fingerprints: BTreeMap::new() })
     }
 
     /// The entries' names, by index.
@@ -53,11 +56,13 @@ impl Archive {
         let has_none = self.zip.by_index_data(index).map_err(|error| refuse(&error))?.crc32() == 0;
         let options = ZipReadOptions::new().ignore_crc32(has_none);
         let mut entry = self.zip.by_index_with_options(index, options).map_err(|error| refuse(&error))?;
-        let mut bytes = 0;
+        let (mut bytes, mut fingerprint) = (0, Fingerprint::default());
         while let count @ 1.. = entry.read(&mut self.buffer).map_err(|error| refuse(&error))? {
             take(&self.buffer[..count])?;
+            fingerprint.extend(&self.buffer[..count]);
             bytes += count as u64;
         }
+        self.fingerprints.insert(index, fingerprint.finish());
         match entry.size() {
             expected if expected == bytes => Ok(()),
             expected => Err(refuse(&format_args!("expected {expected} bytes, got {bytes}"))),
@@ -72,6 +77,11 @@ impl Archive {
         })?;
         serde_json::from_slice(&text)
             .map_err(|error| format!("has damaged metadata ({error}); export it again"))
+    }
+
+    /// Of the entries that have been read, so it costs no read of its own.
+    pub fn fingerprint(&self) -> String {
+        self.fingerprints.values().collect::<Fingerprint>().finish()
     }
 
     /// Reads every entry once.

@@ -29,6 +29,7 @@ pub struct Program {
     handle: Mutex<ProgramHandle>,
     format: Format,
     device: Device,
+    pub fingerprint: String,
     /// Removed once the program is unloaded.
     _files: Option<UnpackedPackage>,
 }
@@ -65,7 +66,13 @@ impl Program {
                 shim::torch_version()
             )
         })?;
-        Ok(Self { handle: Mutex::new(ProgramHandle(handle)), format, device, _files: files })
+        Ok(Self {
+            handle: Mutex::new(ProgramHandle(handle)),
+            format,
+            device,
+            fingerprint: archive.fingerprint(),
+            _files: files,
+        })
     }
 
     pub fn format(&self) -> Format {

@@ -93,7 +93,7 @@ pub struct Decoder<L, N> {
 impl<L, N> Decoder<L, N> {
     /// Reads each layer's weights, for `linear` or `norm` to put into the back end's form.
     pub fn load(
-        Checkpoint { architecture, layout, source, .. }: &Checkpoint,
+        Checkpoint { architecture, layout, source }: &Checkpoint,
         mut linear: impl FnMut(StoredLinear) -> Result<L, ModelError>,
         mut norm: impl FnMut(Norm) -> Result<N, ModelError>,
     ) -> Result<Self, ModelError> {

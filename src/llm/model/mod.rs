@@ -23,8 +23,7 @@ mod tests;
 mod tuned;
 mod weights;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use architecture::Architecture;
 pub use error::ModelError;
@@ -101,7 +100,6 @@ pub struct Checkpoint {
     architecture: Architecture,
     layout: WeightLayout,
     source: Box<dyn WeightSource>,
-    pub weight_files: BTreeSet<PathBuf>,
 }
 
 impl Checkpoint {
@@ -116,12 +114,17 @@ impl Checkpoint {
         source.untie_stored_head(&mut layout)?;
         layout.tensors().try_for_each(|tensor| source.type_of(tensor).map(drop))?;
         layout.linears().try_for_each(|linear| source.weight_type(&linear.parts).map(drop))?;
-        Ok(Self { architecture, layout, weight_files: source.files(), source })
+        Ok(Self { architecture, layout, source })
     }
 
     /// The longest sequence that the model can take.
     pub fn context_tokens(&self) -> usize {
         self.architecture.context_tokens
+    }
+
+    /// Of its weights, once they have been loaded.
+    pub fn fingerprint(&self) -> String {
+        self.source.fingerprint()
     }
 
     pub fn vocab_size(&self) -> usize {

@@ -8,12 +8,14 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Deserialize;
 
 use super::ModelError;
 use super::config::Config;
 use super::source::WeightSource;
 use super::weights::{LinearSpec, TensorSpec, WeightLayout};
+use crate::api::Fingerprint;
 use crate::kernels::WeightType;
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -27,6 +29,8 @@ pub struct Safetensors {
     /// The file that lists the tensors.
     listing: PathBuf,
     entries: HashMap<String, (Arc<Shard>, Entry)>,
+    /// Of each tensor that has been read, by name.
+    fingerprints: Mutex<BTreeMap<String, String>>,
 }
 
 struct Shard {
@@ -94,11 +98,7 @@ impl Safetensors {
                 }
             }
         }
-        Ok(Self { listing, entries })
-    }
-
-    pub fn files(&self) -> BTreeSet<PathBuf> {
-        self.entries.values().map(|(shard, _)| shard.path.clone()).collect()
+        Ok(Self { listing, entries, fingerprints: Mutex::default() })
     }
 
     /// A checkpoint saved from the bare decoder lacks the leading `model.` or `transformer.`.
@@ -161,11 +161,14 @@ impl WeightSource for Safetensors {
         let stored = self.tensor(tensor)?;
         let row_bytes = tensor.shape[tensor.shape.len() - 1] * stored.dtype.bytes();
         let mut buffer = vec![0; READ_BYTES.next_multiple_of(row_bytes).min(stored.bytes)];
+        let mut fingerprint = Fingerprint::default();
         for offset in (0..stored.bytes).step_by(buffer.len()) {
             buffer.truncate(stored.bytes - offset);
             stored.read_at(offset, &mut buffer)?;
             buffer.chunks_exact(row_bytes).for_each(&mut *take);
+            fingerprint.extend(&buffer);
         }
+        self.fingerprints.lock().insert(tensor.name.clone(), fingerprint.finish());
         Ok(())
     }
 
@@ -173,7 +176,14 @@ impl WeightSource for Safetensors {
         let stored = self.tensor(tensor)?;
         let mut bytes = vec![0; stored.bytes];
         stored.read_at(0, &mut bytes)?;
+        let mut fingerprint = Fingerprint::default();
+        fingerprint.extend(&bytes);
+        self.fingerprints.lock().insert(tensor.name.clone(), fingerprint.finish());
         Ok(bytes)
+    }
+
+    fn fingerprint(&self) -> String {
+        self.fingerprints.lock().values().collect::<Fingerprint>().finish()
     }
 }
 

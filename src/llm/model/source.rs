@@ -14,6 +14,9 @@ pub trait WeightSource {
     /// All the rows at once.
     fn read(&self, tensor: &TensorSpec) -> Result<Vec<u8>, ModelError>;
 
+    /// Of the tensors that have been read, so it costs no read of its own.
+    fn fingerprint(&self) -> String;
+
     fn type_of(&self, tensor: &TensorSpec) -> Result<WeightType, ModelError> {
         self.weight_type(std::slice::from_ref(tensor))
     }

@@ -18,7 +18,7 @@ fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
         for seed in seeds(100) {
             Simulation::new(device, &metrics, tokenizer.clone(), seed).run(300);
         }
-        let page = metrics.render();
+        let page = metrics.render(std::iter::empty());
         let metric = |name: &str, label: &str| {
             let line = page.lines().find(|line| line.starts_with(name) && line.contains(label));
             line.and_then(|line| line.rsplit(' ').next()?.parse::<u64>().ok())

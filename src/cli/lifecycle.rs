@@ -138,8 +138,9 @@ impl Lifecycle {
                 () = sleep(Duration::from_millis(10)), if drain_by.is_some() => {}
             }
             if let Some(left) = drain_by.map(|drain_by| drain_by.saturating_duration_since(Instant::now())) {
-                let empty =
-                    !self.registry.workers.holds_work() && self.registry.queue_budget.held_bytes() == 0;
+                let empty = !self.registry.workers.holds_work()
+                    && self.registry.queue_budget.held_bytes() == 0
+                    && !self.frontend.messages.is_sending();
                 if empty || left <= FAILURE_GRACE {
                     return Ok((left.clamp(FAILURE_GRACE / 2, DELIVERY_GRACE), "the drain ran out of time"));
                 }

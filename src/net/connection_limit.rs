@@ -45,6 +45,8 @@ pub struct ConnectionSlot {
     memory: OnceLock<HostReservation>,
     /// A permit for each of its streams that may wait for room for a message.
     pub(super) waiting_streams: Arc<Semaphore>,
+    /// Each counted frame of an answer holds a copy until it has been written.
+    pub(super) unsent_frames: Arc<()>,
 }
 
 impl ConnectionLimit {
@@ -62,6 +64,7 @@ impl ConnectionLimit {
             closed: Notify::new(),
             memory: OnceLock::new(),
             waiting_streams: Arc::new(Semaphore::new(MAX_WAITING_STREAMS)),
+            unsent_frames: Arc::default(),
         });
         open.pending.insert(slot.number, Arc::downgrade(&slot));
         let crowded = open.admitted + open.pending.len() > self.limit.saturating_add(SPARE_CONNECTIONS);
@@ -100,6 +103,10 @@ impl ConnectionSlot {
     /// Ends the connection and all its calls, even if its client neither reads nor writes.
     pub(super) fn close(&self) {
         self.closed.notify_one();
+    }
+
+    pub(super) fn is_sending(&self) -> bool {
+        Arc::strong_count(&self.unsent_frames) > 1
     }
 
     pub(super) async fn closed(&self) {

@@ -47,6 +47,11 @@ impl MessageBudget {
         self.queue.host()
     }
 
+    /// Whether a stream is still sending a large answer. The queue counts those of unary calls.
+    pub fn is_sending(&self) -> bool {
+        self.leaving.held_bytes() > 0
+    }
+
     pub(super) fn stream_window_bytes(&self) -> usize {
         let share = self.host().limit_bytes() / WINDOWS_IN_BUDGET;
         share.clamp(*STREAM_WINDOW_BYTES.start(), *STREAM_WINDOW_BYTES.end())
@@ -98,11 +103,17 @@ impl MessageBudget {
         if size <= TINY_BYTES {
             bytes
         } else if size <= SMALL_BYTES {
-            Bytes::from_owner(CountedFrame { bytes, _room: self.host().count(size) })
+            Bytes::from_owner(CountedFrame {
+                bytes,
+                _room: (self.host().count(size), slot.unsent_frames.clone()),
+            })
         } else {
             Bytes::from_owner(CountedFrame {
                 bytes,
-                _room: self.lend(queue_budget.count(QueueBudget::charge_for(size)), slot),
+                _room: (
+                    self.lend(queue_budget.count(QueueBudget::charge_for(size)), slot),
+                    slot.unsent_frames.clone(),
+                ),
             })
         }
     }

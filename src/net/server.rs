@@ -134,7 +134,13 @@ async fn accept(
                 }
                 tokio::select! {
                     served = serving => served,
-                    () = reached(&mut phase, Phase::Closed) => Ok(()),
+                    () = reached(&mut phase, Phase::Closed) => {
+                        if slot.is_sending() {
+                            let peer = caller.client.address.map(tracing::field::display);
+                            tracing::warn!(peer, "lost an answer that was being sent");
+                        }
+                        Ok(())
+                    }
                 }
             };
             tokio::select! {

@@ -48,7 +48,8 @@ impl Registry {
         if !self.entries.read().contains_key(name) {
             return self.model(name).map(drop);
         }
-        changes.begin(name);
+        let number = changes.begin(name);
+        changes.unloads.insert(name.to_owned(), number);
         changes.retryable.remove(name);
         self.failures.lock().remove(name);
         self.replace(name, ModelState::Unavailable("it was unloaded".into()));
@@ -74,9 +75,17 @@ impl Registry {
         on_stuck: &dyn Fn(),
     ) -> Result<()> {
         self.set_unless_ready(name, ModelState::Loading);
+        let last_unload = self.changes.lock().unloads.get(name).copied();
         // Before its turn, since a download may take hours.
         let folder = source.folder();
-        self.swap_in(name, (source, folder), wanted, &mut self.changes.lock(), on_stuck)
+        let mut changes = self.changes.lock();
+        if changes.unloads.get(name).copied() != last_unload {
+            return Err(Error::Aborted(format!(
+                "model {} was unloaded while this load waited",
+                quoted(name)
+            )));
+        }
+        self.swap_in(name, (source, folder), wanted, &mut changes, on_stuck)
     }
 
     /// Repeats a load that lacked memory. Returns `None` if the model has been loaded or unloaded since.

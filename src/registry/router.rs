@@ -4,7 +4,7 @@
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Poll;
 
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::api::{Result, SequenceId};
-use crate::program::{Job, ProgramExecutor, Submission};
+use crate::program::{Job, ProgramExecutor, Submission, Version};
 use crate::telemetry::WaitingGuard;
 use crate::torch::Device;
 use crate::worker::reply::ReplyReceiver;
@@ -33,6 +33,8 @@ pub struct Router {
 pub struct Route {
     id: SequenceId,
     on_cpu: AtomicBool,
+    /// The one on which it was last started, for the log.
+    version: AtomicU64,
     routes: Arc<Routes>,
     counted_in: Mutex<SmallVec<[Weak<SequenceCount>; 1]>>,
 }
@@ -60,9 +62,14 @@ impl Router {
         Self { workers, cpu: OnceLock::new(), gpu: OnceLock::new(), routes: Arc::default() }
     }
 
-    /// `device` is where a new sequence would go. The sequence is part of `count` from now until it ends.
-    pub fn route(&self, id: &SequenceId, device: Device, count: Option<&Arc<SequenceCount>>) -> Arc<Route> {
-        let route = Route::find(&self.routes, id, device.is_cpu());
+    /// A new sequence would go to `version`. The sequence is part of `count` from now until it ends.
+    pub fn route(
+        &self,
+        id: &SequenceId,
+        version: &Version,
+        count: Option<&Arc<SequenceCount>>,
+    ) -> Arc<Route> {
+        let route = Route::find(&self.routes, id, version.run_settings.device.is_cpu(), version.number);
         count.inspect(|count| route.count_in(count));
         route
     }
@@ -76,20 +83,21 @@ impl Router {
         self.executor(device.is_cpu()).get_or_init(|| self.workers.of(device).install(new()));
     }
 
-    /// `device` is where the requested version runs. A live sequence stays on the device where it began.
+    /// `version` is the requested one. A live sequence stays on the device where it began.
     pub fn submit(
         &self,
         mut submission: Submission,
         route: Option<Arc<Route>>,
-        device: Device,
+        version: &Version,
         permit: Permit,
         waiting: WaitingGuard,
     ) -> Result<ReplyReceiver> {
-        let mut on_cpu = device.is_cpu();
+        let mut on_cpu = version.run_settings.device.is_cpu();
         if let Some(route) = route {
             if submission.begins_sequence() {
                 // If an older sequence with this id has state on the other device, that is left to expire.
                 route.on_cpu.store(on_cpu, Ordering::Relaxed);
+                route.version.store(version.number, Ordering::Relaxed);
             }
             on_cpu = route.on_cpu.load(Ordering::Relaxed);
             submission.route = Some(route);
@@ -105,18 +113,23 @@ impl Router {
 }
 
 impl Route {
-    fn find(routes: &Arc<Routes>, id: &SequenceId, on_cpu: bool) -> Arc<Self> {
+    fn find(routes: &Arc<Routes>, id: &SequenceId, on_cpu: bool, version: u64) -> Arc<Self> {
         let mut known = routes.lock();
         known.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
             let route = Arc::new(Self {
                 id: id.clone(),
                 on_cpu: on_cpu.into(),
+                version: version.into(),
                 routes: routes.clone(),
                 counted_in: Mutex::default(),
             });
             known.insert(id.clone(), Arc::downgrade(&route));
             route
         })
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version.load(Ordering::Relaxed)
     }
 
     fn count_in(&self, count: &Arc<SequenceCount>) {
@@ -151,10 +164,10 @@ mod tests {
     #[test]
     fn a_route_stays_while_it_is_held_and_leaves_nothing_behind() {
         let (routes, id) = (Arc::default(), SequenceId::Number(7));
-        let held = Route::find(&routes, &id, true);
-        assert!(Route::find(&routes, &id, false).on_cpu.load(Ordering::Relaxed));
+        let held = Route::find(&routes, &id, true, 1);
+        assert!(Route::find(&routes, &id, false, 1).on_cpu.load(Ordering::Relaxed));
         drop(held);
         assert!(routes.lock().is_empty());
-        assert!(!Route::find(&routes, &id, false).on_cpu.load(Ordering::Relaxed));
+        assert!(!Route::find(&routes, &id, false, 1).on_cpu.load(Ordering::Relaxed));
     }
 }

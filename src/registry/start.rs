@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use super::discover::ModelSource;
 use super::load::Versions;
 use super::state::Registry;
 use crate::api::{Error, Result};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) enum Progress {
     Ended(Result<()>),
@@ -46,13 +49,15 @@ impl Registry {
             }
         }
         let serves_nothing = || self.models().next().is_none();
-        for (thread, wanted) in stuck {
-            if wanted == Versions::All {
-                join(thread)?;
-            } else if serves_nothing() {
-                first_error = first_error.or(join(thread).err());
-            }
+        let (needed, others): (Vec<_>, Vec<_>) =
+            stuck.into_iter().partition(|(_, wanted)| *wanted == Versions::All);
+        needed.into_iter().try_for_each(|(thread, _)| join(thread))?;
+        // Any of them may come to serve a version, even one that never ends.
+        while serves_nothing() && others.iter().any(|(thread, _)| !thread.is_finished()) {
+            thread::sleep(POLL_INTERVAL);
         }
+        let ended = others.into_iter().filter(|(thread, _)| thread.is_finished());
+        let first_error = first_error.or(ended.filter_map(|(thread, _)| join(thread).err()).next());
         first_error.filter(|_| serves_nothing()).map_or(Ok(()), Err)
     }
 

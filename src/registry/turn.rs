@@ -16,6 +16,8 @@ use crate::worker::{Loader, Loading, Worker};
 pub(super) struct Changes {
     /// The models whose last load failed for lack of memory that may come free.
     pub retryable: BTreeSet<String>,
+    /// The number of each model's latest unload.
+    pub unloads: BTreeMap<String, u64>,
     /// How many loads and unloads of each model have begun.
     counts: BTreeMap<String, u64>,
 }

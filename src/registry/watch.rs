@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 use super::discover::{ModelSource, visible_entries};
 use super::load::Versions;
@@ -23,6 +24,9 @@ const LONGEST_WAIT_POLLS: u64 = 960;
 /// Each file's path, identity, size and time of last change.
 type Fingerprint = Vec<(PathBuf, [u64; 3], [i64; 2])>;
 
+/// A model, and the thread that is still loading it.
+type StuckLoad = (String, JoinHandle<Result<()>>);
+
 #[derive(Default)]
 pub struct Watcher {
     /// What each model was last loaded from, or failed to load from.
@@ -31,6 +35,7 @@ pub struct Watcher {
     last_error: Option<Error>,
     polls: u64,
     retries: BTreeMap<String, Retry>,
+    stuck: Vec<StuckLoad>,
 }
 
 #[derive(Clone, Copy)]
@@ -86,14 +91,24 @@ impl Watcher {
                 };
                 outcome.inspect(|outcome| log_change(&model, outcome)).unwrap_or(Ok(()))
             });
-            if matches!(progress, Progress::Ended(Err(Error::Unavailable(_)))) {
+            if let Progress::Stuck(thread) = progress {
+                self.stuck.push((name, thread));
+            } else if matches!(progress, Progress::Ended(Err(Error::Unavailable(_)))) {
                 let wait_polls =
                     due.map_or(FIRST_WAIT_POLLS, |last| LONGEST_WAIT_POLLS.min(2 * last.wait_polls));
                 self.retries.insert(name.clone(), Retry { at_poll: self.polls + wait_polls, wait_polls });
             }
         }
+        for name in self.stuck.extract_if(.., |(_, thread)| thread.is_finished()).filter_map(lacked_memory) {
+            let retry = Retry { at_poll: self.polls + FIRST_WAIT_POLLS, wait_polls: FIRST_WAIT_POLLS };
+            self.retries.entry(name).or_insert(retry);
+        }
         self.last_seen = seen;
     }
+}
+
+fn lacked_memory((name, thread): StuckLoad) -> Option<String> {
+    matches!(thread.join(), Ok(Err(Error::Unavailable(_)))).then_some(name)
 }
 
 fn log_change(model: &str, outcome: &Result<()>) {

@@ -15,7 +15,7 @@ use crate::telemetry::logging::ACCESS;
 use crate::telemetry::traces::{self, ParentSpan, shortened};
 
 /// How long the requests of closed connections get to be dropped.
-const DROP_TIMEOUT: Duration = Duration::from_millis(100);
+const DROP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Each open request's [`LogEntry`] holds it.
 pub struct RequestLog {

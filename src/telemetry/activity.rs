@@ -133,13 +133,21 @@ impl Activity {
 
     /// Logs the work if it is stuck, but only once.
     pub fn report_if_stuck(&self, limit: Duration) {
-        let Some((work, age)) = self.stuck(limit) else { return };
-        if !std::mem::replace(&mut self.0.lock().is_reported, true) {
+        let mut state = self.0.lock();
+        let Some(age) = state.since.map(|since| since.elapsed()).filter(|&age| age >= limit) else { return };
+        if !std::mem::replace(&mut state.is_reported, true) {
+            let work = state.work.clone();
+            drop(state);
             let (during, seconds) = (work.stage(), age.as_secs_f64());
             let Work { model, version, batch, .. } = work;
             tracing::error!(model, version, during, rows = batch.rows, shapes = %batch, seconds, "stuck");
         }
     }
+}
+
+/// Keeps the calling thread's load, if it has one, from counting as stuck while it reads large files.
+pub fn note_progress() {
+    OWN.with_borrow(|own| own.iter().for_each(|own| own.begin(Instant::now())));
 }
 
 /// Notes the batch that the calling thread is about to run. Each of `shapes` is one input's.

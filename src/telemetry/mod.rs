@@ -9,7 +9,7 @@ mod text;
 pub mod traces;
 mod versions;
 
-pub use activity::{Activity, note_batch};
+pub use activity::{Activity, note_batch, note_progress};
 pub use families::GaugeShare;
 pub use metrics::{Metrics, ModelMetrics, RecordingMetrics, WaitingGuard};
 pub use statistics::{Statistics, Timing};

@@ -135,7 +135,7 @@ def test_a_stuck_reload_holds_up_no_other_change_and_never_undoes_a_later_one(tm
             stuck = threads.submit(server.client().load_model, "a")
             wait_until(lambda: len(gate.journal()) > warm_ups, "the warm-up")
             client.load_model("b", client_timeout=PATIENCE)
-            assert problems(server) == [("a", 1, "stuck")]
+            wait_until(lambda: problems(server) == [("a", 1, "stuck")], "the status to name it")
             write_model(tmp_path / "a", Counter(), max_batch=2)
             client.load_model("a", client_timeout=PATIENCE)
         with fails("ABORTED", "a", "stuck"):

@@ -1,6 +1,7 @@
 """Which connections a drain sends away, and what a stop says of the work that it loses."""
 
 import signal
+import time
 
 import grpc
 import pytest
@@ -154,6 +155,21 @@ def test_losses_are_logged_even_when_a_step_never_returns(models, gate):
             assert server.wait_for_exit() == 0
         assert stuck.code() == grpc.StatusCode.UNAVAILABLE
         assert lost(server, "work", "model", "requests", "sequences") == [("counter", 0, 1), ("gate", 1, 0)]
+
+
+def test_a_drain_waits_for_a_streams_last_large_answer_and_logs_it_if_it_is_cut_off(models):
+    with (
+        Server(models / "clock", args=["--drain-timeout", "4s", "--access-log"]) as server,
+        http2.Peer(server) as deaf,
+    ):
+        deaf.send(http2.call(1, "ModelStreamInfer"), http2.message(1, request("clock", steps=64, chunk=64)))
+        server.wait_for_log("request", lambda record: record["outcome"] == "ok")
+        began = time.monotonic()
+        server.terminate()
+        assert server.wait_for_exit() == 0
+        # A server that is empty gives its clients only 3 s.
+        assert time.monotonic() - began > 3.5
+        assert server.wait_for_log("lost an answer that was being sent")["peer"].startswith("127.0.0.1:")
 
 
 def test_an_unload_logs_the_sequences_that_it_ends(models):

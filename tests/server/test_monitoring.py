@@ -81,6 +81,9 @@ def test_a_versions_series_last_as_long_as_it_does(server, client, folder):
     sequence(ONE)
     assert by_version(server, "requests_total", "daily") == {"1": 2, "2": 0}
     assert re.search(r"^daily +1 \(retired\) ", run("status", "--target", server.target).stdout, re.MULTILINE)
+    with fails("FAILED_PRECONDITION"):
+        sequence(ONE, expect_position=9)
+    assert access(server, model="daily", outcome="failed_precondition")["version"] == 1
     sequence.end()
     wait_for_value(lambda: by_version(server, "requests_total", "daily"), {"2": 0}, "the versions")
     wait_for_value(lambda: by_version(server, "memory_bytes", "daily").keys(), {"2"}, "the versions")

@@ -17,6 +17,7 @@ use super::source::WeightSource;
 use super::weights::{LinearSpec, TensorSpec, WeightLayout};
 use crate::api::Fingerprint;
 use crate::kernels::WeightType;
+use crate::telemetry::note_progress;
 
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -258,6 +259,7 @@ impl StoredTensor<'_> {
 
     fn read_at(&self, offset: usize, buffer: &mut [u8]) -> Result<(), ModelError> {
         let Shard { path, file, .. } = self.shard;
+        note_progress();
         file.read_exact_at(buffer, self.start + offset as u64).map_err(|error| ModelError::file(path, error))
     }
 }

@@ -8,6 +8,8 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY as SHA1, SHA256};
 
 use super::name::is_hex;
 
+use crate::telemetry::note_progress;
+
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// A mirror's ETag need not be one.
@@ -28,6 +30,7 @@ pub fn mismatch(path: &Path, etag: &str) -> io::Result<Option<String>> {
     };
     let mut buffer = vec![0; BUFFER_BYTES];
     while let bytes @ 1.. = file.read(&mut buffer)? {
+        note_progress();
         contexts.iter_mut().for_each(|context| context.update(&buffer[..bytes]));
     }
     let got: Vec<_> = contexts.into_iter().map(hex).collect();

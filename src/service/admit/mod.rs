@@ -103,9 +103,8 @@ impl Decoded {
         match self {
             Self::Steps(decoded) => {
                 let (to, request) = Destination::find(registry, model, decoded, log.client.as_deref())?;
-                log.version = Some(to.version.number);
                 let queued = to.admit(registry, request, memory, start_by).await;
-                log.is_admitted = queued.is_ok();
+                (log.version, log.is_admitted) = (Some(to.version_number()), queued.is_ok());
                 queued.map(ResponseSource::Steps).map_err(|error| {
                     to.model.metrics.count_request(&to.version.statistics, Err(&error), arrived.elapsed());
                     error.about_any(to.sequence)

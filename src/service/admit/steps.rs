@@ -45,9 +45,14 @@ impl Destination {
             // The caller found no language model here a moment ago.
             return Err(Error::Unavailable(format!("model {} was loading", quoted(&model.name))));
         };
-        let (device, count) = (version.run_settings.device, client.map(|client| &client.sequences));
-        let route = sequence.as_ref().map(|id| router.route(id, device, count));
+        let count = client.map(|client| &client.sequences);
+        let route = sequence.as_ref().map(|id| router.route(id, &version, count));
         Ok((Self { model, version, router, pinned, sequence, route }, request))
+    }
+
+    /// The one that it runs on. For a live sequence, that may be older than the one that it was checked against.
+    pub fn version_number(&self) -> u64 {
+        self.route.as_ref().map_or(self.version.number, |route| route.version())
     }
 
     /// Checks the request against the manifest and queues it, growing `memory` for each stage before it is used.
@@ -94,8 +99,7 @@ impl Destination {
     }
 
     fn send(&self, submission: Submission, permit: Permit) -> Result<ReplyReceiver> {
-        let (route, device) = (self.route.clone(), self.version.run_settings.device);
-        self.router.submit(submission, route, device, permit, self.model.metrics.wait())
+        self.router.submit(submission, self.route.clone(), &self.version, permit, self.model.metrics.wait())
     }
 
     /// Sends the refusal through the worker if the request has a sequence, so that this does not expire as idle.

@@ -37,9 +37,14 @@ impl Registry {
         let (mut stuck, mut first_error) = (Vec::new(), None);
         for (name, source) in models {
             let wanted = if matches!(source, ModelSource::Hub(_)) { Versions::All } else { wanted };
-            match self
-                .unless_stuck(move |registry, on_stuck| registry.load_from(&name, &source, wanted, on_stuck))
-            {
+            let load = move |registry: &Self, on_stuck: &dyn Fn()| {
+                match registry.load_from(&name, &source, wanted, on_stuck) {
+                    // A later load or unload has overtaken it.
+                    Err(Error::Aborted(_)) => Ok(()),
+                    loaded => loaded,
+                }
+            };
+            match self.unless_stuck(load) {
                 Progress::Ended(Ok(())) => {}
                 Progress::Ended(Err(error)) if wanted == Versions::All || self.workers.has_failed() => {
                     return Err(error);

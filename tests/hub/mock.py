@@ -39,6 +39,8 @@ class Hub(contextlib.ExitStack):
         # By file: what is sent in its place, and after how many bytes each transfer is cut.
         self.substitutes, self.cuts = {}, {}
         self.states_length = True
+        # Whoever holds it holds up the transfers.
+        self.transfer_lock = threading.Lock()
         # The only token that is accepted, if any, and the answer to a renewal.
         self.token, self.grant = None, None
         self.requests, self.renewals = [], []
@@ -58,8 +60,8 @@ class Hub(contextlib.ExitStack):
         """The file and offset of each transfer."""
         return [(file, offset) for method, _, file, offset in self.requests if method == "GET"]
 
-    def server(self, model=NAME, wait=True, **env):
-        args = ["--device", "cpu", "--kv-tokens", 64]
+    def server(self, model=NAME, wait=True, args=(), **env):
+        args = ["--device", "cpu", "--kv-tokens", 64, *args]
         return Server(model, args=args, env={**self.env, **env}, wait=wait)
 
     def serve(self, model=NAME, **env):
@@ -111,7 +113,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(401, {"x-error-code": "RepoNotFound"})
         if file not in hub.files:
             return self.answer(404, {"x-error-code": "EntryNotFound", "x-repo-commit": COMMIT})
-        body = hub.substitutes.get(file, hub.files[file])[offset:]
+        with hub.transfer_lock:
+            body = hub.substitutes.get(file, hub.files[file])[offset:]
         headers = {"x-repo-commit": COMMIT, "etag": f'"{hub.etag(file)}"'}
         headers["content-length"] = len(body) if hub.states_length or self.command == "HEAD" else None
         self.answer(206 if offset else 200, headers, body[: hub.cuts.get(file)])

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::CommandError;
 use super::engine::WorkerExit;
@@ -20,6 +20,8 @@ use crate::sys::{StopSignal, StopSignals};
 const FAILURE_GRACE: Duration = Duration::from_millis(250);
 /// After a drain that emptied the server, how long clients get to take what is in transit.
 const DELIVERY_GRACE: Duration = Duration::from_secs(3);
+/// How long the connections that are cut off get to log what they lose.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
 const LEAST_STUCK_CHECK: Duration = Duration::from_millis(50);
@@ -65,6 +67,7 @@ impl Lifecycle {
         phase.send_replace(Phase::Closing);
         _ = timeout_at(leave_by, phase.closed()).await;
         phase.send_replace(Phase::Closed);
+        _ = timeout(CLOSE_TIMEOUT, phase.closed()).await;
         self.service.log.end_stop().await;
         if !worker_exit.is_terminated() {
             _ = timeout_at(leave_by, worker_exit).await;

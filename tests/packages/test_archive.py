@@ -28,7 +28,8 @@ def test_archive_serves_every_kind_of_model_with_its_own_libraries_alone(home, t
     assert home / "lib/stepserve/libtorch_cpu.so" in mapped
     code = {path for path in mapped if ".so" in path.name and not HOST_LIBRARY.match(path.name)}
     # An AOTInductor package is unpacked into a temporary folder.
-    assert {path.parent for path in code if "aotinductor" not in path.parts} == {home / "lib/stepserve"}
+    folders = {path.parent for path in code if not path.parent.match("stepserve-??????")}
+    assert folders == {home / "lib/stepserve"}
 
 
 def test_binary_no_longer_looks_where_it_was_built(home):

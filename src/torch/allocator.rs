@@ -132,7 +132,14 @@ impl BlockPool {
         let ceiling =
             used.max(self.most_used_bytes).saturating_mul(CACHE_FACTOR).min(self.tensor_limit_bytes());
         let most_reserved = self.charged_bytes + ceiling - size;
-        if let Some(block) = self.cut_from_cache(size, self.memory.reserved_bytes > most_reserved) {
+        let is_full = self.memory.reserved_bytes > most_reserved;
+        if let Some(block) = self.cut_from_cache(size, is_full) {
+            return Some(block);
+        }
+        // Live blocks lie between the free pages. This way, only what the largest range lacks is faulted in.
+        if is_full && let Some((block, added_bytes)) = self.free_pages.grow_largest(size) {
+            self.memory.reserved_bytes += added_bytes;
+            self.shrink_to(most_reserved + size);
             return Some(block);
         }
         self.shrink_to(most_reserved);
@@ -309,6 +316,26 @@ mod tests {
         assert_eq!(pool.memory.reserved_bytes, 4 << 20);
         pool.shrink_to(0);
         assert_eq!(pool.memory.reserved_bytes, 0);
+    }
+
+    #[test]
+    fn near_the_budget_a_block_that_fits_no_gap_keeps_the_pages_of_the_largest() {
+        const MIB: usize = 1 << 20;
+        let mut pool = BlockPool::new();
+        pool.memory.limit_bytes = 4 * MIB;
+        let whole = pool.take(4 * MIB - ALIGNMENT).unwrap();
+        // SAFETY: the block is this long.
+        unsafe { whole.start.write_bytes(1, whole.bytes) };
+        pool.give_back(whole, 4 * MIB - ALIGNMENT);
+        let [large, _between, small] = [2 * MIB, MIB, MIB].map(|bytes| pool.take(bytes - ALIGNMENT).unwrap());
+        pool.give_back(large, 2 * MIB - ALIGNMENT);
+        pool.give_back(small, MIB - ALIGNMENT);
+
+        let block = pool.take(3 * MIB - ALIGNMENT).unwrap();
+        // SAFETY: the block is this long, and all of it is mapped.
+        let bytes = unsafe { std::slice::from_raw_parts(block.start.as_ptr(), block.bytes) };
+        assert_eq!(bytes.iter().filter(|&&byte| byte == 1).count(), 2 * MIB, "a new page would hold 0");
+        assert_eq!((block.bytes, pool.memory.reserved_bytes), (3 * MIB, 4 * MIB));
     }
 
     #[test]

@@ -87,6 +87,20 @@ impl FreePages {
         Some(Block { start: NonNull::new(self.cut(start, bytes))?, bytes })
     }
 
+    /// Makes a block of the largest range, which is too small, and says how many bytes had to be added to it.
+    /// `None` if there is no range, or if the kernel refuses, as it does when the range spans two mappings.
+    pub fn grow_largest(&mut self, bytes: usize) -> Option<(Block, usize)> {
+        let &(length, start) =
+            self.by_size.last().filter(|(length, _)| *length < bytes && can_be_cut(bytes))?;
+        // SAFETY: they are whole pages, which nothing holds, and the kernel chooses where they move to.
+        let moved = unsafe {
+            libc::mremap(ptr::with_exposed_provenance_mut(start), length, bytes, libc::MREMAP_MAYMOVE)
+        };
+        let block = Block { start: NonNull::new(moved.cast()).filter(|_| moved != libc::MAP_FAILED)?, bytes };
+        self.remove(start);
+        Some((block, bytes - length))
+    }
+
     /// Unmaps about `wanted` bytes of the smallest range, or all of it, and says how many. `None` if there is no range.
     pub fn unmap(&mut self, wanted: usize) -> Option<usize> {
         let &(length, start) = self.by_size.first()?;

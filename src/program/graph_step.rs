@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::evaluate::{Evaluated, evaluate, range_samples};
 use super::graph_buffers::{BufferSet, CapturedStep, Layout, Transfer};
@@ -13,10 +13,12 @@ use super::spec::{Input, Stage};
 use super::version::Version;
 use crate::api::units::show_size;
 use crate::memory::Account;
-use crate::torch::{Fault, Graph, MemoryMeter, RowGroup, Rows};
+use crate::torch::{Device, Fault, Graph, MemoryMeter, RowGroup, Rows};
 
 /// Past this size a spare row costs more than a graph of its own.
 const LARGEST_PADDED_ROW_BYTES: usize = 256 << 10;
+/// A graph copies its results into its buffers. Past this size, that may cost more than the launches that it saves.
+const LARGEST_UNTIMED_COPY_BYTES: usize = 4 << 20;
 /// cuBLAS and Inductor's kernels need no more than this.
 const ALIGNMENT: usize = 256;
 
@@ -212,7 +214,23 @@ fn capture(
     });
     device.synchronize().map_err(StepFailure::Broken)?;
     Ok(match agreed {
-        Ok(Some(captured)) => Ok(captured),
+        Ok(Some(captured))
+            if expected.iter().map(Rows::bytes).sum::<usize>() <= LARGEST_UNTIMED_COPY_BYTES =>
+        {
+            Ok(captured)
+        }
+        Ok(Some(mut captured)) => {
+            drop(expected);
+            let plain = || results(version, inputs.iter().map(Rows::share).collect(), sent, count).map(drop);
+            match (time(device, plain), time(device, || Ok(captured.graphs[0].replay()?))) {
+                (Ok(plain), Ok(replayed)) if replayed < plain => Ok(captured),
+                (Ok(plain), Ok(replayed)) => {
+                    Err(Uncapturable::Batch(format!("a step takes {plain:.0?}, and a replay {replayed:.0?}")))
+                }
+                // Any other failure shows again in the step itself.
+                _ => Err(Uncapturable::Batch("out of memory".into())),
+            }
+        }
         Ok(None) => Err(Uncapturable::Program(
             "a replay differs from an uncaptured step, so the program keeps state or draws its own noise"
                 .into(),
@@ -223,6 +241,21 @@ fn capture(
         }
         Err(_) => Err(Uncapturable::Program("its outputs change shape from call to call".into())),
     })
+}
+
+/// How long the host and the device take for a step, when one follows another.
+fn time(device: Device, mut step: impl FnMut() -> Result<(), StepFailure>) -> Result<Duration, StepFailure> {
+    let mut mean_of = |steps: u32| {
+        let began = Instant::now();
+        (0..steps).try_for_each(|_| step())?;
+        device.synchronize()?;
+        Ok(began.elapsed() / steps)
+    };
+    // The first also refills the allocator's cache, which the capture has emptied.
+    match mean_of(1)?.min(mean_of(1)?) {
+        long if long > Duration::from_millis(2) => Ok(long),
+        _ => mean_of(8),
+    }
 }
 
 fn replay(

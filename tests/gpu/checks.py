@@ -1,9 +1,6 @@
 """The checks. Each returns what it measured, or raises."""
 
 import random
-import statistics
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib import util
@@ -12,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from . import programs
+from . import benchmarks, programs
 from .host import MIB, Failed, Host, Server, Skipped, expect
 from .llama import VOCABULARY, Llama
-from .programs import MAX_BATCH, CapturedLoop, Forecaster, Hungry, Noisy
+from .programs import MAX_BATCH, Forecaster, Hungry, Noisy
 
 
 def torchscript(host: Host) -> str:
@@ -189,48 +186,6 @@ def noise_matches(on_gpu: dict[str, Tensor], on_cpu: dict[str, Tensor]) -> str:
     return f"uniform noise is the CPU's, and {tally}"
 
 
-def benchmark(host: Host) -> str:
-    return _races(host, programs.scripted(host))
-
-
-def benchmark_aoti(host: Host) -> str:
-    return _races(host, programs.compiled(host))
-
-
-def _races(host: Host, folder: Path) -> str:
-    lines = ["steps a second in a rollout on one thread, as medians of 3 interleaved rounds"]
-    with host.serve(folder) as server:
-        for rows in (1, MAX_BATCH):
-            rates = _race(host, server, rows)
-            served = rates.pop("served")
-            others = (f"{name} {rate:7,.0f} (ratio {served / rate:.2f})" for name, rate in rates.items())
-            lines.append(f"batch {rows:2}: served {served:7,.0f}, {', '.join(others)}")
-        lines += [f"uncaptured: {record.get('cause')}" for record in server.logged("running uncaptured")]
-    return "\n".join(lines)
-
-
-def _race(host: Host, server: Server, rows: int, steps: int = 2000) -> dict[str, float]:
-    model = Forecaster().to(host.device)
-    start = model.start(rows, host.device)
-    loops: dict[str, Callable[[], Tensor]] = {"eager loop": lambda: model.rollout(*start, steps, every=steps)}
-    if host.device.type == "cuda":
-        captured = CapturedLoop(model, *start)
-        torch.testing.assert_close(captured.last_value(*start, 20), model.rollout(*start, 20)[:, -1])
-        loops["hand-captured graph"] = lambda: captured.last_value(*start, steps)
-    seconds = defaultdict(list)
-    for _ in range(4):
-        # The server's own clock, from arrival to answer: starting the client would swamp the rest.
-        before = server.metric("request_duration_seconds_sum")
-        server.infer({"window": start[0]}, "--steps", steps, "--every", steps)
-        seconds["served"].append(server.metric("request_duration_seconds_sum") - before)
-        for name, loop in loops.items():
-            before = time.perf_counter()
-            loop()
-            seconds[name].append(time.perf_counter() - before)
-    # The first round warms each up.
-    return {name: steps / statistics.median(rounds[1:]) for name, rounds in seconds.items()}
-
-
 # Those that compile come last, since on a slow host they are the ones that may run out of time.
 ALL: dict[str, Callable[[Host], str]] = {
     check.__name__.replace("_", "-"): check
@@ -240,9 +195,10 @@ ALL: dict[str, Callable[[Host], str]] = {
         noise,
         language,
         out_of_memory,
-        benchmark,
+        benchmarks.benchmark,
+        benchmarks.benchmark_large,
         aoti,
-        benchmark_aoti,
+        benchmarks.benchmark_aoti,
         exporter,
     )
 }

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .compiler import need_compiler
+from .fields import Field
 from .host import Host
 
 MAX_BATCH = 32
@@ -27,6 +28,7 @@ class GatedCell(nn.Module):
 class Forecaster(nn.Module):
     """A recurrent state, and a window of its own last four predictions."""
 
+    SENT = "window"
     TENSORS = """
         input = [
             { name = "window", dtype = "float32", shape = [4, 16], feed = "value", window = 0 },
@@ -57,37 +59,17 @@ class Forecaster(nn.Module):
         value, hidden = self(window, hidden)
         return torch.cat([window[:, 1:], value[:, None]], 1), hidden
 
+    @staticmethod
+    def value(window: Tensor, hidden: Tensor) -> Tensor:
+        return window[:, -1]
+
     @torch.inference_mode()
-    def rollout(self, window: Tensor, hidden: Tensor, steps: int, every: int = 1) -> Tensor:
-        """The loop that one would write without a server."""
+    def rollout(self, window: Tensor, hidden: Tensor, steps: int) -> Tensor:
         values = []
-        for step in range(1, steps + 1):
-            window, hidden = self.advance(window, hidden)
-            if step % every == 0:
-                values.append(window[:, -1])
-        return torch.stack(values, 1).cpu()
-
-
-class CapturedLoop:
-    """A loop over a step captured by hand as a CUDA graph, which updates its own inputs."""
-
-    @torch.inference_mode()
-    def __init__(self, model: Forecaster, window: Tensor, hidden: Tensor) -> None:
-        self._state = [window.clone(), hidden.clone()]
-        self._graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        # Libraries set themselves up on a stream's first use, which a capture does not allow.
-        with torch.cuda.stream(stream):
-            model.advance(*self._state)
-        with torch.cuda.graph(self._graph, stream=stream):
-            torch._foreach_copy_(self._state, model.advance(*self._state))
-
-    @torch.inference_mode()
-    def last_value(self, window: Tensor, hidden: Tensor, steps: int) -> Tensor:
-        torch._foreach_copy_(self._state, [window, hidden])
         for _ in range(steps):
-            self._graph.replay()
-        return self._state[0][:, -1].cpu()
+            window, hidden = self.advance(window, hidden)
+            values.append(self.value(window, hidden))
+        return torch.stack(values, 1).cpu()
 
 
 class Noisy(nn.Module):
@@ -133,7 +115,7 @@ def _folder(host: Host, name: str, program: str, tensors: str) -> Path:
     return folder
 
 
-def scripted(host: Host, model: type[Forecaster | Hungry | Noisy] = Forecaster) -> Path:
+def scripted(host: Host, model: type[Forecaster | Hungry | Noisy | Field] = Forecaster) -> Path:
     folder = _folder(host, f"scripted-{model.__name__}", "model.pt", model.TENSORS)
     torch.jit.script(model().eval()).save(str(folder / "model.pt"))
     return folder

@@ -28,6 +28,7 @@ class Input:
         window: The axis along which the fed-back output is appended while the oldest entries drop out.
         range: Inclusive bounds, checked before every step. Give one to every index.
         per_step: A rollout may give one value for each step.
+        required: Every request that steps must send it. It is never held from an earlier request.
         fill: The server supplies the position, or seeded noise.
         shape: The example's shape, with -1 or a name for each free dimension. Inputs that share a name
             agree in that dimension.
@@ -42,6 +43,7 @@ class Input:
     window: int | None = None
     range: tuple[float, float] | None = None
     per_step: bool = False
+    required: bool = False
     fill: Literal["step", "normal", "uniform"] | None = None
     shape: Sequence[int | str] | None = None
     max_shape: Sequence[int] | None = None
@@ -57,12 +59,14 @@ class Output:
     Attributes:
         send: False returns it only to a request that names it.
         done: A bool that ends its sequence when any element is true.
+        finite: A step that makes NaN or infinity there fails, and is not committed.
         batch_axis: Needed only when one batch size is allowed. Otherwise it is found by running the module.
         max_shape: The bounds of an output with a free dimension.
     """
 
     send: bool = True
     done: bool = False
+    finite: bool = False
     batch_axis: int | None = None
     max_shape: Sequence[int] | None = None
 

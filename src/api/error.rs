@@ -14,9 +14,12 @@ pub enum Error {
     UnknownSequence(String),
     #[error("{0}")]
     NotFound(String),
-    /// The sequence does not stand where the client expects.
+    /// The sequence is not as the request needs it to be, such as at `expect_position`.
     #[error("{0}")]
-    WrongPosition(String),
+    Precondition(String),
+    /// A step made NaN or infinity in an output that must be finite.
+    #[error("{0}")]
+    NotFinite(String),
     /// It can never fit a limit.
     #[error("{0}")]
     TooLarge(String),
@@ -94,7 +97,8 @@ impl Error {
         match self {
             Self::Invalid(_) | Self::UnknownSequence(_) => "invalid_argument",
             Self::NotFound(_) => "not_found",
-            Self::WrongPosition(_) => "failed_precondition",
+            Self::Precondition(_) => "failed_precondition",
+            Self::NotFinite(_) => "out_of_range",
             Self::TooLarge(_) => "resource_exhausted",
             Self::Unavailable(_) | Self::Stopping { committed: false, .. } => "unavailable",
             Self::Aborted(_) | Self::Stopping { committed: true, .. } => "aborted",
@@ -111,7 +115,8 @@ impl Error {
         let (Self::Invalid(message)
         | Self::UnknownSequence(message)
         | Self::NotFound(message)
-        | Self::WrongPosition(message)
+        | Self::Precondition(message)
+        | Self::NotFinite(message)
         | Self::TooLarge(message)
         | Self::Unavailable(message)
         | Self::Aborted(message)

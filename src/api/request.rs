@@ -52,6 +52,8 @@ pub struct StepOptions {
     pub position: Option<u64>,
     pub expect_position: Option<u64>,
     pub seed: Option<u64>,
+    pub members: Option<usize>,
+    pub from_sequence: Option<SequenceId>,
     pub return_state: bool,
     /// Outputs to turn into each row's top K classes.
     pub classes: Vec<(String, usize)>,

@@ -72,7 +72,7 @@ impl Samples {
 fn read_real(manifest: &Manifest, read: SampleReader<'_>) -> Result<NamedTensors> {
     let sendable = || manifest.inputs().filter(|input| input.fill.is_none());
     let infos = |all: bool| -> Vec<_> {
-        sendable().filter(|input| all || input.is_required()).map(|input| input.signature.info()).collect()
+        sendable().filter(|input| all || input.lacks_default()).map(|input| input.signature.info()).collect()
     };
     // A value with no name is for the only input that is required.
     let real = read(&infos(true)).or_else(|error| read(&infos(false)).map_err(|_| error))?;

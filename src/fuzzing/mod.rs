@@ -1,6 +1,7 @@
 //! What must hold of each of our parsers, whatever the input. The tests here and libFuzzer, in `fuzz/`, run the
 //! same checks. A release has none of this.
 
+mod expression;
 mod manifest;
 mod npy;
 mod replay;
@@ -11,6 +12,7 @@ mod tests;
 
 use fastrand::Rng;
 
+pub use self::expression::EXPRESSION;
 pub use self::manifest::MANIFEST;
 pub use self::npy::NPY;
 pub use self::replay::REPLAY;

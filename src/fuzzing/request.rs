@@ -74,18 +74,18 @@ fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
     resent.set_tensors(request.inputs.clone());
     assert_eq!(resent.tensors().as_ref(), Ok(&request.inputs));
 
-    let plan = Plan::new(&STEP_MODEL, MAX_MESSAGE_BYTES, &request, decoded.sequence.is_some())?;
-    assert!(plan.steps <= STEP_MODEL.max_steps && (plan.rows == 1 || plan.rows > 1 && !plan.in_sequence));
+    let plan = Plan::new(&STEP_MODEL, MAX_MESSAGE_BYTES, &request, decoded.sequence.is_some(), None)?;
+    assert!(plan.steps <= STEP_MODEL.max_steps && plan.extent.check().is_ok());
     assert!(plan.held_bytes >= request.inputs.iter().map(|(_, tensor)| tensor.data().len()).sum());
     let start =
         STEP_MODEL.start.iter().flat_map(|start| &start.inputs).zip(plan.start_given.iter().flatten());
     for (input, given) in STEP_MODEL.step.inputs.iter().zip(&plan.given).chain(start) {
         let Some(given) = given else {
-            assert!(!(plan.starts && input.is_required()), "`{}` is missing", input.signature.name);
+            assert!(!(plan.starts && input.lacks_default()), "`{}` is missing", input.signature.name);
             continue;
         };
         // The furthest that a step will read.
-        let row = given.row(plan.rows - 1, plan.steps.saturating_sub(1));
+        let row = given.row(plan.extent.count() - 1, plan.steps.saturating_sub(1));
         assert!(input.fill.is_none() && input.signature.accepts(given.shape()));
         assert_eq!(
             (row.len(), input.first_out_of_range(row)),
@@ -126,13 +126,15 @@ pub fn steps(rng: &mut Rng) -> ModelInferRequest {
         request.set("sequence_start", Choice::BoolParam(rng.bool()));
         request.set("sequence_end", Choice::BoolParam(rng.u8(..4) == 0));
     }
-    let option = pick(rng, &["chunk", "every", "position", "seed", "priority", "timeout"]);
+    let option =
+        pick(rng, &["chunk", "every", "position", "seed", "members", "from_sequence", "priority", "timeout"]);
     request.set(option, Choice::StringParam(edgy(rng).to_string()));
     request.set("return_state", Choice::BoolParam(rng.bool()));
-    let name = pick(rng, &["value", "memory", "steps_run"]).into();
+    let name =
+        pick(rng, &["value", "memory", "steps_run", "value:sum_steps", "memory[:1]", "value:q0.5"]).into();
     request.outputs.extend(rng.bool().then(|| InferRequestedOutputTensor { name, ..Default::default() }));
 
-    let (rows, length) = (if in_sequence { 1 } else { rng.usize(1..4) }, rng.usize(1..5));
+    let (rows, length) = (rng.usize(1..4), rng.usize(1..5));
     let inputs = [
         ("history", DType::F32, vec![rows, length]),
         ("prompt", DType::I32, vec![rows, length]),

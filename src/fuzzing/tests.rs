@@ -59,6 +59,11 @@ fn any_sampling_parameters_are_refused_by_name_or_give_tokens() {
 }
 
 #[test]
+fn any_expression_is_refused_in_one_line_or_stays_inside_its_row() {
+    exercise(&EXPRESSION, include_str!("../../fuzz/dictionaries/expression.dict"));
+}
+
+#[test]
 fn any_npy_file_is_refused_in_one_line_or_survives_a_round_trip() {
     exercise(&NPY, include_str!("../../fuzz/dictionaries/npy.dict"));
 }

@@ -4,16 +4,23 @@
 
 use std::ops::Range;
 
-use super::plan::{Plan, RequestedOutput};
-use super::spec::Signature;
-use super::version::Version;
-use crate::api::{DType, Result, Shape, Tensor, invalid};
+use super::plan::Plan;
+use super::requested::Source;
+use super::spec::Manifest;
+use super::summary::Cells;
+use crate::api::{DType, Result, Shape, Tensor, invalid, quoted};
 use crate::torch::{HostRows, Rows};
 
 /// One output, laid out as `[rows, capacity, ...]` and zero wherever nothing was written.
-#[derive(Default)]
 struct Column {
+    /// Its index among the requested outputs, and among the program's.
+    wanted: usize,
     output: usize,
+    /// It is the program's output as it stands. Otherwise a summary makes it.
+    is_plain: bool,
+    is_fixed: bool,
+    dtype: DType,
+    rows: usize,
     /// Of one row at one step. `None` until it is known for this message.
     shape: Option<Shape>,
     cell_bytes: usize,
@@ -25,11 +32,36 @@ struct Column {
 
 impl Column {
     /// The waiting outputs go in the first slot, since the message has no step yet.
-    fn lay_out(&mut self, shape: Shape, cell_bytes: usize, rows: usize, capacity: usize) {
+    fn lay_out(&mut self, shape: Shape, cell_bytes: usize, capacity: usize) {
         (self.shape, self.cell_bytes, self.waiting_bytes) = (Some(shape), cell_bytes, 0);
-        self.data = vec![0; cell_bytes * rows * capacity];
+        self.data = vec![0; cell_bytes * self.rows * capacity];
         for (row, value) in std::mem::take(&mut self.waiting) {
             self.write_padded(row * capacity, &value);
+        }
+    }
+
+    /// Takes one of `values` for a step that `is_returned`, or is the row's last.
+    fn record(
+        &mut self,
+        (row, slot): (usize, usize),
+        capacity: usize,
+        (values, index): (&HostRows, usize),
+        is_returned: bool,
+    ) {
+        let (cell, shape, bytes) = (row * capacity + slot, values.shape(), values.row(index));
+        if self.shape.is_none() && (is_returned || self.is_fixed) {
+            self.lay_out(shape.into(), bytes.len(), capacity);
+        }
+        // Only its elements' size matters here, and a program's bools are not checked until they are sent.
+        let dtype = if self.dtype == DType::Bool { DType::U8 } else { self.dtype };
+        let copy = || Tensor::new(dtype, shape.into(), bytes.to_vec().into()).expect("it is one whole row");
+        match &self.shape {
+            Some(slot) if slot[..] == *shape => self.write(cell, bytes),
+            Some(_) => self.write_padded(cell, &copy()),
+            None => {
+                self.waiting_bytes += size_of::<(usize, Tensor)>() + bytes.len();
+                self.waiting.push((row, copy()));
+            }
         }
     }
 
@@ -46,7 +78,6 @@ impl Column {
 /// The message being filled.
 pub struct Answer {
     columns: Vec<Column>,
-    rows: usize,
     capacity: usize,
     filled: usize,
     /// The indexes, within the request, of the first and last step that it holds.
@@ -55,13 +86,25 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(plan: &Plan) -> Self {
-        let outputs = plan.wanted.iter().filter_map(|wanted| {
-            if let RequestedOutput::Output(output) = wanted { Some(*output) } else { None }
+    pub fn new(plan: &Plan, manifest: &Manifest) -> Self {
+        let columns = plan.wanted.iter().enumerate().filter_map(|(index, wanted)| {
+            let Source::Output(output) = wanted.source else { return None };
+            Some(Column {
+                wanted: index,
+                output,
+                is_plain: wanted.expression.is_plain(),
+                is_fixed: wanted.is_fixed(manifest),
+                dtype: wanted.dtype(manifest),
+                rows: wanted.extent(plan.extent).count(),
+                shape: None,
+                cell_bytes: 0,
+                data: Vec::new(),
+                waiting: Vec::new(),
+                waiting_bytes: 0,
+            })
         });
         Self {
-            columns: outputs.map(|output| Column { output, ..Column::default() }).collect(),
-            rows: plan.rows,
+            columns: columns.collect(),
             capacity: plan.steps_per_message as usize,
             filled: 0,
             first_step: 0,
@@ -69,8 +112,9 @@ impl Answer {
         }
     }
 
-    pub fn outputs(&self) -> impl Iterator<Item = usize> {
-        self.columns.iter().map(|column| column.output)
+    /// The program's outputs that it takes as they stand.
+    pub fn plain_outputs(&self) -> impl Iterator<Item = usize> {
+        self.columns.iter().filter(|column| column.is_plain).map(|column| column.output)
     }
 
     pub fn allocated_bytes(&self) -> usize {
@@ -78,14 +122,17 @@ impl Answer {
     }
 
     /// The most that it holds while it takes in a step of these outputs.
-    pub fn bytes_with(&self, outputs: &[Rows]) -> usize {
-        let cell_bytes = self.outputs().map(|output| outputs[output].bytes() / outputs[output].count());
-        let laid_out = cell_bytes.sum::<usize>().saturating_mul(self.rows).saturating_mul(self.capacity);
+    pub fn bytes_with(&self, plan: &Plan, manifest: &Manifest, outputs: &[Rows]) -> usize {
+        let step_bytes = |column: &Column| {
+            plan.wanted[column.wanted].bytes(manifest, plan.extent, outputs[column.output].shape())
+        };
+        let laid_out =
+            self.columns.iter().map(step_bytes).fold(0, usize::saturating_add).saturating_mul(self.capacity);
         laid_out.saturating_add(self.columns.iter().map(|column| column.waiting_bytes).sum())
     }
 
     pub fn filled_bytes(&self) -> usize {
-        self.columns.iter().map(|column| column.cell_bytes * self.rows * self.filled).sum()
+        self.columns.iter().map(|column| column.cell_bytes * column.rows * self.filled).sum()
     }
 
     pub fn is_full(&self) -> bool {
@@ -97,23 +144,36 @@ impl Answer {
     }
 
     /// Whether a step's outputs can share a tensor with those that it has. One that is not `returned` only ends rows.
-    pub fn check_shapes(&self, version: &Version, outputs: &[Rows], returned: bool) -> Result<()> {
+    pub fn check_shapes(
+        &self,
+        plan: &Plan,
+        manifest: &Manifest,
+        outputs: &[Rows],
+        returned: bool,
+    ) -> Result<()> {
         for column in &self.columns {
-            let (name, shape) = (&signature(version, column).name, outputs[column.output].shape());
+            let wanted = &plan.wanted[column.wanted];
+            if !returned && wanted.expression.over_members.is_some() {
+                continue;
+            }
+            let shape = &wanted.expression.shape(outputs[column.output].shape())[..];
+            let name = || quoted(wanted.name(manifest));
             let check_fit = |last: &[usize], slot: &[usize]| {
                 if last.iter().zip(slot).all(|(size, room)| size <= room) {
                     return Ok(());
                 }
                 Err(invalid!(
-                    "output `{name}`: a row ended with the shape {last:?}, and the next step that `every` returns \
-                     has room for {slot:?}; send the rows in separate requests, or stream them without `every`"
+                    "output {}: a row ended with the shape {last:?}, and the next step that `every` returns \
+                     has room for {slot:?}; send the rows in separate requests, or stream them without `every`",
+                    name()
                 ))
             };
             match &column.shape {
                 Some(slot) if !returned => check_fit(shape, slot)?,
                 Some(earlier) if earlier[..] != *shape => {
                     return Err(invalid!(
-                        "output `{name}` changed its shape from {earlier:?} to {shape:?}, so one response cannot hold it; stream it without `chunk`"
+                        "output {} changed its shape from {earlier:?} to {shape:?}, so one response cannot hold it; stream it without `chunk`",
+                        name()
                     ));
                 }
                 None if returned => {
@@ -125,35 +185,20 @@ impl Answer {
         Ok(())
     }
 
-    /// Takes one row's outputs from row `batch_row` of a batch, for a step that is `scheduled` or is the row's last.
-    /// They must have passed [`Self::check_shapes`].
-    pub fn record(
-        &mut self,
-        version: &Version,
-        row: usize,
-        (batch, batch_row): (&[Option<HostRows>], usize),
-        scheduled: bool,
-    ) {
-        let cell = row * self.capacity + self.filled;
-        for column in &mut self.columns {
+    /// Takes one row's plain outputs from row `batch_row` of a batch, for a step that is `scheduled` or is the row's
+    /// last. They must have passed [`Self::check_shapes`].
+    pub fn record(&mut self, row: usize, (batch, batch_row): (&[Option<HostRows>], usize), scheduled: bool) {
+        for column in self.columns.iter_mut().filter(|column| column.is_plain) {
             let values = batch[column.output].as_ref().expect("a returned output is downloaded");
-            let (signature, shape, bytes) =
-                (signature(version, column), values.shape(), values.row(batch_row));
-            if column.shape.is_none() && (scheduled || signature.is_fixed()) {
-                column.lay_out(shape.into(), bytes.len(), self.rows, self.capacity);
-            }
-            // Only its elements' size matters here, and a program's bools are not checked until they are sent.
-            let dtype = if signature.dtype == DType::Bool { DType::U8 } else { signature.dtype };
-            let copy =
-                || Tensor::new(dtype, shape.into(), bytes.to_vec().into()).expect("it is one whole row");
-            match &column.shape {
-                Some(slot) if slot[..] == *shape => column.write(cell, bytes),
-                Some(_) => column.write_padded(cell, &copy()),
-                None => {
-                    column.waiting_bytes += size_of::<(usize, Tensor)>() + bytes.len();
-                    column.waiting.push((row, copy()));
-                }
-            }
+            column.record((row, self.filled), self.capacity, (values, batch_row), scheduled);
+        }
+    }
+
+    /// Likewise for an expression.
+    pub fn record_cells(&mut self, cells: &Cells) {
+        let (slot, capacity, column) = (self.filled, self.capacity, self.column(cells.wanted));
+        for &(row, index) in &cells.places {
+            column.record((row, slot), capacity, (&cells.values, index), cells.is_returned);
         }
     }
 
@@ -162,7 +207,7 @@ impl Answer {
         for column in &mut self.columns {
             // It was not scheduled, and is returned because the last rows ended in it.
             if let Some((_, last)) = column.waiting.last() {
-                column.lay_out(last.shape().into(), last.data().len(), self.rows, self.capacity);
+                column.lay_out(last.shape().into(), last.data().len(), self.capacity);
             }
         }
         self.first_step = if self.filled == 0 { step } else { self.first_step };
@@ -176,25 +221,24 @@ impl Answer {
     }
 
     /// Empties a column into a tensor, closing the gaps of a message that is not full.
-    pub fn take(&mut self, output: usize, dtype: DType, step_axis: bool) -> Result<Tensor> {
-        let column = self
-            .columns
-            .iter_mut()
-            .find(|column| column.output == output)
-            .expect("each wanted output has a column");
+    pub fn take(&mut self, plan: &Plan, wanted: usize) -> Result<Tensor> {
+        let (filled, capacity, column) = (self.filled, self.capacity, self.column(wanted));
         let (mut data, cell_shape) =
             (std::mem::take(&mut column.data), column.shape.take().unwrap_or_default());
-        let (stride, used) = (self.capacity * column.cell_bytes, self.filled * column.cell_bytes);
-        for row in (1..self.rows).filter(|_| used < stride) {
+        let (stride, used) = (capacity * column.cell_bytes, filled * column.cell_bytes);
+        for row in (1..column.rows).filter(|_| used < stride) {
             data.copy_within(row * stride..row * stride + used, row * used);
         }
-        data.truncate(self.rows * used);
+        data.truncate(column.rows * used);
         data.shrink_to_fit();
-        let leading = [self.rows].into_iter().chain(step_axis.then_some(self.filled));
-        Tensor::new(dtype, leading.chain(cell_shape).collect(), data.into())
+        let leading = plan.wanted[wanted].extent(plan.extent).axes().chain(plan.step_axis.then_some(filled));
+        Tensor::new(column.dtype, leading.chain(cell_shape).collect(), data.into())
     }
-}
 
-fn signature<'a>(version: &'a Version, column: &Column) -> &'a Signature {
-    &version.manifest.step.outputs[column.output].signature
+    fn column(&mut self, wanted: usize) -> &mut Column {
+        self.columns
+            .iter_mut()
+            .find(|column| column.wanted == wanted)
+            .expect("each wanted output has a column")
+    }
 }

@@ -14,6 +14,7 @@ use crate::api::Number;
 use crate::torch::{Fault, Output, Rows, scalar};
 
 pub struct Evaluated {
+    /// The program's, and then the [`magnitudes`] of each that must be finite.
     pub outputs: Vec<Rows>,
     /// By input of the step: the value that the program has made for it.
     pub fed: Vec<Option<Rows>>,
@@ -58,7 +59,20 @@ pub fn evaluate(
         };
         fed.push(value.map(|value| pad(input, value)).transpose()?);
     }
+    for &output in version.manifest.finite.iter().filter(|_| stage == Stage::Step) {
+        outputs.push(magnitudes(&outputs[output])?);
+    }
     Ok(Evaluated { outputs, fed, ran })
+}
+
+/// The largest absolute value of each row, which is finite only if the whole row is.
+fn magnitudes(rows: &Rows) -> Result<Rows, Fault> {
+    let flat = rows.tensor().f_unsqueeze(1)?.f_flatten(1, -1)?;
+    let largest = match rows.bytes() {
+        0 => flat.f_sum_dim_intlist(1, false, None::<Kind>)?,
+        _ => flat.f_amax(1, false)?.f_maximum(&flat.f_amin(1, false)?.f_neg()?)?,
+    };
+    rows.derived(largest, rows.dtype())
 }
 
 /// What the program is given for an input.

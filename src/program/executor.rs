@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use super::members::Member;
 use super::refusal::{explain, out_of_memory};
 use super::results::StepFailure;
+use super::sequence::LiveSequence;
 use super::spec::Stage;
 use super::step::{self, Launched};
-use super::task::{AwaitedAnswer, Job, LiveSequence, Task};
+use super::task::{AwaitedAnswer, Job, Task};
 use super::version::Version;
 use crate::api::{Error, Message, Result};
 use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, Refusal, RequestKey, Scheduler};
@@ -55,8 +56,10 @@ impl Executor for ProgramExecutor {
 
     fn submit(&mut self, job: Job, context: &mut Context) {
         let (sequence, request) = (job.submission.sequence.clone(), job.submission.request.as_ref().ok());
+        let source = job.submission.source().cloned();
         let arrival = Arrival {
             sequence: sequence.as_ref(),
+            source: source.as_ref(),
             rank: request.and_then(|request| request.priority).into(),
             start_by: job.submission.start_by(),
         };
@@ -204,10 +207,14 @@ impl Executor for ProgramExecutor {
 
     #[cfg(test)]
     fn audit(&self, recount: &mut crate::schedule::Recount) {
-        let idle_bytes = |sequence: &LiveSequence| sequence.state.footprint();
+        let idle_bytes = |sequence: &LiveSequence| {
+            sequence.rows.iter().map(|row| row.state.footprint(sequence.extent)).sum()
+        };
         let task_bytes = |task: &Task| {
-            let rows = task.rollout.iter().flat_map(|rollout| &rollout.rows);
-            rows.map(|row| row.state.footprint()).chain(task.previous.iter().map(idle_bytes)).sum()
+            // Until it commits, a branch has only its source's memory.
+            let has_own = task.committed() || task.submission.source().is_none();
+            let rows = task.rollout.iter().filter(|_| has_own).map(|rollout| rollout.rows_footprint());
+            rows.chain(task.previous.iter().map(idle_bytes)).max().unwrap_or(0)
         };
         self.scheduler.audit(recount, task_bytes, idle_bytes);
     }
@@ -238,8 +245,12 @@ impl ProgramExecutor {
     }
 
     fn open(&mut self, key: RequestKey, sequence: Option<LiveSequence>, context: &mut Context) -> Result<()> {
+        let (task, source) = self.scheduler.get_with_source(key);
+        let expires = source.map(|source| context.now + source.version.manifest.idle_timeout);
+        let opened = task.open(sequence, source);
+        self.scheduler.leave_source(key, expires);
+        opened?;
         let task = self.task(key);
-        task.open(sequence)?;
         let (version, rollout) =
             (&task.submission.version, task.rollout.as_mut().expect("it has just been opened"));
         let needs = rollout.needs(version);
@@ -267,7 +278,10 @@ impl ProgramExecutor {
             // Any step may prove to be a row's last.
             if rollout.stage == Stage::Step && (manifest.done.is_some() || rollout.is_scheduled(rollout.step))
             {
-                let (bytes, task) = (rollout.answer.bytes_with(launched.outputs()), self.task(part.key));
+                let (bytes, task) = (
+                    rollout.answer.bytes_with(&rollout.plan, manifest, launched.outputs()),
+                    self.task(part.key),
+                );
                 if let Err(error) =
                     reserve(&task.replier, bytes, run_settings.max_message_bytes, rollout.committed)
                 {
@@ -382,9 +396,9 @@ impl ProgramExecutor {
         if rollout.committed {
             *previous = None;
         }
-        let complete = rollout.finish_stage();
+        let complete = rollout.finish_stage(version);
         if complete {
-            if let state_bytes @ 1.. = rollout.returned_state_bytes() {
+            if let state_bytes @ 1.. = rollout.returned_state_bytes(version) {
                 let bytes = state_bytes + rollout.answer.allocated_bytes();
                 reserve(replier, bytes, version.run_settings.max_message_bytes, rollout.committed)?;
             }
@@ -460,7 +474,7 @@ impl ProgramExecutor {
         let (rows, timing) = task
             .rollout
             .as_ref()
-            .map_or((0, Timing::default()), |rollout| (rollout.plan.rows, rollout.timing));
+            .map_or((0, Timing::default()), |rollout| (rollout.rows.len(), rollout.timing));
         if let (Err(_), Some(rollout)) = (&outcome, &mut task.rollout)
             && rollout.plan.streams
             && rollout.answer.steps() > 0
@@ -470,6 +484,7 @@ impl ProgramExecutor {
         }
         let (sequence, position) = task.close(outcome.is_ok());
         let idle = sequence.map(|sequence| IdleState {
+            rows: sequence.rows.len(),
             bytes: sequence.granted_bytes,
             expires: context.now + sequence.version.manifest.idle_timeout,
             state: sequence,

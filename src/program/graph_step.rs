@@ -119,6 +119,7 @@ fn spans(version: &Version, layout: &Layout, tensors: &[&Rows]) -> Vec<Range<usi
         let mut outputs =
             step.outputs.iter().enumerate().filter(|&(output, _)| layout.outputs[output] == slot);
         let is_read = layout.range_samples.contains(&Some(slot))
+            || layout.outputs[step.outputs.len()..].contains(&slot)
             || outputs.any(|(index, output)| output.send || version.manifest.done == Some(index));
         match step.inputs.get(slot) {
             None if is_read => Region::ReadResult,

@@ -117,8 +117,12 @@ impl<'a> BatchRows<'a> {
         if let Some(fill) = input.fill {
             let keys = noise::Keys::new(fill, &input.signature);
             return Ok(Values::Keys(
-                rows.map(|(of, row)| keys.of(of.seed_of(row), of.position(row))).collect(),
+                rows.map(|(of, row)| keys.of(of.rows[row].seed, of.position(row))).collect(),
             ));
+        }
+        if input.required && self.stage == Stage::Hold {
+            // It may be missing, and is not kept.
+            return Ok(Values::Keys(Vec::new()));
         }
         let (mut shape, mut sources) = (None, Vec::with_capacity(self.count()));
         for (rollout, row) in rows {
@@ -147,14 +151,17 @@ impl<'a> BatchRows<'a> {
         {
             return false;
         }
+        // Members that share a value would each end up with a copy.
+        let regathered = was_gathered && !self.any(|rollout| rollout.shares(self.version, index));
         self.any(|rollout| match rollout.given_now(index) {
+            Some(given) if input.required => !given.per_step && rollout.step + 1 < rollout.plan.steps,
             Some(given) if given.per_step => rollout.plan.keeps_state(),
             Some(_) => rollout.outlives_step(),
-            None => was_gathered && rollout.step + 1 < rollout.plan.steps,
+            None => regathered && rollout.step + 1 < rollout.plan.steps,
         })
     }
 
-    /// By output: whether the host reads it after this step, whatever `done` says.
+    /// By output, and then by check of `finite`: whether the host reads it after this step, whatever `done` says.
     pub fn wanted_outputs(&self) -> Vec<bool> {
         if self.stage != Stage::Step {
             return Vec::new();
@@ -162,9 +169,10 @@ impl<'a> BatchRows<'a> {
         let manifest = &self.version.manifest;
         let mut wanted = vec![false; manifest.step.outputs.len()];
         let returning = self.members.iter().filter(|(rollout, _)| rollout.is_scheduled(rollout.step));
-        for output in returning.flat_map(|(rollout, _)| rollout.answer.outputs()).chain(manifest.done) {
+        for output in returning.flat_map(|(rollout, _)| rollout.answer.plain_outputs()).chain(manifest.done) {
             wanted[output] = true;
         }
+        wanted.extend(manifest.finite.iter().map(|_| true));
         wanted
     }
 

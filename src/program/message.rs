@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use super::noise;
-use super::plan::{RequestedOutput, check_message};
+use super::plan::check_message;
+use super::reduce;
+use super::requested::{RequestedOutput, Source};
 use super::rollout::Rollout;
-use super::spec::STEPS_RUN;
+use super::state::RowProgress;
 use super::version::Version;
-use crate::api::{DType, Error, Message, Number, Result, SequenceStatus, Tensor, invalid};
-use crate::torch::RowSource;
+use crate::api::{DType, Error, Expression, Message, Number, Result, SequenceStatus, Tensor, invalid};
+use crate::torch::{Device, Fault, RowSource, Rows};
 use crate::worker::reply::ReplySender;
 
 impl Rollout {
@@ -22,47 +24,38 @@ impl Rollout {
     }
 
     /// The state that its last message returns.
-    pub fn returned_state_bytes(&self) -> usize {
-        let inputs = self.plan.returned_state();
-        let held = inputs.flat_map(|input| self.rows.iter().filter_map(move |row| row.state.get(input)));
-        held.map(|held| held.row.bytes()).sum()
+    pub fn returned_state_bytes(&self, version: &Version) -> usize {
+        let bytes = |wanted: &RequestedOutput| {
+            let Source::State(input) = wanted.source else { return None };
+            Some(wanted.bytes(&version.manifest, self.plan.extent, self.held(version, 0, input)?.shape))
+        };
+        self.plan.wanted.iter().filter_map(bytes).fold(0, usize::saturating_add)
     }
 
     /// Empties the answer into a message. Only the `last` holds state.
     pub fn take_message(&mut self, version: &Version, last: bool) -> Result<Message> {
-        let step = &version.manifest.step;
         // Whatever can fail comes first, so that the steps are still there to be sent without the state.
-        let inputs = self.plan.returned_state().filter(|_| last);
-        let states: Vec<_> = inputs.map(|input| self.read_state(version, input)).collect::<Result<_>>()?;
-        if last {
-            let state_bytes: usize = states.iter().map(|tensor| tensor.data().len()).sum();
-            let count_bytes = if self.plan.wanted.contains(&RequestedOutput::StepsRun) {
-                self.rows.len() * DType::I64.size()
-            } else {
-                0
-            };
-            check_message(
-                state_bytes + count_bytes + self.answer.filled_bytes(),
-                version.run_settings.max_message_bytes,
-            )?;
+        let mut others = Vec::new();
+        for wanted in &self.plan.wanted {
+            match wanted.source {
+                Source::State(input) if last => others.push(self.read_state(version, wanted, input)?),
+                Source::StepsRun => others.push(self.integers(|row| row.steps_run)?),
+                Source::MemberSeeds => others.push(self.integers(|row| row.seed)?),
+                Source::State(_) | Source::Output(_) => {}
+            }
         }
-        let (mut states, mut outputs) = (states.into_iter(), Vec::with_capacity(self.plan.wanted.len()));
-        for &wanted in &self.plan.wanted {
-            let (name, tensor) = match wanted {
-                RequestedOutput::Output(index) => {
-                    let signature = &step.outputs[index].signature;
-                    (signature.name.as_str(), self.answer.take(index, signature.dtype, self.plan.step_axis)?)
-                }
-                RequestedOutput::StepsRun => {
-                    let counts = self.rows.iter().map(|row| Number::Int(row.steps_run.into()));
-                    (STEPS_RUN, Tensor::from_numbers(DType::I64, [self.rows.len()][..].into(), counts)?)
-                }
-                RequestedOutput::State(index) => match states.next() {
-                    Some(state) => (step.inputs[index].signature.name.as_str(), state),
-                    None => continue,
-                },
+        if last {
+            let other_bytes: usize = others.iter().map(|tensor| tensor.data().len()).sum();
+            check_message(other_bytes + self.answer.filled_bytes(), version.run_settings.max_message_bytes)?;
+        }
+        let (mut others, mut outputs) = (others.into_iter(), Vec::with_capacity(self.plan.wanted.len()));
+        for (index, wanted) in self.plan.wanted.iter().enumerate() {
+            let tensor = match wanted.source {
+                Source::Output(_) => self.answer.take(&self.plan, index)?,
+                Source::State(_) if !last => continue,
+                _ => others.next().expect("it has been read"),
             };
-            outputs.push((name.to_owned(), tensor));
+            outputs.push((wanted.name(&version.manifest).to_owned(), tensor));
         }
         let steps = self.answer.reset();
         let position = self.plan.in_sequence.then_some(self.origin + steps.end);
@@ -84,38 +77,59 @@ impl Rollout {
         })
     }
 
+    fn integers(&self, of: impl Fn(&RowProgress) -> u64) -> Result<Tensor> {
+        let numbers = self.rows.iter().map(|row| Number::Int(of(row).into()));
+        Tensor::from_numbers(DType::I64, self.plan.extent.axes().collect(), numbers)
+    }
+
     /// The value that an input would get at each row's next step.
-    fn read_state(&self, version: &Version, index: usize) -> Result<Tensor> {
+    fn read_state(&self, version: &Version, wanted: &RequestedOutput, index: usize) -> Result<Tensor> {
         let input = &version.manifest.step.inputs[index];
-        let signature = &input.signature;
-        let (rows, device) = (0..self.rows.len(), version.run_settings.device);
-        let tensor = |shape: &[usize], data: Vec<u8>| {
-            Tensor::new(signature.dtype, [rows.len()].iter().chain(shape).copied().collect(), data.into())
-        };
-        if let Some(fill) = input.fill {
-            let (keys, shape) = (noise::Keys::new(fill, signature), signature.shape_near(0));
-            let keys: Vec<_> =
-                rows.clone().map(|row| keys.of(self.seed_of(row), self.position(row))).collect();
-            let mut data = vec![0; rows.len() * signature.bytes_of(&shape)];
-            noise::write(fill, signature, &keys, &mut data);
-            return tensor(&shape, data);
-        }
+        let (signature, rows, device) = (&input.signature, 0..self.rows.len(), version.run_settings.device);
         let value = |row| self.held(version, row, index).expect("a row that has committed holds every input");
-        let shape = value(0).shape;
-        if rows.clone().any(|row| value(row).shape != shape) {
+        let shape = if input.fill.is_some() { signature.shape_near(0) } else { value(0).shape.into() };
+        if input.fill.is_none() && rows.clone().any(|row| *value(row).shape != *shape) {
             return Err(invalid!(
                 "the rows of `{}` differ in shape; ask for their state in separate requests",
                 signature.name
             ));
         }
-        let mut data = Vec::with_capacity(rows.len() * signature.bytes_of(shape));
-        for row in rows.clone() {
-            let RowSource::Row(row) = value(row).source else {
-                unreachable!("what is held is on the device")
-            };
-            row.append_to(&mut data, device)
+        wanted.check_shape(&version.manifest, &shape)?;
+        let bytes = wanted.bytes(&version.manifest, self.plan.extent, &shape);
+        check_message(bytes, version.run_settings.max_message_bytes)?;
+        let (mut data, mut filled) = (Vec::with_capacity(bytes), Vec::new());
+        for row in rows {
+            if let Some(fill) = input.fill {
+                let key = noise::Keys::new(fill, signature).of(self.rows[row].seed, self.position(row));
+                filled.resize(signature.bytes_of(&shape), 0);
+                noise::write(fill, signature, &[key], &mut filled);
+            }
+            let source = if input.fill.is_some() { RowSource::Host(&filled) } else { value(row).source };
+            append(&mut data, device, source, (signature.dtype, &shape), &wanted.expression)
                 .map_err(|fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name)))?;
         }
-        tensor(shape, data)
+        let shape = self.plan.extent.axes().chain(wanted.expression.shape(&shape));
+        Tensor::new(signature.dtype, shape.collect(), data.into())
     }
+}
+
+/// Adds the bytes of one row's value, or of a slice of it.
+fn append(
+    data: &mut Vec<u8>,
+    device: Device,
+    source: RowSource<'_>,
+    (dtype, shape): (DType, &[usize]),
+    expression: &Expression,
+) -> Result<(), Fault> {
+    match source {
+        RowSource::Row(row) if expression.is_plain() => row.append_to(data, device)?,
+        RowSource::Host(bytes) if expression.is_plain() => data.extend_from_slice(bytes),
+        _ => {
+            let host =
+                reduce::slice(&Rows::gather(device, dtype, shape, &[source])?, expression)?.download()?;
+            device.synchronize()?;
+            data.extend_from_slice(host.row(0));
+        }
+    }
+    Ok(())
 }

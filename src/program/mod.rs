@@ -6,27 +6,37 @@
 //!
 //! A step takes its values from its `members`, has the device `evaluate` them, and commits the `results`. On a GPU it
 //! may be a `graph_step` instead. `usage` keeps the memory that steps were measured to take.
+//!
+//! A rollout has the rows and members of its `extent`, each with its `state`. Between requests they are a `sequence`. A
+//! `requested` output that is an expression has a `summary`, which has the device `reduce` it before each commit.
 
 mod answer;
 mod evaluate;
 mod executor;
+mod extent;
 mod fingerprint;
 mod graph_buffers;
 mod graph_cache;
 mod graph_step;
+mod guards;
 pub(crate) mod manifest;
 mod members;
 mod message;
 mod noise;
 pub(crate) mod plan;
+mod reduce;
 mod refusal;
+mod requested;
 mod response_limits;
 mod results;
 mod rollout;
+mod sequence;
 #[cfg(test)]
 mod simulation;
 mod spec;
+mod state;
 mod step;
+mod summary;
 mod task;
 mod trial;
 mod usage;

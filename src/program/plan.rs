@@ -2,76 +2,63 @@
 
 use std::num::NonZeroU64;
 
-use super::spec::{Init, Input, Manifest, STEPS_RUN, Signature, Stage};
+use super::extent::Extent;
+use super::requested::{self, RequestedOutput, Source};
+use super::spec::{Init, Input, Manifest, Stage};
 use crate::api::units::show_size;
-use crate::api::{
-    DType, Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name,
-};
+use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
-const MAX_ROWS: usize = 1 << 20;
 /// The worker's bookkeeping for each row of a request. That for its state counts in `--memory`.
-const ROW_OVERHEAD_BYTES: usize = 64;
+const ROW_OVERHEAD_BYTES: usize = 72;
 
 /// An input's value as the request gives it.
 pub struct SentInput {
-    /// `[rows, ...]`, or `[rows, steps, ...]` when it is `per_step`.
+    /// `[rows, ...]`, with an axis for members if it is `per_member`, and then one for steps if it is `per_step`.
     tensor: Tensor,
+    pub per_member: bool,
     pub per_step: bool,
     row_bytes: usize,
+    /// The members that share each value.
+    sharing: usize,
 }
 
 impl SentInput {
     pub fn shape(&self) -> &[usize] {
-        &self.tensor.shape()[1 + usize::from(self.per_step)..]
+        &self.tensor.shape()[1 + usize::from(self.per_member) + usize::from(self.per_step)..]
     }
 
+    /// Later steps get what the first has kept.
+    pub fn applies_at(&self, step: u64) -> bool {
+        step == 0 || self.per_step
+    }
+
+    /// `row` counts every member.
     pub fn row(&self, row: usize, step: u64) -> &[u8] {
-        let index = if self.per_step { row * self.tensor.shape()[1] + step as usize } else { row };
+        let (row, steps_axis) = (row / self.sharing, 1 + usize::from(self.per_member));
+        let index = if self.per_step { row * self.tensor.shape()[steps_axis] + step as usize } else { row };
         &self.tensor.data()[index * self.row_bytes..][..self.row_bytes]
     }
 }
 
-/// One output of an answer.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum RequestedOutput {
-    Output(usize),
-    StepsRun,
-    /// The value that this input would get at the next step.
-    State(usize),
-}
-
-impl RequestedOutput {
-    /// `None` for `steps_run`, which is one integer for each row.
-    pub fn signature(self, manifest: &Manifest) -> Option<&Signature> {
-        match self {
-            Self::Output(index) => Some(&manifest.step.outputs[index].signature),
-            Self::StepsRun => None,
-            Self::State(index) => Some(&manifest.step.inputs[index].signature),
-        }
-    }
-
-    pub fn dtype(self, manifest: &Manifest) -> DType {
-        self.signature(manifest).map_or(DType::I64, |signature| signature.dtype)
-    }
-}
-
 pub struct Plan {
-    pub rows: usize,
+    pub extent: Extent,
     pub steps: u64,
     pub options: StepOptions,
     pub in_sequence: bool,
-    /// It begins its rows afresh, rather than continuing a sequence.
+    /// It begins its rows afresh, rather than continuing or branching from a sequence.
     pub starts: bool,
     /// For each of the step's inputs.
     pub given: Vec<Option<SentInput>>,
     /// For each of the start program's inputs, if that is to run.
     pub start_given: Option<Vec<Option<SentInput>>>,
     pub wanted: Vec<RequestedOutput>,
-    /// Outputs that are sent as each row's top K classes.
-    pub classes: Vec<(RequestedOutput, usize)>,
+    /// The indexes of those that are sent as each row's top K classes, with K.
+    pub classes: Vec<(usize, usize)>,
     /// Whether its responses can be sent is known only from its steps' results.
     pub checks_steps: bool,
+    /// A trial's made-up values may well give NaN.
+    pub checks_finite: bool,
     pub every: u64,
     /// The most returned steps in one message, and whether they lie along an axis.
     pub steps_per_message: u64,
@@ -82,20 +69,21 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `limit_bytes` is `--max-message`.
+    /// `limit_bytes` is `--max-message`. `earlier` is the extent of the sequence that it continues or branches from,
+    /// once that is known.
     pub fn new(
         manifest: &Manifest,
         limit_bytes: usize,
         request: &Request,
         in_sequence: bool,
+        earlier: Option<Extent>,
     ) -> Result<Self> {
-        let mut plan = Self::check(manifest, request, in_sequence, limit_bytes)?;
+        check_sequence_options(&request.options, in_sequence)?;
+        let extent = extent_of(request, earlier)?;
+        let mut plan = Self::check(manifest, request, (in_sequence, extent), limit_bytes)?;
         plan.check_answer_size(manifest, limit_bytes)?;
         let classified = |(name, top): &(String, usize)| {
-            let is_named = |wanted: &&RequestedOutput| {
-                wanted.signature(manifest).map_or(STEPS_RUN, |signature| &signature.name) == name
-            };
-            Some((*plan.wanted.iter().find(is_named)?, *top))
+            Some((plan.wanted.iter().position(|wanted| wanted.name(manifest) == name)?, *top))
         };
         plan.classes = request.options.classes.iter().filter_map(classified).collect();
         Ok(plan)
@@ -103,10 +91,16 @@ impl Plan {
 
     /// The limits on clients do not apply to a trial.
     pub fn for_trial(manifest: &Manifest, request: &Request, rows: usize, steps: u64) -> Result<Self> {
-        Ok(Self { rows, steps, ..Self::check(manifest, request, false, usize::MAX)? })
+        let plan = Self::check(manifest, request, (false, extent_of(request, None)?), usize::MAX)?;
+        Ok(Self { extent: Extent { rows, members: None }, steps, checks_finite: false, ..plan })
     }
 
-    fn check(manifest: &Manifest, request: &Request, in_sequence: bool, limit_bytes: usize) -> Result<Self> {
+    fn check(
+        manifest: &Manifest,
+        request: &Request,
+        (in_sequence, extent): (bool, Extent),
+        limit_bytes: usize,
+    ) -> Result<Self> {
         let options = &request.options;
         let steps = options.steps.unwrap_or(1);
         if steps > manifest.max_steps {
@@ -115,23 +109,23 @@ impl Plan {
                 manifest.max_steps
             ));
         }
-        check_sequence_options(options, in_sequence)?;
         let every = options.every.map_or(1, NonZeroU64::get);
         let (steps_per_message, step_axis) = match request.delivery {
             Delivery::Unary => (u64::MAX, options.steps.is_some()),
             Delivery::Stream => (options.chunk.map_or(1, NonZeroU64::get), options.chunk.is_some()),
         };
         let mut plan = Self {
-            rows: 1,
+            extent,
             steps,
             options: options.clone(),
             in_sequence,
-            starts: !in_sequence || options.sequence_start,
+            starts: (!in_sequence || options.sequence_start) && options.from_sequence.is_none(),
             given: Vec::new(),
             start_given: None,
-            wanted: choose_outputs(manifest, request, steps)?,
+            wanted: requested::choose(manifest, request, extent.members.is_some())?,
             classes: Vec::new(),
             checks_steps: false,
+            checks_finite: !manifest.finite.is_empty(),
             every,
             steps_per_message: steps_per_message.min(steps.div_ceil(every)),
             step_axis,
@@ -142,6 +136,11 @@ impl Plan {
         Ok(plan)
     }
 
+    /// Whether it takes up a live sequence's own state.
+    pub fn continues(&self) -> bool {
+        self.in_sequence && !self.options.sequence_start
+    }
+
     /// Whether its rows keep state after their last step.
     pub fn keeps_state(&self) -> bool {
         self.in_sequence || self.returned_state().next().is_some()
@@ -149,8 +148,8 @@ impl Plan {
 
     /// The inputs whose values its last message returns.
     pub fn returned_state(&self) -> impl Iterator<Item = usize> {
-        self.wanted.iter().filter_map(|wanted| match *wanted {
-            RequestedOutput::State(input) => Some(input),
+        self.wanted.iter().filter_map(|wanted| match wanted.source {
+            Source::State(input) => Some(input),
             _ => None,
         })
     }
@@ -167,7 +166,7 @@ impl Plan {
         let start_inputs = manifest.start.as_ref().map_or(&[][..], |start| &start.inputs);
         let inputs = || step_inputs.iter().chain(start_inputs);
         let mut given: Vec<Option<SentInput>> = inputs().map(|_| None).collect();
-        for (place, (name, tensor)) in request.inputs.iter().enumerate() {
+        for (name, tensor) in &request.inputs {
             let Some((index, input)) = inputs().enumerate().find(|(_, input)| input.signature.name == *name)
             else {
                 let known =
@@ -181,8 +180,10 @@ impl Plan {
                     "it belongs to the start program, so only a sequence's first request may give it"
                 ))
             } else {
-                self.check_input(input, tensor, limit_bytes)
-                    .and_then(|value| self.check_rows(value, place, request))
+                // The start program runs once for each row.
+                let has_members = self.extent.members.is_some() && index < step_inputs.len();
+                self.check_input(input, tensor, has_members, limit_bytes)
+                    .and_then(|value| self.check_rows(value, request))
             };
             given[index] =
                 Some(checked.map_err(|error| error.about(format_args!("input {}", quoted(name))))?);
@@ -193,13 +194,17 @@ impl Plan {
         };
         let runs_start = self.starts && step_inputs.iter().zip(&given).any(from_start);
         let needed = if runs_start { given.len() } else { step_inputs.len() };
+        let is_needed = |input: &Input| {
+            if input.required { self.steps > 0 } else { self.starts && input.lacks_default() }
+        };
         let mut missing =
-            inputs().zip(&given).take(needed).filter(|(input, given)| input.is_required() && given.is_none());
-        if let Some((input, _)) = missing.next().filter(|_| self.starts) {
+            inputs().zip(&given).take(needed).filter(|(input, given)| is_needed(input) && given.is_none());
+        if let Some((input, _)) = missing.next() {
             let signature = &input.signature;
             return Err(invalid!(
-                "missing input `{}`: expected {} {}",
+                "missing input `{}`{}: expected {} {}",
                 signature.name,
+                if input.required { ", which every request that steps must send" } else { "" },
                 signature.dtype,
                 signature.describe(&["rows"])
             ));
@@ -209,49 +214,66 @@ impl Plan {
         let padded = request.inputs.iter().filter_map(|(name, tensor)| {
             inputs().find(|input| input.signature.name == *name)?.padded_bytes(tensor)
         });
-        self.held_bytes = self.rows * ROW_OVERHEAD_BYTES + sent.chain(padded).sum::<usize>();
+        self.held_bytes = self.extent.count() * ROW_OVERHEAD_BYTES + sent.chain(padded).sum::<usize>();
         self.start_given = Some(given.split_off(step_inputs.len())).filter(|_| runs_start);
         self.given = given;
         Ok(())
     }
 
-    fn check_input(&self, input: &Input, tensor: &Tensor, limit_bytes: usize) -> Result<SentInput> {
+    fn check_input(
+        &self,
+        input: &Input,
+        tensor: &Tensor,
+        has_members: bool,
+        limit_bytes: usize,
+    ) -> Result<SentInput> {
         if input.fill.is_some() {
             return Err(invalid!("the server supplies it (`fill`), so it may not be sent"));
         }
-        let per_step = input.per_step && tensor.shape().len() == input.signature.dims.len() + 2;
-        if per_step && (tensor.shape()[1] as u64 != self.steps || self.steps == 0) {
+        let (per_member, per_step) = match tensor.shape().len().saturating_sub(input.signature.dims.len() + 1)
+        {
+            1 if has_members && (!input.per_step || self.steps == 0) => (true, false),
+            1 if input.per_step => (false, true),
+            2 if has_members && input.per_step => (true, true),
+            _ => (false, false),
+        };
+        let members = self.extent.width();
+        if per_member && tensor.shape()[1] != members {
             return Err(invalid!(
-                "expected a value for each of {} steps, got {}",
-                self.steps,
+                "expected a value for each of {members} members, got {}",
                 tensor.shape()[1]
             ));
         }
-        let leading: &[&str] = if per_step { &["rows", "steps"] } else { &["rows"] };
+        if let Some(&steps) = tensor.shape().get(1 + usize::from(per_member)).filter(|_| per_step)
+            && (steps as u64 != self.steps || self.steps == 0)
+        {
+            return Err(invalid!("expected a value for each of {} steps, got {steps}", self.steps));
+        }
+        let leading: &[&str] = match (per_member, per_step) {
+            (false, false) => &["rows"],
+            (false, true) => &["rows", "steps"],
+            (true, false) => &["rows", "members"],
+            (true, true) => &["rows", "members", "steps"],
+        };
         let tensor = input.accept(tensor, leading, limit_bytes)?;
         Ok(SentInput {
             row_bytes: input.signature.bytes_of(&tensor.shape()[leading.len()..]),
+            sharing: if per_member { 1 } else { members },
             tensor,
+            per_member,
             per_step,
         })
     }
 
-    /// The request's first input sets the number of rows.
-    fn check_rows(&mut self, given: SentInput, place: usize, request: &Request) -> Result<SentInput> {
-        let rows = given.tensor.shape()[0];
-        if place > 0 && rows != self.rows {
-            return Err(invalid!(
+    fn check_rows(&self, given: SentInput, request: &Request) -> Result<SentInput> {
+        match given.tensor.shape()[0] {
+            rows if rows == self.extent.rows => Ok(given),
+            rows => Err(invalid!(
                 "expected {} rows, as {} has, got {rows}",
-                self.rows,
+                self.extent.rows,
                 quoted(&request.inputs[0].0)
-            ));
-        } else if self.in_sequence && rows != 1 {
-            return Err(invalid!("a sequence has one row, got {rows} rows"));
-        } else if !(1..=MAX_ROWS).contains(&rows) {
-            return Err(invalid!("expected 1 to {MAX_ROWS} rows, got {rows}"));
+            )),
         }
-        self.rows = rows;
-        Ok(given)
     }
 
     /// Free dimensions count as 1 here, and in full once the program has shown their size.
@@ -259,10 +281,12 @@ impl Plan {
         let (mut step_bytes, mut closing_bytes) = (0usize, 0usize);
         for wanted in &self.wanted {
             let total =
-                if let RequestedOutput::Output(_) = wanted { &mut step_bytes } else { &mut closing_bytes };
-            let row_bytes =
-                wanted.signature(manifest).map_or(wanted.dtype(manifest).size(), Signature::least_bytes);
-            *total = total.saturating_add(row_bytes.saturating_mul(self.rows));
+                if let Source::Output(_) = wanted.source { &mut step_bytes } else { &mut closing_bytes };
+            *total = total.saturating_add(wanted.bytes(
+                manifest,
+                self.extent,
+                &wanted.least_source_shape(manifest),
+            ));
         }
         let message_bytes =
             step_bytes.saturating_mul(self.steps_per_message as usize).saturating_add(closing_bytes);
@@ -290,53 +314,49 @@ pub fn check_message(bytes: usize, limit_bytes: usize) -> Result<()> {
     )))
 }
 
+/// The first input says how many rows there are. The others are checked against it later.
+fn extent_of(request: &Request, earlier: Option<Extent>) -> Result<Extent> {
+    let (first, options) = (request.inputs.first(), &request.options);
+    let rows = first.and_then(|(_, tensor)| tensor.shape().first().copied());
+    let extent = Extent {
+        rows: rows.or(earlier.map(|earlier| earlier.rows)).unwrap_or(1),
+        members: options.members.or(earlier.and_then(|earlier| earlier.members)),
+    };
+    let about_rows = |error: Error| error.about_any(first.map(|(name, _)| format!("input {}", quoted(name))));
+    Extent { members: None, ..extent }.check().map_err(about_rows)?;
+    extent.check()?;
+    let Some(earlier) = earlier else { return Ok(extent) };
+    let branches = options.from_sequence.is_some();
+    let owner = if branches { "its source" } else { "the sequence" };
+    if extent.rows != earlier.rows && !(branches && earlier.rows == 1) {
+        return Err(about_rows(invalid!("{owner} has {} rows, got {}", earlier.rows, extent.rows)));
+    }
+    if extent.members != earlier.members && !(branches && earlier.members.is_none()) {
+        let has = earlier.members.map_or("none".into(), |members| members.to_string());
+        return Err(invalid!("parameter `members`: {owner} has {has}, got {}", extent.width()));
+    }
+    Ok(extent)
+}
+
 fn check_sequence_options(options: &StepOptions, in_sequence: bool) -> Result<()> {
+    let branches = options.from_sequence.is_some();
     let used = [
         ("sequence_start", options.sequence_start),
         ("sequence_end", options.sequence_end),
-        ("position", options.position.is_some()),
-        ("expect_position", options.expect_position.is_some()),
+        ("expect_position", options.expect_position.is_some() && !branches),
     ];
+    let continues = in_sequence && !options.sequence_start;
     match used.iter().find(|(_, used)| *used) {
         Some((name, _)) if !in_sequence => Err(invalid!("parameter `{name}` needs a `sequence_id`")),
-        _ if options.position.is_some() && !options.sequence_start => Err(invalid!(
+        _ if branches && continues => {
+            Err(invalid!("parameter `from_sequence` needs `sequence_start`, or else no `sequence_id`"))
+        }
+        _ if options.position.is_some() && branches => Err(invalid!(
+            "parameter `position`: a branch has its source's position; to check that, use `expect_position`"
+        )),
+        _ if options.position.is_some() && continues => Err(invalid!(
             "parameter `position` needs `sequence_start`; to check a position, use `expect_position`"
         )),
         _ => Ok(()),
     }
-}
-
-fn choose_outputs(manifest: &Manifest, request: &Request, steps: u64) -> Result<Vec<RequestedOutput>> {
-    let outputs = || manifest.step.outputs.iter().enumerate();
-    let inputs = || manifest.step.inputs.iter().enumerate();
-    let offered = || {
-        let outputs =
-            outputs().map(|(index, output)| (output.signature.name.as_str(), RequestedOutput::Output(index)));
-        let inputs =
-            inputs().map(|(index, input)| (input.signature.name.as_str(), RequestedOutput::State(index)));
-        outputs.chain([(STEPS_RUN, RequestedOutput::StepsRun)]).chain(inputs)
-    };
-    let mut wanted = Vec::new();
-    for name in &request.outputs {
-        let Some((_, output)) = offered().find(|(known, _)| known == name) else {
-            return Err(Error::Invalid(unknown_name("output", name, offered().map(|(known, _)| known))));
-        };
-        if wanted.contains(&output) {
-            return Err(invalid!("output {} is requested twice", quoted(name)));
-        }
-        wanted.push(output);
-    }
-    if request.outputs.is_empty() {
-        wanted.extend(
-            outputs().filter(|(_, output)| output.send).map(|(index, _)| RequestedOutput::Output(index)),
-        );
-        wanted.extend(manifest.done.map(|_| RequestedOutput::StepsRun));
-    }
-    for (index, _) in inputs().filter(|(_, input)| request.options.return_state && input.fill.is_none()) {
-        if !wanted.contains(&RequestedOutput::State(index)) {
-            wanted.push(RequestedOutput::State(index));
-        }
-    }
-    wanted.retain(|wanted| steps > 0 || matches!(wanted, RequestedOutput::State(_)));
-    Ok(wanted)
 }

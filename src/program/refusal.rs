@@ -10,8 +10,11 @@ use crate::worker::Context;
 
 /// One row alone did not fit. Whether it ever could depends on how much is others' for a while.
 pub fn out_of_memory(task: &Task, shortfall_bytes: usize, context: &Context) -> Error {
-    let own_bytes: usize =
-        task.rollout.iter().flat_map(|rollout| &rollout.rows).map(|row| row.state.bytes()).sum();
+    let own_bytes: usize = task
+        .rollout
+        .iter()
+        .flat_map(|rollout| rollout.rows.iter().map(|row| row.state.bytes(rollout.plan.extent)))
+        .sum();
     let device = task.version().run_settings.device;
     let (memory, ledger) = (device.memory(), device.ledger());
     let limit = show_size(memory.limit_bytes);

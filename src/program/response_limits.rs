@@ -5,12 +5,14 @@
 
 use std::ops::Range;
 
-use super::plan::{Plan, RequestedOutput, check_message};
+use super::guards;
+use super::plan::{Plan, check_message};
+use super::requested::{RequestedOutput, Source};
 use super::results::StepResults;
 use super::rollout::Rollout;
-use super::spec::{Manifest, Signature, Stage};
+use super::spec::{Manifest, Stage};
 use super::version::Version;
-use crate::api::{Error, Result};
+use crate::api::{Error, Result, Shape};
 
 /// Classes in one response. They are sorted and written on a thread that also answers probes.
 const MAX_CLASSES: usize = 100_000;
@@ -31,18 +33,22 @@ impl Response {
     }
 
     /// How many values of this output it has for each row.
-    fn values_of(self, wanted: RequestedOutput) -> usize {
-        match wanted {
-            RequestedOutput::Output(_) => self.steps as usize,
-            RequestedOutput::StepsRun => 1,
-            RequestedOutput::State(_) => self.is_last.into(),
+    fn values_of(self, wanted: &RequestedOutput) -> usize {
+        match wanted.source {
+            Source::Output(_) => self.steps as usize,
+            Source::StepsRun | Source::MemberSeeds => 1,
+            Source::State(_) => self.is_last.into(),
         }
     }
 
-    /// `elements` is the size of one value.
-    fn check_classes(self, plan: &Plan, elements: impl Fn(RequestedOutput) -> usize) -> Result<()> {
-        let classes = |&(wanted, top): &(RequestedOutput, usize)| {
-            elements(wanted).saturating_mul(self.values_of(wanted)).min(top).saturating_mul(plan.rows)
+    /// `shape` gives one row of an output's source.
+    fn check_classes(self, plan: &Plan, shape: impl Fn(&RequestedOutput) -> Shape) -> Result<()> {
+        let classes = |&(wanted, top): &(usize, usize)| {
+            let wanted = &plan.wanted[wanted];
+            let values = self.values_of(wanted).saturating_mul(wanted.extent(plan.extent).width());
+            let elements =
+                wanted.expression.shape(&shape(wanted)).into_iter().fold(values, usize::saturating_mul);
+            elements.min(top).saturating_mul(plan.extent.rows)
         };
         match plan.classes.iter().map(classes).fold(0, usize::saturating_add) {
             0..=MAX_CLASSES => Ok(()),
@@ -59,21 +65,20 @@ pub fn check_request(plan: &Plan, manifest: &Manifest) -> Result<()> {
     if plan.classes.is_empty() {
         return Ok(());
     }
-    let elements = |wanted: RequestedOutput| {
-        wanted.signature(manifest).map_or(1, |value| value.shape_near(1).iter().product())
-    };
+    let shape = |wanted: &RequestedOutput| wanted.least_source_shape(manifest);
     if manifest.done.is_some() {
-        return Response { steps: plan.steps.min(1), is_last: true }.check_classes(plan, elements);
+        return Response { steps: plan.steps.min(1), is_last: true }.check_classes(plan, shape);
     }
     let last = plan.steps.div_ceil(plan.every).saturating_sub(1);
     let firsts = [0, last - last % plan.steps_per_message.max(1)];
-    firsts.into_iter().try_for_each(|first| Response::planned(plan, first).check_classes(plan, elements))
+    firsts.into_iter().try_for_each(|first| Response::planned(plan, first).check_classes(plan, shape))
 }
 
 /// Whether the request alone leaves something for [`check_step`] to decide.
 pub fn needs_step_checks(plan: &Plan, manifest: &Manifest) -> bool {
-    let is_fixed = |wanted: &RequestedOutput| wanted.signature(manifest).is_none_or(Signature::is_fixed);
-    !plan.wanted.iter().all(is_fixed) || manifest.done.is_some() && !plan.classes.is_empty()
+    let may_be_partly_done = plan.in_sequence && plan.returned_state().next().is_some();
+    !plan.wanted.iter().all(|wanted| wanted.is_fixed(manifest))
+        || manifest.done.is_some() && (!plan.classes.is_empty() || may_be_partly_done)
 }
 
 /// Checks a batch that has run and not yet committed. `rows` says which of the rollout's live rows are in it, and
@@ -86,17 +91,23 @@ pub fn check_step(
     done: usize,
 ) -> Result<()> {
     let (plan, manifest) = (&rollout.plan, &version.manifest);
+    for wanted in plan.wanted.iter().filter(|_| rollout.stage == Stage::Step) {
+        if let Source::Output(output) = wanted.source {
+            wanted.check_shape(manifest, results.outputs[output].shape())?;
+        }
+    }
     let response = match rollout.stage {
         Stage::Hold => Response { steps: 0, is_last: true },
         Stage::Step if done > 0 || rollout.is_scheduled(rollout.step) => {
-            let ends = done == rows.len()
-                && rows.end == rollout.live.len()
-                && rollout.live[..rows.start].iter().all(|&row| rollout.rows[row].done);
-            rollout.answer.check_shapes(
-                version,
-                &results.outputs,
-                ends || rollout.is_scheduled(rollout.step),
-            )?;
+            let ends = rollout.ends_with(rows.clone(), done);
+            let is_returned = ends || rollout.is_scheduled(rollout.step);
+            rollout.answer.check_shapes(plan, manifest, &results.outputs, is_returned)?;
+            if plan.in_sequence && plan.returned_state().next().is_some() && rollout.step + 1 == plan.steps {
+                let ended = done + rollout.rows.iter().filter(|row| row.done).count();
+                if rows.end == rollout.live.len() && ended > 0 && !ends {
+                    return Err(guards::partly_done());
+                }
+            }
             let earlier = rollout.answer.steps() as u64;
             let is_last = ends || rollout.step + 1 == plan.steps;
             match manifest.done {
@@ -107,24 +118,25 @@ pub fn check_step(
         }
         Stage::Start | Stage::Step => return Ok(()),
     };
-    let elements = |wanted: RequestedOutput| match wanted {
-        RequestedOutput::Output(output) => results.outputs[output].shape().iter().product(),
-        RequestedOutput::StepsRun => 1,
-        RequestedOutput::State(input) => {
+    let shape = |wanted: &RequestedOutput| match wanted.source {
+        Source::Output(output) => results.outputs[output].shape().into(),
+        Source::StepsRun | Source::MemberSeeds => Shape::new(),
+        Source::State(input) => {
             let updated = results.updates.iter().find(|update| update.input == input);
             let unchanged = || Some(rollout.value(version, rollout.live[rows.start], input)?.shape);
-            match updated.map(|update| update.group.shape()).or_else(unchanged) {
-                Some(shape) => shape.iter().product(),
-                None => manifest.step.inputs[input].signature.shape_near(1).iter().product(),
-            }
+            let known = updated.map(|update| update.group.shape()).or_else(unchanged);
+            known.map_or_else(|| wanted.least_source_shape(manifest), Shape::from)
         }
     };
-    response.check_classes(plan, elements)?;
+    for wanted in plan.wanted.iter().filter(|_| response.is_last) {
+        wanted.check_shape(manifest, &shape(wanted))?;
+    }
+    response.check_classes(plan, shape)?;
 
     let check_bytes = |response: Response| {
-        let bytes = |&wanted: &RequestedOutput| {
-            let row_bytes: usize = elements(wanted) * wanted.dtype(manifest).size();
-            row_bytes.saturating_mul(response.values_of(wanted)).saturating_mul(plan.rows)
+        let bytes = |wanted| {
+            RequestedOutput::bytes(wanted, manifest, plan.extent, &shape(wanted))
+                .saturating_mul(response.values_of(wanted))
         };
         let total = plan.wanted.iter().map(bytes).fold(0, usize::saturating_add);
         check_message(total, version.run_settings.max_message_bytes)

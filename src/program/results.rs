@@ -16,7 +16,7 @@ pub enum StepFailure {
     OutOfMemory {
         shortfall_bytes: usize,
     },
-    /// The response of the batch's member at this index could not be sent.
+    /// The request at this index of the batch cannot have the step: its response could not be sent, or a guard failed.
     Refused {
         member: usize,
         error: Error,
@@ -44,11 +44,20 @@ pub struct StateUpdate {
 /// All that a commit needs, already allocated or queued.
 pub struct StepResults {
     pub updates: Vec<StateUpdate>,
+    /// The program's, and then a check of each that must be finite.
     pub outputs: Vec<Rows>,
-    /// By output: those that someone reads.
+    /// Those of them that someone reads.
     pub downloads: Vec<Option<HostRows>>,
     /// With the padding.
     pub count: usize,
     /// When the program was called, and when it returned.
     pub ran: [Instant; 2],
+}
+
+impl StepResults {
+    /// Whether the step has ended the row at this index of the batch. `done` is the output that says so.
+    pub fn is_done(&self, done: Option<usize>, index: usize) -> bool {
+        let flags = done.and_then(|done| self.downloads.get(done)?.as_ref());
+        flags.is_some_and(|flags| flags.row(index).iter().any(|&flag| flag != 0))
+    }
 }

@@ -1,61 +1,20 @@
 //! A request in progress: its rows' state, and how far they have got.
 
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 
 use rustc_hash::FxHasher;
 
 use super::answer::Answer;
 use super::plan::{Plan, SentInput};
 use super::spec::{Dim, Fill, Input, Stage};
+use super::state::{self, RowProgress};
+use super::summary::Summary;
 use super::version::Version;
 use crate::api::{Error, Number, Result, invalid};
 use crate::schedule::{BatchClass, Demand, NextStep};
 use crate::telemetry::Timing;
-use crate::torch::{Row, RowSource};
-
-/// One input's value for one sequence.
-pub struct StateValue {
-    pub row: Row,
-    /// An element outside the input's range. It fails the next step, unless the client replaces the value.
-    pub stray: Option<Number>,
-}
-
-/// Indexed by input. Where there is nothing, the input's `init` value applies.
-#[derive(Default)]
-pub struct RowState(Vec<Option<StateValue>>);
-
-impl RowState {
-    pub fn get(&self, input: usize) -> Option<&StateValue> {
-        self.0.get(input)?.as_ref()
-    }
-
-    pub fn slot(&mut self, input: usize) -> &mut Option<StateValue> {
-        if self.0.len() <= input {
-            self.0.resize_with(input + 1, || None);
-        }
-        &mut self.0[input]
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.0.iter().flatten().map(|held| held.row.bytes()).sum()
-    }
-
-    /// It may not step for a while.
-    pub fn rest(&self) {
-        self.0.iter().flatten().for_each(|held| held.row.rest());
-    }
-
-    pub fn footprint(&self) -> usize {
-        self.0.iter().flatten().map(|held| Row::footprint(held.row.bytes())).sum()
-    }
-}
-
-#[derive(Default)]
-pub struct RowProgress {
-    pub state: RowState,
-    pub steps_run: u64,
-    pub done: bool,
-}
+use crate::torch::RowSource;
 
 /// Where a row's value for an input is.
 pub struct Value<'a> {
@@ -69,13 +28,18 @@ pub struct Demands {
     pub least: Demand,
     /// With what the latest steps of this size took.
     pub expected: Demand,
+    /// The part of the state that is its rows', and not its summaries'.
+    pub rows_bytes: usize,
     /// One row's state.
     row_bytes: usize,
 }
 
 pub struct Rollout {
     pub plan: Plan,
+    /// One for each member of each row.
     pub rows: Vec<RowProgress>,
+    /// A sequence's rows as they were before this step, while only some of its batches have committed.
+    pub undo: Option<Vec<RowProgress>>,
     /// The rows that are not done. The scheduler's row numbers index this.
     pub live: Vec<usize>,
     pub stage: Stage,
@@ -88,23 +52,28 @@ pub struct Rollout {
     pub committed: bool,
     /// The most rows that its batches may have, if that is fewer than the manifest allows.
     pub max_batch: usize,
+    pub summaries: Vec<Summary>,
     pub answer: Answer,
     pub timing: Timing,
 }
 
 impl Rollout {
-    pub fn new(plan: Plan, origin: u64, seed: u64) -> Self {
+    pub fn new(plan: Plan, version: &Version, rows: Vec<RowProgress>, origin: u64, seed: u64) -> Self {
         let first = if plan.steps == 0 { Stage::Hold } else { Stage::Step };
+        // The start program runs for each row's first member alone.
+        let stride = if plan.start_given.is_some() { plan.extent.width() } else { 1 };
         Self {
-            rows: (0..plan.rows).map(|_| RowProgress::default()).collect(),
-            live: (0..plan.rows).collect(),
+            live: (0..rows.len()).step_by(stride).filter(|&row| !rows[row].done).collect(),
+            rows,
+            undo: None,
             stage: if plan.start_given.is_some() { Stage::Start } else { first },
             step: 0,
             origin,
             seed,
             committed: false,
             max_batch: usize::MAX,
-            answer: Answer::new(&plan),
+            summaries: Summary::for_outputs(&plan.wanted),
+            answer: Answer::new(&plan, &version.manifest),
             timing: Timing::default(),
             plan,
         }
@@ -114,13 +83,9 @@ impl Rollout {
         self.origin + self.rows[row].steps_run
     }
 
-    pub fn seed_of(&self, row: usize) -> u64 {
-        self.seed.wrapping_add(row as u64)
-    }
-
     /// The request's own value for an input, if the coming step is to use it.
     pub fn given_now(&self, input: usize) -> Option<&SentInput> {
-        self.plan.given(self.stage, input).filter(|given| self.step == 0 || given.per_step)
+        self.plan.given(self.stage, input).filter(|given| given.applies_at(self.step))
     }
 
     /// What the coming step gets for an input that has no `fill`.
@@ -146,48 +111,95 @@ impl Rollout {
         })
     }
 
+    /// Whether a row's members have one copy between them of what the coming step gets for an input.
+    pub fn shares(&self, version: &Version, input: usize) -> bool {
+        self.plan.extent.members.is_some()
+            && version.manifest.step.inputs[input].feed.is_none()
+            && match &self.plan.given[input] {
+                Some(given) => !given.per_member,
+                None => self.rows[self.first_live()].state.get(input).is_none_or(|held| held.is_shared),
+            }
+    }
+
+    /// The live member of the same row that steps just before this one.
+    pub fn earlier_member(&self, row: usize) -> Option<usize> {
+        let members = self.plan.extent.members?;
+        let earlier = self.live[..self.live.partition_point(|&live| live < row)].last();
+        earlier.copied().filter(|earlier| earlier / members == row / members)
+    }
+
+    /// Whether no row is left once a batch of these live `rows` commits, in which so many are `done`.
+    pub fn ends_with(&self, rows: Range<usize>, done: usize) -> bool {
+        done == rows.len()
+            && rows.end == self.live.len()
+            && self.live[..rows.start].iter().all(|&row| self.rows[row].done)
+    }
+
+    fn first_live(&self) -> usize {
+        self.live.first().copied().unwrap_or(0)
+    }
+
     /// Whether anything will read its rows' state after the coming step.
     pub fn outlives_step(&self) -> bool {
         self.stage != Stage::Step || self.step + 1 < self.plan.steps || self.plan.keeps_state()
     }
 
     pub fn ends_sequence(&self, succeeded: bool) -> bool {
-        self.rows[0].done || succeeded && self.plan.options.sequence_end
+        self.rows.iter().all(|row| row.done) || succeeded && self.plan.options.sequence_end
     }
 
     /// The room that it needs. A value that does not exist yet counts at its smallest.
     pub fn needs(&self, version: &Version) -> Demands {
-        let step = &version.manifest.step;
+        let (step, extent) = (&version.manifest.step, self.plan.extent);
         let (mut row_bytes, mut footprint_bytes, mut tensor_bytes) = (0usize, 0usize, 0usize);
         for (index, input) in step.inputs.iter().enumerate() {
             let known = self.plan.given[index]
                 .as_ref()
                 .map(SentInput::shape)
-                .or_else(|| Some(self.held(version, 0, index)?.shape));
+                .or_else(|| Some(self.held(version, self.first_live(), index)?.shape));
             let signature = &input.signature;
             let bytes = known.map_or_else(|| signature.least_bytes(), |shape| signature.bytes_of(shape));
             tensor_bytes += bytes;
             if input.fill.is_none() {
                 row_bytes += bytes;
-                footprint_bytes += Row::footprint(bytes);
+                footprint_bytes += state::footprint(bytes, self.shares(version, index), extent);
             }
         }
         tensor_bytes += step.outputs.iter().map(|output| output.signature.least_bytes()).sum::<usize>();
-        let (rows, usage) = (if self.outlives_step() { self.plan.rows } else { 0 }, version.usage.lock());
+        let (rows, usage) = (if self.outlives_step() { extent.count() } else { 0 }, version.usage.lock());
+        let rows_bytes = footprint_bytes.saturating_mul(rows * self.copies());
         let least = Demand {
             rows,
-            state_bytes: footprint_bytes.saturating_mul(rows),
+            state_bytes: rows_bytes.saturating_add(self.summary_bytes(version)),
             step_bytes: tensor_bytes.max(usage.least_working_bytes()),
             max_sequences: version.manifest.max_sequences,
         };
         let step_bytes = least.step_bytes.max(usage.working_bytes(row_bytes, self.stage == Stage::Start));
-        Demands { least, expected: Demand { step_bytes, ..least }, row_bytes }
+        Demands { least, expected: Demand { step_bytes, ..least }, rows_bytes, row_bytes }
+    }
+
+    /// A sequence of several rows keeps its old state until the last batch of a step.
+    fn copies(&self) -> usize {
+        if self.plan.in_sequence && self.rows.len() > 1 { 2 } else { 1 }
+    }
+
+    fn summary_bytes(&self, version: &Version) -> usize {
+        let summaries =
+            self.summaries.iter().map(|summary| summary.footprint(&version.manifest, self.plan.extent));
+        summaries.fold(0, usize::saturating_add)
+    }
+
+    /// The room that its rows need for the state that they have now.
+    pub fn rows_footprint(&self) -> usize {
+        self.copies() * self.rows.iter().map(|row| row.state.footprint(self.plan.extent)).sum::<usize>()
     }
 
     /// Its state's size now, if that can differ from what [`Self::needs`] said at first.
     pub fn grown_state_bytes(&self, version: &Version) -> Option<usize> {
-        let is_fixed = version.manifest.step.inputs.iter().all(|input| input.signature.is_fixed());
-        (!is_fixed).then(|| self.rows.iter().map(|row| row.state.footprint()).sum())
+        let step = &version.manifest.step;
+        let is_fixed = step.inputs.iter().all(|input| input.signature.is_fixed())
+            && self.summaries.iter().all(|summary| step.outputs[summary.output].signature.is_fixed());
+        (!is_fixed).then(|| self.rows_footprint() + self.summary_bytes(version))
     }
 
     /// Rows that step together share a buffer, so copying them out must fit in the room that state leaves free.
@@ -209,6 +221,7 @@ impl Rollout {
             let checked = match input.fill {
                 Some(Fill::Step) if self.stage == Stage::Step => self.check_position(input),
                 Some(_) => Ok(()),
+                None if input.required && self.stage == Stage::Hold => Ok(()),
                 None => {
                     self.check_value(version, input, index, &mut named).map(|shape| shape.hash(&mut shapes))
                 }
@@ -228,9 +241,19 @@ impl Rollout {
     }
 
     /// Moves on once every live row has been through the current stage. True when the request is complete.
-    pub fn finish_stage(&mut self) -> bool {
+    pub fn finish_stage(&mut self, version: &Version) -> bool {
+        self.undo = None;
         match self.stage {
-            Stage::Start => self.stage = if self.plan.steps == 0 { Stage::Hold } else { Stage::Step },
+            Stage::Start => {
+                if let Some(members) = self.plan.extent.members {
+                    for row in self.rows.chunks_mut(members) {
+                        let state = row[0].state.for_member(|input| version.manifest.is_fed(input));
+                        row.iter_mut().for_each(|member| member.state = state.clone());
+                    }
+                    self.live = (0..self.rows.len()).collect();
+                }
+                self.stage = if self.plan.steps == 0 { Stage::Hold } else { Stage::Step };
+            }
             Stage::Hold => return true,
             Stage::Step => {
                 self.step += 1;
@@ -281,7 +304,9 @@ impl Rollout {
         for &row in self.live.iter().filter(|_| needs_check) {
             let value = value(row)?;
             if let Some(stray) = value.stray.filter(|_| self.stage == Stage::Step) {
-                return Err(input.out_of_range(stray).about(format_args!("fed back to row {row}")));
+                return Err(input
+                    .out_of_range(stray)
+                    .about(format_args!("fed back to {}", self.plan.extent.describe(row))));
             }
             if value.shape != shape {
                 return Err(invalid!(

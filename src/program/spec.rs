@@ -10,6 +10,8 @@ use crate::torch::Mode;
 
 /// The output that counts each row's steps.
 pub const STEPS_RUN: &str = "steps_run";
+/// The output that gives an ensemble's seeds, unless the model has a tensor of this name.
+pub const MEMBER_SEEDS: &str = "member_seeds";
 
 pub struct Manifest {
     pub path: PathBuf,
@@ -17,6 +19,8 @@ pub struct Manifest {
     pub start: Option<Function>,
     /// The index of the output that ends a sequence.
     pub done: Option<usize>,
+    /// The indexes of the outputs in which a step may not make NaN or infinity.
+    pub finite: Vec<usize>,
     /// With its line. `None` is `auto`.
     pub mode: Option<(Mode, usize)>,
     pub advertise: Advertise,
@@ -35,6 +39,10 @@ impl Manifest {
     /// The start program's, and then the step's.
     pub fn inputs(&self) -> impl Iterator<Item = &Input> {
         self.start.iter().chain([&self.step]).flat_map(|function| &function.inputs)
+    }
+
+    pub fn is_fed(&self, input: usize) -> bool {
+        self.step.inputs[input].feed.is_some()
     }
 
     pub fn error_at(&self, line: usize, message: impl Display) -> Error {
@@ -138,6 +146,8 @@ pub struct Input {
     pub range: Option<(Number, Number)>,
     pub padding: Option<Padding>,
     pub per_step: bool,
+    /// Every request that steps must send it, so it is no part of a sequence's state.
+    pub required: bool,
     /// The program never writes into it, so it may be given committed state uncopied.
     pub read_only: bool,
     pub fill: Option<Fill>,
@@ -148,8 +158,8 @@ pub struct Input {
 }
 
 impl Input {
-    /// Whether a sequence's first request must give it.
-    pub fn is_required(&self) -> bool {
+    /// Whether only a client can give it its first value.
+    pub fn lacks_default(&self) -> bool {
         self.init.is_none() && self.fill.is_none()
     }
 

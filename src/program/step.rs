@@ -2,19 +2,23 @@
 //!
 //! Until `commit` nothing has changed, so a batch that fails can be run again in smaller pieces.
 
+use std::ops::Range;
 use std::time::Instant;
 
 use super::evaluate::{self, Evaluated, evaluate};
 use super::graph_step;
+use super::guards;
 use super::members::{BatchRows, Member, RowOwner, Values};
 use super::response_limits;
 use super::results::{StateUpdate, StepFailure, StepResults};
-use super::rollout::StateValue;
+use super::rollout::Rollout;
 use super::spec::Stage;
+use super::state::StateValue;
+use super::summary::{Cells, Part};
 use super::usage::StepUsage;
 use super::version::Version;
 use crate::telemetry::{Timing, note_batch};
-use crate::torch::{Fault, HostRows, MemoryMeter, Rows};
+use crate::torch::{Fault, MemoryMeter, Row, Rows};
 
 /// A step that the device has been given.
 pub struct Launched {
@@ -152,12 +156,18 @@ impl Launched {
         let finished = if device.is_cpu() { self.results.ran[1] } else { Instant::now() };
         self.download_last_outputs(version, members)
             .map_err(|fault| diagnose(version, &meter, fault.into()))?;
-        self.check_responses(version, members)?;
+        self.check(version, members)?;
+        let cells = self.summarise(version, members).map_err(|failure| match failure {
+            StepFailure::Raised(_) => diagnose(version, &meter, failure),
+            _ => failure,
+        })?;
 
-        let (called, usage) = (self.results.ran[0], self.usage.take());
+        // A summary's memory would be taken for what the program needs.
+        let is_summarised = members.iter().any(|(rollout, _)| !rollout.summaries.is_empty());
+        let (called, usage) = (self.results.ran[0], self.usage.take().filter(|_| !is_summarised));
         let mut timing =
             Timing { input: called - self.began, program: finished - called, ..Timing::default() };
-        self.commit(version, members);
+        self.commit(version, members, cells);
         timing.output = finished.elapsed();
         members.iter_mut().for_each(|(rollout, _)| rollout.timing += timing);
         Ok(usage.map(|usage| usage.add(&meter, version.state_bytes() as isize - state_bytes)))
@@ -165,14 +175,14 @@ impl Launched {
 
     /// A row that has become `done` returns this step, although it may not have been scheduled to.
     fn download_last_outputs(&mut self, version: &Version, members: &[Member]) -> Result<(), Fault> {
-        let StepResults { outputs, downloads, .. } = &mut self.results;
         let Some(done) = version.manifest.done.filter(|_| self.stage == Stage::Step) else { return Ok(()) };
-        let mut has_queued = false;
+        let (results, mut has_queued) = (&mut self.results, false);
         for (index, owner) in self.owners.iter().enumerate() {
-            if is_done(downloads, Some(done), index) {
-                for output in members[owner.member].0.answer.outputs() {
-                    if downloads[output].is_none() {
-                        (downloads[output], has_queued) = (Some(outputs[output].download()?), true);
+            if results.is_done(Some(done), index) {
+                for output in members[owner.member].0.answer.plain_outputs() {
+                    if results.downloads[output].is_none() {
+                        (results.downloads[output], has_queued) =
+                            (Some(results.outputs[output].download()?), true);
                     }
                 }
             }
@@ -180,64 +190,136 @@ impl Launched {
         if has_queued { version.run_settings.device.synchronize() } else { Ok(()) }
     }
 
-    fn check_responses(&self, version: &Version, members: &[Member]) -> Result<(), StepFailure> {
-        let done = version.manifest.done.filter(|_| self.stage == Stage::Step);
+    fn check(&self, version: &Version, members: &[Member]) -> Result<(), StepFailure> {
         let mut indexes = 0..0;
         for (member, (rollout, rows)) in members.iter().enumerate() {
             indexes = indexes.end..indexes.end + rows.len();
+            let refused = |error| StepFailure::Refused { member, error };
+            if rollout.plan.checks_finite && self.stage == Stage::Step {
+                guards::check_finite(rollout, version, &self.results, rows.clone(), indexes.start)
+                    .map_err(refused)?;
+            }
             if rollout.plan.checks_steps {
-                let ended = indexes.clone().filter(|&index| is_done(&self.results.downloads, done, index));
+                let ended =
+                    indexes.clone().filter(|&index| self.results.is_done(version.manifest.done, index));
                 response_limits::check_step(rollout, version, &self.results, rows.clone(), ended.count())
-                    .map_err(|error| StepFailure::Refused { member, error })?;
+                    .map_err(refused)?;
             }
         }
         Ok(())
     }
 
-    /// Changes state and position together. It cannot fail.
-    fn commit(self, version: &Version, members: &mut [Member]) {
-        let StepResults { updates, outputs, downloads, count, .. } = self.results;
-        drop(outputs);
-        let mut leaving = Vec::new();
-        for StateUpdate { input, group, is_fed, range_samples } in updates {
-            let stray_at = |index| {
-                version.manifest.step.inputs[input].first_out_of_range(range_samples.as_ref()?.row(index))
+    /// Works out the outputs that are expressions. Each comes with its request's place in the batch.
+    fn summarise(
+        &self,
+        version: &Version,
+        members: &mut [Member],
+    ) -> Result<Vec<(usize, Cells)>, StepFailure> {
+        let (mut ready, mut indexes) = (Vec::new(), 0..0);
+        for (member, (rollout, rows)) in members.iter_mut().enumerate() {
+            indexes = indexes.end..indexes.end + rows.len();
+            if rollout.summaries.is_empty() || self.stage != Stage::Step {
+                continue;
+            }
+            let done: Vec<_> =
+                indexes.clone().map(|index| self.results.is_done(version.manifest.done, index)).collect();
+            let is_scheduled = rollout.is_scheduled(rollout.step);
+            let ends = rollout.ends_with(rows.clone(), done.iter().filter(|&&done| done).count());
+            let part = Part {
+                extent: rollout.plan.extent,
+                progress: &rollout.rows,
+                live: &rollout.live,
+                rows: &rollout.live[rows.clone()],
+                done: &done,
+                step: rollout.step,
+                first_step: rollout.step - rollout.step % rollout.plan.every,
+                is_scheduled,
+                closes_step: ends || is_scheduled && rows.end == rollout.live.len(),
             };
-            if (self.owners.len()..count).any(|spare| stray_at(spare).is_some()) {
-                group.forbid_reuse();
+            let mut cells = Vec::new();
+            for summary in &mut rollout.summaries {
+                let values = self.results.outputs[summary.output].range(indexes.clone())?;
+                summary.add(version, (member, &part), &values, &mut cells)?;
             }
-            for (index, owner) in self.owners.iter().enumerate() {
-                let (rollout, row) = (&mut members[owner.member].0, group.claim(index));
-                if !rollout.outlives_step() {
-                    leaving.push(row);
-                    continue;
-                }
-                let is_unchanged = !is_fed && rollout.given_now(input).is_none();
-                let slot = rollout.rows[owner.row].state.slot(input);
-                let stray =
-                    if is_unchanged { slot.as_ref().and_then(|held| held.stray) } else { stray_at(index) };
-                *slot = Some(StateValue { row, stray });
-            }
+            ready.extend(cells.into_iter().map(|cells| (member, cells)));
         }
-        for (index, &RowOwner { member, row }) in self.owners.iter().enumerate() {
+        if !ready.is_empty() {
+            version.run_settings.device.synchronize().map_err(StepFailure::Broken)?;
+        }
+        Ok(ready)
+    }
+
+    /// Changes state and position together. It cannot fail.
+    fn commit(mut self, version: &Version, members: &mut [Member], cells: Vec<(usize, Cells)>) {
+        self.results.outputs.clear();
+        if self.stage != Stage::Start {
+            members.iter_mut().for_each(|(rollout, rows)| begin_commit(rollout, rows));
+        }
+        let mut leaving = Vec::new();
+        for update in std::mem::take(&mut self.results.updates) {
+            self.commit_input(version, members, update, &mut leaving);
+        }
+        for (index, &RowOwner { member, row }) in
+            self.owners.iter().enumerate().filter(|_| self.stage == Stage::Step)
+        {
             let rollout = &mut *members[member].0;
-            rollout.committed |= self.stage != Stage::Start;
-            if self.stage == Stage::Step {
-                rollout.rows[row].steps_run += 1;
-                rollout.rows[row].done = is_done(&downloads, version.manifest.done, index);
-                let scheduled = rollout.is_scheduled(rollout.step);
-                if scheduled || rollout.rows[row].done {
-                    rollout.answer.record(version, row, (&downloads, index), scheduled);
-                }
+            rollout.rows[row].steps_run += 1;
+            rollout.rows[row].done = self.results.is_done(version.manifest.done, index);
+            let scheduled = rollout.is_scheduled(rollout.step);
+            if scheduled || rollout.rows[row].done {
+                rollout.answer.record(row, (&self.results.downloads, index), scheduled);
             }
         }
-        drop(downloads);
+        cells.into_iter().for_each(|(member, cells)| members[member].0.answer.record_cells(&cells));
+        drop(self);
         // Before `leaving` goes: the rows that stay will most likely be gathered into the very next batch.
         version.store.compact();
     }
+
+    /// Gives each row its new value of one input. Those that no row keeps go to `leaving`.
+    fn commit_input(
+        &self,
+        version: &Version,
+        members: &mut [Member],
+        update: StateUpdate,
+        leaving: &mut Vec<Row>,
+    ) {
+        let StateUpdate { input, group, is_fed, range_samples } = update;
+        let stray_at = |index| {
+            version.manifest.step.inputs[input].first_out_of_range(range_samples.as_ref()?.row(index))
+        };
+        if (self.owners.len()..self.results.count).any(|spare| stray_at(spare).is_some()) {
+            group.forbid_reuse();
+        }
+        for (index, owner) in self.owners.iter().enumerate() {
+            let (rollout, row) = (&mut members[owner.member].0, group.claim(index));
+            if !rollout.outlives_step() {
+                leaving.push(row);
+                continue;
+            }
+            let held = rollout.rows[owner.row].state.get(input);
+            let value =
+                match rollout.plan.given[input].as_ref().filter(|given| given.applies_at(rollout.step)) {
+                    _ if is_fed => StateValue { row, stray: stray_at(index), is_shared: false },
+                    None if rollout.shares(version, input) => continue,
+                    None => StateValue { row, stray: held.and_then(|held| held.stray), is_shared: false },
+                    Some(given) => match rollout.earlier_member(owner.row).filter(|_| !given.per_member) {
+                        Some(earlier) => {
+                            rollout.rows[earlier].state.get(input).cloned().expect("it has just committed")
+                        }
+                        None => StateValue { row, stray: None, is_shared: rollout.shares(version, input) },
+                    },
+                };
+            *rollout.rows[owner.row].state.slot(input) = Some(value);
+        }
+    }
 }
 
-fn is_done(downloads: &[Option<HostRows>], done: Option<usize>, index: usize) -> bool {
-    done.and_then(|done| downloads[done].as_ref())
-        .is_some_and(|flags| flags.row(index).iter().any(|&flag| flag != 0))
+/// A sequence's step counts only once its last batch commits. Until then it can be undone.
+fn begin_commit(rollout: &mut Rollout, rows: &Range<usize>) {
+    if !rollout.plan.in_sequence || rows.end == rollout.live.len() {
+        rollout.committed = true;
+    } else if rollout.undo.is_none() {
+        rollout.undo = Some(rollout.rows.clone());
+    }
 }

@@ -1,21 +1,24 @@
 //! One request as the executor holds it, and how it takes up and hands back its sequence.
 
 use std::any::Any;
-use std::mem;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::extent::Extent;
+use super::guards;
 use super::plan::Plan;
 use super::response_limits;
-use super::rollout::{Rollout, RowState};
+use super::rollout::Rollout;
+use super::sequence::LiveSequence;
+use super::state::{RowState, new_rows};
 use super::version::Version;
 use crate::api::{Error, Request, Result, SequenceId, draw_seed, invalid};
 use crate::worker::reply::ReplySender;
 
 /// A request, checked on the caller's thread so that the worker need not.
 ///
-/// One that fails the check still goes to the worker if it names a sequence. That sequence may be on an older version,
-/// which accepts it. If not, the error must come in order and say where the sequence stands.
+/// One that fails the check still goes to the worker if it names a sequence. That sequence may have members, or be on
+/// an older version, and so accept it. If not, the error must come in order and say where the sequence stands.
 pub struct Submission {
     pub(super) sequence: Option<SequenceId>,
     pub(super) arrived: Instant,
@@ -36,14 +39,27 @@ impl Submission {
         request: Result<Request>,
     ) -> Result<Self> {
         let arrived = Instant::now();
+        let source = request.as_ref().ok().and_then(|request| request.options.from_sequence.clone());
+        let is_own_source = source.is_some() && source == sequence;
+        let request = match request {
+            Ok(_) if is_own_source => {
+                Err(invalid!("parameter `from_sequence`: a branch cannot take its source's id"))
+            }
+            request => request,
+        };
         let plan = request
             .as_ref()
             .map_err(Error::clone)
-            .and_then(|request| plan_for(&version, request, sequence.is_some()));
+            .and_then(|request| plan_for(&version, request, sequence.is_some(), None));
         match plan {
-            Err(error) if sequence.is_none() => Err(error),
+            Err(error) if sequence.is_none() && source.is_none() => Err(error),
             plan => Ok(Self { sequence, arrived, request, version, pinned, plan: Some(plan), route: None }),
         }
+    }
+
+    /// The sequence that it branches from.
+    pub fn source(&self) -> Option<&SequenceId> {
+        self.request.as_ref().ok()?.options.from_sequence.as_ref()
     }
 
     /// When its `timeout` passes.
@@ -63,9 +79,14 @@ impl Submission {
     }
 }
 
-fn plan_for(version: &Version, request: &Request, in_sequence: bool) -> Result<Plan> {
+fn plan_for(
+    version: &Version,
+    request: &Request,
+    in_sequence: bool,
+    earlier: Option<Extent>,
+) -> Result<Plan> {
     let manifest = &version.manifest;
-    let plan = Plan::new(manifest, version.run_settings.max_message_bytes, request, in_sequence)?;
+    let plan = Plan::new(manifest, version.run_settings.max_message_bytes, request, in_sequence, earlier)?;
     response_limits::check_request(&plan, manifest)?;
     Ok(Plan { checks_steps: response_limits::needs_step_checks(&plan, manifest), ..plan })
 }
@@ -73,17 +94,6 @@ fn plan_for(version: &Version, request: &Request, in_sequence: bool) -> Result<P
 pub struct Job {
     pub submission: Submission,
     pub replier: ReplySender,
-}
-
-/// A client-driven sequence between requests.
-pub struct LiveSequence {
-    pub version: Arc<Version>,
-    pub state: RowState,
-    /// The room that it keeps, which covers inputs that still stand at their `init`.
-    pub granted_bytes: usize,
-    position: u64,
-    seed: u64,
-    _route: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 pub struct Task {
@@ -137,16 +147,17 @@ impl Task {
         &self.submission.version
     }
 
-    /// Begins the rollout, from the sequence as its earlier requests left it.
-    pub fn open(&mut self, sequence: Option<LiveSequence>) -> Result<()> {
+    /// Begins the rollout, from the sequence as its earlier requests left it, or from the `source` of a branch.
+    pub fn open(&mut self, sequence: Option<LiveSequence>, source: Option<&LiveSequence>) -> Result<()> {
         self.previous = sequence;
-        let plan = self.settle_plan()?;
+        let plan = self.settle_plan(source)?;
         let options = &plan.options;
-        let stands_at =
-            self.previous.as_ref().map_or(options.position.unwrap_or(0), |previous| previous.position);
+        let earlier = source.or(self.previous.as_ref());
+        let stands_at = earlier.map_or(options.position.unwrap_or(0), |earlier| earlier.position);
         if let Some(expected) = options.expect_position.filter(|&expected| expected != stands_at) {
-            return Err(Error::WrongPosition(format!(
-                "`expect_position` is {expected}, but it stands at {stands_at}"
+            let subject = if source.is_some() { "its source" } else { "it" };
+            return Err(Error::Precondition(format!(
+                "`expect_position` is {expected}, but {subject} stands at {stands_at}"
             )));
         }
         let origin = if plan.starts { options.position.unwrap_or(0) } else { stands_at };
@@ -156,39 +167,60 @@ impl Task {
                 plan.steps
             ));
         }
-        let continued = self.previous.take_if(|_| !plan.starts);
-        let seed = continued.as_ref().map(|live| live.seed).or(options.seed).unwrap_or_else(draw_seed);
-        let mut rollout = Rollout::new(plan, origin, seed);
-        if let Some(live) = continued {
-            rollout.rows[0].state = live.state;
+        let has_done_rows = |earlier: &LiveSequence| earlier.rows.iter().any(|row| row.done);
+        if !plan.starts && plan.returned_state().next().is_some() && earlier.is_some_and(has_done_rows) {
+            return Err(guards::partly_done());
         }
-        self.rollout = Some(Box::new(rollout));
+        let (rows, seed) = match (source, self.previous.take_if(|_| plan.continues())) {
+            (Some(source), _) => {
+                (source.branch(plan.extent, options.seed), options.seed.unwrap_or(source.seed))
+            }
+            (None, Some(continued)) => (continued.rows, continued.seed),
+            (None, None) => {
+                let seed = options.seed.unwrap_or_else(draw_seed);
+                (new_rows(plan.extent, seed), seed)
+            }
+        };
+        self.rollout = Some(Box::new(Rollout::new(plan, self.version(), rows, origin, seed)));
         Ok(())
     }
 
-    /// The request's plan for the version that will run it: a live sequence stays on its own.
-    fn settle_plan(&mut self) -> Result<Plan> {
+    /// The request's plan for the version, rows and members of the sequence that it continues or branches from.
+    fn settle_plan(&mut self, source: Option<&LiveSequence>) -> Result<Plan> {
         let begins = self.submission.begins_sequence();
-        let Submission { request, version, pinned, plan, .. } = &mut self.submission;
+        let Submission { sequence, request, version, pinned, plan, .. } = &mut self.submission;
         let request = request.as_ref().map_err(Error::clone)?;
         let plan = plan.take().expect("a request is opened once");
-        match &self.previous {
-            _ if begins => plan,
-            None => Err(Error::UnknownSequence(
-                "it is unknown, or has ended or expired; begin it with `sequence_start`".into(),
-            )),
-            Some(live) if let Some(named) = pinned.filter(|&named| named != live.version.number) => {
-                Err(invalid!(
-                    "it began on version {}, and cannot go on with version {named}",
-                    live.version.number
+        let earlier = match &request.options.from_sequence {
+            Some(id) => source.ok_or_else(|| {
+                Error::UnknownSequence(format!(
+                    "parameter `from_sequence`: {id} is unknown, or has ended or expired"
                 ))
-            }
-            Some(live) if Arc::ptr_eq(&live.version, version) => plan,
-            Some(live) => {
-                *version = live.version.clone();
-                plan_for(version, request, true)
-            }
+            })?,
+            None if begins => return plan,
+            None => self.previous.as_ref().ok_or_else(|| {
+                Error::UnknownSequence(
+                    "it is unknown, or has ended or expired; begin it with `sequence_start`".into(),
+                )
+            })?,
+        };
+        if let Some(named) = pinned.filter(|&named| named != earlier.version.number) {
+            let subject = if source.is_some() { "its source" } else { "it" };
+            return Err(invalid!(
+                "{subject} began on version {}, and cannot go on with version {named}",
+                earlier.version.number
+            ));
         }
+        if Arc::ptr_eq(&earlier.version, version)
+            && plan.as_ref().is_ok_and(|plan| plan.extent == earlier.extent)
+        {
+            return plan;
+        }
+        *version = earlier.version.clone();
+        let plan = plan_for(version, request, sequence.is_some(), Some(earlier.extent))?;
+        let sent_bytes: usize = request.inputs.iter().map(|(_, tensor)| tensor.data().len()).sum();
+        self.replier.reserve(plan.held_bytes.saturating_sub(sent_bytes), false)?;
+        Ok(plan)
     }
 
     pub fn committed(&self) -> bool {
@@ -199,26 +231,40 @@ impl Task {
     pub fn close(&mut self, succeeded: bool) -> (Option<LiveSequence>, Option<u64>) {
         let previous = self.previous.take();
         let rollout = self.rollout.take().filter(|rollout| rollout.plan.in_sequence);
-        let Some(mut rollout) = rollout.filter(|rollout| rollout.committed || !rollout.plan.starts) else {
+        let Some(mut rollout) = rollout.filter(|rollout| rollout.committed || rollout.plan.continues())
+        else {
             let position = previous.as_ref().map(|previous| previous.position);
             return (previous, position);
         };
-        let position = rollout.position(0);
-        let ended = rollout.ends_sequence(succeeded);
-        let granted_bytes =
-            rollout.needs(self.version()).least.state_bytes.max(rollout.rows[0].state.footprint());
-        let state = mem::take(&mut rollout.rows[0].state);
-        state.rest();
-        (
-            (!ended).then(|| LiveSequence {
-                version: self.version().clone(),
-                state,
-                granted_bytes,
-                position,
-                seed: rollout.seed,
-                _route: self.submission.route.clone(),
-            }),
-            Some(position),
-        )
+        if let Some(rows) = rollout.undo.take() {
+            rollout.rows = rows;
+        }
+        let position = rollout.origin + rollout.step;
+        if rollout.ends_sequence(succeeded) {
+            return (None, Some(position));
+        }
+        let version = self.version().clone();
+        for row in &mut rollout.rows {
+            row.steps_run = 0;
+            if row.done {
+                row.state = RowState::default();
+            }
+            for (index, _) in
+                version.manifest.step.inputs.iter().enumerate().filter(|(_, input)| input.required)
+            {
+                *row.state.slot(index) = None;
+            }
+            row.state.rest();
+        }
+        let sequence = LiveSequence {
+            granted_bytes: rollout.needs(&version).rows_bytes.max(rollout.rows_footprint()),
+            version,
+            extent: rollout.plan.extent,
+            rows: rollout.rows,
+            position,
+            seed: rollout.seed,
+            _route: self.submission.route.clone(),
+        };
+        (Some(sequence), Some(position))
     }
 }

@@ -7,6 +7,7 @@ use super::plan::Plan;
 use super::results::StepFailure;
 use super::rollout::Rollout;
 use super::spec::{Function, Stage};
+use super::state::new_rows;
 use super::step;
 use super::version::Version;
 use crate::api::{Delivery, Request, Result, StepOptions, Tensor};
@@ -66,7 +67,8 @@ impl<'a> Trial<'a> {
         };
         let mut plan = Plan::for_trial(&version.manifest, &request, options.rows, options.steps)?;
         plan.wanted.retain(|_| options.returned != TrialOutputs::Nothing);
-        let rollout = Box::new(Rollout::new(plan, 0, options.seed));
+        let rows = new_rows(plan.extent, options.seed);
+        let rollout = Box::new(Rollout::new(plan, version, rows, 0, options.seed));
         rollout.work(version)?;
         Ok(Self { version, members: [(rollout, 0..options.rows)] })
     }
@@ -100,7 +102,7 @@ impl<'a> Trial<'a> {
             self.version.usage.lock().note_working(&usage);
         }
         // Made-up values may well end a sequence, or stray out of range. That is no fault of the model's.
-        let ended = rollout.finish_stage() || rollout.work(self.version).is_err();
+        let ended = rollout.finish_stage(self.version) || rollout.work(self.version).is_err();
         *live = 0..if ended { 0 } else { rollout.live.len() };
         Ok(())
     }

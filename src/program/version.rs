@@ -147,7 +147,7 @@ impl Version {
 
     pub fn info(&self) -> ModelInfo {
         let Manifest { step, done, max_batch, advertise, max_wait, idle_timeout, .. } = &self.manifest;
-        let inputs = self.manifest.inputs().filter(|input| input.is_required());
+        let inputs = self.manifest.inputs().filter(|input| input.lacks_default());
         let outputs = step.outputs.iter().filter(|output| output.send).map(|output| output.signature.info());
         let steps_run =
             done.map(|_| TensorInfo { name: STEPS_RUN.into(), dtype: DType::I64, dims: Vec::new() });

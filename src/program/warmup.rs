@@ -193,7 +193,7 @@ fn trial(version: &Version, sample: Sample, rows: usize, steps: u64) -> Result<R
 }
 
 fn make_up_all(manifest: &Manifest, sample: Sample, rows: usize) -> Option<NamedTensors> {
-    let inputs = manifest.inputs().filter(|input| input.is_required() || input.example.is_some());
+    let inputs = manifest.inputs().filter(|input| input.lacks_default() || input.example.is_some());
     inputs.map(|input| Some((input.signature.name.clone(), make_up(input, sample, rows)?))).collect()
 }
 

@@ -83,7 +83,7 @@ impl Router {
         self.executor(device.is_cpu()).get_or_init(|| self.workers.of(device).install(new()));
     }
 
-    /// `version` is the requested one. A live sequence stays on the device where it began.
+    /// `version` is the requested one. A live sequence and its branches stay on the device where it began.
     pub fn submit(
         &self,
         mut submission: Submission,
@@ -92,12 +92,16 @@ impl Router {
         permit: Permit,
         waiting: WaitingGuard,
     ) -> Result<ReplyReceiver> {
-        let mut on_cpu = version.run_settings.device.is_cpu();
+        let source = submission.source().and_then(|id| self.routes.lock().get(id).cloned()?.upgrade());
+        let (mut on_cpu, number) = source
+            .map_or((version.run_settings.device.is_cpu(), version.number), |source| {
+                (source.on_cpu.load(Ordering::Relaxed), source.version())
+            });
         if let Some(route) = route {
             if submission.begins_sequence() {
                 // If an older sequence with this id has state on the other device, that is left to expire.
                 route.on_cpu.store(on_cpu, Ordering::Relaxed);
-                route.version.store(version.number, Ordering::Relaxed);
+                route.version.store(number, Ordering::Relaxed);
             }
             on_cpu = route.on_cpu.load(Ordering::Relaxed);
             submission.route = Some(route);

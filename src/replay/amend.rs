@@ -19,7 +19,8 @@ const COUNTERS: [(&str, &str); 2] =
     [("num_input_tokens", "return_num_input_tokens"), ("num_output_tokens", "return_num_output_tokens")];
 
 pub fn prepare(job: &mut Job, catalog: &Catalog) {
-    if job.recorded.is_none() && catalog.is_stepserve && (job.sequence_number.is_none() || job.starts()) {
+    let begins = (job.sequence_number.is_none() || job.starts()) && job.source_number.is_none();
+    if job.recorded.is_none() && catalog.is_stepserve && begins {
         job.seed = Some(seed_of_line(job.number));
     }
     let needs_steps_run = catalog.is_stepserve && lost_outputs::every(job).is_some();
@@ -56,13 +57,17 @@ pub fn prepare(job: &mut Job, catalog: &Catalog) {
 pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
     let mut outgoing = job.request.clone();
     let AnyRequest::Infer(request) = &mut outgoing else { return outgoing };
-    if let Some((sequence_number, id)) = job.sequence_number.zip(request.sequence()) {
+    let ids = [
+        ("sequence_id", job.sequence_number.zip(request.sequence())),
+        ("from_sequence", job.source_number.zip(request.source())),
+    ];
+    for (name, (number, id)) in ids.into_iter().filter_map(|(name, id)| Some((name, id?))) {
         // Triton's models take ids of one type only.
         let fresh = match id {
-            SequenceId::Number(_) => Choice::Int64Param((first_id + sequence_number) as i64),
-            SequenceId::Text(_) => Choice::StringParam(format!("replay-{}", first_id + sequence_number)),
+            SequenceId::Number(_) => Choice::Int64Param((first_id + number) as i64),
+            SequenceId::Text(_) => Choice::StringParam(format!("replay-{}", first_id + number)),
         };
-        request.set("sequence_id", fresh);
+        request.set(name, fresh);
     }
     if job.added_outputs.contains(&STEPS_RUN) {
         request.outputs.push(InferRequestedOutputTensor { name: STEPS_RUN.into(), ..Default::default() });
@@ -125,12 +130,20 @@ fn shorten(request: &mut ModelInferRequest, steps: u64, catalog: &Catalog) {
     let Ok(mut tensors) = request.tensors() else { return };
     for (name, tensor) in &mut tensors {
         let rank = catalog.input(&request.model_name, name).map(|input| input.shape.len());
-        if tensor.shape().starts_with(&[1, asked as usize]) && rank == Some(tensor.shape().len() - 1) {
-            let step_bytes = tensor.data().len() / asked as usize;
+        // The axis for steps follows those for rows and members. A lone extra axis may be the members'.
+        let axis = rank.and_then(|rank| tensor.shape().len().checked_sub(rank));
+        let Some(axis @ 1..=2) = axis.filter(|&axis| axis == 2 || request.count("members") != Some(asked))
+        else {
+            continue;
+        };
+        if tensor.shape().get(axis) == Some(&(asked as usize)) && !tensor.data().is_empty() {
+            let step_bytes = tensor.shape()[axis + 1..].iter().product::<usize>() * tensor.dtype().size();
             let mut shape = Shape::from(tensor.shape());
-            shape[1] = steps as usize;
-            let data = tensor.clone().into_data().slice(..step_bytes * steps as usize);
-            *tensor = Tensor::new(tensor.dtype(), shape, data).unwrap_or_else(|_| tensor.clone());
+            shape[axis] = steps as usize;
+            let rows = tensor.data().chunks(step_bytes * asked as usize);
+            let data: Vec<_> =
+                rows.flat_map(|row| row.iter().take(step_bytes * steps as usize)).copied().collect();
+            *tensor = Tensor::new(tensor.dtype(), shape, data.into()).unwrap_or_else(|_| tensor.clone());
         }
     }
     request.set_tensors(tensors);

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::num::NonZeroUsize;
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{LocalBoxFuture, OptionFuture};
@@ -53,8 +54,10 @@ pub struct Engine<'a> {
     timer: Option<JoinHandle<()>>,
     in_flight: FuturesUnordered<LocalBoxFuture<'a, (Admission, Played)>>,
     in_flight_bytes: usize,
-    /// Each sequence that has a job in flight, with those behind it.
-    sequences_in_flight: FxHashMap<u64, VecDeque<(Admission, Job)>>,
+    /// Each sequence that has a job under way, with those behind it. A branch may wait in two places.
+    sequences_in_flight: FxHashMap<u64, VecDeque<Rc<(Admission, Job)>>>,
+    /// Jobs whose turn in their sequences has come.
+    released: VecDeque<(Admission, Job)>,
     waiting_bytes: usize,
     places: u64,
     output: Option<ResultWriter>,
@@ -120,6 +123,7 @@ impl<'a> Engine<'a> {
             in_flight: FuturesUnordered::new(),
             in_flight_bytes: 0,
             sequences_in_flight: FxHashMap::default(),
+            released: VecDeque::new(),
             waiting_bytes: 0,
             places: 0,
             output,
@@ -161,15 +165,24 @@ impl<'a> Engine<'a> {
         }
     }
 
-    /// Takes the file's next job, if it is due and there is room.
+    /// Takes a job that has been released, or else the file's next, if it is due and there is room.
     fn admit(&mut self) -> bool {
+        if let Some(scheduled) = self.released.front().map(|(admission, _)| admission.scheduled) {
+            let Some((admission, job)) =
+                self.has_place(scheduled).then(|| self.released.pop_front()).flatten()
+            else {
+                return false;
+            };
+            self.waiting_bytes -= admission.bytes;
+            self.launch(admission, job);
+            return true;
+        }
         let Some(job) = self.upcoming.front() else { return false };
         let scheduled = job.at.and_then(|at| self.player.speed.scale(at)).map(|at| {
             let (sent, first) = *self.origin.get_or_insert_with(|| (self.player.began.elapsed(), at));
             sent + at.saturating_sub(first)
         });
-        let usual = if scheduled.is_some() { PACED_CONCURRENCY } else { CONCURRENCY };
-        if self.in_flight.len() >= self.concurrency.map_or(usual, usize::from)
+        if !self.has_place(scheduled)
             || self.in_flight_bytes >= IN_FLIGHT_BYTES
             || self.waiting_bytes >= WAITING_BYTES
         {
@@ -184,17 +197,23 @@ impl<'a> Engine<'a> {
         let job = self.upcoming.pop_front().expect("it was just looked at");
         let admission = Admission { place: self.places, bytes: job.bytes(), scheduled };
         self.places += u64::from(job.is_counted());
-        match job.sequence_number.map(|number| self.sequences_in_flight.entry(number)) {
-            Some(Entry::Occupied(mut queue)) => {
-                self.waiting_bytes += admission.bytes;
-                queue.get_mut().push_back((admission, job));
-                return true;
+        let (numbers, waiting) = (job.sequence_numbers(), Rc::new((admission, job)));
+        for number in numbers {
+            match self.sequences_in_flight.entry(number) {
+                Entry::Occupied(mut queue) => queue.get_mut().push_back(waiting.clone()),
+                Entry::Vacant(entry) => _ = entry.insert(VecDeque::new()),
             }
-            Some(Entry::Vacant(entry)) => _ = entry.insert(VecDeque::new()),
-            None => {}
         }
-        self.launch(admission, job);
+        match Rc::into_inner(waiting) {
+            Some((admission, job)) => self.launch(admission, job),
+            None => self.waiting_bytes += admission.bytes,
+        }
         true
+    }
+
+    fn has_place(&self, scheduled: Option<Duration>) -> bool {
+        let usual = if scheduled.is_some() { PACED_CONCURRENCY } else { CONCURRENCY };
+        self.in_flight.len() < self.concurrency.map_or(usual, usize::from)
     }
 
     fn launch(&mut self, admission: Admission, job: Job) {
@@ -207,14 +226,10 @@ impl<'a> Engine<'a> {
     /// Fails with the reason to stop.
     async fn complete(&mut self, admission: Admission, played: Played) -> Result<(), String> {
         self.in_flight_bytes -= admission.bytes;
-        if let Some(sequence_number) = played.job.sequence_number {
-            // The next takes this one's place in flight.
-            match self.sequences_in_flight.get_mut(&sequence_number).and_then(VecDeque::pop_front) {
-                Some((admission, job)) => {
-                    self.waiting_bytes -= admission.bytes;
-                    self.launch(admission, job);
-                }
-                None => _ = self.sequences_in_flight.remove(&sequence_number),
+        for number in played.job.sequence_numbers() {
+            match self.sequences_in_flight.get_mut(&number).and_then(VecDeque::pop_front) {
+                Some(next) => self.released.extend(Rc::into_inner(next)),
+                None => _ = self.sequences_in_flight.remove(&number),
             }
         }
         let Played { job, outcome, status, .. } = &played;

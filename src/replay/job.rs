@@ -33,9 +33,13 @@ pub struct Job {
     pub seed: Option<u64>,
     /// The number of its sequence. Unlike an id, a number is never used again.
     pub sequence_number: Option<u64>,
+    /// That of the sequence that it branches from. A source that is not live gets a number that nothing has.
+    pub source_number: Option<u64>,
+    /// What a shard takes whole: a lone request, or a sequence with all that branches from it.
+    pub unit: u64,
     /// No later request belongs to its sequence.
     pub closes: bool,
-    /// It was sent to an id that was not live, and so must reach no sequence now.
+    /// It continued or branched from an id that was not live, and so must reach no sequence now.
     pub missed_sequence: bool,
     pub role: Role,
     /// Outputs that were asked for only to count tokens, or to see where rows ended.
@@ -96,6 +100,8 @@ impl Job {
             delivery,
             seed: None,
             sequence_number: None,
+            source_number: None,
+            unit: 0,
             missed_sequence: false,
             role: Role::Counted,
             added_outputs: Vec::new(),
@@ -121,6 +127,16 @@ impl Job {
 
     pub fn sequence(&self) -> Option<SequenceKey> {
         sequence_of(&self.request)
+    }
+
+    pub fn source(&self) -> Option<SequenceKey> {
+        source_of(&self.request)
+    }
+
+    /// The sequences among whose requests it takes its turn.
+    pub fn sequence_numbers(&self) -> impl Iterator<Item = u64> + use<> {
+        let source = self.source_number.filter(|&source| Some(source) != self.sequence_number);
+        self.sequence_number.into_iter().chain(source)
     }
 
     pub fn starts(&self) -> bool {
@@ -150,6 +166,11 @@ impl Job {
 pub fn sequence_of(request: &AnyRequest) -> Option<SequenceKey> {
     let AnyRequest::Infer(request) = request else { return None };
     request.sequence().map(|id| (request.model_name.clone(), id))
+}
+
+pub fn source_of(request: &AnyRequest) -> Option<SequenceKey> {
+    let AnyRequest::Infer(request) = request else { return None };
+    request.source().map(|id| (request.model_name.clone(), id))
 }
 
 /// From a slice, so that the result does not keep the whole chunk that it came in.

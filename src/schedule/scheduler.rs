@@ -16,6 +16,8 @@ use crate::api::SequenceId;
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival<'a> {
     pub sequence: Option<&'a SequenceId>,
+    /// Another sequence, which it reads when it opens. It takes its turn among that one's requests too.
+    pub source: Option<&'a SequenceId>,
     pub rank: Rank,
     /// It is refused unless its first step has begun by then.
     pub start_by: Option<Instant>,
@@ -24,6 +26,7 @@ pub struct Arrival<'a> {
 /// A sequence's state, left with the scheduler until its next request.
 pub struct IdleState<S> {
     pub state: S,
+    pub rows: usize,
     pub bytes: usize,
     pub expires: Instant,
 }
@@ -65,6 +68,7 @@ struct RequestEntry<R> {
     payload: R,
     phase: Phase,
     sequence: Option<SequenceKey>,
+    source: Option<SequenceKey>,
     rank: Rank,
     /// A request of a sequence uses the sequence's grant instead.
     grant: Grant,
@@ -79,7 +83,7 @@ struct RequestEntry<R> {
 pub struct Scheduler<R, S> {
     requests: SlotMap<RequestKey, RequestEntry<R>>,
     sequences: Sequences<S>,
-    /// Requests whose turn has come. One that has been finished since is skipped.
+    /// Requests whose turn may have come. One that has been finished since, or must still wait, is skipped.
     opening: VecDeque<RequestKey>,
     awaiting_rows: WaitList<RequestKey>,
     /// By their tickets in the device's wait list.
@@ -114,6 +118,7 @@ impl<R, S> Scheduler<R, S> {
             payload,
             phase: Phase::Unopened,
             sequence: None,
+            source: None,
             rank: arrival.rank,
             grant: Grant::default(),
             claimed_bytes: 0,
@@ -121,11 +126,10 @@ impl<R, S> Scheduler<R, S> {
             deadline: None,
         });
         self.set_deadline(key, arrival.start_by);
-        let sequence = arrival.sequence.map(|id| self.sequences.join(id, key));
-        self.requests[key].sequence = sequence;
-        if sequence.is_none_or(|sequence| self.sequences.all[sequence].requests.len() == 1) {
-            self.opening.push_back(key);
-        }
+        let request = &mut self.requests[key];
+        [request.sequence, request.source] =
+            [arrival.sequence, arrival.source].map(|id| Some(self.sequences.join(id?, key)));
+        self.opening.push_back(key);
         key
     }
 
@@ -136,7 +140,11 @@ impl<R, S> Scheduler<R, S> {
         }
         // Opening comes first, so that an error can say where the request's sequence stands.
         while let Some(key) = self.opening.pop_front() {
-            if let Some(request) = self.requests.get_mut(key) {
+            let is_first = |sequence| self.sequences.all[sequence].requests.front() == Some(&key);
+            if let Some(request) = self.requests.get_mut(key)
+                && matches!(request.phase, Phase::Unopened)
+                && request.sequence.into_iter().chain(request.source).all(is_first)
+            {
                 request.phase = Phase::Open;
                 let state = request.sequence.and_then(|sequence| self.sequences.all[sequence].state.take());
                 return Some(Action::Open(key, state));
@@ -155,6 +163,20 @@ impl<R, S> Scheduler<R, S> {
             }
         }
         self.serve_wait_lists(budget, now).err().map(|(key, refusal)| Action::Refused(key, refusal))
+    }
+
+    /// An open request, and the state of its source if that has any.
+    pub fn get_with_source(&mut self, key: RequestKey) -> (&mut R, Option<&S>) {
+        let request = &mut self.requests[key];
+        (&mut request.payload, request.source.and_then(|source| self.sequences.all[source].state.as_ref()))
+    }
+
+    /// Lets the source's later requests go on. Its state now `expires` then, if that is given.
+    pub fn leave_source(&mut self, key: RequestKey, expires: Option<Instant>) {
+        let Some(source) = self.requests[key].source.take() else { return };
+        let known = &mut self.sequences.all[source].expires;
+        *known = expires.or(*known);
+        self.opening.extend(self.sequences.leave(source, key));
     }
 
     /// Lets an open request step as soon as there is room for it. If refused, it must be finished.
@@ -303,13 +325,14 @@ impl<R, S> Scheduler<R, S> {
     pub fn finish(&mut self, key: RequestKey, idle: Option<IdleState<S>>, budget: &mut StateBudget) -> R {
         self.set_deadline(key, None);
         self.stop_waiting(key, budget);
+        self.leave_source(key, None);
         let request = &self.requests[key];
         let sequence = request.sequence;
         budget.exchange_claim(request.claimed_bytes, 0);
         if !matches!(request.phase, Phase::Unopened) {
             let kept = idle.as_ref().filter(|_| sequence.is_some());
             let step_bytes = self.grant_of(key).1.step_bytes;
-            let grant = kept.map(|idle| Grant { rows: 1, bytes: idle.bytes, step_bytes });
+            let grant = kept.map(|idle| Grant { rows: idle.rows, bytes: idle.bytes, step_bytes });
             self.set_grant(key, grant.unwrap_or_default(), budget);
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
                 (sequence.state, sequence.expires) = idle.map(|idle| (idle.state, idle.expires)).unzip();

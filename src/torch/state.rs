@@ -63,14 +63,15 @@ impl StateStore {
         GroupBuffer { reservation: Some(self.reserve(rows.bytes())), rows }
     }
 
-    fn reserve(&self, bytes: usize) -> Reservation {
+    /// Counts memory that a request keeps beside its rows.
+    pub fn reserve(&self, bytes: usize) -> Reservation {
         self.account.reserve(bytes.next_multiple_of(self.grain_bytes))
     }
 
     fn group(self: &Arc<Self>, buffer: GroupBuffer, real_rows: usize) -> Arc<RowGroup> {
         let (shape, row_bytes) = (buffer.rows.shape().into(), buffer.rows.bytes() / buffer.rows.count());
-        let claimed = SmallVec::from_elem(false, real_rows);
-        let contents = Mutex::new(Contents::Whole { buffer, claimed, is_sparse: false, reusable: true });
+        let claims = SmallVec::from_elem(0, real_rows);
+        let contents = Mutex::new(Contents::Whole { buffer, claims, is_sparse: false, reusable: true });
         Arc::new(RowGroup { store: self.clone(), shape, row_bytes, contents })
     }
 }
@@ -81,9 +82,25 @@ struct GroupBuffer {
     reservation: Option<Reservation>,
 }
 
+/// A row's claims are the [`Row`]s that name it.
 enum Contents {
-    Whole { buffer: GroupBuffer, claimed: SmallVec<[bool; 16]>, is_sparse: bool, reusable: bool },
-    Split(BTreeMap<usize, (OwnedRow, Reservation)>),
+    Whole { buffer: GroupBuffer, claims: SmallVec<[u32; 4]>, is_sparse: bool, reusable: bool },
+    Split(BTreeMap<usize, SplitRow>),
+}
+
+struct SplitRow {
+    row: OwnedRow,
+    claims: u32,
+    _reservation: Reservation,
+}
+
+impl Contents {
+    fn claims_of(&mut self, index: usize) -> &mut u32 {
+        match self {
+            Self::Whole { claims, .. } => &mut claims[index],
+            Self::Split(rows) => &mut rows.get_mut(&index).expect("a claimed row is kept").claims,
+        }
+    }
 }
 
 /// One input's values for the rows of one batch.
@@ -103,8 +120,8 @@ impl RowGroup {
     /// A handle on its buffer, if that may be the next input: it has these many real rows, padded to `count`.
     pub(super) fn reuse(&self, real_rows: usize, count: usize) -> Option<Rows> {
         match &*self.contents.lock() {
-            Contents::Whole { buffer, claimed, reusable: true, .. }
-                if claimed.len() == real_rows && buffer.rows.count() == count =>
+            Contents::Whole { buffer, claims, reusable: true, .. }
+                if claims.len() == real_rows && buffer.rows.count() == count =>
             {
                 Some(buffer.rows.share())
             }
@@ -112,12 +129,9 @@ impl RowGroup {
         }
     }
 
-    /// Each row is claimed once, before the group's memory can move.
+    /// A row must have its first claim before the group's memory can move.
     pub fn claim(self: &Arc<Self>, index: usize) -> Row {
-        let Contents::Whole { claimed, .. } = &mut *self.contents.lock() else {
-            unreachable!("a new group is whole")
-        };
-        assert!(!std::mem::replace(&mut claimed[index], true));
+        *self.contents.lock().claims_of(index) += 1;
         Row { group: self.clone(), index }
     }
 
@@ -131,8 +145,8 @@ impl RowGroup {
     /// Copies the rows out of borrowed memory.
     pub fn move_out(self: &Arc<Self>) -> Result<(), Fault> {
         match &mut *self.contents.lock() {
-            Contents::Whole { buffer, claimed, .. } if buffer.reservation.is_none() => {
-                if claimed.len() == buffer.rows.count() && !claimed.contains(&false) {
+            Contents::Whole { buffer, claims, .. } if buffer.reservation.is_none() => {
+                if claims.len() == buffer.rows.count() && !claims.contains(&0) {
                     *buffer = self.store.own(buffer.rows.copy()?);
                     return Ok(());
                 }
@@ -144,11 +158,15 @@ impl RowGroup {
 
     fn split(&self) -> Result<(), Fault> {
         let mut contents = self.contents.lock();
-        if let Contents::Whole { buffer, claimed, .. } = &*contents {
-            let indexes: Vec<usize> = (0..claimed.len()).filter(|&index| claimed[index]).collect();
-            let owned_rows =
-                buffer.rows.split(&indexes)?.into_iter().map(|row| (row, self.store.reserve(self.row_bytes)));
-            *contents = Contents::Split(indexes.into_iter().zip(owned_rows).collect());
+        if let Contents::Whole { buffer, claims, .. } = &*contents {
+            let indexes: Vec<usize> = (0..claims.len()).filter(|&index| claims[index] > 0).collect();
+            let rows = buffer.rows.split(&indexes)?.into_iter().zip(indexes).map(|(row, index)| {
+                (
+                    index,
+                    SplitRow { row, claims: claims[index], _reservation: self.store.reserve(self.row_bytes) },
+                )
+            });
+            *contents = Contents::Split(rows.collect());
         }
         Ok(())
     }
@@ -165,7 +183,7 @@ impl RowGroup {
     }
 }
 
-/// One input's value for one sequence. It never has a graph.
+/// One input's value for one sequence. It never has a graph. A clone shares its memory.
 pub struct Row {
     pub(super) group: Arc<RowGroup>,
     pub(super) index: usize,
@@ -189,7 +207,7 @@ impl Row {
     pub fn read<T>(&self, look: impl FnOnce(Location<'_>) -> T) -> T {
         match &*self.group.contents.lock() {
             Contents::Whole { buffer, .. } => look(buffer.rows.locate(self.index)),
-            Contents::Split(owned_rows) => look(owned_rows[&self.index].0.locate()),
+            Contents::Split(rows) => look(rows[&self.index].row.locate()),
         }
     }
 
@@ -211,21 +229,30 @@ impl Row {
     /// Marks a row that may not step for a while, so that it does not keep its batch's padding in memory.
     pub fn rest(&self) {
         let mut contents = self.group.contents.lock();
-        if matches!(&*contents, Contents::Whole { buffer, claimed, .. } if claimed.len() < buffer.rows.count())
+        if matches!(&*contents, Contents::Whole { buffer, claims, .. } if claims.len() < buffer.rows.count())
         {
             self.group.mark_sparse(&mut contents);
         }
     }
 }
 
+impl Clone for Row {
+    fn clone(&self) -> Self {
+        self.group.claim(self.index)
+    }
+}
+
 impl Drop for Row {
     fn drop(&mut self) {
         let mut contents = self.group.contents.lock();
-        match &mut *contents {
-            Contents::Whole { claimed, .. } => claimed[self.index] = false,
-            Contents::Split(owned_rows) => _ = owned_rows.remove(&self.index),
+        let claims = contents.claims_of(self.index);
+        *claims -= 1;
+        if *claims == 0 {
+            if let Contents::Split(rows) = &mut *contents {
+                rows.remove(&self.index);
+            }
+            self.group.mark_sparse(&mut contents);
         }
-        self.group.mark_sparse(&mut contents);
     }
 }
 

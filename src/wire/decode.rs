@@ -126,6 +126,8 @@ fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<bo
         "every" => options.every = NonZeroU64::new(count(value, 1)?),
         "position" => options.position = Some(count(value, 0)?),
         "expect_position" => options.expect_position = Some(count(value, 0)?),
+        "members" => options.members = Some(count(value, 1)? as usize),
+        "from_sequence" => options.from_sequence = sequence_id(value)?,
         "sequence_start" => options.sequence_start = flag(value)?,
         "sequence_end" => options.sequence_end = flag(value)?,
         "return_state" => options.return_state = flag(value)?,

@@ -41,6 +41,11 @@ impl ModelInferRequest {
         decode::sequence_id(self.parameters.get("sequence_id")?).ok()?
     }
 
+    /// The sequence that it branches from.
+    pub fn source(&self) -> Option<SequenceId> {
+        decode::sequence_id(self.parameters.get("from_sequence")?).ok()?
+    }
+
     pub fn set(&mut self, name: &str, choice: Choice) {
         self.parameters.extend([encode::parameter(name, choice)]);
     }

@@ -1,7 +1,7 @@
 //! The names of a request's parameters, and what a name that is none of them may have been meant as.
 
 /// Every parameter of a request for a step program.
-pub const PARAMETERS: [&str; 12] = [
+pub const PARAMETERS: [&str; 14] = [
     "steps",
     "chunk",
     "every",
@@ -12,6 +12,8 @@ pub const PARAMETERS: [&str; 12] = [
     "expect_position",
     "return_state",
     "seed",
+    "members",
+    "from_sequence",
     "priority",
     "timeout",
 ];

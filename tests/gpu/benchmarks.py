@@ -32,7 +32,10 @@ def benchmark_aoti(host: Host) -> str:
 def benchmark_large(host: Host) -> str:
     if host.device.type == "cpu":
         raise Skipped("these rows are sized for a GPU")
-    races = (_races(host, programs.scripted(host, kind), kind(), (1, 16), 1000) for kind in (Field, Stencil, Frames))
+    races = (
+        _races(host, programs.scripted(host, kind), kind(), (1, 16), 1000)
+        for kind in (Field, Stencil, Frames)
+    )
     return "\n".join([HEADING, *(line for lines in races for line in lines)])
 
 
@@ -43,8 +46,12 @@ def _races(host: Host, folder: Path, model: Model, batches: tuple[int, ...], ste
             rates = _race(host, server, model.to(host.device), rows, steps)
             served = rates.pop("served")
             others = (f"{name} {rate:7,.0f} (ratio {served / rate:.2f})" for name, rate in rates.items())
-            lines.append(f"{type(model).__name__}, batch {rows:2}: served {served:7,.0f}, {', '.join(others)}")
-        return lines + [f"uncaptured: {record.get('cause')}" for record in server.logged("running uncaptured")]
+            lines.append(
+                f"{type(model).__name__}, batch {rows:2}: served {served:7,.0f}, {', '.join(others)}"
+            )
+        return lines + [
+            f"uncaptured: {record.get('cause')}" for record in server.logged("running uncaptured")
+        ]
 
 
 def _race(host: Host, server: Server, model: Model, rows: int, steps: int) -> dict[str, float]:

@@ -37,6 +37,8 @@ def start(example=X, **options):
         ({"inputs": {"x": {"init": "zeros"}}}, "expected a stepserve.Input, got dict"),
         ({"outputs": {"z": Output()}}, "the outputs are `y`, `total`"),
         ({"outputs": {"y": Output(done=True)}}, "done needs a bool"),
+        ({"inputs": {"x": Input(required=True, init="zeros")}}, "it takes no fill or init"),
+        ({"feed": {"x": "y"}, "inputs": {"x": Input(required=True)}}, "it cannot be fed back"),
         ({"outputs": {"y": Output(batch_axis=1)}}, "expected the batch on axis 1"),
         ({"outputs": {"y": Output(max_shape=[5])}}, "max_shape [5] does not fit shape [4]"),
         ({"output_names": ["y"]}, "expected a name for each of `y`, `total`, got `y`"),

@@ -17,7 +17,10 @@ class Client:
 
     - `inputs`: arrays by name, in the model's own dtypes, that lead with the row axis.
     - `outputs`: the names to return in place of the default ones. An input's name gives its next value.
+      A name may be an expression that the server works out, such as `"field[0,8:24]:sum_steps:q0.9"`.
+    - `members`: makes each row an ensemble of so many. Outputs gain their axis, after the rows'.
     - `seed`: for the model's noise. Row r uses `seed + r`. By default the server draws one.
+    - `position`: the step at which it begins, which the noise and `fill = "step"` depend on.
     - `version`: of the model. By default the newest.
     - `priority`: 1 goes first, larger numbers later, and 0 last.
     - `timeout`: seconds for the whole call. By default there is no limit.
@@ -52,13 +55,24 @@ class Client:
         inputs: Inputs | None = None,
         *,
         outputs: Iterable[str] | None = None,
+        members: int | None = None,
         seed: int | None = None,
+        position: int | None = None,
         version: int | None = None,
         priority: int = 0,
         timeout: float | None = None,
     ) -> Result:
         """Runs one step. Outputs are `[rows, ...]`."""
-        request = tensors.request(model, version, inputs, outputs, seed=seed, priority=priority or None)
+        request = tensors.request(
+            model,
+            version,
+            inputs,
+            outputs,
+            members=members,
+            seed=seed,
+            position=position,
+            priority=priority or None,
+        )
         return tensors.result(self._connection.infer(request, timeout))
 
     def rollout(
@@ -69,7 +83,9 @@ class Client:
         steps: int,
         every: int | None = None,
         outputs: Iterable[str] | None = None,
+        members: int | None = None,
         seed: int | None = None,
+        position: int | None = None,
         version: int | None = None,
         priority: int = 0,
         timeout: float | None = None,
@@ -80,7 +96,16 @@ class Client:
         has its last output in the next, and zeros after that.
         """
         request = tensors.request(
-            model, version, inputs, outputs, steps=steps, every=every, seed=seed, priority=priority or None
+            model,
+            version,
+            inputs,
+            outputs,
+            steps=steps,
+            every=every,
+            members=members,
+            seed=seed,
+            position=position,
+            priority=priority or None,
         )
         return tensors.result(self._connection.infer(request, timeout))
 
@@ -93,7 +118,9 @@ class Client:
         every: int | None = None,
         chunk: int | None = None,
         outputs: Iterable[str] | None = None,
+        members: int | None = None,
         seed: int | None = None,
+        position: int | None = None,
         version: int | None = None,
         priority: int = 0,
         timeout: float | None = None,
@@ -110,16 +137,24 @@ class Client:
             steps=steps,
             every=every,
             chunk=chunk,
+            members=members,
             seed=seed,
+            position=position,
             priority=priority or None,
         )
         return (tensors.result(response) for response in self._connection.stream(request, timeout))
 
     def sequence(
-        self, model: str, *, seed: int | None = None, version: int | None = None, priority: int = 0
+        self,
+        model: str,
+        *,
+        members: int | None = None,
+        seed: int | None = None,
+        version: int | None = None,
+        priority: int = 0,
     ) -> Sequence:
         """A sequence whose state stays on the server between requests. Use it in a `with` block."""
-        return Sequence(self._connection, model, version, seed, priority)
+        return Sequence(self._connection, model, version, seed, priority, members)
 
     def generate(
         self,

@@ -1,4 +1,4 @@
-"""A client-driven sequence, and moving it between servers."""
+"""A client-driven sequence, branching from it, and moving it between servers."""
 
 from __future__ import annotations
 
@@ -19,17 +19,24 @@ _END_TIMEOUT_SECONDS = 5
 
 
 class Sequence:
-    """One row of state that stays on a server between requests. `Client.sequence` makes one.
+    """State that stays on a server between requests. `Client.sequence` makes one.
 
-    It starts with its first request. An input keeps its last value until another is sent. Use it from one
-    thread at a time.
+    It starts with its first request, which fixes how many rows it has. An input keeps its last value until
+    another is sent. Use it from one thread at a time.
     """
 
     def __init__(
-        self, connection: Connection, model: str, version: int | None, seed: int | None, priority: int
+        self,
+        connection: Connection,
+        model: str,
+        version: int | None,
+        seed: int | None,
+        priority: int,
+        members: int | None,
     ) -> None:
         self._connection = connection
         self._model, self._version, self._seed, self._priority = model, version, seed, priority
+        self._members = members
         self._id = uuid.uuid4().hex
         self._position = 0
         self._started = False
@@ -51,7 +58,7 @@ class Sequence:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Result:
-        """Runs one step. Arrays are `[1, ...]`."""
+        """Runs one step. Arrays are `[rows, ...]`."""
         return self._advance(inputs, outputs, timeout)
 
     def rollout(
@@ -63,8 +70,39 @@ class Sequence:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Result:
-        """Runs up to `steps` steps. Outputs are `[1, steps, ...]`. With 0 it only reads or writes state."""
+        """Runs up to `steps` steps. Outputs are `[rows, steps, ...]`. With 0 it only reads or writes state."""
         return self._advance(inputs, outputs, timeout, steps=steps, every=every)
+
+    def branch(
+        self,
+        inputs: Inputs | None = None,
+        *,
+        steps: int | None = None,
+        every: int | None = None,
+        outputs: Iterable[str] | None = None,
+        members: int | None = None,
+        seed: int | None = None,
+        timeout: float | None = None,
+    ) -> Result:
+        """Runs a step, or a rollout of `steps`, from a copy of its state, and leaves it unchanged.
+
+        If it has one row, the inputs may have several, such as one for each action to try. Every copy has
+        this sequence's noise, unless `seed` or `members` is given.
+        """
+        message = self._branch_request(inputs, outputs, steps=steps, every=every, members=members, seed=seed)
+        return tensors.result(self._connection.infer(message, timeout))
+
+    def fork(
+        self, *, members: int | None = None, seed: int | None = None, timeout: float | None = None
+    ) -> Sequence:
+        """A new sequence that goes on from this one's state. They share its memory until one of them steps."""
+        message = self._branch_request(None, None, steps=0, members=members, seed=seed)
+        members = self._members if members is None else members
+        fork = Sequence(self._connection, self._model, self._version, seed, self._priority, members)
+        message.parameters["sequence_id"].string_param = fork._id
+        message.parameters["sequence_start"].bool_param = True
+        fork._send(message, timeout)
+        return fork
 
     def sync(self, *, timeout: float | None = None) -> int:
         """Asks the server for the position after a request has failed, and returns it."""
@@ -87,7 +125,9 @@ class Sequence:
             read = self._request(self._id, steps=0, expect_position=self._position)
             read.parameters["return_state"].bool_param = True
             state = self._connection.infer(read, timeout)
-            write = self._request(new_id, steps=0, position=self._position, seed=self._seed)
+            write = self._request(
+                new_id, steps=0, position=self._position, seed=self._seed, members=self._members
+            )
             write.model_version = tensors.version_text(version)
             write.parameters["sequence_start"].bool_param = True
             write.inputs.extend(state.outputs)
@@ -123,16 +163,32 @@ class Sequence:
         message.parameters["sequence_id"].string_param = id
         return message
 
+    def _branch_request(
+        self, inputs: Inputs | None, outputs: Iterable[str] | None, **more: int | None
+    ) -> Any:
+        self._check_open()
+        if not self._started:
+            raise ValueError("the sequence has no state yet; step it first")
+        message = self._request(self._id, inputs, outputs, expect_position=self._position, **more)
+        message.parameters["from_sequence"].string_param = self._id
+        del message.parameters["sequence_id"]
+        return message
+
     def _advance(
         self, inputs: Inputs | None, outputs: Iterable[str] | None, timeout: float | None, **more: int | None
     ) -> Result:
         self._check_open()
+        # With it, the server checks the request before its turn comes.
+        more["members"] = self._members
         if self._started:
             message = self._request(self._id, inputs, outputs, expect_position=self._position, **more)
         else:
             # A start on a live id restarts it, so a first request that failed can be sent again.
             message = self._request(self._id, inputs, outputs, seed=self._seed, **more)
             message.parameters["sequence_start"].bool_param = True
+        return self._send(message, timeout)
+
+    def _send(self, message: Any, timeout: float | None) -> Result:
         response = self._connection.infer(message, timeout)
         self._started = True
         self._position = tensors.integer(response, "position")

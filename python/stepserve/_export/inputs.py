@@ -113,6 +113,8 @@ def _check_padding(what: str, options: Input, shape: Shape, example: Tensor) -> 
 def _check_fill(what: str, spec: InputSpec) -> None:
     options, example = spec.options, spec.example
     require_choice(f"{what}: fill", options.fill, ("step", "normal", "uniform"))
+    if options.required and (options.fill or options.init is not None):
+        raise ExportError(f"{what}: every request sends a required input, so it takes no fill or init")
     if options.fill is None:
         return
     if options.init is not None or options.per_step or options.pad is not None:

@@ -78,7 +78,11 @@ def _check_start_options(start: Program) -> None:
     for spec in start.inputs:
         if spec.init is not None or spec.window is not None or spec.options.fill or spec.options.per_step:
             raise ExportError(f"start input `{spec.name}`: init, window, fill and per_step are for the step")
+        if spec.options.required:
+            raise ExportError(f"start input `{spec.name}`: required is for the step")
     for output in start.outputs:
+        if output.options.finite:
+            raise ExportError(f"start output `{output.name}`: finite is for the step")
         if output.options.done or not output.options.send:
             raise ExportError(f"start output `{output.name}`: send and done are for the step")
 
@@ -105,6 +109,8 @@ def _check_feed(spec: InputSpec, output: OutputSpec) -> None:
     what = f"input `{spec.name}`"
     if spec.options.fill or spec.options.per_step:
         raise ExportError(f"{what}: a fed-back input takes no fill or per_step")
+    if spec.options.required:
+        raise ExportError(f"{what}: every request sends a required input, so it cannot be fed back")
     if spec.window is not None and not 0 <= spec.window < len(spec.shape):
         raise ExportError(f"{what}: window={spec.window} is not an axis of shape {spec.shape}")
     windows = [axis for axis in range(len(spec.shape)) if _slides(spec.shape, output.shape, axis)]

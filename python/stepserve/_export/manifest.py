@@ -65,6 +65,7 @@ def _input(folder: Path, spec: InputSpec, example: Tensor) -> Table:
         "fill": options.fill,
         "read_only": spec.read_only or None,
         "per_step": options.per_step or None,
+        "required": options.required or None,
         "range": options.range and [_number(bound) for bound in options.range],
         "pad": None if options.pad is None else _number(options.pad),
         "pad_side": options.pad_side,
@@ -81,6 +82,7 @@ def _output(spec: OutputSpec) -> Table:
         "max_shape": spec.options.max_shape and list(spec.options.max_shape),
         "batch_axis": spec.batch_axis or None,
         "done": spec.options.done or None,
+        "finite": spec.options.finite or None,
         "send": None if spec.options.send else False,
     }
 

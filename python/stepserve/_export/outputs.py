@@ -64,6 +64,8 @@ def _describe(name: str, options: Output, by_rows: Mapping[int, Tensor]) -> Outp
     require_dtype(what, value.dtype)
     if options.done and value.dtype != torch.bool:
         raise ExportError(f"{what}: done needs a bool, got {value.dtype}")
+    if options.finite and not value.is_floating_point():
+        raise ExportError(f"{what}: finite needs floats, got {value.dtype}")
     for axis in range(value.ndim) if options.batch_axis is None else [options.batch_axis]:
         row = [size for other, size in enumerate(value.shape) if other != axis]
         if all(list(x.shape) == [*row[:axis], rows, *row[axis:]] for rows, x in by_rows.items()):

@@ -1,15 +1,18 @@
 //! `stepserve infer`: one request from files, and its answer to files or the terminal.
 
+mod csv_lines;
 pub(super) mod input;
 mod output;
 mod response;
 mod table;
+mod zarr;
 
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::path::PathBuf;
 
 use clap::Args;
 use futures_util::TryStreamExt;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use self::output::{Format, Sink};
 use super::{CommandError, Target};
@@ -29,6 +32,7 @@ name. An input that has `init` is not in the model's metadata, so give it as .np
 Examples:
   stepserve infer chronos -i sales.csv:units --steps 8 --save forecast.csv
   stepserve infer frames -i previous=clip.npy -i action=[3] --steps 500 --every 50 --save frames.npy
+  stepserve infer heat --members 50 --steps 1000 --every 10 -o field:mean -o field:q0.9 --save heat.zarr
   stepserve infer lstm -i x=[0.1,0.2] --sequence-id 7 --sequence-start"
 )]
 pub struct Infer {
@@ -39,9 +43,12 @@ pub struct Infer {
     /// An input. NAME may be left out when the model needs only one. Repeatable
     #[arg(short, long, value_name = "[NAME=]VALUE", allow_hyphen_values = true)]
     input: Vec<String>,
-    /// An output to return instead of the default ones. Repeatable
-    #[arg(short, long, value_name = "NAME")]
+    /// An output to return instead of the default ones, or an expression such as 'field[0,8:24]:q0.9'. Repeatable
+    #[arg(short, long, value_name = "EXPRESSION")]
     output: Vec<String>,
+    /// Run each row as an ensemble of M members, each with noise of its own
+    #[arg(long, value_name = "M")]
+    members: Option<NonZeroU32>,
     /// Run a rollout of up to N steps
     #[arg(long, value_name = "N")]
     steps: Option<u64>,
@@ -51,7 +58,7 @@ pub struct Infer {
     /// Write each step as it is made: a line of JSON, or lines of CSV
     #[arg(long)]
     stream: bool,
-    /// Save to a .json, .csv or .npy file, or as a .npy file for each output in a folder
+    /// Save to a .json, .csv or .npy file, to a .zarr store step by step, or as a .npy file for each output in a folder
     #[arg(long, value_name = "PATH")]
     save: Option<PathBuf>,
     /// What to print when nothing is saved
@@ -81,11 +88,14 @@ struct Sequence {
     /// End the sequence with this request
     #[arg(long, requires = "sequence_id")]
     sequence_end: bool,
-    /// The position at which a moved sequence begins
-    #[arg(long, value_name = "P", requires = "sequence_start")]
+    /// Start from a copy of this sequence's state, and leave it unchanged
+    #[arg(long, value_name = "ID")]
+    from_sequence: Option<String>,
+    /// The position at which a rollout or a moved sequence begins
+    #[arg(long, value_name = "P")]
     position: Option<u64>,
-    /// Fail, changing nothing, unless the sequence stands at P
-    #[arg(long, value_name = "P", requires = "sequence_id")]
+    /// Fail, changing nothing, unless the sequence or the source stands at P
+    #[arg(long, value_name = "P")]
     expect_position: Option<u64>,
     /// Also return the values that the next step would get
     #[arg(long)]
@@ -104,19 +114,29 @@ impl Infer {
         let options = StepOptions {
             steps: self.steps,
             every: self.every,
+            members: self.members.map(|members| members.get() as usize),
             return_state: self.sequence.return_state,
             ..Default::default()
         };
         // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
+        let progress = progress_bar(self.steps.filter(|_| self.save.is_some()));
         let mut sink = Sink::new(self.save, self.format, options, self.stream)?;
-        if !self.stream {
+        if !sink.streams() {
             return sink.write(response::reply(client.infer(request).await?)?).map(drop);
         }
-        let mut responses = client.infer_streamed(request).await?;
-        while let Some(message) = responses.try_next().await?
-            && sink.write(response::reply(message)?)?
-        {}
-        Ok(())
+        let streamed = async {
+            let mut responses = client.infer_streamed(request).await?;
+            while let Some(message) = responses.try_next().await? {
+                let reply = response::reply(message)?;
+                progress.set_position(reply.step() + 1);
+                if !sink.write(reply)? {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        // The steps that came before a failure are kept.
+        streamed.await.and(sink.flush())
     }
 
     /// Without its inputs.
@@ -133,6 +153,7 @@ impl Infer {
             ("steps", self.steps),
             ("every", self.every.map(u64::from)),
             ("seed", self.seed),
+            ("members", self.members.map(|members| members.get().into())),
             ("position", sequence.position),
             ("expect_position", sequence.expect_position),
         ] {
@@ -149,14 +170,25 @@ impl Infer {
                 request.set(name, Choice::BoolParam(true));
             }
         }
-        if let Some(id) = &sequence.sequence_id {
-            request.set(
-                "sequence_id",
-                id.parse().map_or_else(|_| Choice::StringParam(id.clone()), Choice::Int64Param),
-            );
+        for (name, id) in [("sequence_id", &sequence.sequence_id), ("from_sequence", &sequence.from_sequence)]
+        {
+            if let Some(id) = id {
+                request.set(
+                    name,
+                    id.parse().map_or_else(|_| Choice::StringParam(id.clone()), Choice::Int64Param),
+                );
+            }
         }
         request
     }
+}
+
+/// It is drawn only on a terminal, once a step has arrived.
+fn progress_bar(steps: Option<u64>) -> ProgressBar {
+    let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} steps, {eta} left");
+    let bar = steps.map_or_else(ProgressBar::hidden, ProgressBar::new);
+    bar.with_style(style.expect("the template is valid").progress_chars("=> "))
+        .with_finish(ProgressFinish::AndClear)
 }
 
 async fn only_model(client: &Client) -> Result<String, CommandError> {

@@ -1,4 +1,4 @@
-//! Answers as JSON, CSV or `.npy`.
+//! Where an answer goes, and in which format.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 
-use super::response::Reply;
-use crate::api::{DType, Number, StepOptions, Tensor, npy};
+use super::csv_lines;
+use super::response::{Reply, file_name, texts};
+use super::zarr::ZarrStore;
+use crate::api::{StepOptions, npy};
 use crate::cli::{CommandError, print};
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -18,6 +20,8 @@ pub enum Format {
     Npy,
     #[value(skip)]
     NpyFolder,
+    #[value(skip)]
+    Zarr,
 }
 
 pub struct Sink {
@@ -25,9 +29,10 @@ pub struct Sink {
     path: Option<PathBuf>,
     /// Opened by the first answer, so that a failed request leaves an earlier result alone.
     file: Option<File>,
+    store: Option<ZarrStore>,
     format: Format,
     options: StepOptions,
-    step_axis: bool,
+    streams: bool,
     header_written: bool,
 }
 
@@ -41,6 +46,11 @@ impl Sink {
         let refuse = |problem: &str| Err(CommandError::Input(problem.to_owned()));
         let format = match &path {
             None => printed,
+            Some(path)
+                if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("zarr")) =>
+            {
+                Format::Zarr
+            }
             Some(path) if path.is_dir() => Format::NpyFolder,
             Some(path) => {
                 match path.extension().map(|extension| extension.to_string_lossy().to_lowercase()).as_deref()
@@ -49,12 +59,14 @@ impl Sink {
                     Some("csv") => Format::Csv,
                     Some("npy") => Format::Npy,
                     None => Format::NpyFolder,
-                    Some(_) => return refuse("--save takes a .json, .csv or .npy file, or a folder"),
+                    Some(_) => {
+                        return refuse("--save takes a .json, .csv or .npy file, a .zarr store, or a folder");
+                    }
                 }
             }
         };
         if streams && matches!(format, Format::Npy | Format::NpyFolder) {
-            return refuse("--stream writes JSON or CSV; leave it out to save .npy");
+            return refuse("--stream writes JSON, CSV or Zarr; leave it out to save .npy");
         }
         if options.return_state && matches!(format, Format::Csv | Format::Npy) {
             return refuse("--return-state needs JSON, or a folder to --save into");
@@ -66,15 +78,40 @@ impl Sink {
         {
             return refuse(&format!("--save: there is no folder {}", parent.display()));
         }
-        let step_axis = !streams && options.steps.is_some_and(|steps| steps > 0);
-        Ok(Self { path, file: None, format, options, step_axis, header_written: false })
+        let store =
+            path.as_deref().filter(|_| format == Format::Zarr).map(|path| ZarrStore::new(path, &options));
+        let (store, streams) =
+            (store.transpose().map_err(CommandError::Input)?, streams || format == Format::Zarr);
+        Ok(Self { path, file: None, store, format, options, streams, header_written: false })
+    }
+
+    /// Whether it takes a message for each step.
+    pub fn streams(&self) -> bool {
+        self.streams
+    }
+
+    pub fn flush(&mut self) -> Result<(), CommandError> {
+        self.with_store(ZarrStore::flush)
+    }
+
+    fn with_store(
+        &mut self,
+        write: impl FnOnce(&mut ZarrStore) -> std::io::Result<()>,
+    ) -> Result<(), CommandError> {
+        let Some((store, path)) = self.store.as_mut().zip(self.path.as_deref()) else { return Ok(()) };
+        write(store).map_err(|error| unwritable(path, &error))
     }
 
     /// False when the reader has left.
     pub fn write(&mut self, reply: Reply) -> Result<bool, CommandError> {
         let bytes = match (self.format, &reply.outputs[..]) {
             (Format::Json, _) => json(&reply).into_bytes(),
-            (Format::Csv, _) => self.csv(&reply)?,
+            (Format::Csv, _) => {
+                let step_axis = !self.streams && self.options.steps.is_some_and(|steps| steps > 0);
+                let has_header = !std::mem::replace(&mut self.header_written, true);
+                csv_lines::of(&reply, &self.options, step_axis, has_header).map_err(CommandError::Job)?
+            }
+            (Format::Zarr, _) => return self.with_store(|store| store.append(reply)).map(|()| true),
             (Format::Npy, [(_, only)]) => npy::write(only)?,
             (Format::Npy | Format::NpyFolder, _) => return self.save_each(&reply).map(|()| true),
         };
@@ -93,8 +130,7 @@ impl Sink {
             fs::create_dir_all(path).map_err(|error| unwritable(path, &error))?;
         }
         for (name, tensor) in &reply.outputs {
-            // The server chose the name, so it must not be able to choose the folder.
-            let name = format!("{}.npy", name.replace('%', "%25").replace('/', "%2F"));
+            let name = format!("{}.npy", file_name(name));
             let file =
                 if self.format == Format::NpyFolder { path.join(name) } else { path.with_extension(name) };
             fs::write(&file, npy::write(tensor)?).map_err(|error| unwritable(&file, &error))?;
@@ -105,78 +141,10 @@ impl Sink {
         eprintln!("{}", parameters.join(", "));
         Ok(())
     }
-
-    /// A line for each row and step. An output without a step axis is repeated on each of a row's lines.
-    fn csv(&mut self, reply: &Reply) -> Result<Vec<u8>, CommandError> {
-        let first = reply.outputs.first().map_or(&[][..], |(_, tensor)| tensor.shape());
-        let (rows, steps) =
-            (first.first().copied().unwrap_or(0), first.get(1).copied().filter(|_| self.step_axis));
-        let stepped = |tensor: &Tensor| steps.is_some() && tensor.shape().get(1).copied() == steps;
-        let cell_shape = |tensor: &Tensor| {
-            tensor.shape().iter().skip(1 + usize::from(stepped(tensor))).copied().collect::<Vec<_>>()
-        };
-        let mut lines: Vec<Vec<String>> = Vec::new();
-        if !std::mem::replace(&mut self.header_written, true) {
-            let titles = reply.outputs.iter().flat_map(|(name, tensor)| titles(name, &cell_shape(tensor)));
-            lines.push(["row".into(), "step".into()].into_iter().chain(titles).collect());
-        }
-
-        let first_step =
-            reply.parameters.iter().find(|(name, _)| name == "step").map_or(0, |&(_, step)| step as u64);
-        let counts = reply.outputs.iter().filter(|(name, _)| name == "steps_run");
-        let counts = counts.flat_map(|(_, counts)| counts.numbers()).filter_map(Number::to_whole);
-        let last_steps: Vec<_> = counts.map(|count| (count as u64).saturating_sub(1)).collect();
-        let last =
-            last_steps.iter().copied().max().unwrap_or(self.options.steps.unwrap_or(1).saturating_sub(1));
-        let every = self.options.every.map_or(1, u64::from);
-        let texts: Vec<Vec<String>> = reply.outputs.iter().map(|(_, tensor)| texts(tensor)).collect();
-        for (row, index) in (0..rows).flat_map(|row| (0..steps.unwrap_or(1)).map(move |index| (row, index))) {
-            let returned = (first_step + index as u64 * every).min(last);
-            // A row that ended since the previous returned step has its last output here.
-            let step = last_steps
-                .get(row)
-                .copied()
-                .filter(|own| own / every == returned / every)
-                .unwrap_or(returned);
-            let mut line = vec![row.to_string(), step.to_string()];
-            for ((_, tensor), texts) in reply.outputs.iter().zip(&texts) {
-                let width: usize = cell_shape(tensor).iter().product();
-                let cell = if stepped(tensor) { row * steps.unwrap_or(1) + index } else { row };
-                line.extend(texts.iter().skip(cell * width).take(width).cloned());
-            }
-            lines.push(line);
-        }
-        let mut writer = csv::Writer::from_writer(Vec::new());
-        let written =
-            lines.iter().try_for_each(|line| writer.write_record(line)).map_err(|error| error.to_string());
-        written
-            .and_then(|()| writer.into_inner().map_err(|error| error.to_string()))
-            .map_err(CommandError::Job)
-    }
 }
 
 fn unwritable(path: &Path, error: &std::io::Error) -> CommandError {
     CommandError::Job(format!("cannot write {}: {error}", path.display()))
-}
-
-/// `name[i][j]` for each element. A leading quote keeps a spreadsheet from running a name as a formula.
-fn titles(name: &str, shape: &[usize]) -> Vec<String> {
-    let name =
-        if name.starts_with(['=', '+', '-', '@', '\t', '\r']) { format!("'{name}") } else { name.to_owned() };
-    shape.iter().fold(vec![name], |titles, &size| {
-        titles.iter().flat_map(|title| (0..size).map(move |index| format!("{title}[{index}]"))).collect()
-    })
-}
-
-/// Each element in the fewest digits that read back exactly.
-fn texts(tensor: &Tensor) -> Vec<String> {
-    let text = |number| match (number, tensor.dtype()) {
-        (Number::Int(flag), DType::Bool) => (flag != 0).to_string(),
-        (Number::Int(whole), _) => whole.to_string(),
-        (Number::Float(value), DType::F64) => format!("{value:?}"),
-        (Number::Float(value), _) => format!("{:?}", value as f32),
-    };
-    tensor.numbers().map(text).collect()
 }
 
 /// One line. JSON has no NaN or infinity, so they become null and the strings "inf" and "-inf".

@@ -1,6 +1,6 @@
 //! What `infer` reads from the server's responses.
 
-use crate::api::{DType, Error, Tensor, TensorInfo, invalid, quoted};
+use crate::api::{DType, Error, Expression, Number, Tensor, TensorInfo, invalid, quoted};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::{ModelInferResponse, ModelMetadataResponse};
 use crate::wire::status::Status;
@@ -11,6 +11,42 @@ pub struct Reply {
     pub outputs: Vec<(String, Tensor)>,
     /// The integer parameters: `step`, `seed` and `position`.
     pub parameters: Vec<(String, i64)>,
+}
+
+impl Reply {
+    /// The index of its first step.
+    pub fn step(&self) -> u64 {
+        self.parameters.iter().find(|(name, _)| name == "step").map_or(0, |&(_, step)| step as u64)
+    }
+}
+
+/// Whether an output's second axis is that of the request's `members`.
+pub fn has_members(name: &str, tensor: &Tensor, members: Option<usize>) -> bool {
+    let last = name.rfind(':').and_then(|at| Expression::parse(&name[at..]).ok());
+    members.is_some()
+        && tensor.shape().get(1).copied() == members
+        && last.is_none_or(|last| last.over_members.is_none())
+}
+
+/// The server's own outputs describe the whole request, and have no step axis.
+pub fn is_per_request(name: &str) -> bool {
+    ["steps_run", "member_seeds"].contains(&name)
+}
+
+/// Each element in the fewest digits that read back exactly.
+pub fn texts(tensor: &Tensor) -> Vec<String> {
+    let text = |number| match (number, tensor.dtype()) {
+        (Number::Int(flag), DType::Bool) => (flag != 0).to_string(),
+        (Number::Int(whole), _) => whole.to_string(),
+        (Number::Float(value), DType::F64) => format!("{value:?}"),
+        (Number::Float(value), _) => format!("{:?}", value as f32),
+    };
+    tensor.numbers().map(text).collect()
+}
+
+/// The server chose an output's name, so that must not be able to choose the folder.
+pub fn file_name(name: &str) -> String {
+    name.replace('%', "%25").replace('/', "%2F")
 }
 
 /// The inputs that a client must send to a step model.

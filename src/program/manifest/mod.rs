@@ -58,6 +58,7 @@ impl Reader<'_> {
         Ok(Manifest {
             path: self.origin.path.to_owned(),
             done: self.done(&root.output, &step)?,
+            finite: self.finite(&root.output, &step.outputs)?,
             mode: root.mode.as_ref().map_or(Ok(None), |mode| self.mode(mode))?,
             advertise: root.advertise,
             max_batch: self.max_batch(&root, &batch_sizes)?,
@@ -126,16 +127,21 @@ impl Reader<'_> {
                 ("init", table.init.as_ref().map(Spanned::span)),
                 ("fill", table.fill.as_ref().map(Spanned::span)),
                 ("per_step", table.per_step.as_ref().map(Spanned::span)),
+                ("required", table.required.as_ref().map(Spanned::span)),
             ];
             if let Some((key, span)) = keys.into_iter().find_map(|(key, span)| Some((key, span?))) {
                 return Err(misplaced(key, span));
             }
             function.inputs.push(self.input(table, &[], None)?);
         }
-        match start.output.iter().find_map(|table| table.get_ref().done.as_ref()) {
-            Some(done) => Err(misplaced("done", done.span())),
-            None => Ok(function),
+        for table in start.output.iter().map(Spanned::get_ref) {
+            let keys = [("done", &table.done), ("finite", &table.finite)];
+            if let Some((key, value)) = keys.into_iter().find_map(|(key, value)| Some((key, value.as_ref()?)))
+            {
+                return Err(misplaced(key, value.span()));
+            }
         }
+        Ok(function)
     }
 
     fn program(&self, program: &Spanned<Value>) -> Result<FileRef> {

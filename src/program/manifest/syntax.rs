@@ -62,6 +62,7 @@ pub struct InputTable {
     pub pad_side: Key<Side>,
     pub pad_to: Key<Vec<u32>>,
     pub per_step: Key<bool>,
+    pub required: Key<bool>,
     #[serde(default)]
     pub read_only: bool,
     pub fill: Key<Fill>,
@@ -81,6 +82,7 @@ pub struct OutputTable {
     pub batch_axis: Key<usize>,
     pub send: Option<bool>,
     pub done: Key<bool>,
+    pub finite: Key<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]

@@ -43,6 +43,7 @@ impl Reader<'_> {
         let mut input = Input {
             range: table.range.as_ref().map(|range| self.range(range, signature.dtype)).transpose()?,
             per_step: table.per_step.as_ref().is_some_and(|flag| *flag.get_ref()),
+            required: self.required(table)?,
             read_only: table.read_only,
             signature,
             padding: None,
@@ -58,6 +59,28 @@ impl Reader<'_> {
         input.init = table.init.as_ref().map(|init| self.init(init, &input, start)).transpose()?;
         input.example = table.example.as_ref().map(|name| self.row_file(name, &input)).transpose()?;
         Ok(input)
+    }
+
+    fn required(&self, table: &InputTable) -> Result<bool> {
+        let Some(key) = table.required.as_ref().filter(|key| *key.get_ref()) else { return Ok(false) };
+        if table.feed.is_some() || table.init.is_some() || table.fill.is_some() {
+            let problem =
+                "every request sends a `required` input, so it cannot have `feed`, `init` or `fill`";
+            return Err(self.error(key, format!("{problem}; remove one")));
+        }
+        Ok(true)
+    }
+
+    pub(super) fn finite(&self, tables: &[Spanned<OutputTable>], outputs: &[Output]) -> Result<Vec<usize>> {
+        let keys = tables.iter().map(|table| table.get_ref().finite.as_ref().filter(|key| *key.get_ref()));
+        let marked = keys.enumerate().filter_map(|(index, key)| Some((index, key?)));
+        let checked = marked.map(|(index, key)| match outputs[index].signature.dtype {
+            dtype if dtype.is_float() => Ok(index),
+            dtype => {
+                Err(self.error(key, format!("{} is always finite; remove `finite`", dtype.torch_name())))
+            }
+        });
+        checked.collect()
     }
 
     /// `init`, `example` and the warm-up make rows in host memory, which the allocator's limit does not cover.

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::api::{Result, invalid};
 use crate::recording::{Dropped, Item, Reader, StoredMessage, Topic};
-use crate::replay::job::{SequenceKey, decode, sequence_of};
+use crate::replay::job::{SequenceKey, decode, sequence_of, source_of};
 use crate::wire::AnyRequest;
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest};
 
@@ -31,6 +31,8 @@ pub struct Exchange {
     pub revision: u32,
     pub request: AnyRequest,
     pub sequence: Option<SequenceKey>,
+    /// The sequence that it branches from.
+    pub source: Option<SequenceKey>,
     pub time_ns: u64,
     pub share: f64,
     /// Requests were dropped just before it.
@@ -138,6 +140,7 @@ impl Exchanges {
         self.window_bytes += data.len();
         self.window.push_back(Exchange {
             sequence: sequence_of(&request),
+            source: source_of(&request),
             number,
             stream,
             seed,

@@ -6,8 +6,8 @@ use super::exchanges::{Exchange, Exchanges};
 use crate::api::Result;
 use crate::replay::job::SequenceKey;
 
-/// A time, and the number of the request that set it.
-type Due = (u64, u64);
+/// A time, the number of the request that set it, and whether that only branched from the sequence.
+type Due = (u64, u64, bool);
 
 #[derive(Default)]
 pub struct Expiries {
@@ -17,14 +17,23 @@ pub struct Expiries {
 }
 
 impl Expiries {
-    /// Any request starts its sequence's time afresh.
+    /// Any request starts its sequence's time afresh, and its source's.
     pub fn note(&mut self, exchange: &Exchange) {
-        let Some(key) = &exchange.sequence else { return };
+        if let Some(source) = &exchange.source {
+            self.renew(source, (exchange.end_ns(), exchange.number, true), None);
+        }
+        if let Some(key) = &exchange.sequence {
+            let recorded = exchange.end.as_ref().and_then(|end| end.lifetime_microseconds);
+            self.renew(key, (exchange.end_ns(), exchange.number, false), recorded);
+        }
+    }
+
+    fn renew(&mut self, key: &SequenceKey, (from_ns, number, is_source): Due, microseconds: Option<u64>) {
         let earlier = self.live.remove(key).inspect(|(due, _)| _ = self.queue.remove(due));
-        let recorded = exchange.end.as_ref().and_then(|end| end.lifetime_microseconds);
-        let lifetime_ns = recorded.map(|micros| micros.saturating_mul(1000)).or(earlier.map(|(_, ns)| ns));
+        let lifetime_ns =
+            microseconds.map(|micros| micros.saturating_mul(1000)).or(earlier.map(|(_, ns)| ns));
         if let Some(lifetime_ns @ 1..) = lifetime_ns {
-            let due = (exchange.end_ns().saturating_add(lifetime_ns), exchange.number);
+            let due = (from_ns.saturating_add(lifetime_ns), number, is_source);
             self.queue.insert(due, key.clone());
             self.live.insert(key.clone(), (due, lifetime_ns));
         }
@@ -35,7 +44,7 @@ impl Expiries {
         let Some(next) = exchanges.peek(0)? else { return Ok(None) };
         let (now_ns, settled_ns) = (next.time_ns, next.end_ns());
         while let Some(first) = self.queue.first_entry().filter(|first| first.key().0 < now_ns) {
-            let ((due_ns, _), key) = first.remove_entry();
+            let ((due_ns, ..), key) = first.remove_entry();
             // A worker that was inside a long step takes a late request before it looks at the time.
             if !exchanges.has_request_by(&key, settled_ns)? {
                 self.live.remove(&key);
@@ -56,7 +65,7 @@ impl Exchanges {
     fn has_request_by(&mut self, key: &SequenceKey, time_ns: u64) -> Result<bool> {
         let mut index = 0;
         while let Some(next) = self.peek(index)?.filter(|next| next.time_ns <= time_ns) {
-            if next.sequence.as_ref() == Some(key) {
+            if [&next.sequence, &next.source].iter().any(|named| named.as_ref() == Some(key)) {
                 return Ok(true);
             }
             index += 1;

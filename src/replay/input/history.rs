@@ -73,13 +73,13 @@ impl History {
             }
             let at = self.since_first(exchange.time_ns);
             let mut recorded = recorded(&mut exchange);
-            let missed_sequence = exchange.sequence.is_some() && exchange.missed_sequence();
-            if let Some(key) = &exchange.sequence {
-                if missed_sequence {
-                    self.sequences.remove(key);
-                } else if !self.follow(key, &exchange, &mut recorded)? {
-                    continue;
-                }
+            let needed = exchange.source.as_ref().or(exchange.sequence.as_ref());
+            let missed = needed.filter(|_| exchange.missed_sequence());
+            let missed_sequence = missed.is_some();
+            if let Some(key) = missed {
+                self.sequences.remove(key);
+            } else if !self.follow(&exchange, &mut recorded)? {
+                continue;
             }
 
             let delivery = if exchange.stream > 0 { Delivery::Stream } else { Delivery::Unary };
@@ -101,20 +101,32 @@ impl History {
     }
 
     /// Moves the request's sequence on. False if the request is to be left out.
-    fn follow(&mut self, key: &SequenceKey, exchange: &Exchange, recorded: &mut Recorded) -> Result<bool> {
-        let (outcome, live) = (exchange.outcome(), self.sequences.get(key).copied());
-        let begun =
-            Sequence { position: Some(exchange.count_of("position").unwrap_or(0)), is_faithful: true };
-        let Some(mut sequence) = exchange.flag("sequence_start").then_some(begun).or(live) else {
+    fn follow(&mut self, exchange: &Exchange, recorded: &mut Recorded) -> Result<bool> {
+        let known = |key: &SequenceKey| self.sequences.get(key).copied();
+        let (outcome, live) = (exchange.outcome(), exchange.sequence.as_ref().and_then(known));
+        let from = match (&exchange.source, &exchange.sequence) {
+            (Some(source), _) => known(source),
+            (None, None) => return Ok(true),
+            (None, Some(_)) if exchange.flag("sequence_start") => Some(Sequence {
+                position: Some(exchange.count_of("position").unwrap_or(0)),
+                is_faithful: true,
+            }),
+            (None, Some(_)) => live,
+        };
+        let Some(mut sequence) = from else {
             // These need no live sequence in order to recur.
             let recurs = matches!(outcome, Failed(Code::InvalidArgument | Code::NotFound));
             self.orphans += u64::from(!recurs);
+            if let Some(key) = exchange.sequence.as_ref().filter(|_| !recurs) {
+                self.sequences.remove(key);
+            }
             return Ok(recurs);
         };
         if !sequence.is_faithful {
             recorded.expected = Expected::Unknown;
             self.unknown += 1;
         }
+        let Some(key) = &exchange.sequence else { return Ok(true) };
         let committed = match outcome {
             Refused => Some(0),
             Interrupted => self.committed_steps(key, exchange, sequence.position)?,

@@ -10,7 +10,7 @@ use super::history::History;
 use crate::api::encoding::decoded;
 use crate::api::{Result, invalid};
 use crate::recording::{Reader, is_recording};
-use crate::replay::job::{Job, SequenceKey};
+use crate::replay::job::{Expected, Job, SequenceKey};
 use crate::replay::text::{self, LengthScale, Lines};
 
 #[derive(Clone)]
@@ -54,9 +54,15 @@ pub struct JobList {
     shard: Shard,
     read: u64,
     read_all: bool,
-    /// Sequences and lone requests so far. Shards take them in turn.
-    units: u64,
-    open_sequences: HashMap<SequenceKey, u64>,
+    /// Sequences and lone requests so far. Shards take in turn those that are not branches.
+    numbers: u64,
+    open_sequences: HashMap<SequenceKey, OpenSequence>,
+}
+
+#[derive(Clone, Copy)]
+struct OpenSequence {
+    number: u64,
+    unit: u64,
 }
 
 impl JobList {
@@ -84,7 +90,7 @@ impl JobList {
             shard: shard.unwrap_or(Shard { index: 0, count: 1 }),
             read: 0,
             read_all: false,
-            units: 0,
+            numbers: 0,
             open_sequences: HashMap::new(),
         })
     }
@@ -107,7 +113,8 @@ impl JobList {
             };
             self.read += u64::from(job.is_counted());
             job.share = job.share.max(self.read as f64 / self.limit as f64);
-            if self.place(&mut job) % self.shard.count == self.shard.index {
+            self.place(&mut job);
+            if job.unit % self.shard.count == self.shard.index {
                 return Ok(Some(job));
             }
         }
@@ -131,19 +138,39 @@ impl JobList {
         Ok(job.map(|job| Job { share: share(job.number), ..job }))
     }
 
-    /// Gives the job its sequence number, if it is in one, and returns the number of its unit of work.
-    fn place(&mut self, job: &mut Job) -> u64 {
-        let key = job.sequence();
+    /// Gives the job its unit of work, and the numbers of its sequence and its source.
+    fn place(&mut self, job: &mut Job) {
+        let (key, source_key) = (job.sequence(), job.source());
+        let source = source_key.as_ref().map(|key| match self.open_sequences.get(key) {
+            Some(&source) if !job.missed_sequence => source,
+            _ => self.new_sequence(),
+        });
+        job.source_number = source.map(|source| source.number);
+        let earlier = key.as_ref().and_then(|key| self.open_sequences.remove(key));
+        // A branch goes where its source is, even if it takes the id of a sequence that is elsewhere.
         let live =
-            key.as_ref().and_then(|key| self.open_sequences.remove(key)).filter(|_| !job.missed_sequence);
-        let unit = live.unwrap_or(self.units);
-        self.units += u64::from(live.is_none());
-        if let Some(key) = key {
-            job.sequence_number = Some(unit);
-            job.closes |= job.missed_sequence || (live.is_none() && !job.starts());
-            self.open_sequences.extend((!job.closes).then_some((key, unit)));
+            earlier.filter(|live| source.map_or(!job.missed_sequence, |source| source.unit == live.unit));
+        let own = match source {
+            Some(source) if key.is_some() && key == source_key => source,
+            _ => live.unwrap_or_else(|| self.new_sequence()),
+        };
+        job.unit = source.unwrap_or(own).unit;
+        let Some(key) = key else { return };
+        job.sequence_number = Some(own.number);
+        let has_failed =
+            job.recorded.as_ref().is_some_and(|recorded| matches!(recorded.expected, Expected::Failure(..)));
+        if let Some(earlier) = earlier.filter(|_| source.is_some() && has_failed && live.is_none()) {
+            job.closes = true;
+            self.open_sequences.insert(key, earlier);
+            return;
         }
-        unit
+        job.closes |= live.is_none() && (job.missed_sequence || !job.starts());
+        self.open_sequences.extend((!job.closes).then_some((key, OpenSequence { unit: job.unit, ..own })));
+    }
+
+    fn new_sequence(&mut self) -> OpenSequence {
+        self.numbers += 1;
+        OpenSequence { number: self.numbers - 1, unit: self.numbers - 1 }
     }
 }
 

@@ -104,7 +104,9 @@ impl JobSource {
     fn name_model(&mut self, job: &mut Job) -> Result<()> {
         let is_unnamed = job.request.model().is_empty() && job.recorded.is_none();
         let sequence_number = job.sequence_number.filter(|_| is_unnamed);
-        job.model = match sequence_number.and_then(|number| self.models.remove(&number)) {
+        let of_source =
+            job.source_number.filter(|_| is_unnamed).and_then(|number| self.models.get(&number).cloned());
+        job.model = match of_source.or(sequence_number.and_then(|number| self.models.remove(&number))) {
             Some(earlier) => earlier,
             None => self.catalog.model_of(job)?.to_owned(),
         };

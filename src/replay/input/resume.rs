@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::fingerprint::{self, ResultFingerprint};
 use super::jobs::{JobList, Selection};
@@ -26,16 +26,28 @@ pub struct Resumption {
     pub results: u64,
     pub faults: u64,
     /// Sequences that go on past the results. Their state is gone, so they must run again from the start.
-    /// Each with whether it has had a fault.
-    unfinished: FxHashMap<u64, bool>,
+    /// Each with its unit of work, and whether it has had a fault.
+    unfinished: FxHashMap<u64, (u64, bool)>,
+    /// Those units, once the first reading is over. A branch needs its source again, even one that has ended.
+    repeated_units: FxHashSet<u64>,
 }
 
 impl Resumption {
     pub fn new(selection: &Selection, flags: Option<String>) -> Self {
         // A run may resume with a lower --limit than has been reached, and then has nothing to do.
         let selection = Selection { verify: false, limit: None, ..selection.clone() };
-        let (models, unfinished) = Default::default();
-        Self { selection, flags, models, unchecked: 0, jobs: None, results: 0, faults: 0, unfinished }
+        let (models, unfinished, repeated_units) = Default::default();
+        Self {
+            selection,
+            flags,
+            models,
+            unchecked: 0,
+            jobs: None,
+            results: 0,
+            faults: 0,
+            unfinished,
+            repeated_units,
+        }
     }
 
     /// Takes the output's next result, which must be that of the next job.
@@ -64,7 +76,9 @@ impl Resumption {
         self.faults += u64::from(earlier.is_fault);
         match job.sequence_number {
             Some(sequence_number) if job.closes => _ = self.unfinished.remove(&sequence_number),
-            Some(sequence_number) => *self.unfinished.entry(sequence_number).or_default() |= earlier.is_fault,
+            Some(sequence_number) => {
+                self.unfinished.entry(sequence_number).or_insert((job.unit, false)).1 |= earlier.is_fault
+            }
             None => {}
         }
         self.compare(job, &earlier.fingerprint)
@@ -122,13 +136,16 @@ impl Resumption {
 
     /// Takes each job of the second reading, and returns those that must run.
     pub fn filter(&mut self, job: Job) -> Option<Job> {
-        self.jobs = None;
+        if self.jobs.take().is_some() {
+            self.repeated_units = self.unfinished.values().map(|&(unit, _)| unit).collect();
+        }
         let Some(left) = self.results.checked_sub(1) else { return Some(job) };
         if !job.is_counted() {
             return None;
         }
         self.results = left;
-        let had_fault = *self.unfinished.get(&job.sequence_number?)?;
-        Some(Job { role: Role::Repeat { must_succeed: !had_fault }, at: None, ..job })
+        let number = job.sequence_number.filter(|_| self.repeated_units.contains(&job.unit))?;
+        let must_succeed = self.unfinished.get(&number).is_some_and(|&(_, had_fault)| !had_fault);
+        Some(Job { role: Role::Repeat { must_succeed }, at: None, ..job })
     }
 }

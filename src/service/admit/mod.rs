@@ -61,11 +61,12 @@ impl Decoded {
     }
 
     /// The seed of a request that begins a sequence. It is drawn now if there is none, so that a recording
-    /// has it even if no response ever carries it.
+    /// has it even if no response ever carries it. A branch has its source's.
     pub fn fix_seed(&mut self) -> Option<u64> {
         let seed = match self {
             Self::Steps(InferRequest { sequence, request: Ok(request), .. })
-                if sequence.is_none() || request.options.sequence_start =>
+                if (sequence.is_none() || request.options.sequence_start)
+                    && request.options.from_sequence.is_none() =>
             {
                 &mut request.options.seed
             }

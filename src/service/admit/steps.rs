@@ -34,8 +34,9 @@ impl Destination {
         let InferRequest { version, sequence, request } = decoded;
         let model = registry.model(model).map_err(|error| error.about_any(sequence.as_ref()))?;
         let pinned = version.parse().ok();
-        let continues =
-            sequence.is_some() && request.as_ref().is_ok_and(|request| !request.options.sequence_start);
+        let continues = request.as_ref().is_ok_and(|Request { options, .. }| {
+            sequence.is_some() && !options.sequence_start || options.from_sequence.is_some()
+        });
         let found = match model.version(&version) {
             // A reload may have dropped the version that a live sequence began on, and still holds.
             Err(Error::NotFound(_)) if continues && pinned.is_some() => model.version(""),

@@ -95,7 +95,11 @@ fn parameter(known: Option<&str>, json: &str) -> Result<Choice> {
         (Some("sequence_start" | "sequence_end" | "return_state"), _) | (_, b't' | b'f') => {
             flag(json).map(Choice::BoolParam)
         }
-        (Some(name), b'"') if name != "sequence_id" && PARAMETERS.contains(&name) => whole(),
+        (Some(name), b'"')
+            if !["sequence_id", "from_sequence"].contains(&name) && PARAMETERS.contains(&name) =>
+        {
+            whole()
+        }
         (_, b'"') => string(json).map(Choice::StringParam),
         (_, b'[' | b'{') => Err(expected("a number, a string or a bool", json)),
         (Some(name), _) if PARAMETERS.contains(&name) => whole(),

@@ -125,6 +125,8 @@ fn refuse_step_options(options: &StepOptions, in_sequence: bool, classified: boo
         ("every", options.every.is_some()),
         ("position", options.position.is_some()),
         ("expect_position", options.expect_position.is_some()),
+        ("members", options.members.is_some()),
+        ("from_sequence", options.from_sequence.is_some()),
         ("return_state", options.return_state),
         ("classification", classified),
     ];

@@ -1,0 +1,81 @@
+//! What a row carries from one step to the next. A clone shares the memory, since a committed value never changes.
+
+use super::extent::Extent;
+use crate::api::Number;
+use crate::torch::Row;
+
+/// The bookkeeping of a member for a value that it shares.
+const SHARING_OVERHEAD_BYTES: usize = 128;
+
+/// One input's value for one row.
+#[derive(Clone)]
+pub struct StateValue {
+    pub row: Row,
+    /// An element outside the input's range. It fails the next step, unless the client replaces the value.
+    pub stray: Option<Number>,
+    /// It is not fed back, and its row's members have one copy between them.
+    pub is_shared: bool,
+}
+
+/// What a value of `bytes` costs one of the rows that step.
+pub fn footprint(bytes: usize, is_shared: bool, extent: Extent) -> usize {
+    if is_shared {
+        Row::footprint(bytes).div_ceil(extent.width()) + SHARING_OVERHEAD_BYTES
+    } else {
+        Row::footprint(bytes)
+    }
+}
+
+/// Indexed by input. Where there is nothing, the input's `init` value applies.
+#[derive(Clone, Default)]
+pub struct RowState(Vec<Option<StateValue>>);
+
+impl RowState {
+    pub fn get(&self, input: usize) -> Option<&StateValue> {
+        self.0.get(input)?.as_ref()
+    }
+
+    pub fn slot(&mut self, input: usize) -> &mut Option<StateValue> {
+        if self.0.len() <= input {
+            self.0.resize_with(input + 1, || None);
+        }
+        &mut self.0[input]
+    }
+
+    /// A value that members share counts in equal parts.
+    pub fn bytes(&self, extent: Extent) -> usize {
+        let share = |held: &StateValue| held.row.bytes() / if held.is_shared { extent.width() } else { 1 };
+        self.0.iter().flatten().map(share).sum()
+    }
+
+    /// It may not step for a while.
+    pub fn rest(&self) {
+        self.0.iter().flatten().for_each(|held| held.row.rest());
+    }
+
+    pub fn footprint(&self, extent: Extent) -> usize {
+        self.0.iter().flatten().map(|held| footprint(held.row.bytes(), held.is_shared, extent)).sum()
+    }
+
+    /// A copy for one of its row's members, which go on sharing each input that is not fed back.
+    pub fn for_member(&self, is_fed: impl Fn(usize) -> bool) -> Self {
+        let values = self.0.iter().cloned().enumerate();
+        Self(values.map(|(input, held)| Some(StateValue { is_shared: !is_fed(input), ..held? })).collect())
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct RowProgress {
+    pub state: RowState,
+    pub seed: u64,
+    /// In the current request.
+    pub steps_run: u64,
+    pub done: bool,
+}
+
+/// Rows that have not stepped.
+pub fn new_rows(extent: Extent, seed: u64) -> Vec<RowProgress> {
+    (0..extent.count())
+        .map(|index| RowProgress { seed: extent.seed_of(seed, index), ..Default::default() })
+        .collect()
+}

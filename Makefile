@@ -4,7 +4,7 @@
 # make lint          rustfmt, clippy, ruff and mypy
 # make bench         measure against the peers, and rewrite their tables in docs/
 # make simulate      the simulations with fresh seeds; repeat a run with STEPSERVE_SIMULATION_SEED=N
-# make soak          those, then 30 minutes of overload and faults, which rewrites the table in docs/testing.md
+# make soak          those, then 30 minutes of overload and faults, which rewrites the table in docs/testing.md, then crashes
 # make fuzz          ten minutes of libFuzzer on each parser; choose with TARGETS=npy and FUZZ_SECONDS=60
 # make memcheck      the native code's tests and a server under valgrind
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
@@ -72,7 +72,7 @@ lint-python: $(VENV)/.tests
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	@status=0; for bench in steps rollouts text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+	@status=0; for bench in steps rollouts state text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
 # Make prints the command, and with it the seed.
 STEPSERVE_SIMULATION_SEED ?= $(shell shuf -i 0-4294967295 -n 1)
@@ -81,6 +81,7 @@ simulate: libtorch
 
 soak: simulate build $(VENV)/.tests
 	$(PY) tests/soak/main.py
+	$(PY) tests/soak/durability.py
 
 # Stable Rust has no sanitizers, and the parsers are safe Rust. Our lock file keeps the versions that are tested.
 TARGETS := $(basename $(notdir $(wildcard fuzz/targets/*.rs)))

@@ -23,6 +23,7 @@ mod registry;
 mod replay;
 mod schedule;
 mod service;
+mod store;
 mod sys;
 mod telemetry;
 mod text;

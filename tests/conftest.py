@@ -14,7 +14,9 @@ with mock.patch.dict(os.environ, OMP_WAIT_POLICY="PASSIVE"):
     import torch  # noqa: F401
 
 # Here, since the folders import each other's helpers.
-pytest.register_assert_rewrite("harness", "clients", "deploy", "hub", "packages", "replay", "server", "text")
+pytest.register_assert_rewrite(
+    "harness", "clients", "deploy", "durable", "hub", "packages", "replay", "server", "text"
+)
 
 from server.wire import Wire  # noqa: E402
 

@@ -16,6 +16,7 @@ ENVIRONMENTS = {
     "kubernetes": ("kubernetes-server", "kubernetes-client", "etcd"),
     "prometheus": ("prometheus",),
     "clients": ("go", "buf", "grpcurl"),
+    "s3": ("minio-server",),
 }
 
 _ROOT = Path(__file__).resolve().parent.parent

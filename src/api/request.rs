@@ -54,6 +54,8 @@ pub struct StepOptions {
     pub seed: Option<u64>,
     pub members: Option<usize>,
     pub from_sequence: Option<SequenceId>,
+    pub durable: Option<bool>,
+    pub checkpoint: bool,
     pub return_state: bool,
     /// Outputs to turn into each row's top K classes.
     pub classes: Vec<(String, usize)>,
@@ -86,7 +88,7 @@ pub struct Message {
     pub outputs: Vec<(String, Tensor)>,
     /// The index, within the request, of the first step in this message.
     pub step: u64,
-    /// Where a client-driven sequence stands after the steps in this message.
+    /// Where a client-driven sequence or a branch stands after the steps in this message.
     pub position: Option<u64>,
     pub seed: u64,
     pub last: bool,
@@ -94,11 +96,13 @@ pub struct Message {
     pub sequence_status: Option<SequenceStatus>,
 }
 
-/// What a recording needs to know of a sequence, and the wire does not say.
+/// How a request has left its sequence, mostly for a recording.
 #[derive(Debug, Clone, Copy)]
 pub struct SequenceStatus {
     /// Its position before the request.
     pub origin: u64,
-    /// How long it now lives without another request. Zero if it has ended.
+    /// How long it now stays in memory without another request. Zero if it has ended.
     pub lifetime: Duration,
+    /// It lives on in a store after that.
+    pub is_durable: bool,
 }

@@ -1,7 +1,6 @@
 //! The flags that say how models run, and the workers and registry that they make.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
@@ -86,7 +85,7 @@ impl EngineFlags {
         paths: ModelPaths,
         host: &HostShares,
         stuck_after: Duration,
-    ) -> Result<(Arc<Registry>, WorkerExit), CommandError> {
+    ) -> Result<(Registry, WorkerExit), CommandError> {
         let threads = self.threads.map_or(host.cpus, usize::from);
         let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
         let devices = devices.map_err(CommandError::Input)?.usable();
@@ -124,9 +123,6 @@ impl EngineFlags {
             max_message_bytes,
         };
         let queue_budget = QueueBudget::new(self.max_queue.unwrap_or(host.queue_share()));
-        Ok((
-            Arc::new(Registry::new(paths, run_settings, text, worker, queue_budget, stuck_after)?),
-            worker_exit,
-        ))
+        Ok((Registry::new(paths, run_settings, text, worker, queue_budget, stuck_after)?, worker_exit))
     }
 }

@@ -23,6 +23,9 @@ const DELIVERY_GRACE: Duration = Duration::from_secs(3);
 /// How long the connections that are cut off get to log what they lose.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// How long the last snapshots of durable sequences get, once the workers have been told to stop.
+const STORE_GRACE: Duration = Duration::from_secs(3);
+
 const REFRESH_CREDENTIALS: Duration = Duration::from_secs(1);
 const LEAST_STUCK_CHECK: Duration = Duration::from_millis(50);
 
@@ -69,8 +72,19 @@ impl Lifecycle {
         phase.send_replace(Phase::Closed);
         _ = timeout(CLOSE_TIMEOUT, phase.closed()).await;
         self.service.log.end_stop().await;
+        let store = self.registry.store().filter(|store| store.claims() > 0);
+        let leave_by = if store.is_some() { Instant::now() + STORE_GRACE } else { leave_by };
         if !worker_exit.is_terminated() {
             _ = timeout_at(leave_by, worker_exit).await;
+        }
+        while store.is_some_and(|store| !store.is_idle()) && Instant::now() < leave_by {
+            sleep(Duration::from_millis(5)).await;
+        }
+        if let Some(sequences @ 1..) = store.map(|store| store.claims()) {
+            tracing::warn!(
+                sequences,
+                "stopping before durable sequences are stored; they keep their last checkpoints"
+            );
         }
         self.registry.clear();
         for address in self.listen.iter().chain([&self.metrics]) {
@@ -134,6 +148,7 @@ impl Lifecycle {
                     StopSignal::Terminate => {
                         drain_by = Some(Instant::now() + self.drain_timeout);
                         self.registry.set_state(ServerState::Draining);
+                        self.registry.workers.iter().for_each(|worker| worker.drain());
                         phase.send_replace(Phase::Draining);
                         tracing::info!(timeout = ?self.drain_timeout, "draining");
                     }

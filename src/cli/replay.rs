@@ -139,6 +139,7 @@ impl Replay {
         let paths = ModelPaths::new(self.model.clone(), self.name.clone().filter(|_| is_single));
         let (registry, worker_exit) =
             self.engine.start(paths, &HostShares::detect(), std::time::Duration::MAX)?;
+        let registry = Arc::new(registry);
         let outcome = self.local(&registry).and_then(play);
         registry.workers.stop("the replay is over");
         let exit = worker_exit.blocking_recv();

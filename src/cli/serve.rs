@@ -17,8 +17,9 @@ use super::{CommandError, block_on_threads};
 use crate::api::units::{parse_duration, parse_size};
 use crate::net::{Address, ConnectionLimit, CredentialFiles, Credentials, Frontend, MessageBudget};
 use crate::recording::{Recorder, RecorderSettings};
-use crate::registry::{ModelPaths, Registry};
+use crate::registry::{ModelPaths, Registry, Storage};
 use crate::service::{Service, ServiceSettings};
+use crate::store::{self, StoreSettings};
 use crate::sys;
 use crate::telemetry::logging;
 
@@ -82,9 +83,25 @@ pub struct Serve {
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
     recording: RecordingFlags,
     #[command(flatten)]
     security: SecurityFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Durable sequences")]
+struct StateFlags {
+    /// Keep durable sequences in this folder, or at s3://BUCKET/PREFIX with the usual AWS_ variables
+    #[arg(long, env = "STEPSERVE_STATE_DIR", value_name = "PLACE", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    state_dir: Option<String>,
+    /// How often a durable sequence that has changed is written
+    #[arg(long, env = "STEPSERVE_CHECKPOINT_EVERY", value_name = "DURATION", default_value = "10s", value_parser = parse_duration)]
+    checkpoint_every: Duration,
+    /// Delete stored state that nobody has touched for this long
+    #[arg(long, env = "STEPSERVE_STATE_TTL", value_name = "DURATION", default_value = "7d", value_parser = parse_ttl)]
+    state_ttl: Duration,
 }
 
 #[derive(Args)]
@@ -126,6 +143,11 @@ fn log_levels() -> impl TypedValueParser<Value = LevelFilter> {
         .try_map(|level| level.parse::<LevelFilter>())
 }
 
+fn parse_ttl(text: &str) -> Result<Duration, String> {
+    parse_duration(text)
+        .and_then(|ttl| if ttl.as_secs() > 0 { Ok(ttl) } else { Err("expected 1s or more".into()) })
+}
+
 fn parse_mode(text: &str) -> Result<u32, &'static str> {
     let mode = u32::from_str_radix(text, 8).ok().filter(|&mode| mode <= 0o777);
     mode.ok_or("expected three octal digits, such as 660")
@@ -144,12 +166,15 @@ impl Serve {
         let max_connections = host.connections(self.max_connections).map_err(CommandError::Input)?;
         super::kserve::wait_for_models(&self.models);
         let paths = ModelPaths::new(self.models, self.name).may_be_empty(self.watch);
-        let (registry, worker_exit) = self.engine.start(paths, &host, self.stuck_after)?;
+        let (mut registry, worker_exit) = self.engine.start(paths, &host, self.stuck_after)?;
+        registry.storage = self.state.open(&registry)?;
+        let registry = Arc::new(registry);
         host.limit(
             registry.queue_budget.host(),
             registry.workers.devices().into_iter().find(|device| device.is_cpu()),
         );
         let serve = async {
+            sys::survive_file_size_limit();
             let recorder = self.recording.start(&registry, self.engine.max_message)?;
             let frontend = Frontend {
                 credentials: Arc::new(credentials),
@@ -189,6 +214,16 @@ impl Serve {
     }
 }
 
+impl StateFlags {
+    fn open(self, registry: &Registry) -> Result<Storage, CommandError> {
+        let Self { state_dir: Some(place), checkpoint_every, state_ttl: ttl } = self else {
+            return Ok(Storage::Missing);
+        };
+        let host = registry.queue_budget.host().clone();
+        Ok(Storage::Store(store::open(StoreSettings { place, checkpoint_every, ttl, host })?))
+    }
+}
+
 impl RecordingFlags {
     fn start(
         self,
@@ -196,7 +231,6 @@ impl RecordingFlags {
         max_message_bytes: usize,
     ) -> Result<Option<Arc<Recorder>>, CommandError> {
         let Some(path) = self.record else { return Ok(None) };
-        sys::survive_file_size_limit();
         let queue_bytes = max_message_bytes.max(LEAST_RECORDING_QUEUE_BYTES);
         let settings = RecorderSettings {
             path,

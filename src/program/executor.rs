@@ -3,19 +3,22 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use super::durable::{Durable, Event, ServedVersions};
 use super::members::Member;
 use super::refusal::{explain, out_of_memory};
+use super::reply::Reply;
 use super::results::StepFailure;
 use super::sequence::LiveSequence;
 use super::spec::Stage;
 use super::step::{self, Launched};
-use super::task::{AwaitedAnswer, Job, Task};
+use super::task::{AwaitedAnswer, Job, Submission, Task};
 use super::version::Version;
 use crate::api::{Error, Message, Result};
-use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, Refusal, RequestKey, Scheduler};
+use crate::schedule::{Action, Arrival, Batch, BatchPart, IdleState, Refusal, RequestKey, Room, Scheduler};
+use crate::store::Store;
 use crate::telemetry::{GaugeShare, ModelMetrics, Timing};
 use crate::worker::reply::ReplySender;
-use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch};
+use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch, Wakeup};
 
 /// Nothing tells the worker when a load or an answer gives memory back, so a request that lacks it asks this often.
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -38,6 +41,8 @@ struct RunningBatch {
 pub struct ProgramExecutor {
     name: String,
     scheduler: Scheduler<Task, LiveSequence>,
+    /// `None` without a store.
+    durable: Option<Durable>,
     metrics: Arc<ModelMetrics>,
     sequences_active: GaugeShare,
     /// The last batch was one row that did not fit, so all models have been asked to release memory.
@@ -68,6 +73,12 @@ impl Executor for ProgramExecutor {
         self.notice(key, context);
     }
 
+    fn bind(&mut self, wakeup: Wakeup) {
+        if let Some(durable) = &mut self.durable {
+            durable.bind(wakeup);
+        }
+    }
+
     fn notice(&mut self, key: RequestKey, context: &mut Context) {
         if self.in_flight.is_some() {
             return self.late_notices.push(key);
@@ -81,39 +92,32 @@ impl Executor for ProgramExecutor {
     }
 
     fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
-        while let Some(action) = self.scheduler.poll(&mut context.budget, context.now) {
-            match action {
-                Action::Open(key, sequence) => {
-                    if let Err(error) = self.open(key, sequence, context) {
-                        self.finish(key, Err(error), context);
-                    }
-                }
-                Action::Refused(key, Refusal::Stalled)
-                    if let Some(give_up) = self.task(key).reprieve(context.now) =>
-                {
-                    self.scheduler.extend_pause(key, give_up)
-                }
-                Action::Refused(key, refusal) => {
-                    let error = explain(self.task(key), refusal, context);
-                    self.finish(key, Err(error), context);
-                }
-                Action::Expired(id) => {
-                    tracing::debug!(model = self.name, "{id} expired");
-                    self.metrics.sequences_expired.inc();
-                }
+        loop {
+            if let Some(action) = self.scheduler.poll(&mut context.budget, context.now) {
+                self.act(action, context);
+                continue;
+            }
+            let durable = self.durable.as_mut().filter(|_| self.in_flight.is_none());
+            match durable.and_then(|durable| durable.poll(&mut self.scheduler, context)) {
+                Some(Event::Open(key) | Event::Fail(key, _)) if self.scheduler.get_mut(key).is_none() => {}
+                Some(Event::Open(key)) => self.open(key, context),
+                Some(Event::Fail(key, error)) => self.finish(key, Err(error), context),
+                None => break,
             }
         }
+        context.wanted_bytes += self.durable.as_ref().map_or(0, |durable| durable.wanted_bytes);
         self.publish();
         let scheduler = &self.scheduler;
         let next_step = scheduler.next_batch(context.now);
         if self.in_flight.is_none() && next_step != Some(context.now) {
             self.versions().for_each(|version| version.store.compact());
         }
+        let for_store = self.durable.as_ref().and_then(|durable| durable.next_deadline(context.now));
         ExecutorStatus {
             next_step,
             has_requests: scheduler.keys().next().is_some(),
-            next_deadline: scheduler.next_deadline(),
-            empty: scheduler.is_empty(),
+            next_deadline: scheduler.next_deadline().into_iter().chain(for_store).min(),
+            empty: scheduler.is_empty() && self.durable.as_ref().is_none_or(Durable::is_empty),
         }
     }
 
@@ -191,7 +195,17 @@ impl Executor for ProgramExecutor {
         }
     }
 
+    fn evict(&mut self, context: &mut Context) {
+        if let Some(durable) = self.durable.as_mut().filter(|_| self.in_flight.is_none()) {
+            let wanted = Room { rows: 0, bytes: context.wanted_bytes };
+            context.wanted_bytes = durable.evict(&mut self.scheduler, wanted, context.now).bytes;
+        }
+    }
+
     fn drop_idle(&mut self, context: &mut Context) {
+        if let Some(durable) = &mut self.durable {
+            durable.retire();
+        }
         while let Some(sequence) = self.scheduler.evict_idle(&mut context.budget) {
             let cause = "its model was unloaded";
             tracing::warn!(model = self.name, sequence = sequence.text(), cause, "lost a sequence");
@@ -202,6 +216,9 @@ impl Executor for ProgramExecutor {
         for key in self.scheduler.keys().collect::<Vec<_>>() {
             let error = Error::stopping(self.task(key).committed(), reason);
             self.finish(key, Err(error), context);
+        }
+        if let Some(durable) = &mut self.durable {
+            durable.abort(&mut self.scheduler, reason, context.now);
         }
     }
 
@@ -221,9 +238,14 @@ impl Executor for ProgramExecutor {
 }
 
 impl ProgramExecutor {
-    pub fn new(name: String, metrics: Arc<ModelMetrics>) -> Self {
+    pub fn new(
+        name: String,
+        metrics: Arc<ModelMetrics>,
+        store: Option<(Arc<Store>, ServedVersions)>,
+    ) -> Self {
         let sequences_active = GaugeShare::of(metrics.sequences_active.clone());
         Self {
+            durable: store.map(|(store, versions)| Durable::new(store, &name, versions, metrics.clone())),
             name,
             scheduler: Scheduler::new(),
             metrics,
@@ -244,18 +266,63 @@ impl ProgramExecutor {
         self.versions.iter().filter_map(Weak::upgrade)
     }
 
-    fn open(&mut self, key: RequestKey, sequence: Option<LiveSequence>, context: &mut Context) -> Result<()> {
-        let (task, source) = self.scheduler.get_with_source(key);
-        let expires = source.map(|source| context.now + source.version.manifest.idle_timeout);
-        let opened = task.open(sequence, source);
-        self.scheduler.leave_source(key, expires);
-        opened?;
+    fn act(&mut self, action: Action<LiveSequence>, context: &mut Context) {
+        match action {
+            Action::Open(key, sequence) => {
+                let task = self.task(key);
+                (task.previous, task.holds_sequence) = (sequence, true);
+                self.open(key, context);
+            }
+            Action::Refused(key, Refusal::Stalled)
+                if let Some(give_up) = self.task(key).reprieve(context.now) =>
+            {
+                self.scheduler.extend_pause(key, give_up)
+            }
+            Action::Refused(key, refusal) => {
+                let error = explain(self.task(key), refusal, context);
+                self.finish(key, Err(error), context);
+            }
+            Action::Expired(id) => {
+                tracing::debug!(model = self.name, "{id} expired");
+                self.metrics.sequences_expired.inc();
+            }
+            Action::Idled(id, room) => {
+                self.durable.as_mut().expect("it has a durable sequence").close(&id, room)
+            }
+        }
+    }
+
+    fn open(&mut self, key: RequestKey, context: &mut Context) {
+        if let Err(error) = self.try_open(key, context) {
+            self.finish(key, Err(error), context);
+        }
+    }
+
+    /// Takes a request as far as it can go towards its first step. It comes here again after each wait for the store.
+    fn try_open(&mut self, key: RequestKey, context: &mut Context) -> Result<()> {
+        if self.task(key).rollout.is_none() {
+            if let Some(durable) = &mut self.durable
+                && !durable.look_up(key, &mut self.scheduler, context)?
+            {
+                return Ok(());
+            }
+            let (task, source) = self.scheduler.get_with_source(key);
+            let expires = source.map(|source| context.now + source.version.manifest.idle_timeout);
+            let opened = task.open(source, self.durable.is_some());
+            self.scheduler.leave_source(key, expires);
+            opened?;
+        }
         let task = self.task(key);
         let (version, rollout) =
             (&task.submission.version, task.rollout.as_mut().expect("it has just been opened"));
         let needs = rollout.needs(version);
         rollout.limit_batches(version, &needs, context.budget.capacity_bytes);
         let work = rollout.work(version)?;
+        if let Some(durable) = &mut self.durable
+            && !durable.prepare(key, needs.least, &mut self.scheduler, context)
+        {
+            return Ok(());
+        }
         // The estimate from other requests may make it wait, but only its least need may have it refused.
         let mut admit = |demand| self.scheduler.admit(key, demand, work, &mut context.budget, context.now);
         admit(needs.expected)
@@ -380,6 +447,9 @@ impl ProgramExecutor {
         drop(version);
         self.scheduler.succeeded(&batch);
         for part in &batch.parts {
+            if let Some((durable, task)) = self.durable.as_mut().zip(self.scheduler.get_mut(part.key)) {
+                durable.note_commit(task, context.now);
+            }
             if self.scheduler.advance(part, context.now)
                 && let Some(outcome) = self.after_step(part.key, context).transpose()
             {
@@ -466,8 +536,8 @@ impl ProgramExecutor {
         self.finish(key, Err(error), context);
     }
 
-    /// The one way out. Memory and metrics are settled before the client hears, so it never sees them stale.
-    fn finish(&mut self, key: RequestKey, outcome: Result<Message>, context: &mut Context) {
+    /// The one way out.
+    fn finish(&mut self, key: RequestKey, mut outcome: Result<Message>, context: &mut Context) {
         // Its version may now be freed, on any thread.
         self.wait_for_queued_steps(key);
         let task = self.task(key);
@@ -482,29 +552,39 @@ impl ProgramExecutor {
             // Committed steps are the client's, even in a chunk that will never fill.
             _ = rollout.emit(&task.submission.version, &mut task.replier);
         }
-        let (sequence, position) = task.close(outcome.is_ok());
-        let idle = sequence.map(|sequence| IdleState {
+        if let Ok(Message { sequence_status: Some(status), .. }) = &mut outcome {
+            status.is_durable = task.is_durable && !status.lifetime.is_zero();
+        }
+        let needs_store = outcome.is_ok() && task.needs_store();
+        let streams = task.rollout.as_ref().is_some_and(|rollout| rollout.plan.streams);
+        let mut closed = task.close(outcome.is_ok());
+        let id = task.submission.sequence.clone();
+        let claimed_id = id.clone().filter(|_| task.holds_sequence);
+        if let Some((durable, id)) = self.durable.as_ref().zip(claimed_id.as_ref()) {
+            durable.drop_unclaimed(id, &mut closed.sequence);
+        }
+        let is_durable = closed.sequence.as_ref().is_some_and(|sequence| sequence.is_durable);
+        let idle = closed.sequence.take().map(|sequence| IdleState {
             rows: sequence.rows.len(),
             bytes: sequence.granted_bytes,
             expires: context.now + sequence.version.manifest.idle_timeout,
+            is_durable,
             state: sequence,
         });
-        let Task { submission, replier, first_step, .. } =
-            self.scheduler.finish(key, idle, &mut context.budget);
+        let Task { submission: Submission { version, arrived, .. }, replier, first_step, .. } =
+            { self.scheduler.finish(key, idle, &mut context.budget) };
         self.publish();
 
-        let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
-        let timing = Timing { queue: since_arrival(first_step.unwrap_or(context.now)), ..timing };
-        let counted = outcome.as_ref().map(|_| (rows, timing));
-        self.metrics.count_request(&submission.version.statistics, counted, since_arrival(context.now));
-        let outcome = outcome.map_err(|error| match (&submission.sequence, position) {
-            (Some(id), Some(position)) => error.about(format_args!("{id} at position {position}")),
-            (Some(id), None) => error.about(id),
-            (None, _) => error,
-        });
-        let stall_timeout = submission.version.manifest.stall_timeout;
-        drop(submission);
-        replier.finish(outcome, context.now, stall_timeout);
+        let timing =
+            Timing { queue: first_step.unwrap_or(context.now).saturating_duration_since(arrived), ..timing };
+        let sequence = id.map(|id| (id, closed.position));
+        let reply =
+            Reply { replier, outcome, version, sequence, arrived, rows, timing, streams, needs_store };
+        let ready = match self.durable.as_mut().zip(claimed_id) {
+            Some((durable, id)) => durable.finish(&id, &closed, is_durable, reply, context.now),
+            None => Some(reply),
+        };
+        ready.into_iter().for_each(|reply| reply.send(&self.metrics, context.now));
     }
 
     fn wait_for_queued_steps(&mut self, key: RequestKey) {

@@ -151,6 +151,13 @@ impl<'a> BatchRows<'a> {
         {
             return false;
         }
+        let is_from_snapshot = |(rollout, rows): &Member| {
+            let held = rollout.rows[rollout.live[rows.start]].state.get(index);
+            held.is_some_and(|held| held.place.is_on_host()) && rollout.outlives_step()
+        };
+        if self.members.iter().any(is_from_snapshot) {
+            return true;
+        }
         // Members that share a value would each end up with a copy.
         let regathered = was_gathered && !self.any(|rollout| rollout.shares(self.version, index));
         self.any(|rollout| match rollout.given_now(index) {

@@ -58,7 +58,8 @@ impl Rollout {
             outputs.push((wanted.name(&version.manifest).to_owned(), tensor));
         }
         let steps = self.answer.reset();
-        let position = self.plan.in_sequence.then_some(self.origin + steps.end);
+        let has_position = self.plan.in_sequence || self.plan.options.from_sequence.is_some();
+        let position = has_position.then_some(self.origin + steps.end);
         Ok(Message {
             version: version.number,
             outputs,
@@ -68,6 +69,7 @@ impl Rollout {
             last,
             sequence_status: (last && self.plan.in_sequence).then(|| SequenceStatus {
                 origin: self.origin,
+                is_durable: false,
                 lifetime: if self.ends_sequence(true) {
                     Duration::ZERO
                 } else {

@@ -7,10 +7,11 @@
 //! A step takes its values from its `members`, has the device `evaluate` them, and commits the `results`. On a GPU it
 //! may be a `graph_step` instead. `usage` keeps the memory that steps were measured to take.
 //!
-//! A rollout has the rows and members of its `extent`, each with its `state`. Between requests they are a `sequence`. A
-//! `requested` output that is an expression has a `summary`, which has the device `reduce` it before each commit.
+//! A rollout has the rows and members of its `extent`, each with its `state`. Between requests they are a `sequence`,
+//! which may be `durable`. A `requested` output that is an expression has a `summary`, which has the device `reduce` it before each commit.
 
 mod answer;
+mod durable;
 mod evaluate;
 mod executor;
 mod extent;
@@ -26,6 +27,7 @@ mod noise;
 pub(crate) mod plan;
 mod reduce;
 mod refusal;
+mod reply;
 mod requested;
 mod response_limits;
 mod results;
@@ -43,6 +45,7 @@ mod usage;
 mod version;
 mod warmup;
 
+pub use durable::ServedVersions;
 pub use executor::ProgramExecutor;
 pub use manifest::FILE_NAME as MANIFEST_FILE;
 pub use results::StepFailure;

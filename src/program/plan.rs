@@ -141,6 +141,12 @@ impl Plan {
         self.in_sequence && !self.options.sequence_start
     }
 
+    /// Whether it does more than read its sequence.
+    pub fn changes_sequence(&self) -> bool {
+        let StepOptions { sequence_start, sequence_end, .. } = self.options;
+        self.steps > 0 || sequence_start || sequence_end || self.given.iter().any(Option::is_some)
+    }
+
     /// Whether its rows keep state after their last step.
     pub fn keeps_state(&self) -> bool {
         self.in_sequence || self.returned_state().next().is_some()
@@ -344,12 +350,17 @@ fn check_sequence_options(options: &StepOptions, in_sequence: bool) -> Result<()
         ("sequence_start", options.sequence_start),
         ("sequence_end", options.sequence_end),
         ("expect_position", options.expect_position.is_some() && !branches),
+        ("durable", options.durable == Some(true)),
+        ("checkpoint", options.checkpoint),
     ];
     let continues = in_sequence && !options.sequence_start;
     match used.iter().find(|(_, used)| *used) {
         Some((name, _)) if !in_sequence => Err(invalid!("parameter `{name}` needs a `sequence_id`")),
         _ if branches && continues => {
             Err(invalid!("parameter `from_sequence` needs `sequence_start`, or else no `sequence_id`"))
+        }
+        _ if options.durable.is_some() && continues => {
+            Err(invalid!("parameter `durable` needs `sequence_start`"))
         }
         _ if options.position.is_some() && branches => Err(invalid!(
             "parameter `position`: a branch has its source's position; to check that, use `expect_position`"

@@ -102,12 +102,12 @@ impl Rollout {
 
     /// What the row has committed for an input, or else its `init`.
     pub fn held<'a>(&'a self, version: &'a Version, row: usize, input: usize) -> Option<Value<'a>> {
-        let held = self.rows[row].state.get(input);
-        let value = held.map(|held| &held.row).or(version.initial[input].as_ref())?;
-        Some(Value {
-            source: RowSource::Row(value),
-            shape: value.shape(),
-            stray: held.and_then(|held| held.stray),
+        Some(match self.rows[row].state.get(input) {
+            Some(held) => Value { source: held.place.source(), shape: held.place.shape(), stray: held.stray },
+            None => {
+                let initial = version.initial[input].as_ref()?;
+                Value { source: RowSource::Row(initial), shape: initial.shape(), stray: None }
+            }
         })
     }
 

@@ -17,10 +17,26 @@ pub struct LiveSequence {
     /// That of the rows that are not done.
     pub position: u64,
     pub seed: u64,
+    pub is_durable: bool,
     pub _route: Option<Arc<dyn Any + Send + Sync>>,
 }
 
+/// A sequence between two steps, whether or not a request is holding it.
+#[derive(Clone, Copy)]
+pub struct SequenceView<'a> {
+    pub version: &'a Version,
+    pub extent: Extent,
+    pub rows: &'a [RowProgress],
+    pub position: u64,
+    pub seed: u64,
+}
+
 impl LiveSequence {
+    pub fn view(&self) -> SequenceView<'_> {
+        let Self { extent, position, seed, .. } = *self;
+        SequenceView { version: &self.version, extent, rows: &self.rows, position, seed }
+    }
+
     /// The rows of a branch, which share this one's memory. They keep their seeds unless the request has a `seed`, or
     /// makes members of them.
     pub fn branch(&self, extent: Extent, seed: Option<u64>) -> Vec<RowProgress> {

@@ -30,6 +30,8 @@ pub struct Manifest {
     pub max_wait: Duration,
     pub idle_timeout: Duration,
     pub stall_timeout: Duration,
+    /// The line that makes its sequences durable, if one does.
+    pub durable: Option<usize>,
     pub max_sequences: usize,
     pub max_steps: u64,
     pub operators: Vec<FileRef>,

@@ -1,16 +1,61 @@
 //! What a row carries from one step to the next. A clone shares the memory, since a committed value never changes.
 
+use std::sync::Arc;
+
 use super::extent::Extent;
-use crate::api::Number;
-use crate::torch::Row;
+use crate::api::{Number, Tensor};
+use crate::torch::{Device, Fault, Row, RowSource};
 
 /// The bookkeeping of a member for a value that it shares.
 const SHARING_OVERHEAD_BYTES: usize = 128;
 
+#[derive(Clone)]
+pub enum Place {
+    Device(Row),
+    /// In a snapshot that has been loaded, until a step takes it to the device.
+    Host(Arc<Tensor>),
+}
+
+impl Place {
+    pub fn source(&self) -> RowSource<'_> {
+        match self {
+            Self::Device(row) => RowSource::Row(row),
+            Self::Host(value) => RowSource::Host(value.data()),
+        }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Device(row) => row.shape(),
+            Self::Host(value) => value.shape(),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Device(row) => row.bytes(),
+            Self::Host(value) => value.data().len(),
+        }
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        matches!(self, Self::Host(_))
+    }
+
+    /// Waits for the device, if the value is there.
+    pub fn append_to(&self, bytes: &mut Vec<u8>, device: Device) -> Result<(), Fault> {
+        match self {
+            Self::Device(row) => row.append_to(bytes, device)?,
+            Self::Host(value) => bytes.extend_from_slice(value.data()),
+        }
+        Ok(())
+    }
+}
+
 /// One input's value for one row.
 #[derive(Clone)]
 pub struct StateValue {
-    pub row: Row,
+    pub place: Place,
     /// An element outside the input's range. It fails the next step, unless the client replaces the value.
     pub stray: Option<Number>,
     /// It is not fed back, and its row's members have one copy between them.
@@ -44,17 +89,27 @@ impl RowState {
 
     /// A value that members share counts in equal parts.
     pub fn bytes(&self, extent: Extent) -> usize {
-        let share = |held: &StateValue| held.row.bytes() / if held.is_shared { extent.width() } else { 1 };
+        let share = |held: &StateValue| held.place.bytes() / if held.is_shared { extent.width() } else { 1 };
         self.0.iter().flatten().map(share).sum()
     }
 
     /// It may not step for a while.
     pub fn rest(&self) {
-        self.0.iter().flatten().for_each(|held| held.row.rest());
+        for held in self.0.iter().flatten() {
+            if let Place::Device(row) = &held.place {
+                row.rest();
+            }
+        }
     }
 
+    /// On the device.
     pub fn footprint(&self, extent: Extent) -> usize {
-        self.0.iter().flatten().map(|held| footprint(held.row.bytes(), held.is_shared, extent)).sum()
+        self.0
+            .iter()
+            .flatten()
+            .filter(|held| !held.place.is_on_host())
+            .map(|held| footprint(held.place.bytes(), held.is_shared, extent))
+            .sum()
     }
 
     /// A copy for one of its row's members, which go on sharing each input that is not fed back.

@@ -13,7 +13,7 @@ use super::response_limits;
 use super::results::{StateUpdate, StepFailure, StepResults};
 use super::rollout::Rollout;
 use super::spec::Stage;
-use super::state::StateValue;
+use super::state::{Place, StateValue};
 use super::summary::{Cells, Part};
 use super::usage::StepUsage;
 use super::version::Version;
@@ -297,19 +297,20 @@ impl Launched {
                 leaving.push(row);
                 continue;
             }
-            let held = rollout.rows[owner.row].state.get(input);
-            let value =
-                match rollout.plan.given[input].as_ref().filter(|given| given.applies_at(rollout.step)) {
-                    _ if is_fed => StateValue { row, stray: stray_at(index), is_shared: false },
-                    None if rollout.shares(version, input) => continue,
-                    None => StateValue { row, stray: held.and_then(|held| held.stray), is_shared: false },
-                    Some(given) => match rollout.earlier_member(owner.row).filter(|_| !given.per_member) {
-                        Some(earlier) => {
-                            rollout.rows[earlier].state.get(input).cloned().expect("it has just committed")
-                        }
-                        None => StateValue { row, stray: None, is_shared: rollout.shares(version, input) },
-                    },
-                };
+            let (place, held) = (Place::Device(row), rollout.rows[owner.row].state.get(input));
+            let given = rollout.plan.given[input].as_ref().filter(|given| given.applies_at(rollout.step));
+            let is_shared = !is_fed && rollout.shares(version, input);
+            let has_one_copy = !is_fed && given.map_or(is_shared, |given| !given.per_member);
+            let value = match rollout.earlier_member(owner.row).filter(|_| has_one_copy) {
+                _ if is_shared && given.is_none() && held.is_none_or(|held| !held.place.is_on_host()) => {
+                    continue;
+                }
+                Some(earlier) => {
+                    rollout.rows[earlier].state.get(input).cloned().expect("it has just committed")
+                }
+                None if is_fed || given.is_some() => StateValue { place, stray: stray_at(index), is_shared },
+                None => StateValue { place, stray: held.and_then(|held| held.stray), is_shared },
+            };
             *rollout.rows[owner.row].state.slot(input) = Some(value);
         }
     }

@@ -9,10 +9,11 @@ use super::guards;
 use super::plan::Plan;
 use super::response_limits;
 use super::rollout::Rollout;
-use super::sequence::LiveSequence;
+use super::sequence::{LiveSequence, SequenceView};
 use super::state::{RowState, new_rows};
 use super::version::Version;
 use crate::api::{Error, Request, Result, SequenceId, draw_seed, invalid};
+use crate::store::StoredState;
 use crate::worker::reply::ReplySender;
 
 /// A request, checked on the caller's thread so that the worker need not.
@@ -71,6 +72,13 @@ impl Submission {
         self.sequence.is_none() || self.request.as_ref().is_ok_and(|request| request.options.sequence_start)
     }
 
+    /// Whether it asks, or its manifest does, for its new sequence to be durable.
+    pub(super) fn starts_durable(&self) -> bool {
+        self.request.as_ref().is_ok_and(|Request { options, .. }| {
+            options.sequence_start && options.durable.unwrap_or(self.version.manifest.durable.is_some())
+        })
+    }
+
     /// Host memory that it holds until it is answered.
     pub fn held_bytes(&self) -> usize {
         let sent =
@@ -103,10 +111,41 @@ pub struct Task {
     pub rollout: Option<Box<Rollout>>,
     /// The sequence as it was. A restart keeps it until its own first step commits.
     pub previous: Option<LiveSequence>,
+    /// Its turn in its sequence has come.
+    pub holds_sequence: bool,
+    /// Known once it has opened.
+    pub is_durable: bool,
+    pub store: StoreProgress,
     pub first_step: Option<Instant>,
     /// When a step of it first lacked memory beside a load.
     pub first_shortage: Option<Instant>,
     pub awaited_answer: Option<AwaitedAnswer>,
+}
+
+/// What a request has learned from the store.
+#[derive(Default)]
+pub struct StoreProgress {
+    /// Each for its own sequence, and then for its source.
+    pub confirmed: [bool; 2],
+    pub loaded: [bool; 2],
+    /// Where `previous` was loaded from, until it is claimed.
+    pub resumed: Option<Box<StoredState>>,
+    /// A source that is not in memory.
+    pub source: Option<Box<LiveSequence>>,
+    /// It restarts a sequence whose old state the store has, and a crash must not bring that back.
+    pub replaces_stored: bool,
+    /// It has waited in vain for durable sequences to make room.
+    pub has_given_up: bool,
+}
+
+/// What a request has left of its sequence.
+#[derive(Default)]
+pub struct Closed {
+    pub sequence: Option<LiveSequence>,
+    pub position: Option<u64>,
+    pub has_changed: bool,
+    /// It has begun a sequence that is not durable.
+    pub has_started_plain: bool,
 }
 
 /// An answer whose size showed only in its step, and which found no room then.
@@ -123,6 +162,9 @@ impl Task {
             replier,
             rollout: None,
             previous: None,
+            holds_sequence: false,
+            is_durable: false,
+            store: StoreProgress::default(),
             first_step: None,
             first_shortage: None,
             awaited_answer: None,
@@ -148,10 +190,22 @@ impl Task {
     }
 
     /// Begins the rollout, from the sequence as its earlier requests left it, or from the `source` of a branch.
-    pub fn open(&mut self, sequence: Option<LiveSequence>, source: Option<&LiveSequence>) -> Result<()> {
-        self.previous = sequence;
+    pub fn open(&mut self, source: Option<&LiveSequence>, has_store: bool) -> Result<()> {
+        let stored_source = self.store.source.take();
+        let source = source.or(stored_source.as_deref());
         let plan = self.settle_plan(source)?;
         let options = &plan.options;
+        let was_durable = self.previous.as_ref().is_some_and(|previous| previous.is_durable);
+        self.is_durable =
+            if plan.continues() { was_durable } else { has_store && self.submission.starts_durable() };
+        self.store.replaces_stored = was_durable && options.sequence_start;
+        if options.durable == Some(true) && !has_store {
+            return Err(invalid!("parameter `durable`: the server has no --state-dir"));
+        } else if options.checkpoint && !self.is_durable {
+            return Err(invalid!(
+                "parameter `checkpoint`: the sequence is not durable; start it with `durable`"
+            ));
+        }
         let earlier = source.or(self.previous.as_ref());
         let stands_at = earlier.map_or(options.position.unwrap_or(0), |earlier| earlier.position);
         if let Some(expected) = options.expect_position.filter(|&expected| expected != stands_at) {
@@ -227,21 +281,48 @@ impl Task {
         self.rollout.as_ref().is_some_and(|rollout| rollout.committed)
     }
 
-    /// Frees the request's state, and returns what is left of its sequence and where that stands.
-    pub fn close(&mut self, succeeded: bool) -> (Option<LiveSequence>, Option<u64>) {
-        let previous = self.previous.take();
+    pub fn has_changed_sequence(&self) -> bool {
+        self.rollout.as_ref().is_some_and(|rollout| rollout.committed && rollout.plan.changes_sequence())
+    }
+
+    /// Whether its answer must wait until its sequence is stored.
+    pub fn needs_store(&self) -> bool {
+        self.rollout
+            .as_ref()
+            .is_some_and(|rollout| rollout.plan.options.checkpoint || self.store.replaces_stored)
+    }
+
+    /// Its sequence after the last whole step, if that is durable.
+    pub fn durable_state(&self) -> Option<SequenceView<'_>> {
+        match self.rollout.as_ref().filter(|rollout| rollout.committed || rollout.plan.continues()) {
+            Some(rollout) => self.is_durable.then(|| SequenceView {
+                version: self.version(),
+                extent: rollout.plan.extent,
+                rows: rollout.undo.as_ref().unwrap_or(&rollout.rows),
+                position: rollout.origin + rollout.step,
+                seed: rollout.seed,
+            }),
+            None => self.previous.as_ref().filter(|previous| previous.is_durable).map(LiveSequence::view),
+        }
+    }
+
+    /// Frees the request's state.
+    pub fn close(&mut self, succeeded: bool) -> Closed {
+        let (previous, has_changed) = (self.previous.take(), self.has_changed_sequence());
         let rollout = self.rollout.take().filter(|rollout| rollout.plan.in_sequence);
         let Some(mut rollout) = rollout.filter(|rollout| rollout.committed || rollout.plan.continues())
         else {
             let position = previous.as_ref().map(|previous| previous.position);
-            return (previous, position);
+            return Closed { sequence: previous, position, ..Closed::default() };
         };
         if let Some(rows) = rollout.undo.take() {
             rollout.rows = rows;
         }
         let position = rollout.origin + rollout.step;
+        let has_started_plain = rollout.plan.options.sequence_start && !self.is_durable;
+        let closed = Closed { sequence: None, position: Some(position), has_changed, has_started_plain };
         if rollout.ends_sequence(succeeded) {
-            return (None, Some(position));
+            return closed;
         }
         let version = self.version().clone();
         for row in &mut rollout.rows {
@@ -263,8 +344,9 @@ impl Task {
             rows: rollout.rows,
             position,
             seed: rollout.seed,
+            is_durable: self.is_durable,
             _route: self.submission.route.clone(),
         };
-        (Some(sequence), Some(position))
+        Closed { sequence: Some(sequence), ..closed }
     }
 }

@@ -11,7 +11,7 @@ use super::model::{LanguageVersion, Model, Version};
 use super::placement::place;
 use super::rollout_memory::load_beside_rollouts;
 use super::router::Router;
-use super::state::{LoadFailure, ModelState, Registry};
+use super::state::{LoadFailure, ModelState, Registry, Storage};
 use super::turn::{Changes, Turn};
 use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::VersionLoader;
@@ -224,7 +224,13 @@ impl Registry {
             return Ok(Loaded::Language(LanguageVersion { model, executor }));
         }
         let run_settings = RunSettings { device, ..self.run_settings };
-        Ok(Loaded::Program(Arc::new(program::Version::load(name, *number, manifest, folder, run_settings)?)))
+        let version = program::Version::load(name, *number, manifest, folder, run_settings)?;
+        if let (Some(line), Storage::Missing) = (version.manifest.durable, &self.storage) {
+            return Err(version
+                .manifest
+                .error_at(line, "`durable` needs a store; serve with --state-dir, or remove it"));
+        }
+        Ok(Loaded::Program(Arc::new(version)))
     }
 
     /// Serves these versions in place of the model's old ones.
@@ -233,6 +239,7 @@ impl Registry {
         let router = router.unwrap_or_else(|| Arc::new(Router::new(self.workers.clone())));
         let (metrics, mut versions, mut device) =
             (self.metrics.of_model(name), BTreeMap::new(), self.run_settings.device);
+        let mut served = BTreeMap::new();
         for (number, loaded) in loaded {
             let version = match loaded {
                 Loaded::Language(language) => {
@@ -241,13 +248,16 @@ impl Registry {
                 }
                 Loaded::Program(version) => {
                     device = version.run_settings.device;
-                    router.open(device, || ProgramExecutor::new(name.to_owned(), metrics.clone()));
+                    let store = self.store().map(|store| (store.clone(), router.versions.clone()));
+                    router.open(device, || ProgramExecutor::new(name.to_owned(), metrics.clone(), store));
+                    served.insert(number, Arc::downgrade(&version));
                     Version::Program(version, router.clone())
                 }
             };
             version.statistics().export_to(self.metrics.versions.of(name, number));
             versions.insert(number, version);
         }
+        *router.versions.lock() = served;
         self.replace(
             name,
             ModelState::Ready(Arc::new(Model { name: name.to_owned(), versions, device, metrics })),

@@ -16,5 +16,5 @@ pub use discover::{ModelPaths, VersionFolder, versions};
 pub use model::{LanguageVersion, Model, Version};
 pub use placement::place;
 pub use router::{Route, Router, SequenceCount};
-pub use state::{LoadFailure, ModelState, Registry, ServerState};
+pub use state::{LoadFailure, ModelState, Registry, ServerState, Storage};
 pub use watch::Watcher;

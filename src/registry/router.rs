@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::api::{Result, SequenceId};
-use crate::program::{Job, ProgramExecutor, Submission, Version};
+use crate::program::{Job, ProgramExecutor, ServedVersions, Submission, Version};
 use crate::telemetry::WaitingGuard;
 use crate::torch::Device;
 use crate::worker::reply::ReplyReceiver;
@@ -27,6 +27,8 @@ pub struct Router {
     cpu: OnceLock<ExecutorHandle<ProgramExecutor>>,
     gpu: OnceLock<ExecutorHandle<ProgramExecutor>>,
     routes: Arc<Routes>,
+    /// For the sequences that its executors load from a store.
+    pub(super) versions: ServedVersions,
 }
 
 /// The device that a sequence is on. Its requests and its state hold this, so it lasts as long as they do.
@@ -59,7 +61,13 @@ impl SequenceCount {
 
 impl Router {
     pub(super) fn new(workers: Workers) -> Self {
-        Self { workers, cpu: OnceLock::new(), gpu: OnceLock::new(), routes: Arc::default() }
+        Self {
+            workers,
+            cpu: OnceLock::new(),
+            gpu: OnceLock::new(),
+            routes: Arc::default(),
+            versions: Arc::default(),
+        }
     }
 
     /// A new sequence would go to `version`. The sequence is part of `count` from now until it ends.

@@ -12,6 +12,7 @@ use super::turn::Changes;
 use crate::api::{Error, Result, invalid, quoted, unknown_name};
 use crate::llm::TextSettings;
 use crate::program::RunSettings;
+use crate::store::Store;
 use crate::telemetry::{Activity, Metrics};
 use crate::worker::{QueueBudget, Workers};
 
@@ -37,9 +38,19 @@ pub struct LoadFailure {
     pub error: Error,
 }
 
+/// Where durable sequences go.
+pub enum Storage {
+    Store(Arc<Store>),
+    /// A server without one refuses a manifest that needs one.
+    Missing,
+    /// A replay runs such a model with plain sequences.
+    Ignored,
+}
+
 pub struct Registry {
     pub workers: Workers,
     pub queue_budget: Arc<QueueBudget>,
+    pub storage: Storage,
     pub metrics: Metrics,
     pub started: Instant,
     /// A step or a load that makes no progress for this long is stuck.
@@ -68,6 +79,7 @@ impl Registry {
     ) -> Result<Self> {
         let entries = paths.models()?.into_keys().map(|name| (name, ModelState::Loading)).collect();
         Ok(Self {
+            storage: Storage::Ignored,
             metrics: Metrics::default(),
             started: Instant::now(),
             entries: RwLock::new(entries),
@@ -82,6 +94,10 @@ impl Registry {
             text,
             paths,
         })
+    }
+
+    pub fn store(&self) -> Option<&Arc<Store>> {
+        if let Storage::Store(store) = &self.storage { Some(store) } else { None }
     }
 
     pub fn state(&self) -> ServerState {

@@ -23,6 +23,7 @@ pub fn prepare(job: &mut Job, catalog: &Catalog) {
     if job.recorded.is_none() && catalog.is_stepserve && begins {
         job.seed = Some(seed_of_line(job.number));
     }
+    job.declines_store = catalog.is_stepserve && job.starts();
     let needs_steps_run = catalog.is_stepserve && lost_outputs::every(job).is_some();
     let request = match &mut job.request {
         AnyRequest::Infer(request) => request,
@@ -68,6 +69,13 @@ pub fn outgoing(job: &Job, first_id: u64) -> AnyRequest {
             SequenceId::Text(_) => Choice::StringParam(format!("replay-{}", first_id + number)),
         };
         request.set(name, fresh);
+    }
+    request.parameters.remove("checkpoint");
+    if job.declines_store {
+        // Whatever the manifest says, so that a replay writes nothing to a store.
+        request.set("durable", Choice::BoolParam(false));
+    } else {
+        request.parameters.remove("durable");
     }
     if job.added_outputs.contains(&STEPS_RUN) {
         request.outputs.push(InferRequestedOutputTensor { name: STEPS_RUN.into(), ..Default::default() });

@@ -41,6 +41,8 @@ pub struct Job {
     pub closes: bool,
     /// It continued or branched from an id that was not live, and so must reach no sequence now.
     pub missed_sequence: bool,
+    /// It starts a sequence on a server that might otherwise make it durable.
+    pub declines_store: bool,
     pub role: Role,
     /// Outputs that were asked for only to count tokens, or to see where rows ended.
     pub added_outputs: Vec<&'static str>,
@@ -103,6 +105,7 @@ impl Job {
             source_number: None,
             unit: 0,
             missed_sequence: false,
+            declines_store: false,
             role: Role::Counted,
             added_outputs: Vec::new(),
             recorded: None,

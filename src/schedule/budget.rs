@@ -20,6 +20,25 @@ pub struct Demand {
     pub max_sequences: usize,
 }
 
+/// What a sequence holds, or what is wanted of sequences.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Room {
+    pub rows: usize,
+    pub bytes: usize,
+}
+
+impl Room {
+    pub const ALL: Self = Self { rows: usize::MAX, bytes: usize::MAX };
+
+    pub fn plus(self, other: Self) -> Self {
+        Self { rows: self.rows + other.rows, bytes: self.bytes + other.bytes }
+    }
+
+    pub fn less(self, other: Self) -> Self {
+        Self { rows: self.rows.saturating_sub(other.rows), bytes: self.bytes.saturating_sub(other.bytes) }
+    }
+}
+
 /// Why a request must end without its answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {

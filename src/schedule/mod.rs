@@ -24,7 +24,7 @@ mod wait_list;
 pub use batch::{Batch, BatchClass, BatchPart, NextStep};
 #[cfg(test)]
 pub use budget::Recount;
-pub use budget::{Demand, Refusal, StateBudget};
+pub use budget::{Demand, Refusal, Room, StateBudget};
 pub use fair_share::{DeviceTime, FairShare};
 pub use request::{Rank, RequestKey};
 pub use scheduler::{Action, Arrival, IdleState, Scheduler};

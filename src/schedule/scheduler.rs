@@ -10,7 +10,7 @@ use super::budget::{Grant, Holder, RowCounts};
 use super::queue::{BatchQueue, QueueKey};
 use super::sequences::{SequenceKey, Sequences};
 use super::wait_list::{Ticket, WaitList};
-use super::{Batch, BatchPart, Demand, NextStep, Rank, Refusal, RequestKey, StateBudget};
+use super::{Batch, BatchPart, Demand, NextStep, Rank, Refusal, RequestKey, Room, StateBudget};
 use crate::api::SequenceId;
 
 #[derive(Debug, Clone, Copy)]
@@ -29,6 +29,8 @@ pub struct IdleState<S> {
     pub rows: usize,
     pub bytes: usize,
     pub expires: Instant,
+    /// It is not dropped when it expires, but only once its owner has stored it.
+    pub is_durable: bool,
 }
 
 /// What the owner of a [`Scheduler`] must attend to.
@@ -40,6 +42,8 @@ pub enum Action<S> {
     Refused(RequestKey, Refusal),
     /// The sequence sat idle too long, and is gone.
     Expired(SequenceId),
+    /// So did this durable sequence. Store it, and then remove it.
+    Idled(SequenceId, Room),
 }
 
 enum Phase {
@@ -135,8 +139,12 @@ impl<R, S> Scheduler<R, S> {
 
     /// The next thing to attend to. Call it until it gives `None`, acting on each answer, before `plan`.
     pub fn poll(&mut self, budget: &mut StateBudget, now: Instant) -> Option<Action<S>> {
-        if self.sequences.next_expiry().is_some_and(|expires| expires <= now) {
+        let has_expired =
+            |is_durable| self.sequences.next_expiry(is_durable).is_some_and(|expires| expires <= now);
+        if has_expired(false) {
             return self.evict_idle(budget).map(Action::Expired);
+        } else if has_expired(true) {
+            return self.take_durable().map(|(id, room)| Action::Idled(id, room));
         }
         // Opening comes first, so that an error can say where the request's sequence stands.
         while let Some(key) = self.opening.pop_front() {
@@ -189,11 +197,7 @@ impl<R, S> Scheduler<R, S> {
         now: Instant,
     ) -> Result<(), Refusal> {
         let own = *self.grant_of(key).1;
-        // What can never fit is told so, whatever else stands in its way.
-        let (rows_fit, bytes_fit) = match (self.rows.fit(&demand, own), budget.fits(&demand, own)) {
-            (Err(Refusal::RowsHeld), Err(Refusal::NeverBytes)) => return Err(Refusal::NeverBytes),
-            (rows_fit, bytes_fit) => (rows_fit?, bytes_fit?),
-        };
+        let (rows_fit, bytes_fit) = self.fit(&demand, own, budget)?;
         if demand.rows > own.rows && !(rows_fit && self.awaiting_rows.is_empty()) {
             let ticket = self.awaiting_rows.join(self.requests[key].rank, key);
             self.requests[key].phase = Phase::AwaitingRows(demand, work, ticket);
@@ -203,6 +207,21 @@ impl<R, S> Scheduler<R, S> {
             self.await_bytes(key, demand, work, budget);
         }
         Ok(())
+    }
+
+    /// Why [`Self::admit`] would refuse an open request now, if it would.
+    pub fn refusal(&mut self, key: RequestKey, demand: &Demand, budget: &StateBudget) -> Option<Refusal> {
+        let own = *self.grant_of(key).1;
+        self.fit(demand, own, budget).err()
+    }
+
+    /// Whether the rows fit now, and whether the bytes do.
+    fn fit(&self, demand: &Demand, own: Grant, budget: &StateBudget) -> Result<(bool, bool), Refusal> {
+        // What can never fit is told so, whatever else stands in its way.
+        match (self.rows.fit(demand, own), budget.fits(demand, own)) {
+            (Err(Refusal::RowsHeld), Err(Refusal::NeverBytes)) => Err(Refusal::NeverBytes),
+            (rows_fit, bytes_fit) => Ok((rows_fit?, bytes_fit?)),
+        }
     }
 
     /// The next batch. Follow it with `advance` for each part, or with `retry`, or finish its requests.
@@ -335,6 +354,7 @@ impl<R, S> Scheduler<R, S> {
             let grant = kept.map(|idle| Grant { rows: idle.rows, bytes: idle.bytes, step_bytes });
             self.set_grant(key, grant.unwrap_or_default(), budget);
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
+                sequence.is_durable = idle.as_ref().is_some_and(|idle| idle.is_durable);
                 (sequence.state, sequence.expires) = idle.map(|idle| (idle.state, idle.expires)).unzip();
             }
         }
@@ -342,12 +362,37 @@ impl<R, S> Scheduler<R, S> {
         self.requests.remove(key).expect("a request finishes once").payload
     }
 
-    /// Ends the idle sequence that is next to expire, due or not.
+    /// Ends the idle sequence that is next to expire, due or not, of those that are not durable.
     pub fn evict_idle(&mut self, budget: &mut StateBudget) -> Option<SequenceId> {
-        let (id, grant) = self.sequences.pop_idle()?;
+        let (id, _) = self.sequences.pop_idle(false)?;
+        self.remove(&id, budget);
+        Some(id)
+    }
+
+    /// The durable sequence that has been idle longest. It is not named again until a request has used it.
+    pub fn take_durable(&mut self) -> Option<(SequenceId, Room)> {
+        self.sequences.pop_idle(true).map(|(id, Grant { rows, bytes, .. })| (id, Room { rows, bytes }))
+    }
+
+    /// Drops a sequence's state, which no request may be holding.
+    pub fn remove(&mut self, id: &SequenceId, budget: &mut StateBudget) {
+        let grant = self.sequences.clear(self.sequences.find(id).expect("it has state"));
         self.rows.held.clients -= grant.rows;
         budget.exchange(Holder::Client, grant, Grant::default());
-        Some(id)
+    }
+
+    /// A sequence's state, unless a request is holding it.
+    pub fn state_of(&self, id: &SequenceId) -> Option<&S> {
+        self.sequences.all[self.sequences.find(id)?].state.as_ref()
+    }
+
+    /// The open request that holds a sequence's state.
+    pub fn holder_of(&mut self, id: &SequenceId) -> Option<(RequestKey, &mut R)> {
+        let sequence = self.sequences.find(id)?;
+        let key = *self.sequences.all[sequence].requests.front()?;
+        let request = &mut self.requests[key];
+        let holds = request.sequence == Some(sequence) && !matches!(request.phase, Phase::Unopened);
+        holds.then_some((key, &mut request.payload))
     }
 
     /// When `plan` will next give a batch, if nothing else happens.
@@ -363,7 +408,8 @@ impl<R, S> Scheduler<R, S> {
     /// When `poll` will next have something to say, if nothing else happens.
     pub fn next_deadline(&self) -> Option<Instant> {
         let deadline = self.deadlines.first().map(|&(deadline, _)| deadline);
-        deadline.into_iter().chain(self.sequences.next_expiry()).min()
+        let expiries = [false, true].map(|is_durable| self.sequences.next_expiry(is_durable));
+        deadline.into_iter().chain(expiries.into_iter().flatten()).min()
     }
 
     pub fn get_mut(&mut self, key: RequestKey) -> Option<&mut R> {

@@ -208,7 +208,13 @@ impl Device {
     fn drive(&mut self, model: usize, id: i128, bytes: [usize; 2]) {
         let call = self.ask(model, arrival(Some(&SequenceId::Number(id))), bytes).unwrap();
         assert_eq!(self.admitted(), [call]);
-        let idle = IdleState { state: (), rows: 1, bytes: bytes[0], expires: self.now + NANOSECOND };
+        let idle = IdleState {
+            state: (),
+            rows: 1,
+            is_durable: false,
+            bytes: bytes[0],
+            expires: self.now + NANOSECOND,
+        };
         self.models[model].finish(call.1, Some(idle), &mut self.budget);
     }
 
@@ -358,7 +364,8 @@ fn room_that_a_sequences_deferral_claims_is_waited_for_and_comes_back() {
     assert_eq!(device.admitted(), [call, rollout]);
     assert!(device.defer(call, 30));
     let waiting = device.rollout(1, 0, [60, 1]);
-    let idle = IdleState { state: (), rows: 1, bytes: 10, expires: device.now + NANOSECOND };
+    let idle =
+        IdleState { state: (), rows: 1, is_durable: false, bytes: 10, expires: device.now + NANOSECOND };
     device.models[0].finish(call.1, Some(idle), &mut device.budget);
     device.finish(rollout);
     assert_eq!(device.admitted(), [waiting]);

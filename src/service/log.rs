@@ -11,6 +11,7 @@ use tracing::field::display;
 use super::client::ClientConnection;
 use crate::api::{Error, SequenceId};
 use crate::registry::Registry;
+use crate::store::Key;
 use crate::telemetry::logging::ACCESS;
 use crate::telemetry::traces::{self, ParentSpan, shortened};
 
@@ -45,12 +46,16 @@ impl RequestLog {
         }
     }
 
-    /// Logs each live sequence as lost, and from now on each request that does not succeed. It needs nothing of
+    /// Logs each live sequence that is not durable as lost, and from now on each request that does not succeed. It needs nothing of
     /// the workers, which may be stuck.
     pub fn begin_stop(&self, cause: &'static str) {
         _ = self.stop_cause.set(cause);
         for model in self.registry.models() {
-            for sequence in model.live_sequences() {
+            let is_durable = |id: &SequenceId| {
+                let key = || Key { model: model.name.as_str().into(), id: id.clone() };
+                self.registry.store().is_some_and(|store| store.has_claim(&key()))
+            };
+            for sequence in model.live_sequences().into_iter().filter(|id| !is_durable(id)) {
                 tracing::warn!(model = model.name, sequence = sequence.text(), cause, "lost a sequence");
                 self.losses.lock().entry(model.name.clone()).or_default().sequences += 1;
             }

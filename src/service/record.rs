@@ -96,8 +96,9 @@ impl Drop for CallRecord {
         if !self.is_in_file {
             return;
         }
-        let microseconds =
-            |SequenceStatus { lifetime, .. }| lifetime.as_micros().try_into().unwrap_or(u64::MAX);
+        let microseconds = |SequenceStatus { lifetime, is_durable, .. }| {
+            lifetime.as_micros().try_into().ok().filter(|_| !is_durable).unwrap_or(u64::MAX)
+        };
         let end = RecordedEnd {
             number: self.number,
             position: self.position,

@@ -130,6 +130,8 @@ fn apply(request: &mut Request, name: &str, value: &InferParameter) -> Result<bo
         "from_sequence" => options.from_sequence = sequence_id(value)?,
         "sequence_start" => options.sequence_start = flag(value)?,
         "sequence_end" => options.sequence_end = flag(value)?,
+        "durable" => options.durable = Some(flag(value)?),
+        "checkpoint" => options.checkpoint = flag(value)?,
         "return_state" => options.return_state = flag(value)?,
         // Any 64 bits are a seed, whether the client thinks of them as signed or not.
         "seed" => options.seed = Some(integer(value, i64::MIN.into(), u64::MAX.into())? as u64),

@@ -26,6 +26,9 @@ pub fn response(envelope: &Envelope, message: Message) -> ModelInferResponse {
     {
         response.parameters.extend(number.map(|number| parameter(name, Choice::Int64Param(number as i64))));
     }
+    if message.sequence_status.is_some_and(|status| status.is_durable) {
+        response.parameters.extend([parameter("durable", Choice::BoolParam(true))]);
+    }
     if let Some(warning) = envelope.warnings.text() {
         response.parameters.extend([parameter("warning", Choice::StringParam(warning.to_owned()))]);
     }

@@ -1,7 +1,7 @@
 //! The names of a request's parameters, and what a name that is none of them may have been meant as.
 
 /// Every parameter of a request for a step program.
-pub const PARAMETERS: [&str; 14] = [
+pub const PARAMETERS: [&str; 16] = [
     "steps",
     "chunk",
     "every",
@@ -14,6 +14,8 @@ pub const PARAMETERS: [&str; 14] = [
     "seed",
     "members",
     "from_sequence",
+    "durable",
+    "checkpoint",
     "priority",
     "timeout",
 ];

@@ -14,7 +14,9 @@ pub(super) enum Command {
     Install(ExecutorId, Box<dyn AnyExecutor>),
     Retire(ExecutorId),
     Notice(ExecutorId, RequestKey),
+    Poll(ExecutorId),
     Trim(OnTrimmed),
+    Drain,
     Stop(String),
 }
 

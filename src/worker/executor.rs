@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::inbox::AnyJob;
 use super::loads::{LoadEpoch, Loads};
+use super::wakeup::Wakeup;
 use crate::schedule::{RequestKey, StateBudget};
 
 /// What executors on one device share.
@@ -15,6 +16,9 @@ pub struct Context {
     pub traffic_at: Instant,
     /// Set by an executor whose step did not fit. Before the next step, all are asked to release memory.
     pub wants_memory: bool,
+    /// What waiting requests need durable sequences to give up. Executors add to it when they are polled.
+    pub wanted_bytes: usize,
+    pub is_draining: bool,
     pub(super) loads: Arc<Loads>,
     /// Taken at the start of each turn.
     pub(super) load_epoch: LoadEpoch,
@@ -27,7 +31,17 @@ pub type Clock = fn() -> Instant;
 impl Context {
     pub(super) fn new(loads: Arc<Loads>, clock: Clock) -> Self {
         let (budget, now, load_epoch) = (StateBudget::default(), clock(), loads.epoch());
-        Self { budget, now, traffic_at: now, wants_memory: false, loads, load_epoch, clock }
+        Self {
+            budget,
+            now,
+            traffic_at: now,
+            wants_memory: false,
+            wanted_bytes: 0,
+            is_draining: false,
+            loads,
+            load_epoch,
+            clock,
+        }
     }
 
     /// Brings `now` up to date, after something that took time.
@@ -79,6 +93,9 @@ pub trait Executor: Send + 'static {
     where
         Self: Sized;
 
+    /// Gives it the means to be polled when work on another thread is over.
+    fn bind(&mut self, _: Wakeup) {}
+
     /// The client of this request has gone, or has caught up on its reading. The key may be stale.
     fn notice(&mut self, key: RequestKey, context: &mut Context);
 
@@ -95,6 +112,9 @@ pub trait Executor: Send + 'static {
 
     /// Frees what it keeps only to be quicker. No step is in flight.
     fn release_memory(&mut self) {}
+
+    /// Begins to move durable sequences out of memory, and takes their bytes off `Context::wanted_bytes`.
+    fn evict(&mut self, _: &mut Context) {}
 
     /// Ends the sequences that no request is using: nobody can reach them any more.
     fn drop_idle(&mut self, context: &mut Context);

@@ -14,7 +14,7 @@ use super::inbox::{ExecutorId, INBOX_JOBS, InboxItem};
 use super::reply::{self, ReplyItem, ReplyReceiver, ReplySender};
 use super::status::WorkerStatus;
 use super::worker_loop::WorkerLoop;
-use super::{Executor, Fatal, Loader, Permit, Trimmed, WorkerSettings};
+use super::{Executor, Fatal, Loader, Permit, Trimmed, Wakeup, WorkerSettings};
 use crate::api::{Error, Result};
 use crate::telemetry::{Activity, WaitingGuard};
 use crate::torch::Device;
@@ -70,8 +70,12 @@ impl Worker {
         self.device
     }
 
-    pub fn install<E: Executor>(&self, executor: E) -> ExecutorHandle<E> {
+    pub fn install<E: Executor>(&self, mut executor: E) -> ExecutorHandle<E> {
         let id = ExecutorId(self.installed.fetch_add(1, Ordering::Relaxed));
+        let senders = Arc::downgrade(&self.senders);
+        executor.bind(Wakeup::new(move || {
+            senders.upgrade().iter().for_each(|senders| senders.command(Command::Poll(id)))
+        }));
         self.senders.command(Command::Install(id, Box::new(executor)));
         let address = ExecutorAddress { senders: self.senders.clone(), id };
         ExecutorHandle { address, status: self.status.clone(), jobs: PhantomData }
@@ -80,6 +84,11 @@ impl Worker {
     /// Fails every request, giving `reason`, and ends the thread once its current step is over.
     pub fn stop(&self, reason: &str) {
         self.senders.command(Command::Stop(reason.to_owned()));
+    }
+
+    /// From now on, durable sequences leave for their store as soon as they are idle.
+    pub fn drain(&self) {
+        self.senders.command(Command::Drain);
     }
 
     /// For another thread that has found the device poisoned. Every caller fails at once, whatever the worker is doing.

@@ -15,6 +15,7 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod thread_policy;
+mod wakeup;
 mod worker_loop;
 mod workers;
 
@@ -23,6 +24,7 @@ pub use executor::{Context, Executor, ExecutorStatus, Fatal, Launch};
 pub use handle::{ExecutorHandle, Worker};
 pub use loads::{Loader, Loading};
 pub use queue_budget::{Lease, Permit, QueueBudget};
+pub use wakeup::Wakeup;
 pub use worker_loop::WorkerSettings;
 #[cfg(test)]
 pub use worker_loop::{Turn, WorkerLoop};

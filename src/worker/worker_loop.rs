@@ -181,6 +181,11 @@ impl WorkerLoop {
                         installed.executor.notice(key, &mut self.context);
                     }
                 }
+                Command::Poll(id) => _ = self.executors.activate(id),
+                Command::Drain => {
+                    self.context.is_draining = true;
+                    _ = self.executors.activate_all();
+                }
                 Command::Trim(done) => self.trims.push(done),
                 Command::Stop(reason) => self.stop_reason = Some(reason),
             }
@@ -191,6 +196,7 @@ impl WorkerLoop {
     fn poll(&mut self) -> Option<Instant> {
         let context = &mut self.context;
         let (mut wake, changes) = (None, context.budget.changes());
+        context.wanted_bytes = 0;
         self.executors.review(context.now, |installed| {
             if installed.retired {
                 installed.executor.drop_idle(context);
@@ -209,6 +215,9 @@ impl WorkerLoop {
             }
             Activity::Active
         });
+        if context.wanted_bytes > 0 {
+            self.executors.activate_all().for_each(|installed| installed.executor.evict(context));
+        }
         self.status.holds_work.store(self.executors_with_work > 0, Ordering::Relaxed);
         context.loads.set_loadable_bytes(context.budget.loadable_bytes());
         if context.budget.changes() != changes {

@@ -37,4 +37,5 @@ def node(tmp_path_factory, authority):
         node.provide("models", models)
         node.provide("one-model", models / "gru")
         node.provide("stepserve-tls", secret)
+        node.provide("stepserve-state", tmp_path_factory.mktemp("state"), writable=True)
         yield node

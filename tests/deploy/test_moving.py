@@ -33,3 +33,20 @@ def test_a_sequence_moves_off_a_draining_replica_which_then_exits(cluster, node)
         with manual["move"](here, address, "counter", 7) as there:
             assert leaving.process.wait(PATIENCE) == 0
             assert_same(infer(there, "counter", sequence_id=7, expect_position=4)["sum"], f32([[5, 10]]))
+
+
+def test_a_durable_sequence_needs_no_sticky_routing(cluster, node):
+    first, second = (Pod(node, pod) for pod in cluster.pods("durable", count=2))
+    add = {"add": f32([[1, 2]])}
+
+    def step(pod, **parameters):
+        with triton.InferenceServerClient(pod.address(8001)) as client:
+            return infer(client, "counter", add, sequence_id=7, **parameters)["sum"][0, 0]
+
+    with first.server.running() as leaving, second.server.running():
+        step(first, sequence_start=True, durable=True, checkpoint=True)
+        assert step(second, expect_position=1, checkpoint=True) == 2
+        assert step(first, expect_position=2) == 3
+        leaving.process.terminate()
+        assert leaving.process.wait(PATIENCE) == 0
+        assert step(second) == 4

@@ -42,7 +42,7 @@ class Field(nn.Module):
 
 
 class Stencil(Field):
-    """Adds noise everywhere but in the values that it returns, so that a loop with other noise can be compared."""
+    """The half that it returns gets no noise, so that a loop with other noise can be compared."""
 
     SHAPE = (2, 2**19)
     TENSORS = _tensors(

@@ -10,8 +10,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import xarray
 from harness import BINARY, ROOT, Server
+from server.ensembles import member_seed
 from server.memory_limit import peak_bytes
+from server.oracle import normal_noise
 
 
 def script(example, name):
@@ -215,3 +218,21 @@ def test_embeddings_equal_sentence_transformers(embeddings):
 
 def test_embeddings_client_ranks_the_weather_first(embeddings, printed_by_client):
     assert "heavy rain" in printed_by_client("embeddings", embeddings).splitlines()[1]
+
+
+def test_smoke_goes_on_after_a_kill_as_the_eager_loop_would(tmp_path):
+    example, side, members, steps = script("smoke", "export"), 32, 4, 400
+    example.export(tmp_path / "smoke", side, format="torchscript")
+    flags = ["--binary", BINARY, "--members", str(members), "--steps", str(steps)]
+    command = [sys.executable, ROOT / "examples/smoke/run.py", tmp_path / "smoke", tmp_path / "out", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "killed" in done.stdout and (tmp_path / "out/smoke.png").stat().st_size
+
+    module, seeds = example.Plume(side), [member_seed(1, 0, member) for member in range(members)]
+    smoke, wind = torch.zeros(members, side, side), torch.zeros(members, 2)
+    for position in range(steps):
+        gust = torch.tensor(np.stack([normal_noise(seed, position, "gust", 2) for seed in seeds]))
+        smoke, wind = module(smoke, wind, gust).values()
+    saved = xarray.open_zarr(tmp_path / "out/second.zarr")["density:q0.9"][0, -1]
+    np.testing.assert_allclose(saved, np.quantile(smoke, 0.9, 0), rtol=1e-3, atol=1e-5)

@@ -12,7 +12,7 @@ from server.archives import entries, record_of
 from torch import nn
 from tritonclient.utils import np_to_triton_dtype
 
-from stepserve import Input, Output, Start
+from stepserve import Client, Input, Output, RequestError, Start
 
 
 def infer(server, values, **parameters):
@@ -156,3 +156,18 @@ def test_bfloat16_first_value_and_fixed_batch_size_are_served(export, folder):
 
     with Server(folder) as server:
         assert infer(server, {"x": torch.tensor([[2.0, 4.0]])}).as_numpy("output").tolist() == [[3, 6]]
+
+
+def test_guards_and_durable_reach_the_server(export, folder, tmp_path):
+    options = {"inputs": {"input": Input(required=True)}, "outputs": {"y": Output(finite=True)}}
+    export(
+        nn.Linear(2, 2), torch.ones(1, 2), output_names=["y"], format="torchscript", durable=True, **options
+    )
+    with Server(folder, args=["--state-dir", tmp_path / "state"]) as server, Client(server.target) as client:
+        with client.sequence("model") as sequence:
+            sequence.step({"input": np.ones((1, 2), np.float32)})
+            with pytest.raises(RequestError, match="every request that steps"):
+                sequence.step()
+            with pytest.raises(RequestError, match="OUT_OF_RANGE"):
+                sequence.step({"input": np.full((1, 2), np.nan, np.float32)})
+        assert client.sequence("model", id=sequence.id).position == 1

@@ -108,7 +108,7 @@ INVALID = {
             ("sequence_id", True),
             ("sequence_start", True),
             ("sequence_end", True),
-            ("position", 3),
+            ("checkpoint", True),
             ("expect_position", 0),
             ("triton_enable_empty_final_response", 1),
             ("triton_made_up", True),

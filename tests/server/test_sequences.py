@@ -139,7 +139,8 @@ def test_zero_and_empty_ids_mean_no_sequence(wire, id):
     assert_same(wire.infer(request("counter", {"add": two_rows}, **flags))["sum"], two_rows)
 
 
-def test_sequence_request_has_one_row(counter):
+def test_first_request_fixes_the_rows(counter):
+    counter(ONE)
     with fails("INVALID_ARGUMENT", 2):
         counter({"add": f32([[1, 2], [3, 4]])})
 

@@ -148,13 +148,23 @@ class Client:
         self,
         model: str,
         *,
+        id: str | int | None = None,
+        durable: bool | None = None,
         members: int | None = None,
         seed: int | None = None,
         version: int | None = None,
         priority: int = 0,
     ) -> Sequence:
-        """A sequence whose state stays on the server between requests. Use it in a `with` block."""
-        return Sequence(self._connection, model, version, seed, priority, members)
+        """A sequence whose state stays on the server between requests. Use it in a `with` block.
+
+        Args:
+            id: If a sequence has this id, this attaches to it at its `position`. Otherwise it names a new one.
+            durable: A new one is kept in the server's `--state-dir`. By default the model's manifest decides.
+        """
+        sequence = Sequence(self._connection, model, version, seed, priority, members, durable)
+        if id is not None:
+            sequence._attach(id)
+        return sequence
 
     def generate(
         self,

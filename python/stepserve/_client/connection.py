@@ -26,11 +26,12 @@ class RequestError(Exception):
 
     Attributes:
         code: The name of the gRPC status, such as `"NOT_FOUND"`.
+        reason: `"unknown_sequence"` or `"stopping"` where the server gives one, and otherwise None.
     """
 
-    def __init__(self, code: str, message: str) -> None:
+    def __init__(self, code: str, message: str, reason: str | None = None) -> None:
         super().__init__(code, message)
-        self.code = code
+        self.code, self.reason = code, reason
 
     def __str__(self) -> str:
         return f"{self.code}: {self.args[1]}"
@@ -137,4 +138,4 @@ class Connection:
             cause = message.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
             advice = "check that a server listens there, and that its TLS settings are the same"
             message = f"cannot connect to {self._route}: {advice} ({cause})"
-        return RequestError(code, message)
+        return RequestError(code, message, dict(error.trailing_metadata() or ()).get("stepserve-reason"))

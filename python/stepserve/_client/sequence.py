@@ -33,14 +33,20 @@ class Sequence:
         seed: int | None,
         priority: int,
         members: int | None,
+        durable: bool | None,
     ) -> None:
         self._connection = connection
         self._model, self._version, self._seed, self._priority = model, version, seed, priority
-        self._members = members
-        self._id = uuid.uuid4().hex
+        self._members, self._durable = members, durable
+        self._id: str | int = uuid.uuid4().hex
         self._position = 0
         self._started = False
         self._closed = False
+
+    @property
+    def id(self) -> str | int:
+        """Give it to `Client.sequence` to attach to this sequence from elsewhere."""
+        return self._id
 
     @property
     def position(self) -> int:
@@ -70,7 +76,7 @@ class Sequence:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Result:
-        """Runs up to `steps` steps. Outputs are `[rows, steps, ...]`. With 0 it only reads or writes state."""
+        """Runs up to `steps` steps, and returns `[rows, steps, ...]`. With 0 it only reads or writes state."""
         return self._advance(inputs, outputs, timeout, steps=steps, every=every)
 
     def branch(
@@ -95,17 +101,28 @@ class Sequence:
     def fork(
         self, *, members: int | None = None, seed: int | None = None, timeout: float | None = None
     ) -> Sequence:
-        """A new sequence that goes on from this one's state. They share its memory until one of them steps."""
+        """A new sequence that goes on from this one's state, and shares its memory until either steps."""
         message = self._branch_request(None, None, steps=0, members=members, seed=seed)
         members = self._members if members is None else members
-        fork = Sequence(self._connection, self._model, self._version, seed, self._priority, members)
-        message.parameters["sequence_id"].string_param = fork._id
+        fork = Sequence(self._connection, self._model, self._version, seed, self._priority, members, None)
+        tensors.set_id(message.parameters["sequence_id"], fork._id)
         message.parameters["sequence_start"].bool_param = True
         fork._send(message, timeout)
         return fork
 
+    def checkpoint(self, *, timeout: float | None = None) -> None:
+        """Waits until a durable sequence's state is stored, so that no crash takes it back past here."""
+        self._check_open()
+        if self._started:
+            message = self._request(self._id, steps=0, expect_position=self._position)
+            message.parameters["checkpoint"].bool_param = True
+            self._connection.infer(message, timeout)
+
     def sync(self, *, timeout: float | None = None) -> int:
-        """Asks the server for the position after a request has failed, and returns it."""
+        """Asks the server for the position after a request has failed, and returns it.
+
+        After a crash, that is the position of a durable sequence's last checkpoint.
+        """
         self._check_open()
         if self._started:
             response = self._connection.infer(self._request(self._id, steps=0), timeout)
@@ -130,6 +147,8 @@ class Sequence:
             )
             write.model_version = tensors.version_text(version)
             write.parameters["sequence_start"].bool_param = True
+            if self._durable:
+                write.parameters["durable"].bool_param = True
             write.inputs.extend(state.outputs)
             write.raw_input_contents.extend(state.raw_output_contents)
             to._connection.infer(write, timeout)
@@ -137,30 +156,65 @@ class Sequence:
         self._connection, self._id, self._version = to._connection, new_id, version
 
     def close(self) -> None:
-        """Frees its state on the server. It does not raise if the sequence or the server is gone."""
-        if not self._closed:
+        """Checkpoints a durable sequence and lets go of it. Any other is ended.
+
+        Only a checkpoint that fails raises: a sequence or a server that is gone does not matter otherwise.
+        """
+        if self._closed:
+            return
+        try:
+            if self._durable:
+                self.checkpoint()
+            else:
+                self._end()
+        finally:
             self._closed = True
-            self._end()
+
+    def end(self, *, timeout: float | None = None) -> None:
+        """Frees its state on the server, and deletes what is stored of a durable one."""
+        self._check_open()
+        if self._started:
+            message = self._request(self._id, steps=0)
+            message.parameters["sequence_end"].bool_param = True
+            message.parameters["checkpoint"].bool_param = bool(self._durable)
+            self._connection.infer(message, timeout)
+        self._closed = True
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        # A checkpoint that fails too must not hide the first error.
+        with contextlib.suppress(RequestError) if error else contextlib.nullcontext():
+            self.close()
+
+    def _attach(self, id: str | int) -> None:
+        if not id:
+            raise ValueError(f"id: expected text or a number other than 0, got {id!r}")
+        self._id = id
+        try:
+            self._send(self._request(id, steps=0, members=self._members), None)
+        except RequestError as error:
+            if error.reason != "unknown_sequence":
+                raise
 
     def _check_open(self) -> None:
         if self._closed:
             raise ValueError("the sequence is closed")
 
     def _request(
-        self, id: str, inputs: Inputs | None = None, outputs: Iterable[str] | None = None, **more: int | None
+        self,
+        id: str | int,
+        inputs: Inputs | None = None,
+        outputs: Iterable[str] | None = None,
+        **more: int | None,
     ) -> Any:
         # A live sequence holds its version, even one that can no longer be asked for.
         version = None if self._started else self._version
         message = tensors.request(
             self._model, version, inputs, outputs, priority=self._priority or None, **more
         )
-        message.parameters["sequence_id"].string_param = id
+        tensors.set_id(message.parameters["sequence_id"], id)
         return message
 
     def _branch_request(
@@ -170,7 +224,7 @@ class Sequence:
         if not self._started:
             raise ValueError("the sequence has no state yet; step it first")
         message = self._request(self._id, inputs, outputs, expect_position=self._position, **more)
-        message.parameters["from_sequence"].string_param = self._id
+        tensors.set_id(message.parameters["from_sequence"], self._id)
         del message.parameters["sequence_id"]
         return message
 
@@ -186,11 +240,15 @@ class Sequence:
             # A start on a live id restarts it, so a first request that failed can be sent again.
             message = self._request(self._id, inputs, outputs, seed=self._seed, **more)
             message.parameters["sequence_start"].bool_param = True
+            if self._durable is not None:
+                # Stored at once, so that whoever attaches to the id finds it.
+                for name in ("durable", "checkpoint"):
+                    message.parameters[name].bool_param = self._durable
         return self._send(message, timeout)
 
     def _send(self, message: Any, timeout: float | None) -> Result:
         response = self._connection.infer(message, timeout)
-        self._started = True
+        self._started, self._durable = True, "durable" in response.parameters
         self._position = tensors.integer(response, "position")
         self._seed, self._version = tensors.integer(response, "seed"), int(response.model_version)
         return tensors.result(response)

@@ -65,6 +65,13 @@ def version_text(version: int | None) -> str:
     return "" if version is None else str(version)
 
 
+def set_id(parameter: Any, id: str | int) -> None:
+    if isinstance(id, str):
+        parameter.string_param = id
+    else:
+        _set_integer(parameter, "id", id)
+
+
 def _set_integer(parameter: Any, name: str, value: int) -> None:
     try:
         number = operator.index(value)

@@ -50,6 +50,7 @@ def export(
     max_wait: str | timedelta | None = None,
     idle_timeout: str | timedelta | None = None,
     stall_timeout: str | timedelta | None = None,
+    durable: bool = False,
     max_sequences: int | None = None,
     max_steps: int | None = None,
     ops: Sequence[str | PathLike[str]] = (),
@@ -83,8 +84,8 @@ def export(
         max_batch: The most rows in one step. Defaults to 32, or to the largest of `batch_sizes`.
         batch_sizes: The only batch sizes that the program is given.
         mode: The server's autograd mode. By default the server chooses, unless it would choose wrongly.
-        advertise, max_wait, idle_timeout, stall_timeout, max_sequences, max_steps: Written to the
-            manifest as they are.
+        advertise, max_wait, idle_timeout, stall_timeout, durable, max_sequences, max_steps: Written to
+            the manifest as they are.
         ops: Libraries of custom operators, already loaded into this process. They are copied to `folder`.
 
     Returns:
@@ -102,6 +103,7 @@ def export(
         "mode": choice("mode", mode, "auto", "inference", "no_grad", "grad"),
         "advertise": choice("advertise", advertise, "plain", "sequence", "decoupled"),
         "max_wait": duration("max_wait", max_wait),
+        "durable": bool(durable) or None,
         "idle_timeout": timeout("idle_timeout", idle_timeout),
         "stall_timeout": timeout("stall_timeout", stall_timeout),
         "max_sequences": count("max_sequences", max_sequences),

@@ -88,6 +88,12 @@ struct Sequence {
     /// End the sequence with this request
     #[arg(long, requires = "sequence_id")]
     sequence_end: bool,
+    /// Keep the new sequence in the server's --state-dir when it leaves memory
+    #[arg(long, requires = "sequence_start")]
+    durable: bool,
+    /// Wait until a durable sequence's state is stored
+    #[arg(long, requires = "sequence_id")]
+    checkpoint: bool,
     /// Start from a copy of this sequence's state, and leave it unchanged
     #[arg(long, value_name = "ID")]
     from_sequence: Option<String>,
@@ -164,6 +170,8 @@ impl Infer {
         for (name, is_set) in [
             ("sequence_start", sequence.sequence_start),
             ("sequence_end", sequence.sequence_end),
+            ("durable", sequence.durable),
+            ("checkpoint", sequence.checkpoint),
             ("return_state", sequence.return_state),
         ] {
             if is_set {

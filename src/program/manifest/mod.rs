@@ -64,6 +64,7 @@ impl Reader<'_> {
             max_batch: self.max_batch(&root, &batch_sizes)?,
             max_wait: self.duration("max_wait", &root.max_wait)?.unwrap_or_default(),
             idle_timeout: self.timeout("idle_timeout", &root.idle_timeout)?,
+            durable: root.durable.as_ref().filter(|key| *key.get_ref()).map(|key| self.line(&key.span())),
             stall_timeout: self.timeout("stall_timeout", &root.stall_timeout)?,
             max_sequences: self
                 .count("max_sequences", &root.max_sequences)?

@@ -33,6 +33,7 @@ pub struct Root {
     pub max_wait: Key<Value>,
     pub idle_timeout: Key<Value>,
     pub stall_timeout: Key<Value>,
+    pub durable: Key<bool>,
     pub max_sequences: Key<u32>,
     pub max_steps: Key<u64>,
     #[serde(default)]

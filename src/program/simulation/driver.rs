@@ -60,7 +60,7 @@ impl Simulation {
         let models = toy::load_models(device).map(|version| {
             let name = format!("model {}", version.serial);
             let metrics = metrics.of_model(&name);
-            let handle = worker.install(ProgramExecutor::new(name, metrics.clone()));
+            let handle = worker.install(ProgramExecutor::new(name, metrics.clone(), None));
             Model { version: Arc::new(version), handle, metrics }
         });
         Self {
@@ -245,7 +245,7 @@ impl Simulation {
     }
 }
 
-fn encode(request: &ToyRequest) -> Request {
+pub fn encode(request: &ToyRequest) -> Request {
     let input = |name: &str, width, row_bytes: &dyn Fn(&Script) -> Vec<u8>| {
         let data = request.rows.iter().map(row_bytes).collect::<Vec<_>>().concat();
         (name.into(), Tensor::new(DType::I64, [request.rows.len(), width][..].into(), data.into()).unwrap())

@@ -2,13 +2,15 @@
 //! allocator run a `toy` program on a simulated clock.
 //!
 //! The `driver` plays the clients and audits the books after every turn. At the end, each answer is checked against a
-//! plain `reference` model.
+//! plain `reference` model. `replicas` does the same for durable sequences, on two servers that share a store.
 
 mod driver;
 mod reference;
+mod replicas;
 mod toy;
 
 use self::driver::{MEMORY_BYTES, Simulation};
+use self::replicas::Cluster;
 use crate::worker::simulation::{in_own_process, seeds};
 
 #[test]
@@ -40,6 +42,25 @@ fn no_size_priority_or_model_starves_among_clients_that_never_pause() {
     in_own_process(MEMORY_BYTES, |device| {
         for seed in seeds(3) {
             Simulation::new(device, seed).run_steady_clients(2000);
+        }
+    });
+}
+
+#[test]
+fn no_checkpoint_is_lost_and_no_client_is_rewound_while_replicas_race_crash_and_lose_their_store() {
+    in_own_process(4 * MEMORY_BYTES, |device| {
+        let outcomes: Vec<_> = seeds(6).flat_map(|seed| Cluster::new(device, seed).run(6000)).collect();
+        // Or the simulation has stopped testing these.
+        for cause in [
+            "checkpointed",
+            "resumed",
+            "the store has a checkpoint",
+            "`expect_position` is",
+            "another replica has taken",
+            "the store must be asked",
+            "are not stored",
+        ] {
+            assert!(outcomes.iter().any(|outcome| outcome.contains(cause)), "no request ended with: {cause}");
         }
     });
 }

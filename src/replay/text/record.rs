@@ -102,8 +102,12 @@ fn lengths(fields: &mut Fields, line: u64) -> Result<Option<TraceRow>> {
 fn check_unused(key: &str) -> Result<()> {
     let shown = quoted(key);
     let ours = || KEYS.into_iter().chain(SamplingParams::KEYS);
-    // Tables have columns called `members` for reasons of their own.
-    if ours().chain(PARAMETERS).filter(|&known| known != "members").any(|known| same_name(key, known)) {
+    // Tables have columns of these names for reasons of their own.
+    if ours()
+        .chain(PARAMETERS)
+        .filter(|known| !["members", "durable", "checkpoint"].contains(known))
+        .any(|known| same_name(key, known))
+    {
         return Err(invalid!(
             "{shown} does not go with the line's other keys: sampling keys stand beside `prompt`, and beside \
              `inputs` options go into `parameters`"

@@ -92,9 +92,8 @@ fn parameters(json: &str) -> Result<Parameters> {
 fn parameter(known: Option<&str>, json: &str) -> Result<Choice> {
     let whole = || integer(json).map(Choice::Int64Param).or_else(|_| integer(json).map(Choice::Uint64Param));
     match (known, json.as_bytes()[0]) {
-        (Some("sequence_start" | "sequence_end" | "return_state"), _) | (_, b't' | b'f') => {
-            flag(json).map(Choice::BoolParam)
-        }
+        (Some("sequence_start" | "sequence_end" | "return_state" | "durable" | "checkpoint"), _)
+        | (_, b't' | b'f') => flag(json).map(Choice::BoolParam),
         (Some(name), b'"')
             if !["sequence_id", "from_sequence"].contains(&name) && PARAMETERS.contains(&name) =>
         {

@@ -127,6 +127,8 @@ fn refuse_step_options(options: &StepOptions, in_sequence: bool, classified: boo
         ("expect_position", options.expect_position.is_some()),
         ("members", options.members.is_some()),
         ("from_sequence", options.from_sequence.is_some()),
+        ("durable", options.durable == Some(true)),
+        ("checkpoint", options.checkpoint),
         ("return_state", options.return_state),
         ("classification", classified),
     ];

@@ -1,0 +1,201 @@
+//! The right to add to one sequence's log.
+//!
+//! Each entry is created only if absent, and numbered one past the last that its writer knew. So of two replicas that
+//! start from the same entry, just one goes on. Old entries are deleted, which would let a stale writer create one
+//! again, so a write counts only if it then proves to be the newest.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use super::format::{self, Entry, Key, Snapshot};
+use super::log::{Log, StoredState, TRIES};
+use super::place::{Store, failed};
+use crate::api::Result;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub enum Ownership {
+    Held,
+    /// Another writer has added to the log, or it has expired.
+    Lost,
+}
+
+pub struct Claim {
+    log: Log,
+    /// In each of its entries, so that it knows one whose write seemed to fail.
+    writer: String,
+    /// Held while it writes.
+    end: tokio::sync::Mutex<LogEnd>,
+    /// A copy of the end's number, which can be read during a write.
+    newest: AtomicU64,
+    /// A closed snapshot may be in the store, or on its way there.
+    may_be_closed: AtomicBool,
+}
+
+/// The log as its writer knows it.
+#[derive(Clone, Copy)]
+struct LogEnd {
+    newest: u64,
+    /// False for a log that is yet to begin.
+    exists: bool,
+    /// The entry that holds the state.
+    snapshot: Option<u64>,
+}
+
+impl Claim {
+    /// Claims a sequence as it was loaded. `None` if another replica has been quicker.
+    pub fn resume(
+        store: Arc<Store>,
+        key: Key,
+        from: &StoredState,
+    ) -> impl Future<Output = Result<Option<Self>>> + use<> {
+        let end = LogEnd { newest: from.newest, exists: true, snapshot: Some(from.entry) };
+        Self::new(Log::new(store, key), end).begin()
+    }
+
+    /// Claims an id, whoever has it, and says whether it has state. That stays until the first snapshot replaces it.
+    pub async fn take_over(store: Arc<Store>, key: Key) -> Result<(Self, bool)> {
+        for _ in 0..TRIES {
+            let log = Log::new(store.clone(), key.clone());
+            let Some(end) = find_end(&log).await? else { continue };
+            if let Some(claim) = Self::new(log, end).begin().await? {
+                return Ok((claim, end.snapshot.is_some()));
+            }
+        }
+        Err(failed("another replica keeps claiming the sequence"))
+    }
+
+    /// Ends whatever sequence is stored under an id. It writes nothing if there is none.
+    pub async fn discard(store: Arc<Store>, key: Key) -> Result<Ownership> {
+        if Log::new(store.clone(), key.clone()).list().await?.is_empty() {
+            return Ok(Ownership::Held);
+        }
+        Self::take_over(store, key).await?.0.end().await
+    }
+
+    fn new(log: Log, end: LogEnd) -> Self {
+        *log.store.claims.lock().entry(log.key.clone()).or_default() += 1;
+        Self {
+            log,
+            writer: format!("{:032x}", fastrand::u128(..)),
+            end: end.into(),
+            newest: end.newest.into(),
+            may_be_closed: false.into(),
+        }
+    }
+
+    async fn begin(self) -> Result<Option<Self>> {
+        Ok((self.append(Entry::Claim(None)).await? == Ownership::Held).then_some(self))
+    }
+
+    /// Asks the store whether it still holds. Afterwards no other replica takes its snapshot for a closed one.
+    pub async fn confirm(&self) -> Result<Ownership> {
+        if self.may_be_closed.load(Ordering::Relaxed) {
+            return self.append(Entry::Claim(None)).await;
+        }
+        if self
+            .log
+            .list()
+            .await?
+            .last()
+            .is_some_and(|&(number, _)| number == self.newest.load(Ordering::Relaxed))
+        {
+            return Ok(Ownership::Held);
+        }
+        // One of its own writes may be under way.
+        self.catch_up(&mut *self.end.lock().await).await
+    }
+
+    pub async fn save(&self, snapshot: Snapshot) -> Result<Ownership> {
+        self.append(Entry::Snapshot(snapshot)).await
+    }
+
+    /// Deletes the state, and leaves a tombstone that stops stale writers.
+    pub async fn end(&self) -> Result<Ownership> {
+        self.append(Entry::Tombstone).await
+    }
+
+    async fn append(&self, mut entry: Entry) -> Result<Ownership> {
+        let (log, end) = (&self.log, &mut *self.end.lock().await);
+        let closes = matches!(entry, Entry::Snapshot(Snapshot { is_closed: true, .. }));
+        self.may_be_closed.fetch_or(closes, Ordering::Relaxed);
+        for _ in 0..TRIES {
+            let number = end.newest + 1;
+            let snapshot = match &mut entry {
+                Entry::Claim(snapshot) => {
+                    *snapshot = end.snapshot;
+                    end.snapshot
+                }
+                Entry::Snapshot(_) => Some(number),
+                Entry::Tombstone => None,
+            };
+            if !log.store.create(&log.path(number), format::encode(&log.key, &self.writer, &entry)).await? {
+                match self.catch_up(end).await? {
+                    Ownership::Held => continue,
+                    Ownership::Lost => return Ok(Ownership::Lost),
+                }
+            }
+            let numbers: Vec<_> = log.list().await?.into_iter().map(|(number, _)| number).collect();
+            if numbers.last() != Some(&number) {
+                return Ok(Ownership::Lost);
+            }
+            if end.exists && !numbers.contains(&end.newest) {
+                // The log had gone, tombstone and all, and this entry must not bring it back.
+                log.delete(number).await;
+                return log.store.check_present().await.map(|()| Ownership::Lost);
+            }
+            self.move_to(end, LogEnd { newest: number, exists: true, snapshot });
+            self.may_be_closed.store(closes, Ordering::Relaxed);
+            for old in numbers.into_iter().filter(|&old| old < number && Some(old) != snapshot) {
+                log.delete(old).await;
+            }
+            return Ok(Ownership::Held);
+        }
+        Err(failed("its listings do not show what has been written"))
+    }
+
+    /// Takes up an entry of its own whose write seemed to fail, if that is the newest.
+    async fn catch_up(&self, end: &mut LogEnd) -> Result<Ownership> {
+        let Some((newest, file)) = self.log.list().await?.pop() else { return Ok(Ownership::Lost) };
+        if newest == end.newest {
+            return Ok(Ownership::Held);
+        }
+        let Some(header) = self.log.header(&file).await?.filter(|header| header.writer() == self.writer)
+        else {
+            return Ok(Ownership::Lost);
+        };
+        self.move_to(end, LogEnd { newest, exists: true, snapshot: header.snapshot(newest) });
+        Ok(Ownership::Held)
+    }
+
+    fn move_to(&self, end: &mut LogEnd, new: LogEnd) {
+        *end = new;
+        self.newest.store(new.newest, Ordering::Relaxed);
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut claims = self.log.store.claims.lock();
+        let count = claims.get_mut(&self.log.key).expect("each claim is counted");
+        *count -= 1;
+        if *count == 0 {
+            claims.remove(&self.log.key);
+        }
+    }
+}
+
+/// `None` if the log has changed meanwhile.
+async fn find_end(log: &Log) -> Result<Option<LogEnd>> {
+    let Some((newest, file)) = log.list().await?.pop() else {
+        // Past the numbers of any earlier log that has expired, whose writer may still be about.
+        let microseconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        return Ok(Some(LogEnd { newest: microseconds, exists: false, snapshot: None }));
+    };
+    Ok(log.header(&file).await?.map(|header| LogEnd {
+        newest,
+        exists: true,
+        snapshot: header.snapshot(newest),
+    }))
+}

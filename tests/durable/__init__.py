@@ -1,0 +1,1 @@
+"""Durable sequences, against a folder and a real S3 server."""

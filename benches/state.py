@@ -191,7 +191,7 @@ def many(rounds: int) -> list[Row]:
     """Each sequence is started, evicted by the others, loaded, stepped and compared with a rollout."""
     peaks = []
     for count in (MANY // 10, MANY):
-        with serve(SMALL_BYTES, "--memory", SMALL_BUDGET) as server, library.Client(server.target) as client:
+        with serve(SMALL_BYTES, "--memory", SMALL_BUDGET) as server:
             ids, began = range(1, count + 1), time.perf_counter()
             starts = (
                 {"sequence_id": id, "sequence_start": True, "parameters": {"durable": True, "seed": id}}
@@ -241,7 +241,7 @@ def main() -> int:
     options = parser.parse_args()
     warnings.filterwarnings("ignore", message=".*deprecated")
     rows = [row for part in options.parts for row in PARTS[part](options.rounds)]
-    conditions = f"Rates and times are medians of interleaved rounds on {hardware()}. The store is a folder on its disk."
+    conditions = f"Rates and times are medians of interleaved rounds on {hardware()}. The store is a folder."
     return conclude("state", [comparison(rows), conditions], rows, full_run=options == parser.parse_args([]))
 
 

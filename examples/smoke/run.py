@@ -39,7 +39,7 @@ class Server:
 def serve(binary: Path, model: Path, state: Path) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         target, log = f"unix:{folder}/grpc", Path(folder, "log")
-        # Only the checkpoints that we ask for, so that the forecast goes on exactly where its saved steps end.
+        # Only the checkpoints that we ask for, so that the run goes on just where its saved steps end.
         flags = ["--state-dir", str(state), "--checkpoint-every", "1h"]
         command = [str(binary), "serve", str(model), "--listen", target, "--metrics", "127.0.0.1:0", *flags]
         with log.open("wb") as output, subprocess.Popen(command, stderr=output) as process:
@@ -98,7 +98,7 @@ def plot(folder: Path) -> Path:
         panels[name].set(title=title, xticks=[], yticks=[])
     figure.colorbar(image, ax=panels[name], label="smoke at the last step")
 
-    low, median, high = (run[name].values[:, *town] for name in QUANTILES)
+    low, median, high = (run[name].values[(..., *town)] for name in QUANTILES)
     chart = panels["town"]
     chart.fill_between(run["step"], low, high, alpha=0.3, label="10th to 90th percentile")
     chart.plot(run["step"], median, label="median")

@@ -1,4 +1,4 @@
-"""Clients that go back and forth between two replicas, which are killed at random while their store comes and goes."""
+"""Clients that alternate between two replicas, which are killed at random while the store comes and goes."""
 
 import collections
 import contextlib

@@ -22,7 +22,7 @@ class Field(nn.Module):
     """A running sum, which is bound by memory traffic. The others change its step."""
 
     SENT = "drive"
-    SHAPE = (2**20,)
+    SHAPE: tuple[int, ...] = (2**20,)
     TENSORS = _tensors([2**20], [2**20])
 
     def forward(self, drive: Tensor, field: Tensor) -> tuple[Tensor, Tensor]:

@@ -158,7 +158,7 @@ class Client:
         """A sequence whose state stays on the server between requests. Use it in a `with` block.
 
         Args:
-            id: If a sequence has this id, this attaches to it at its `position`. Otherwise it names a new one.
+            id: Attaches to the sequence of this id, at its `position`. If there is none, it names a new one.
             durable: A new one is kept in the server's `--state-dir`. By default the model's manifest decides.
         """
         sequence = Sequence(self._connection, model, version, seed, priority, members, durable)

@@ -76,7 +76,7 @@ class Sequence:
         outputs: Iterable[str] | None = None,
         timeout: float | None = None,
     ) -> Result:
-        """Runs up to `steps` steps, and returns `[rows, steps, ...]`. With 0 it only reads or writes state."""
+        """Runs up to `steps` steps, and returns `[rows, steps, ...]`. 0 only reads or writes state."""
         return self._advance(inputs, outputs, timeout, steps=steps, every=every)
 
     def branch(

@@ -17,6 +17,9 @@ pub enum Error {
     /// The sequence is not as the request needs it to be, such as at `expect_position`.
     #[error("{0}")]
     Precondition(String),
+    /// State was asked for while only some rows are done. Earlier steps of the request may have committed.
+    #[error("{0}")]
+    PartlyDone(String),
     /// A step made NaN or infinity in an output that must be finite.
     #[error("{0}")]
     NotFinite(String),
@@ -50,6 +53,7 @@ pub enum Error {
 pub enum Reason {
     Stopping,
     UnknownSequence,
+    PartlyDone,
 }
 
 impl Reason {
@@ -58,6 +62,7 @@ impl Reason {
         match self {
             Self::Stopping => "stopping",
             Self::UnknownSequence => "unknown_sequence",
+            Self::PartlyDone => "partly_done",
         }
     }
 }
@@ -88,6 +93,7 @@ impl Error {
         match self {
             Self::Stopping { .. } => Some(Reason::Stopping),
             Self::UnknownSequence(_) => Some(Reason::UnknownSequence),
+            Self::PartlyDone(_) => Some(Reason::PartlyDone),
             _ => None,
         }
     }
@@ -97,7 +103,7 @@ impl Error {
         match self {
             Self::Invalid(_) | Self::UnknownSequence(_) => "invalid_argument",
             Self::NotFound(_) => "not_found",
-            Self::Precondition(_) => "failed_precondition",
+            Self::Precondition(_) | Self::PartlyDone(_) => "failed_precondition",
             Self::NotFinite(_) => "out_of_range",
             Self::TooLarge(_) => "resource_exhausted",
             Self::Unavailable(_) | Self::Stopping { committed: false, .. } => "unavailable",
@@ -116,6 +122,7 @@ impl Error {
         | Self::UnknownSequence(message)
         | Self::NotFound(message)
         | Self::Precondition(message)
+        | Self::PartlyDone(message)
         | Self::NotFinite(message)
         | Self::TooLarge(message)
         | Self::Unavailable(message)

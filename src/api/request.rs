@@ -91,6 +91,7 @@ pub struct Message {
     /// Where a client-driven sequence or a branch stands after the steps in this message.
     pub position: Option<u64>,
     pub seed: u64,
+    pub members: Option<u64>,
     pub last: bool,
     /// In the last message of a client-driven sequence's request.
     pub sequence_status: Option<SequenceStatus>,

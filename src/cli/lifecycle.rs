@@ -72,7 +72,7 @@ impl Lifecycle {
         phase.send_replace(Phase::Closed);
         _ = timeout(CLOSE_TIMEOUT, phase.closed()).await;
         self.service.log.end_stop().await;
-        let store = self.registry.store().filter(|store| store.claims() > 0);
+        let store = self.registry.store();
         let leave_by = if store.is_some() { Instant::now() + STORE_GRACE } else { leave_by };
         if !worker_exit.is_terminated() {
             _ = timeout_at(leave_by, worker_exit).await;

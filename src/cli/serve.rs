@@ -220,6 +220,8 @@ impl StateFlags {
             return Ok(Storage::Missing);
         };
         let host = registry.queue_budget.host().clone();
+        // Checkpoints are what keeps a busy sequence from expiring.
+        let checkpoint_every = checkpoint_every.min(ttl / 4);
         Ok(Storage::Store(store::open(StoreSettings { place, checkpoint_every, ttl, host })?))
     }
 }

@@ -117,7 +117,8 @@ impl Executor for ProgramExecutor {
             next_step,
             has_requests: scheduler.keys().next().is_some(),
             next_deadline: scheduler.next_deadline().into_iter().chain(for_store).min(),
-            empty: scheduler.is_empty() && self.durable.as_ref().is_none_or(Durable::is_empty),
+            empty: scheduler.is_empty()
+                && self.durable.as_ref().is_none_or(|durable| durable.is_empty(context)),
         }
     }
 
@@ -278,6 +279,11 @@ impl ProgramExecutor {
             {
                 self.scheduler.extend_pause(key, give_up)
             }
+            // Durable sequences may yet make room.
+            Action::Refused(key, Refusal::RowsHeld | Refusal::BytesHeld) if self.durable.is_some() => {
+                self.scheduler.reopen(key, &mut context.budget);
+                self.open(key, context);
+            }
             Action::Refused(key, refusal) => {
                 let error = explain(self.task(key), refusal, context);
                 self.finish(key, Err(error), context);
@@ -307,9 +313,9 @@ impl ProgramExecutor {
                 return Ok(());
             }
             let (task, source) = self.scheduler.get_with_source(key);
-            let expires = source.map(|source| context.now + source.version.manifest.idle_timeout);
+            let lifetime = source.map(|source| source.version.manifest.idle_timeout);
             let opened = task.open(source, self.durable.is_some());
-            self.scheduler.leave_source(key, expires);
+            self.scheduler.renew_source(key, lifetime);
             opened?;
         }
         let task = self.task(key);
@@ -540,6 +546,7 @@ impl ProgramExecutor {
     fn finish(&mut self, key: RequestKey, mut outcome: Result<Message>, context: &mut Context) {
         // Its version may now be freed, on any thread.
         self.wait_for_queued_steps(key);
+        self.scheduler.leave_source(key, Some(context.now));
         let task = self.task(key);
         let (rows, timing) = task
             .rollout
@@ -558,6 +565,7 @@ impl ProgramExecutor {
         let needs_store = outcome.is_ok() && task.needs_store();
         let streams = task.rollout.as_ref().is_some_and(|rollout| rollout.plan.streams);
         let mut closed = task.close(outcome.is_ok());
+        closed.sequence.take_if(|_| task.store.may_be_behind);
         let id = task.submission.sequence.clone();
         let claimed_id = id.clone().filter(|_| task.holds_sequence);
         if let Some((durable, id)) = self.durable.as_ref().zip(claimed_id.as_ref()) {

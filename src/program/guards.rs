@@ -38,7 +38,7 @@ pub fn check_finite(
 
 /// A sequence that was started from such state would bring the rows that are done back to life.
 pub fn partly_done() -> Error {
-    Error::Precondition(
+    Error::PartlyDone(
         "a sequence's state cannot be returned while only some of its rows are done; ask for outputs alone"
             .into(),
     )

@@ -161,9 +161,7 @@ impl<'a> BatchRows<'a> {
         // Members that share a value would each end up with a copy.
         let regathered = was_gathered && !self.any(|rollout| rollout.shares(self.version, index));
         self.any(|rollout| match rollout.given_now(index) {
-            Some(given) if input.required => !given.per_step && rollout.step + 1 < rollout.plan.steps,
-            Some(given) if given.per_step => rollout.plan.keeps_state(),
-            Some(_) => rollout.outlives_step(),
+            Some(given) => rollout.keeps(input, given),
             None => regathered && rollout.step + 1 < rollout.plan.steps,
         })
     }

@@ -13,6 +13,9 @@ use crate::api::{DType, Error, Expression, Message, Number, Result, SequenceStat
 use crate::torch::{Device, Fault, RowSource, Rows};
 use crate::worker::reply::ReplySender;
 
+/// Small rows of state are sliced together, up to this size.
+const SLICED_BYTES: usize = 256 << 10;
+
 impl Rollout {
     /// Sends the steps collected so far. Clients expect outputs in every message but the last.
     pub fn emit(&mut self, version: &Version, replier: &mut ReplySender) -> Result<()> {
@@ -39,7 +42,8 @@ impl Rollout {
         for wanted in &self.plan.wanted {
             match wanted.source {
                 Source::State(input) if last => others.push(self.read_state(version, wanted, input)?),
-                Source::StepsRun => others.push(self.integers(|row| row.steps_run)?),
+                // A step that has failed may have run for some rows.
+                Source::StepsRun => others.push(self.integers(|row| row.steps_run.min(self.step))?),
                 Source::MemberSeeds => others.push(self.integers(|row| row.seed)?),
                 Source::State(_) | Source::Output(_) => {}
             }
@@ -66,6 +70,7 @@ impl Rollout {
             step: steps.start,
             position,
             seed: self.seed,
+            members: self.plan.extent.members.map(|members| members as u64),
             last,
             sequence_status: (last && self.plan.in_sequence).then(|| SequenceStatus {
                 origin: self.origin,
@@ -99,15 +104,21 @@ impl Rollout {
         wanted.check_shape(&version.manifest, &shape)?;
         let bytes = wanted.bytes(&version.manifest, self.plan.extent, &shape);
         check_message(bytes, version.run_settings.max_message_bytes)?;
-        let (mut data, mut filled) = (Vec::with_capacity(bytes), Vec::new());
-        for row in rows {
-            if let Some(fill) = input.fill {
-                let key = noise::Keys::new(fill, signature).of(self.rows[row].seed, self.position(row));
-                filled.resize(signature.bytes_of(&shape), 0);
-                noise::write(fill, signature, &[key], &mut filled);
-            }
-            let source = if input.fill.is_some() { RowSource::Host(&filled) } else { value(row).source };
-            append(&mut data, device, source, (signature.dtype, &shape), &wanted.expression)
+        let (mut data, row_bytes) = (Vec::with_capacity(bytes), signature.bytes_of(&shape));
+        let group = (SLICED_BYTES / row_bytes.max(1)).max(1);
+        for first in rows.clone().step_by(group).filter(|_| bytes > 0) {
+            let rows = first..rows.end.min(first + group);
+            let mut filled = Vec::new();
+            let sources: Vec<_> = if let Some(fill) = input.fill {
+                let keys = noise::Keys::new(fill, signature);
+                let keys: Vec<_> = rows.map(|row| keys.of(self.rows[row].seed, self.position(row))).collect();
+                filled.resize(keys.len() * row_bytes, 0);
+                noise::write(fill, signature, &keys, &mut filled);
+                filled.chunks(row_bytes).map(RowSource::Host).collect()
+            } else {
+                rows.map(|row| value(row).source).collect()
+            };
+            append(&mut data, device, &sources, (signature.dtype, &shape), &wanted.expression)
                 .map_err(|fault| Error::Aborted(format!("cannot read `{}`: {fault}", signature.name)))?;
         }
         let shape = self.plan.extent.axes().chain(wanted.expression.shape(&shape));
@@ -115,22 +126,24 @@ impl Rollout {
     }
 }
 
-/// Adds the bytes of one row's value, or of a slice of it.
+/// Adds the bytes of the rows' values, or of a slice of each.
 fn append(
     data: &mut Vec<u8>,
     device: Device,
-    source: RowSource<'_>,
+    sources: &[RowSource<'_>],
     (dtype, shape): (DType, &[usize]),
     expression: &Expression,
 ) -> Result<(), Fault> {
-    match source {
-        RowSource::Row(row) if expression.is_plain() => row.append_to(data, device)?,
-        RowSource::Host(bytes) if expression.is_plain() => data.extend_from_slice(bytes),
-        _ => {
-            let host =
-                reduce::slice(&Rows::gather(device, dtype, shape, &[source])?, expression)?.download()?;
-            device.synchronize()?;
-            data.extend_from_slice(host.row(0));
+    if !expression.is_plain() {
+        let host = reduce::slice(&Rows::gather(device, dtype, shape, sources)?, expression)?.download()?;
+        device.synchronize()?;
+        (0..sources.len()).for_each(|row| data.extend_from_slice(host.row(row)));
+        return Ok(());
+    }
+    for source in sources {
+        match source {
+            RowSource::Row(row) => row.append_to(data, device)?,
+            RowSource::Host(bytes) => data.extend_from_slice(bytes),
         }
     }
     Ok(())

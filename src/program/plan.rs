@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use super::extent::Extent;
 use super::requested::{self, RequestedOutput, Source};
 use super::spec::{Init, Input, Manifest, Stage};
+use super::state::StateValue;
 use crate::api::units::show_size;
 use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
@@ -220,7 +221,10 @@ impl Plan {
         let padded = request.inputs.iter().filter_map(|(name, tensor)| {
             inputs().find(|input| input.signature.name == *name)?.padded_bytes(tensor)
         });
-        self.held_bytes = self.extent.count() * ROW_OVERHEAD_BYTES + sent.chain(padded).sum::<usize>();
+        // A branch's rows refer to their source's values before they are admitted.
+        let values = if self.options.from_sequence.is_some() { step_inputs.len() } else { 0 };
+        let row_bytes = ROW_OVERHEAD_BYTES + values * size_of::<Option<StateValue>>();
+        self.held_bytes = self.extent.count() * row_bytes + sent.chain(padded).sum::<usize>();
         self.start_given = Some(given.split_off(step_inputs.len())).filter(|_| runs_start);
         self.given = given;
         Ok(())
@@ -300,6 +304,8 @@ impl Plan {
 
         let messages =
             self.steps.div_ceil(self.every).div_ceil(self.steps_per_message.max(1)).max(1) as usize;
+        let message_bytes =
+            message_bytes + self.wanted.iter().map(|wanted| wanted.name(manifest).len()).sum::<usize>();
         let whole_bytes = (message_bytes + MESSAGE_OVERHEAD_BYTES).saturating_mul(messages);
         // One message is filled while the one before it is being sent.
         self.held_bytes += whole_bytes.min(WINDOW_BYTES + 2 * message_bytes);

@@ -6,6 +6,8 @@ use crate::api::{DType, Error, Expression, Request, Result, Shape, invalid, quot
 
 /// Each is work for the device at every step.
 const MAX_EXPRESSIONS: usize = 256;
+/// After the name. Every message repeats it.
+const MAX_EXPRESSION_BYTES: usize = 256;
 
 /// Where an output's values come from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -130,6 +132,12 @@ fn find(manifest: &Manifest, text: &str, has_members: bool) -> Result<RequestedO
             offered.map(|source| source.name(manifest)),
         )));
     };
+    if rest.len() > MAX_EXPRESSION_BYTES {
+        return Err(invalid!(
+            "output {}: expected at most {MAX_EXPRESSION_BYTES} bytes after the name",
+            quoted(text)
+        ));
+    }
     let checked = Expression::parse(rest).and_then(|expression| {
         check(manifest, source, &expression, has_members)?;
         Ok(RequestedOutput { source, expression, text: (!rest.is_empty()).then(|| text.to_owned()) })

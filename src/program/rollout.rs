@@ -144,6 +144,17 @@ impl Rollout {
         self.stage != Stage::Step || self.step + 1 < self.plan.steps || self.plan.keeps_state()
     }
 
+    /// Whether anything will read an input that the request has sent after the coming step.
+    pub fn keeps(&self, input: &Input, given: &SentInput) -> bool {
+        if input.required {
+            !given.per_step && self.step + 1 < self.plan.steps
+        } else if given.per_step {
+            self.plan.keeps_state()
+        } else {
+            self.outlives_step()
+        }
+    }
+
     pub fn ends_sequence(&self, succeeded: bool) -> bool {
         self.rows.iter().all(|row| row.done) || succeeded && self.plan.options.sequence_end
     }
@@ -166,7 +177,8 @@ impl Rollout {
             }
         }
         tensor_bytes += step.outputs.iter().map(|output| output.signature.least_bytes()).sum::<usize>();
-        let (rows, usage) = (if self.outlives_step() { extent.count() } else { 0 }, version.usage.lock());
+        let holds_state = self.outlives_step() || self.plan.options.from_sequence.is_some();
+        let (rows, usage) = (if holds_state { extent.count() } else { 0 }, version.usage.lock());
         let rows_bytes = footprint_bytes.saturating_mul(rows * self.copies());
         let least = Demand {
             rows,

@@ -293,12 +293,15 @@ impl Launched {
         }
         for (index, owner) in self.owners.iter().enumerate() {
             let (rollout, row) = (&mut members[owner.member].0, group.claim(index));
-            if !rollout.outlives_step() {
+            let given = rollout.plan.given[input].as_ref().filter(|given| given.applies_at(rollout.step));
+            // Another request may have asked for it, and then only some of this one's batches would keep it.
+            let is_others = !is_fed
+                && given.is_some_and(|given| !rollout.keeps(&version.manifest.step.inputs[input], given));
+            if is_others || !rollout.outlives_step() {
                 leaving.push(row);
                 continue;
             }
             let (place, held) = (Place::Device(row), rollout.rows[owner.row].state.get(input));
-            let given = rollout.plan.given[input].as_ref().filter(|given| given.applies_at(rollout.step));
             let is_shared = !is_fed && rollout.shares(version, input);
             let has_one_copy = !is_fed && given.map_or(is_shared, |given| !given.per_member);
             let value = match rollout.earlier_member(owner.row).filter(|_| has_one_copy) {

@@ -200,13 +200,17 @@ impl Summary {
         if part.live.len() == part.extent.count() {
             reduce::over_members(device, values, members, &results)?;
         } else {
-            for row in 0..rows {
-                let counted: Vec<_> = (row * members..(row + 1) * members).filter(counts).collect();
+            let counted: Vec<Vec<_>> =
+                (0..rows).map(|row| (row * members..(row + 1) * members).filter(counts).collect()).collect();
+            // Neighbours with as many members left are reduced together.
+            let mut run = 0..0;
+            for counted in counted.chunk_by(|row, next| row.len() == next.len()) {
+                run = run.end..run.end + counted.len();
                 let own =
-                    |(reduction, result): &(OverMembers, Rows)| Ok((*reduction, result.range(row..row + 1)?));
+                    |(reduction, result): &(OverMembers, Rows)| Ok((*reduction, result.range(run.clone())?));
                 let results = results.iter().map(own).collect::<Result<Vec<_>, Fault>>()?;
-                let values = values.derived(read(values, &counted)?, values.dtype())?;
-                reduce::over_members(device, &values, counted.len(), &results)?;
+                let values = values.derived(read(values, &counted.concat())?, values.dtype())?;
+                reduce::over_members(device, &values, counted[0].len(), &results)?;
             }
         }
         for (&(wanted, _), (_, result)) in self.reduced.iter().zip(results) {

@@ -136,6 +136,10 @@ pub struct StoreProgress {
     pub replaces_stored: bool,
     /// It has waited in vain for durable sequences to make room.
     pub has_given_up: bool,
+    /// `previous` is a checkpoint whose position the client has not stated, so it must not outlive the request.
+    pub may_be_behind: bool,
+    /// Tells a claim that is under way whether the request still exists.
+    pub life: Option<Arc<()>>,
 }
 
 /// What a request has left of its sequence.

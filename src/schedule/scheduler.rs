@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slotmap::SlotMap;
 
@@ -16,7 +16,8 @@ use crate::api::SequenceId;
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival<'a> {
     pub sequence: Option<&'a SequenceId>,
-    /// Another sequence, which it reads when it opens. It takes its turn among that one's requests too.
+    /// Another sequence, which it reads when it opens. It takes its turn among that one's requests too, and keeps
+    /// it until it is admitted: the state that it shares would otherwise be covered by no grant.
     pub source: Option<&'a SequenceId>,
     pub rank: Rank,
     /// It is refused unless its first step has begun by then.
@@ -73,6 +74,8 @@ struct RequestEntry<R> {
     phase: Phase,
     sequence: Option<SequenceKey>,
     source: Option<SequenceKey>,
+    /// How long its source may be idle once it has left that.
+    source_lifetime: Option<Duration>,
     rank: Rank,
     /// A request of a sequence uses the sequence's grant instead.
     grant: Grant,
@@ -123,6 +126,7 @@ impl<R, S> Scheduler<R, S> {
             phase: Phase::Unopened,
             sequence: None,
             source: None,
+            source_lifetime: None,
             rank: arrival.rank,
             grant: Grant::default(),
             claimed_bytes: 0,
@@ -170,7 +174,12 @@ impl<R, S> Scheduler<R, S> {
                 self.end_deferral(key, budget, now);
             }
         }
-        self.serve_wait_lists(budget, now).err().map(|(key, refusal)| Action::Refused(key, refusal))
+        match self.serve_wait_lists(budget, now) {
+            Err((key, refusal)) => Some(Action::Refused(key, refusal)),
+            // A branch that has been admitted has let its source's next request open.
+            Ok(()) if !self.opening.is_empty() => self.poll(budget, now),
+            Ok(()) => None,
+        }
     }
 
     /// An open request, and the state of its source if that has any.
@@ -179,12 +188,26 @@ impl<R, S> Scheduler<R, S> {
         (&mut request.payload, request.source.and_then(|source| self.sequences.all[source].state.as_ref()))
     }
 
-    /// Lets the source's later requests go on. Its state now `expires` then, if that is given.
-    pub fn leave_source(&mut self, key: RequestKey, expires: Option<Instant>) {
-        let Some(source) = self.requests[key].source.take() else { return };
-        let known = &mut self.sequences.all[source].expires;
-        *known = expires.or(*known);
+    /// The source's idle time will start again when the request leaves it.
+    pub fn renew_source(&mut self, key: RequestKey, lifetime: Option<Duration>) {
+        self.requests[key].source_lifetime = lifetime;
+    }
+
+    /// Lets the source's later requests go on.
+    pub fn leave_source(&mut self, key: RequestKey, now: Option<Instant>) {
+        let request = &mut self.requests[key];
+        let Some(source) = request.source.take() else { return };
+        let sequence = &mut self.sequences.all[source];
+        if let Some((now, lifetime)) = now.zip(request.source_lifetime).filter(|_| sequence.state.is_some()) {
+            sequence.expires = Some(now + lifetime);
+        }
         self.opening.extend(self.sequences.leave(source, key));
+    }
+
+    /// Takes a request that was refused from a wait list back to before [`Self::admit`].
+    pub fn reopen(&mut self, key: RequestKey, budget: &mut StateBudget) {
+        self.stop_waiting(key, budget);
+        self.requests[key].phase = Phase::Open;
     }
 
     /// Lets an open request step as soon as there is room for it. If refused, it must be finished.
@@ -349,8 +372,9 @@ impl<R, S> Scheduler<R, S> {
         let sequence = request.sequence;
         budget.exchange_claim(request.claimed_bytes, 0);
         if !matches!(request.phase, Phase::Unopened) {
-            let kept = idle.as_ref().filter(|_| sequence.is_some());
-            let step_bytes = self.grant_of(key).1.step_bytes;
+            let Grant { rows, step_bytes, .. } = *self.grant_of(key).1;
+            // State that was loaded and never admitted is still in the host's memory.
+            let kept = idle.as_ref().filter(|_| sequence.is_some() && rows > 0);
             let grant = kept.map(|idle| Grant { rows: idle.rows, bytes: idle.bytes, step_bytes });
             self.set_grant(key, grant.unwrap_or_default(), budget);
             if let Some(sequence) = sequence.map(|sequence| &mut self.sequences.all[sequence]) {
@@ -513,6 +537,7 @@ impl<R, S> Scheduler<R, S> {
         let (grant, held_bytes) = (self.grant_of(key).1.widened(demand), budget.held_bytes());
         self.set_grant(key, grant, budget);
         debug_assert!(budget.held_bytes() == held_bytes || budget.has_room_for_every_step());
+        self.leave_source(key, Some(now));
         // Only a first step waits for its batch to fill, or a lone rollout would wait at every step.
         self.enqueue(key, work, 0, now + work.class.max_wait);
     }

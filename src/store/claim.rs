@@ -4,14 +4,14 @@
 //! start from the same entry, just one goes on. Old entries are deleted, which would let a stale writer create one
 //! again, so a write counts only if it then proves to be the newest.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use super::format::{self, Entry, Key, Snapshot};
 use super::log::{Log, StoredState, TRIES};
 use super::place::{Store, failed};
-use crate::api::Result;
+use crate::api::{Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
@@ -55,10 +55,14 @@ impl Claim {
     }
 
     /// Claims an id, whoever has it, and says whether it has state. That stays until the first snapshot replaces it.
-    pub async fn take_over(store: Arc<Store>, key: Key) -> Result<(Self, bool)> {
+    /// It gives up once `caller` has been dropped.
+    pub async fn take_over(store: Arc<Store>, key: Key, caller: Weak<()>) -> Result<(Self, bool)> {
         for _ in 0..TRIES {
             let log = Log::new(store.clone(), key.clone());
             let Some(end) = find_end(&log).await? else { continue };
+            if caller.strong_count() == 0 {
+                return Err(Error::Cancelled("its request has ended".into()));
+            }
             if let Some(claim) = Self::new(log, end).begin().await? {
                 return Ok((claim, end.snapshot.is_some()));
             }
@@ -66,12 +70,14 @@ impl Claim {
         Err(failed("another replica keeps claiming the sequence"))
     }
 
-    /// Ends whatever sequence is stored under an id. It writes nothing if there is none.
-    pub async fn discard(store: Arc<Store>, key: Key) -> Result<Ownership> {
-        if Log::new(store.clone(), key.clone()).list().await?.is_empty() {
-            return Ok(Ownership::Held);
+    /// Ends the sequence that is stored under an id, unless a replica has written to it `since`.
+    pub async fn discard(store: Arc<Store>, key: Key, since: SystemTime) -> Result<Ownership> {
+        let log = Log::new(store, key);
+        let newest = log.list().await?.pop();
+        if let Some((newest, _)) = newest.filter(|(_, file)| SystemTime::from(file.last_modified) <= since) {
+            _ = Self::new(log, LogEnd { newest, exists: true, snapshot: None }).end().await?;
         }
-        Self::take_over(store, key).await?.0.end().await
+        Ok(Ownership::Held)
     }
 
     fn new(log: Log, end: LogEnd) -> Self {

@@ -128,7 +128,9 @@ impl Store {
     }
 }
 
-fn connect(place: &str) -> Result<(Arc<dyn ObjectStore>, Option<PathBuf>), Box<dyn std::error::Error>> {
+type ConnectError = Box<dyn std::error::Error>;
+
+fn connect(place: &str) -> Result<(Arc<dyn ObjectStore>, Option<PathBuf>), ConnectError> {
     let Some((scheme, rest)) = place.split_once("://") else {
         std::fs::create_dir_all(place)?;
         let files = LocalFileSystem::new_with_prefix(place)?.with_fsync(true).with_automatic_cleanup(true);

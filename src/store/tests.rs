@@ -40,6 +40,19 @@ fn resume(store: &Arc<Store>) -> impl Future<Output = Result<Option<Claim>>> + u
     Claim::resume(store.clone(), key("a"), &state)
 }
 
+fn take_over(store: &Arc<Store>) -> Claim {
+    let caller = Arc::new(());
+    now(Claim::take_over(store.clone(), key("a"), Arc::downgrade(&caller))).0
+}
+
+#[test]
+fn a_start_whose_request_has_ended_claims_nothing() {
+    let store = connect(&SharedFiles::default());
+    let first = take_over(&store);
+    assert!(Claim::take_over(store.clone(), key("a"), Default::default()).now_or_never().unwrap().is_err());
+    assert_eq!(now(first.confirm()), Ownership::Held);
+}
+
 #[test]
 fn a_file_reads_back_and_any_changed_byte_is_refused() {
     let (key, entry) = (key("\"checksum\":\"12345678\\"), Entry::Snapshot(snapshot(7, true)));
@@ -56,7 +69,7 @@ fn a_file_reads_back_and_any_changed_byte_is_refused() {
 #[test]
 fn of_two_replicas_that_load_one_snapshot_only_one_claims_it() {
     let store = connect(&SharedFiles::default());
-    let (first, _) = now(Claim::take_over(store.clone(), key("a")));
+    let first = take_over(&store);
     assert_eq!(now(first.save(snapshot(1, true))), Ownership::Held);
     assert_eq!(stored(&store), Some((1, true)));
     let (second, third) = (resume(&store), resume(&store));
@@ -68,7 +81,7 @@ fn of_two_replicas_that_load_one_snapshot_only_one_claims_it() {
 fn a_stale_writer_changes_nothing_however_far_the_log_has_moved_on() {
     for later_writes in 0..4 {
         let store = connect(&SharedFiles::default());
-        let (stale, _) = now(Claim::take_over(store.clone(), key("a")));
+        let stale = take_over(&store);
         assert_eq!(now(stale.save(snapshot(0, false))), Ownership::Held);
         let owner = now(resume(&store)).unwrap();
         (1..=later_writes).for_each(|position| _ = now(owner.save(snapshot(position, false))));
@@ -82,7 +95,7 @@ fn a_stale_writer_changes_nothing_however_far_the_log_has_moved_on() {
 fn a_stale_writer_does_not_bring_back_a_log_that_has_expired() {
     let files = SharedFiles::default();
     let store = connect(&files);
-    let (stale, _) = now(Claim::take_over(store.clone(), key("a")));
+    let stale = take_over(&store);
     let listed =
         files.0.list(Some(&"sequences".into())).try_collect::<Vec<_>>().now_or_never().unwrap().unwrap();
     listed.iter().for_each(|file| files.0.delete(&file.location).now_or_never().unwrap().unwrap());
@@ -93,7 +106,7 @@ fn a_stale_writer_does_not_bring_back_a_log_that_has_expired() {
 #[test]
 fn a_lone_writer_keeps_its_claim_through_writes_that_fail_before_or_after_they_land() {
     let replica = SharedFiles::default().connect(1, Duration::MAX, HostBudget::new());
-    let (claim, _) = now(Claim::take_over(replica.store.clone(), key("a")));
+    let claim = take_over(&replica.store);
     for position in 0..300 {
         replica.faults.lock().odds = 4;
         let saved = claim.save(snapshot(position, true)).now_or_never().unwrap();

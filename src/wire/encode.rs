@@ -21,9 +21,12 @@ pub fn response(envelope: &Envelope, message: Message) -> ModelInferResponse {
     let mut response =
         ModelInferResponse { model_version: message.version.to_string(), ..addressed(envelope) };
     // As int64, because KServe's client knows no other integer.
-    for (name, number) in
-        [("step", Some(message.step)), ("seed", Some(message.seed)), ("position", message.position)]
-    {
+    for (name, number) in [
+        ("step", Some(message.step)),
+        ("seed", Some(message.seed)),
+        ("position", message.position),
+        ("members", message.members),
+    ] {
         response.parameters.extend(number.map(|number| parameter(name, Choice::Int64Param(number as i64))));
     }
     if message.sequence_status.is_some_and(|status| status.is_durable) {

@@ -14,7 +14,7 @@ impl From<Error> for Status {
         let code = match error {
             Error::Invalid(_) | Error::UnknownSequence(_) => Code::InvalidArgument,
             Error::NotFound(_) => Code::NotFound,
-            Error::Precondition(_) => Code::FailedPrecondition,
+            Error::Precondition(_) | Error::PartlyDone(_) => Code::FailedPrecondition,
             Error::NotFinite(_) => Code::OutOfRange,
             Error::TooLarge(_) => Code::ResourceExhausted,
             Error::Unavailable(_) | Error::Stopping { committed: false, .. } => Code::Unavailable,

@@ -36,7 +36,7 @@ impl ReplyItem for Message {
     }
 
     fn bytes(&self) -> usize {
-        self.outputs.iter().map(|(_, tensor)| tensor.data().len()).sum()
+        self.outputs.iter().map(|(name, tensor)| name.len() + tensor.data().len()).sum()
     }
 }
 

@@ -4,7 +4,8 @@ import contextlib
 
 import pytest
 from harness import Server
-from server.calls import Sequence, infer, normal
+from server.calls import Sequence, f32, fails, infer, normal
+from server.ensembles import Race
 from server.folders import write_model
 from server.programs import Counter, Walk
 from tritonclient.utils import InferenceServerException
@@ -19,6 +20,7 @@ def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
     write_model(folder / "walk", Walk(), max_batch=4)
     write_model(folder / "counter", Counter())
+    write_model(folder / "race", Race(), max_batch=4)
     return folder
 
 
@@ -89,3 +91,13 @@ def test_a_resumed_job_rebuilds_a_branch_from_a_source_that_has_ended(programs, 
         11,
         19,
     ]
+
+
+def test_a_request_that_committed_steps_before_its_state_was_refused_is_followed(programs, tmp_path):
+    with Server(programs, args=[*CPU, "--record", tmp_path / "race.mcap"]) as server:
+        with fails("FAILED_PRECONDITION", "only some"):
+            start = {"sequence_id": 1, "sequence_start": True, "steps": 4, "return_state": True}
+            infer(server.client(), "race", {"speed": f32([[20, 1], [1, 1]])}, **start)
+        infer(server.client(), "race", sequence_id=1)
+    summary = replay(tmp_path / "race.mcap", "--model", programs, *CPU, "--speed", "max", "--verify")
+    assert summary["requests"] == 2 and "warning" not in summary["stderr"]

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import Server, doubling
+from harness import Server, doubling, wait_until
 from torch import nn
 
 from server.calls import Sequence, arguments, assert_same, f32, fails, infer, normal, pipeline
@@ -12,6 +12,7 @@ from server.ensembles import member_seed
 from server.folders import write_model
 from server.gauges import MIB, steady, wait_for_sequences
 from server.programs import Counter, Walk
+from server.wire import Wire, request
 
 
 class Heavy(nn.Module):
@@ -175,3 +176,21 @@ def test_bad_branches_change_nothing(server, client, source):
     assert [sequence(steps=0).parameters["position"] for sequence in (source, other)] == [3, 1]
     other.end()
     wait_for_sequences(server, "walk", 1)
+
+
+def test_a_branch_that_waits_for_room_holds_up_its_source_and_pins_no_old_state(server, client):
+    source, add = Sequence(client, "counter", "waited-for"), {"add": f32([[1, 1]])}
+    source(add)
+    with Wire(server) as wire:
+        rollout = wire.begin(request("counter", {"add": f32([[1, 1]] * 3)}, steps=10**7, every=10**7))
+        wait_for_sequences(server, "counter", 4)
+        stream = wire.stream(request("counter", from_sequence=source.id, steps=2, every=2))
+        wait_until(
+            lambda: server.metric("stepserve_requests_waiting", model="counter") == 1, "the branch to wait"
+        )
+        with fails("UNAVAILABLE", "timeout"):
+            source(timeout=50_000)
+        later = wire.begin(request("counter", sequence_id=source.id))
+        rollout.cancel()
+        assert stream.read()["sum"][0, 0] == 3 and later.exception() is None
+    source.end()

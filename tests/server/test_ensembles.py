@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from server.calls import Sequence, assert_same, f32, fails, infer, normal, streamed
-from server.ensembles import Race, member_seed
+from server.calls import Sequence, arguments, assert_same, f32, fails, infer, normal, pipeline, streamed
+from server.ensembles import Race, Weather, member_seed
 from server.folders import save_script, write_model
 from server.gauges import MIB, rows_run, steady, wait_for_sequences
 from server.programs import Clock, Counter, Walk
@@ -60,6 +60,7 @@ def server_args():
 
 @pytest.fixture(scope="module")
 def models(folder):
+    write_model(folder / "patient", Weather(), max_batch=4, max_wait="20ms")
     write_model(folder / "walk", Walk(), max_batch=4)
     write_model(folder / "counter", Counter(), max_batch=4, max_sequences=20)
     write_model(folder / "clock", Clock())
@@ -211,3 +212,25 @@ def test_bad_members(client):
         infer(client, "counter", {"add": normal(0, 1, 3, 2)}, steps=4, members=3)
     with fails("RESOURCE_EXHAUSTED", "--memory"):
         infer(client, "clock", None, ["frame:mean"], steps=2, members=2**20)
+
+
+def test_an_input_that_only_another_request_keeps_is_not_kept_for_some_members(client):
+    ensemble = arguments(
+        {"heat": normal(0, 1, 3, 3, 4, 5)}, members=6, steps=3, seed=1, request_id="ensemble"
+    )
+    alone = pipeline(client, [("patient", ensemble)])
+    beside = pipeline(
+        client, [("patient", ensemble), ("patient", arguments({"heat": normal(1, 1, 3, 4, 5)}, steps=3))]
+    )
+    assert_same(
+        [step["field"] for step in beside if step.id == "ensemble"], [step["field"] for step in alone]
+    )
+
+
+def test_steps_run_leaves_out_a_step_that_failed_in_a_later_batch(client):
+    speed = np.ones((9, 3, 2), np.float32)
+    speed[8, 1] = 13
+    given = arguments({"speed": speed}, sequence_id="undone", sequence_start=True, steps=3, chunk=3)
+    chunk, error = pipeline(client, [("race", given)])
+    assert chunk["steps_run"].tolist() == [1] * 9 and "unlucky" in str(error)
+    infer(client, "race", sequence_id="undone", sequence_end=True, steps=0)

@@ -226,3 +226,10 @@ def test_summaries_leave_no_memory_behind(server, client):
     before = steady(server.active_bytes)
     run()
     assert steady(server.active_bytes) == before
+
+
+def test_an_expression_has_at_most_256_bytes(client):
+    heat = {"heat": normal(0, 1, *SHAPE)}
+    infer(client, "whole", heat, [f"field[{' ' * 253}0]"])
+    with fails("INVALID_ARGUMENT", 256):
+        infer(client, "whole", heat, [f"field[{' ' * 254}0]"])

@@ -24,6 +24,10 @@ class Reserved(Echo):
     tensors = Echo.tensors.replace('"y"', '"step"')
 
 
+class OwnSeeds(Echo):
+    tensors = Echo.tensors.replace('"y"', '"member_seeds"')
+
+
 @pytest.fixture(scope="module")
 def models(folder):
     for name, module in {
@@ -31,6 +35,7 @@ def models(folder):
         "race": Race(),
         "clock": Clock(),
         "reserved": Reserved(),
+        "own-seeds": OwnSeeds(),
     }.items():
         write_model(folder / name, module, max_batch=4)
     write_model(folder / "bfloat16", Reverse("bfloat16"))
@@ -174,3 +179,20 @@ def test_a_branch(cli):
     for _ in range(2):
         answer = json.loads(cli("race", "--from-sequence", "a", "--expect-position", 1))
         assert answer["outputs"]["moved"] == [[2, 4]]
+
+
+def test_members_that_come_from_a_sequence_get_their_axis(cli, client, tmp_path):
+    infer(client, "weather", {"heat": normal(0, 1, 3, 4, 5)}, sequence_id="e", sequence_start=True, members=7)
+    branch = ["weather", "--from-sequence", "e", "--steps", 2, "-o", "field[0,0,0]"]
+    lines = list(csv.DictReader(io.StringIO(cli(*branch, "--format", "csv"))))
+    assert [(line["member"], line["step"]) for line in lines] == [(m, s) for m in "0123456" for s in "01"]
+    cli(*branch, "--save", "e.zarr")
+    assert "no outputs" in cli(
+        "weather", "--sequence-id", "e", "--sequence-end", "--steps", 0, "--save", "e.zarr", code=1
+    )
+    assert xarray.open_zarr(tmp_path / "e.zarr").sizes == {"row": 1, "member": 7, "step": 2}
+
+
+def test_a_models_own_member_seeds_keep_every_step(cli, tmp_path):
+    cli("own-seeds", "-i", "[1,2]", "--steps", 5, "--save", "e.zarr")
+    assert xarray.open_zarr(tmp_path / "e.zarr")["member_seeds"].shape == (1, 5, 2)

@@ -26,7 +26,7 @@ class RequestError(Exception):
 
     Attributes:
         code: The name of the gRPC status, such as `"NOT_FOUND"`.
-        reason: `"unknown_sequence"` or `"stopping"` where the server gives one, and otherwise None.
+        reason: The cause where the server names one, such as `"unknown_sequence"`, and otherwise None.
     """
 
     def __init__(self, code: str, message: str, reason: str | None = None) -> None:

@@ -39,6 +39,7 @@ class Sequence:
         self._model, self._version, self._seed, self._priority = model, version, seed, priority
         self._members, self._durable = members, durable
         self._id: str | int = uuid.uuid4().hex
+        self._has_sent_start = False
         self._position = 0
         self._started = False
         self._closed = False
@@ -132,12 +133,13 @@ class Sequence:
     def move(self, to: Client, *, version: int | None = None, timeout: float | None = None) -> None:
         """Continues on the server of `to`, with the same results. If it raises, the sequence has not moved.
 
-        It keeps its version of the model, unless `version` names another with the same inputs.
+        It gets a new `id`. It keeps its version of the model, unless `version` names another with the same
+        inputs.
         """
         self._check_open()
         version = self._version if version is None else version
         # A new id, since a load balancer may have led both clients to one server.
-        new_id = uuid.uuid4().hex
+        new_id = uuid.uuid4().hex if self._started else self._id
         if self._started:
             read = self._request(self._id, steps=0, expect_position=self._position)
             read.parameters["return_state"].bool_param = True
@@ -148,7 +150,9 @@ class Sequence:
             write.model_version = tensors.version_text(version)
             write.parameters["sequence_start"].bool_param = True
             if self._durable:
-                write.parameters["durable"].bool_param = True
+                # Stored before the old one is deleted.
+                for name in ("durable", "checkpoint"):
+                    write.parameters[name].bool_param = True
             write.inputs.extend(state.outputs)
             write.raw_input_contents.extend(state.raw_output_contents)
             to._connection.infer(write, timeout)
@@ -236,15 +240,19 @@ class Sequence:
         more["members"] = self._members
         if self._started:
             message = self._request(self._id, inputs, outputs, expect_position=self._position, **more)
-        else:
-            # A start on a live id restarts it, so a first request that failed can be sent again.
-            message = self._request(self._id, inputs, outputs, seed=self._seed, **more)
-            message.parameters["sequence_start"].bool_param = True
-            if self._durable is not None:
-                # Stored at once, so that whoever attaches to the id finds it.
-                for name in ("durable", "checkpoint"):
-                    message.parameters[name].bool_param = self._durable
-        return self._send(message, timeout)
+            return self._send(message, timeout)
+        # A start on a live id restarts it, so a first request that failed can be sent again.
+        message = self._request(self._id, inputs, outputs, seed=self._seed, **more)
+        message.parameters["sequence_start"].bool_param = self._has_sent_start = True
+        # A durable one is stored at once, so that whoever attaches to the id finds it.
+        asked = self._durable
+        if asked is not None:
+            for name in ("durable", "checkpoint"):
+                message.parameters[name].bool_param = asked
+        result = self._send(message, timeout)
+        if self._durable and not asked:
+            self.checkpoint(timeout=timeout)
+        return result
 
     def _send(self, message: Any, timeout: float | None) -> Result:
         response = self._connection.infer(message, timeout)
@@ -254,8 +262,8 @@ class Sequence:
         return tensors.result(response)
 
     def _end(self) -> None:
-        """Sent even if no request has succeeded, since one that failed may have committed steps."""
-        if self._connection.closed:
+        """Sent even if the start failed, since it may have committed steps."""
+        if self._connection.closed or not (self._started or self._has_sent_start):
             return
         message = self._request(self._id, steps=0)
         message.parameters["sequence_end"].bool_param = True

@@ -16,7 +16,7 @@ impl<'a> Columns<'a> {
     fn new((name, tensor): &'a (String, Tensor), members: Option<usize>, step_axis: bool) -> Self {
         let members = members.filter(|_| has_members(name, tensor, members));
         let rest = tensor.shape().get(1 + usize::from(members.is_some())..).unwrap_or_default();
-        let steps = rest.first().copied().filter(|_| step_axis && !is_per_request(name));
+        let steps = rest.first().copied().filter(|_| step_axis && !is_per_request(name, tensor, members));
         Self { name, members, steps, cell_shape: &rest[usize::from(steps.is_some())..], texts: texts(tensor) }
     }
 
@@ -35,7 +35,7 @@ pub fn of(
     step_axis: bool,
     has_header: bool,
 ) -> Result<Vec<u8>, String> {
-    let columns = |output| Columns::new(output, options.members, step_axis);
+    let columns = |output| Columns::new(output, reply.members(), step_axis);
     let mut outputs: Vec<_> = reply.outputs.iter().map(columns).collect();
     let rows = reply.outputs.first().and_then(|(_, tensor)| tensor.shape().first().copied()).unwrap_or(0);
     let (members, steps) =
@@ -43,7 +43,7 @@ pub fn of(
     // An input's next value has no step axis.
     for (output, named) in outputs.iter_mut().zip(&reply.outputs).filter(|(output, _)| output.steps != steps)
     {
-        *output = Columns::new(named, options.members, false);
+        *output = Columns::new(named, reply.members(), false);
     }
     let mut lines: Vec<Vec<String>> = Vec::new();
     if has_header {

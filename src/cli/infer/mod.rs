@@ -120,7 +120,6 @@ impl Infer {
         let options = StepOptions {
             steps: self.steps,
             every: self.every,
-            members: self.members.map(|members| members.get() as usize),
             return_state: self.sequence.return_state,
             ..Default::default()
         };

@@ -9,18 +9,26 @@ use crate::wire::{decode, text};
 /// One response, as a client reads it.
 pub struct Reply {
     pub outputs: Vec<(String, Tensor)>,
-    /// The integer parameters: `step`, `seed` and `position`.
+    /// The integer parameters: `step`, `seed`, `position` and `members`.
     pub parameters: Vec<(String, i64)>,
 }
 
 impl Reply {
     /// The index of its first step.
     pub fn step(&self) -> u64 {
-        self.parameters.iter().find(|(name, _)| name == "step").map_or(0, |&(_, step)| step as u64)
+        self.parameter("step").unwrap_or(0) as u64
+    }
+
+    pub fn members(&self) -> Option<usize> {
+        self.parameter("members").map(|members| members as usize)
+    }
+
+    fn parameter(&self, name: &str) -> Option<i64> {
+        self.parameters.iter().find(|(known, _)| known == name).map(|&(_, value)| value)
     }
 }
 
-/// Whether an output's second axis is that of the request's `members`.
+/// Whether an output's second axis is that of the `members`.
 pub fn has_members(name: &str, tensor: &Tensor, members: Option<usize>) -> bool {
     let last = name.rfind(':').and_then(|at| Expression::parse(&name[at..]).ok());
     members.is_some()
@@ -29,8 +37,11 @@ pub fn has_members(name: &str, tensor: &Tensor, members: Option<usize>) -> bool 
 }
 
 /// The server's own outputs describe the whole request, and have no step axis.
-pub fn is_per_request(name: &str) -> bool {
-    ["steps_run", "member_seeds"].contains(&name)
+pub fn is_per_request(name: &str, tensor: &Tensor, members: Option<usize>) -> bool {
+    // A model may have an output of the second name.
+    let is_seeds = tensor.dtype() == DType::I64
+        && members.is_some_and(|members| tensor.shape().get(1..) == Some(&[members]));
+    name == "steps_run" || name == "member_seeds" && is_seeds
 }
 
 /// Each element in the fewest digits that read back exactly.

@@ -21,7 +21,6 @@ const FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct ZarrStore {
     path: PathBuf,
-    members: Option<usize>,
     /// The most steps that can arrive.
     most_steps: usize,
     arrays: Vec<Array>,
@@ -60,7 +59,6 @@ impl ZarrStore {
         }
         Ok(Self {
             path: path.to_owned(),
-            members: options.members,
             most_steps: options.steps.unwrap_or(1).div_ceil(options.every.map_or(1, u64::from)) as usize,
             arrays: Vec::new(),
             attributes: Map::from_iter([(MARK.into(), env!("CARGO_PKG_VERSION").into())]),
@@ -69,7 +67,10 @@ impl ZarrStore {
     }
 
     pub fn append(&mut self, reply: Reply) -> io::Result<()> {
-        let is_first = self.flushed.is_none();
+        let (is_first, members) = (self.flushed.is_none(), reply.members());
+        if is_first && reply.outputs.is_empty() {
+            return Err(io::Error::other("the answer has no outputs to save"));
+        }
         if is_first {
             fs::create_dir_all(&self.path)?;
             for entry in fs::read_dir(&self.path)? {
@@ -96,14 +97,10 @@ impl ZarrStore {
             let tensor = tensor.converted(dtype).map_err(io::Error::other)?;
             let index = self.arrays.iter().position(|array| array.output == output).unwrap_or_else(|| {
                 // An input's next value comes with the last step alone.
-                let has_steps =
-                    is_first && self.most_steps > 0 && !output.as_deref().is_some_and(is_per_request);
-                self.arrays.push(Array::new(
-                    output,
-                    &tensor,
-                    self.members,
-                    has_steps.then_some(self.most_steps),
-                ));
+                let has_steps = is_first
+                    && self.most_steps > 0
+                    && !output.as_deref().is_some_and(|name| is_per_request(name, &tensor, members));
+                self.arrays.push(Array::new(output, &tensor, members, has_steps.then_some(self.most_steps)));
                 self.arrays.len() - 1
             });
             self.arrays[index].append(&self.path, &tensor)?;

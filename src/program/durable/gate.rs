@@ -1,7 +1,7 @@
 //! What a request waits for before its first step: that its sequences are confirmed or loaded, that durable sequences
 //! make room for it, and that its own is claimed.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,8 @@ pub struct Durable {
     writer: Writer,
     versions: ServedVersions,
     mailbox: Mailbox<(RequestKey, SequenceId, Answer)>,
+    /// The ids with a claim under way, which may outlive its request, and the later requests that wait for it.
+    claiming: HashMap<SequenceId, Vec<RequestKey>>,
     /// Requests that wait for durable sequences to leave memory, oldest first.
     awaiting_room: VecDeque<(RequestKey, Demand, Instant)>,
     /// What they need of the device, which any model's sequences may give up.
@@ -52,6 +54,7 @@ impl Durable {
             writer: Writer::new(store, model, metrics),
             versions,
             mailbox: Mailbox::new(),
+            claiming: HashMap::new(),
             awaiting_room: VecDeque::new(),
             wanted_bytes: 0,
             is_retired: false,
@@ -72,6 +75,10 @@ impl Durable {
             (Role::Source, task.submission.source(), source),
         ];
         for (role, id, copy) in sequences.into_iter().filter_map(|(role, id, copy)| Some((role, id?, copy))) {
+            if let Some(waiting) = self.claiming.get_mut(id) {
+                waiting.push(key);
+                return Ok(false);
+            }
             let is_own = role == Role::Own;
             let expected = options.expect_position.filter(|_| is_own != branches);
             let needs_state = !is_own || !options.sequence_start || expected.is_some();
@@ -106,20 +113,17 @@ impl Durable {
             return Ok(false);
         }
         let steps = options.steps != Some(0) || !request.inputs.is_empty();
-        match task.store.resumed.as_deref() {
-            Some(StoredState { snapshot, .. })
-                if !snapshot.is_closed
-                    && steps
-                    && !options.sequence_start
-                    && options.expect_position.is_none() =>
-            {
-                Err(Error::Precondition(format!(
-                    "the store has a checkpoint at position {0}, and a client may have seen later steps; to go on \
-                     from there, send `expect_position = {0}`",
-                    snapshot.position
-                )))
+        let is_unasked = !options.sequence_start && options.expect_position.is_none();
+        let checkpoint = task.store.resumed.as_deref().filter(|stored| !stored.snapshot.is_closed);
+        match checkpoint.filter(|_| is_unasked).map(|stored| stored.snapshot.position) {
+            Some(position) if steps => Err(Error::Precondition(format!(
+                "the store has a checkpoint at position {position}, and a client may have seen later steps; to go on \
+                 from there, send `expect_position = {position}`"
+            ))),
+            position => {
+                task.store.may_be_behind = position.is_some();
+                Ok(true)
             }
-            _ => Ok(true),
         }
     }
 
@@ -145,9 +149,11 @@ impl Durable {
         else {
             return true;
         };
-        if self.writer.blocks(&id, key, true, context.now) {
+        // The scheduler is about to refuse one whose time has passed.
+        if task.has_timed_out(context.now) || self.writer.blocks(&id, key, true, context.now) {
             return false;
         }
+        self.claiming.insert(id.clone(), Vec::new());
         let (store, name) = (self.writer.store.clone(), self.writer.key(&id));
         match task.store.resumed.as_ref().filter(|_| plan.continues()) {
             Some(stored) => {
@@ -155,7 +161,9 @@ impl Durable {
                 self.ask(key, id, async { Answer::Claimed(claim.await.map(|claim| Some((claim?, false)))) });
             }
             None => {
-                self.ask(key, id, async { Answer::Claimed(Claim::take_over(store, name).await.map(Some)) })
+                let claim =
+                    Claim::take_over(store, name, Arc::downgrade(task.store.life.insert(Arc::new(()))));
+                self.ask(key, id, async { Answer::Claimed(claim.await.map(Some)) })
             }
         }
         false
@@ -243,8 +251,8 @@ impl Durable {
         self.writer.next_deadline().into_iter().chain(for_room).min()
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.writer.is_empty()
+    pub fn is_empty(&self, context: &Context) -> bool {
+        self.writer.is_empty(context.is_draining)
     }
 
     fn ask(
@@ -269,6 +277,9 @@ impl Durable {
             && self.writer.claim(id).is_some_and(|held| Arc::ptr_eq(held, claim))
         {
             self.writer.lose(id, requests, context);
+        }
+        if let Answer::Claimed(_) = answer {
+            self.writer.events.extend(self.claiming.remove(id).into_iter().flatten().map(Event::Open));
         }
         let Some(task) = requests.get_mut(key) else { return Ok(()) };
         match answer {
@@ -331,7 +342,8 @@ impl Durable {
     }
 
     fn is_worth_waiting(&self, task: &Task, refusal: Option<Refusal>) -> bool {
-        let own = || task.submission.sequence.iter().filter_map(|id| self.writer.claim(id)).count();
+        let ids = || task.submission.sequence.iter().chain(task.submission.source());
+        let own = || ids().filter_map(|id| self.writer.claim(id)).count();
         match refusal {
             _ if self.writer.is_failing() => false,
             Some(Refusal::RowsHeld) => self.writer.claims() > own(),

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::mem;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::mailbox::Mailbox;
 use super::snapshot;
@@ -23,6 +23,11 @@ const MOST_WRITING_BYTES: usize = 64 << 20;
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// Nothing says when the host's budget has room again.
 const MEMORY_PAUSE: Duration = Duration::from_millis(20);
+/// The answers that wait for a write may be what holds the room.
+const MEMORY_PATIENCE: Duration = Duration::from_secs(10);
+/// The writer's two queues: for writes that a client waits for, and for the others.
+const AWAITED: usize = 0;
+const BACKGROUND: usize = 1;
 /// Clients choose the ids, so what is remembered for a store that is down has a bound.
 const MOST_DISCARDS: usize = 10_000;
 
@@ -50,9 +55,13 @@ struct Held {
     /// Since its last snapshot was taken.
     has_changed: bool,
     written: Instant,
+    /// State that was stored after this is another replica's, and is not deleted.
+    taken: SystemTime,
     /// It has a place in that queue of the writer's.
     has_timer: bool,
-    is_queued: bool,
+    is_queued: [bool; 2],
+    /// Since when the host has had no room for its snapshot.
+    lacks_memory: Option<Instant>,
     /// Answers that wait for the next write.
     replies: Vec<Reply>,
     /// The write under way, and the answers that wait for it.
@@ -76,8 +85,9 @@ pub struct Writer {
     held: HashMap<SequenceId, Held>,
     /// When each that has changed is due for a checkpoint, soonest first.
     timers: VecDeque<(Instant, SequenceId)>,
-    /// Those to be written now. Any that a client waits for are at the front.
-    queue: VecDeque<SequenceId>,
+    /// Those to be written now. The two take turns.
+    queues: [VecDeque<SequenceId>; 2],
+    last_queue: usize,
     pub mailbox: Mailbox<Written>,
     writing_bytes: usize,
     /// What those that are closing will give up.
@@ -97,7 +107,8 @@ impl Writer {
             metrics,
             held: HashMap::new(),
             timers: VecDeque::new(),
-            queue: VecDeque::new(),
+            queues: Default::default(),
+            last_queue: BACKGROUND,
             mailbox: Mailbox::new(),
             writing_bytes: 0,
             closing: Room::default(),
@@ -112,13 +123,14 @@ impl Writer {
         Key { model: self.model.clone(), id: id.clone() }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.claims() == 0 && self.mailbox.pending() == 0
+    /// A drain does not wait to retry deletions, which get a last try in [`Self::abort`].
+    pub fn is_empty(&self, is_draining: bool) -> bool {
+        self.claims() == 0 && self.mailbox.pending() == 0 && (is_draining || self.discards == 0)
     }
 
     /// Whether writes are being tried in vain.
     pub fn is_failing(&self) -> bool {
-        self.has_failed && (!self.queue.is_empty() || self.mailbox.pending() > 0)
+        self.has_failed && (self.queues.iter().any(|queue| !queue.is_empty()) || self.mailbox.pending() > 0)
     }
 
     pub fn claims(&self) -> usize {
@@ -137,7 +149,9 @@ impl Writer {
             has_changed: false,
             written: now,
             has_timer: false,
-            is_queued: false,
+            is_queued: [false; 2],
+            lacks_memory: None,
+            taken: SystemTime::now(),
             replies: Vec::new(),
             writing: None,
             blocked: Vec::new(),
@@ -196,7 +210,8 @@ impl Writer {
             self.set_goal(id, Goal::End);
             self.held.get_mut(id).expect("it has a claim").replies.push(reply);
             None
-        } else if self.held.contains_key(id) {
+        } else if let Some(held) = self.held.get_mut(id) {
+            held.taken = SystemTime::now();
             return Some(reply);
         } else if self.discards < MOST_DISCARDS {
             self.hold(id, None, now);
@@ -251,14 +266,14 @@ impl Writer {
         self.paused_until.take_if(|until| *until <= now);
         while self.mailbox.pending() < MOST_WRITES
             && self.writing_bytes < MOST_WRITING_BYTES
-            && let Some(id) = self.queue.front().cloned()
-            && (self.paused_until.is_none() || self.held.get(&id).is_none_or(Held::is_awaited))
+            && let Some((queue, id)) = self.dequeue()
         {
-            if !self.write(&id, requests, now) {
+            let Some(held) = self.held.get_mut(&id) else { continue };
+            if mem::take(&mut held.is_queued[queue]) && !self.write(&id, requests, now) {
+                self.enqueue(&id);
                 self.paused_until = Some(now + MEMORY_PAUSE);
                 break;
             }
-            self.queue.pop_front();
         }
     }
 
@@ -268,23 +283,26 @@ impl Writer {
 
     /// The worker is stopping, and has no request left. Every sequence is written one last time.
     pub fn abort(&mut self, requests: &mut Requests, reason: &str, now: Instant) {
+        let ((written, results), mut writing_bytes) = (crossbeam_channel::unbounded(), 0);
         for (id, mut held) in mem::take(&mut self.held) {
             let replies =
                 held.writing.take().into_iter().flat_map(|(_, replies)| replies).chain(held.replies);
             replies
                 .for_each(|reply| reply.stored(Err(Error::stopping(true, reason))).send(&self.metrics, now));
-            let Some(claim) = held.claim else { continue };
+            while writing_bytes >= MOST_WRITING_BYTES {
+                writing_bytes -= results.recv().expect("a sender is here");
+            }
             let sequence = requests.state_of(&id).map(LiveSequence::view).filter(|_| held.goal != Goal::End);
-            let (snapshot, model) =
-                (sequence.map(|sequence| snapshot::take(&sequence, true)), self.model.clone());
+            let bytes = sequence.as_ref().map_or(0, snapshot::bytes);
+            writing_bytes += bytes;
+            let snapshot = sequence.map(|sequence| snapshot::take(&sequence, true));
+            let write = write(self.store.clone(), self.key(&id), held.claim, held.taken, snapshot);
+            let (model, written) = (self.model.clone(), written.clone());
             self.store.spawn(async move {
-                let outcome = match snapshot {
-                    Some(snapshot) => async { claim.save(snapshot?).await }.await,
-                    None => claim.end().await,
-                };
-                if let Err(error) = outcome {
+                if let Err(error) = write.await {
                     tracing::warn!(model = &*model, sequence = id.text(), %error, "cannot write a sequence to the store");
                 }
+                _ = written.send(bytes);
             });
         }
     }
@@ -327,22 +345,26 @@ impl Writer {
 
     fn enqueue(&mut self, id: &SequenceId) {
         let held = self.held.get_mut(id).expect("it is held");
-        let was_queued = mem::replace(&mut held.is_queued, true);
-        // The second place of one that is queued twice is skipped.
-        if held.is_awaited() {
-            self.queue.push_front(id.clone());
-        } else if !was_queued {
-            self.queue.push_back(id.clone());
+        let queue = if held.is_awaited() { AWAITED } else { BACKGROUND };
+        if !mem::replace(&mut held.is_queued[queue], true) {
+            self.queues[queue].push_back(id.clone());
         }
+    }
+
+    fn dequeue(&mut self) -> Option<(usize, SequenceId)> {
+        let queue = [1 - self.last_queue, self.last_queue].into_iter().find(|&queue| {
+            !self.queues[queue].is_empty() && (queue == AWAITED || self.paused_until.is_none())
+        })?;
+        self.last_queue = queue;
+        Some((queue, self.queues[queue].pop_front()?))
     }
 
     /// Begins a write, if the sequence needs one. False if the host has no room for its snapshot now.
     fn write(&mut self, id: &SequenceId, requests: &mut Requests, now: Instant) -> bool {
         let key = self.key(id);
-        let Some(held) = self.held.get_mut(id).filter(|held| held.is_queued) else { return true };
+        let held = self.held.get_mut(id).expect("it is held");
         // It is queued again when the write under way is over.
         if held.writing.is_some() || !held.needs_write() {
-            held.is_queued = false;
             return true;
         }
         let (memory, mut snapshot) = (self.store.settings.host.empty(), None::<Result<Snapshot>>);
@@ -352,27 +374,25 @@ impl Writer {
                 None => requests.state_of(id).map(LiveSequence::view),
             };
             // A start that has not committed has nothing to write. One that is not durable will end the claim.
-            let Some(sequence) = sequence else {
-                held.is_queued = false;
-                return true;
-            };
+            let Some(sequence) = sequence else { return true };
             snapshot = match memory.grow_to(snapshot::bytes(&sequence)) {
-                Err(Error::Unavailable(_)) => return false,
+                Err(Error::Unavailable(_))
+                    if now - *held.lacks_memory.get_or_insert(now) < MEMORY_PATIENCE =>
+                {
+                    return false;
+                }
                 reserved => {
                     Some(reserved.and_then(|()| snapshot::take(&sequence, held.goal != Goal::Checkpoint)))
                 }
             };
         }
-        (held.is_queued, held.has_changed, held.written) = (false, false, now);
+        (held.lacks_memory, held.has_changed, held.written) = (None, false, now);
         held.writing = Some((held.goal, mem::take(&mut held.replies)));
-        let (id, claim, store, bytes) = (id.clone(), held.claim.clone(), self.store.clone(), memory.bytes());
+        let (id, claim, bytes) = (id.clone(), held.claim.clone(), memory.bytes());
+        let write = write(self.store.clone(), key, claim.clone(), held.taken, snapshot);
         self.writing_bytes += bytes;
         self.mailbox.start(&self.store, async move {
-            let outcome = match (&claim, snapshot) {
-                (Some(claim), Some(snapshot)) => async { claim.save(snapshot?).await }.await,
-                (Some(claim), None) => claim.end().await,
-                (None, _) => Claim::discard(store, key).await,
-            };
+            let outcome = write.await;
             drop(memory);
             Written { id, claim, bytes, outcome }
         });
@@ -425,6 +445,21 @@ impl Writer {
             }
         }
         replies.into_iter().for_each(|reply| reply.stored(outcome.clone()).send(&self.metrics, now));
+    }
+}
+
+/// Stores a snapshot, or with none ends the sequence.
+async fn write(
+    store: Arc<Store>,
+    key: Key,
+    claim: Option<Arc<Claim>>,
+    taken: SystemTime,
+    snapshot: Option<Result<Snapshot>>,
+) -> Result<Ownership> {
+    match (claim, snapshot) {
+        (Some(claim), Some(snapshot)) => claim.save(snapshot?).await,
+        (Some(claim), None) => claim.end().await,
+        (None, _) => Claim::discard(store, key, taken).await,
     }
 }
 

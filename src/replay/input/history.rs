@@ -146,7 +146,7 @@ impl History {
                 return Ok(true);
             }
             (Succeeded, _) => sequence.position = exchange.end.as_ref().and_then(|end| end.position),
-            (Failed(Code::FailedPrecondition), _) => return Ok(true),
+            _ if exchange.failed_a_precondition() => return Ok(true),
             // It may have committed steps, or none. Either way it will again.
             (Failed(_), _) => sequence = Sequence { position: None, ..live.unwrap_or(sequence) },
             _ => sequence = Sequence::default(),
@@ -169,7 +169,8 @@ impl History {
             match next.outcome() {
                 _ if next.sequence.as_ref() != Some(key) => {}
                 _ if next.flag("sequence_start") => break,
-                Refused | Failed(Code::FailedPrecondition) => {}
+                Refused => {}
+                _ if next.failed_a_precondition() => {}
                 // They were cancelled together, and this one waited behind the first.
                 Interrupted if next.stream > 0 && next.stream == exchange.stream => {
                     asked = asked.saturating_add(next.steps());
@@ -238,6 +239,12 @@ impl Exchange {
             Code::Cancelled | Code::DeadlineExceeded | Code::Aborted => Interrupted,
             code => Failed(code),
         }
+    }
+
+    /// It then ran no step.
+    fn failed_a_precondition(&self) -> bool {
+        let reason = self.end.as_ref().and_then(|end| end.reason.as_deref());
+        self.outcome() == Failed(Code::FailedPrecondition) && reason != Some(Reason::PartlyDone.name())
     }
 
     fn ended_sequence(&self) -> bool {

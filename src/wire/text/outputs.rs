@@ -93,6 +93,7 @@ impl Gathered {
             );
         }
         Message {
+            members: None,
             version: generation.model.number,
             step: (generation.generated_tokens - self.tokens.len()) as u64,
             position: None,

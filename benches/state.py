@@ -28,7 +28,7 @@ import stepserve as library
 MIB = 1 << 20
 MEMBERS, SUMMARY = 64, ["next:mean", "next:q0.9"]
 # A sequence of 4 KiB costs the budget 4,864 bytes, and state may fill three quarters of that.
-MANY, RESIDENT, SMALL_BYTES = 100_000, 1000, 4096
+MANY, RESIDENT, WINDOW, SMALL_BYTES = 100_000, 1000, 256, 4096
 SMALL_BUDGET = RESIDENT * 4864 * 4 // 3
 
 
@@ -197,18 +197,16 @@ def many(rounds: int) -> list[Row]:
                 {"sequence_id": id, "sequence_start": True, "parameters": {"durable": True, "seed": id}}
                 for id in ids
             )
-            for _ in in_flight(server, starts, 256):
+            for _ in in_flight(server, starts, WINDOW):
                 pass
-            got = np.concatenate(list(in_flight(server, ({"sequence_id": id} for id in ids), 256)))
+            got = np.concatenate(list(in_flight(server, ({"sequence_id": id} for id in ids), WINDOW)))
             print(
                 f"  {count:,} sequences: {2 * count / (time.perf_counter() - began):,.0f} requests a second"
             )
             peaks.append(server.child.peak_resident_bytes() / MIB)
-            if (
-                not 0.9 * RESIDENT
-                <= (held := server.ask("status")["models"][0]["sequences_active"])
-                <= RESIDENT
-            ):
+            # Room is made for all the requests that wait.
+            held = server.ask("status")["models"][0]["sequences_active"]
+            if not RESIDENT - WINDOW <= held <= RESIDENT:
                 raise BenchError(f"expected the budget to hold {RESIDENT} sequences, got {held}")
             rollouts = ({"parameters": {"steps": 2, "every": 2, "seed": id}} for id in ids)
             expected = np.concatenate(list(in_flight(server, rollouts, 1)))[:, 0]

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use futures_util::TryStreamExt;
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStoreExt, PutPayload};
 
@@ -75,7 +74,8 @@ impl Store {
     }
 
     pub(super) async fn list(&self, folder: &Path) -> Result<Vec<ObjectMeta>> {
-        patiently(0, self.objects.list(Some(folder)).try_collect()).await?.map_err(failed)
+        // Not `list`, which takes two turns on a blocking thread for a folder on disk.
+        Ok(patiently(0, self.objects.list_with_delimiter(Some(folder))).await?.map_err(failed)?.objects)
     }
 }
 

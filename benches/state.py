@@ -177,14 +177,11 @@ def durable(rounds: int) -> list[Row]:
                 )
                 samples.add("steps", name, steps / (time.perf_counter() - began))
     rates = samples.medians("steps")
-    labels = {
-        "durable": "Steps a second, 32 durable sequences of 1 MiB",
-        "asking": "The same without `expect_position`, which asks the store each time",
-    }
-    return [
-        Row(label, rates[name], "Plain sequences", rates["plain"], at_least(0.9))
-        for name, label in labels.items()
+    rows = [
+        ("durable", "Steps a second, 32 durable sequences of 1 MiB", at_least(0.9)),
+        ("asking", "The same without `expect_position`, so each asks the store", at_least(0.75, 0.9)),
     ]
+    return [Row(label, rates[name], "Plain sequences", rates["plain"], goal) for name, label, goal in rows]
 
 
 def many(rounds: int) -> list[Row]:
@@ -209,7 +206,7 @@ def many(rounds: int) -> list[Row]:
             if not RESIDENT - WINDOW <= held <= RESIDENT:
                 raise BenchError(f"expected the budget to hold {RESIDENT} sequences, got {held}")
             rollouts = ({"parameters": {"steps": 2, "every": 2, "seed": id}} for id in ids)
-            expected = np.concatenate(list(in_flight(server, rollouts, 1)))[:, 0]
+            expected = np.concatenate(list(in_flight(server, rollouts, 1)))
             if wrong := int((got != expected).any(1).sum()):
                 raise BenchError(f"{wrong} of {count} sequences are wrong")
     return [

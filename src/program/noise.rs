@@ -4,13 +4,17 @@
 //! The host works out one key for each row, and the device makes the row from it.
 
 use std::f64::consts::TAU;
+use std::sync::OnceLock;
 
 use tch::{Kind, TchError, Tensor};
 
-use super::spec::{Fill, Signature};
-use crate::api::Number;
+use super::spec::{Dim, Fill, Signature};
+use crate::api::{DType, Number};
 use crate::kernels::{Distribution, GAMMA, MIX_LAST_SHIFT, MIX_ROUNDS, fill_noise, mix, uniform_bits};
-use crate::torch::{Fault, Rows, scalar};
+use crate::torch::{Device, Fault, NoiseKernel, Rows, scalar};
+
+/// A process uses one GPU at most. `None` where libtorch's operators must make its noise.
+static KERNEL: OnceLock<Option<NoiseKernel>> = OnceLock::new();
 
 /// Makes one input's keys. The key of `Fill::Step` is the position itself.
 pub struct Keys {
@@ -48,6 +52,31 @@ pub fn write(fill: Fill, signature: &Signature, keys: &[u64], bytes: &mut [u8]) 
     }
 }
 
+/// Readies a GPU to make noise with our kernel, which must first agree with the CPU.
+pub fn prepare_gpu(device: Device) {
+    KERNEL.get_or_init(|| {
+        let checked = NoiseKernel::compile(device).and_then(|kernel| match agrees(&kernel, device) {
+            Ok(true) => Ok(kernel),
+            Ok(false) => Err("its results differ from the CPU's".into()),
+            Err(fault) => Err(fault.to_string()),
+        });
+        checked.inspect_err(|cause| tracing::warn!(cause, "making noise slowly, without the GPU kernel")).ok()
+    });
+}
+
+fn agrees(kernel: &NoiseKernel, device: Device) -> Result<bool, Fault> {
+    let (key, width) = (mix(GAMMA), 1001);
+    let dims = vec![Dim::Fixed(width)];
+    let signature = Signature { name: String::new(), dtype: DType::F32, dims, batch_axis: 0, line: 0 };
+    let mut expected = vec![0; signature.least_bytes()];
+    write(Fill::Normal, &signature, &[key], &mut expected);
+    let keys = Rows::written(device, DType::I64, 1, &[], |bytes| bytes.copy_from_slice(&key.to_le_bytes()))?;
+    let got = kernel.fill(&keys, DType::F32, &[width], None)?.download()?;
+    device.synchronize()?;
+    let mut pairs = DType::F32.read(got.row(0)).zip(DType::F32.read(&expected));
+    Ok(pairs.all(|(got, expected)| (got.to_f64() - expected.to_f64()).abs() < 1e-6))
+}
+
 /// A row for each of `keys`, on their device.
 pub fn expand(fill: Fill, signature: &Signature, keys: &Rows) -> Result<Rows, Fault> {
     let shape = signature.shape_near(0);
@@ -57,6 +86,10 @@ pub fn expand(fill: Fill, signature: &Signature, keys: &Rows) -> Result<Rows, Fa
         let numbers: Vec<u64> = (0..keys.count()).map(key).collect();
         let mut rows = keys.sibling(signature.dtype, &shape)?;
         return rows.write(|bytes| write(fill, signature, &numbers, bytes)).map(|()| rows);
+    }
+    if let Some(Some(kernel)) = KERNEL.get().filter(|_| fill != Fill::Step) {
+        let bits = (fill == Fill::Uniform).then(|| uniform_bits(signature.dtype));
+        return kernel.fill(keys, signature.dtype, &shape, bits);
     }
     let sizes: Vec<i64> = [keys.count()].iter().chain(&shape).map(|&size| size as i64).collect();
     let flat = by_operators(fill, signature, keys.tensor(), shape.iter().product::<usize>() as i64)?;
@@ -97,9 +130,7 @@ fn by_operators(fill: Fill, signature: &Signature, keys: &Tensor, elements: i64)
 
 #[cfg(test)]
 mod tests {
-    use super::super::spec::Dim;
     use super::*;
-    use crate::api::DType;
 
     #[test]
     fn the_operators_that_a_gpu_uses_agree_with_the_kernel() {

@@ -8,7 +8,8 @@ use parking_lot::Mutex;
 
 use super::graph_cache::GraphCache;
 use super::manifest::{self, ManifestSource};
-use super::spec::{FileRef, Function, Init, Manifest, STEPS_RUN, Stage};
+use super::noise;
+use super::spec::{FileRef, Fill, Function, Init, Manifest, STEPS_RUN, Stage};
 use super::usage::{VersionUsage, Weights};
 use crate::api::units::show_size;
 use crate::api::{DType, Error, ModelInfo, Result, Tensor, TensorInfo};
@@ -63,6 +64,11 @@ impl Version {
         let (device_kind, limit_bytes) = (device.kind(), device.memory().limit_bytes);
         let mut manifest =
             manifest::read(ManifestSource { path: manifest_path, folder, device_kind, limit_bytes })?;
+        if !device.is_cpu()
+            && manifest.inputs().any(|input| input.fill.is_some_and(|fill| fill != Fill::Step))
+        {
+            noise::prepare_gpu(device);
+        }
 
         let meter = MemoryMeter::start(device);
         let refuse = |file: &FileRef, problem: String| {

@@ -19,40 +19,67 @@ pub struct Properties {
     pub capability: (u8, u8),
 }
 
+/// A library whose functions return 0 or an error's number. It is never unloaded.
+pub struct NvidiaLibrary {
+    library: ManuallyDrop<Library>,
+    /// What errors call it.
+    pub label: &'static str,
+}
+
+impl NvidiaLibrary {
+    pub fn open(file: &str, label: &'static str) -> Option<Self> {
+        // SAFETY: NVIDIA's libraries have no initialiser with preconditions.
+        unsafe { Library::new(file) }.ok().map(|library| Self { library: ManuallyDrop::new(library), label })
+    }
+
+    pub fn driver() -> Result<Self, &'static str> {
+        Self::open("libcuda.so.1", "the NVIDIA driver")
+            .ok_or("no NVIDIA driver is installed (libcuda.so.1 was not found)")
+    }
+
+    /// # Safety
+    /// `F` must be the function's type.
+    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Result<F, String> {
+        // SAFETY: the caller's promise.
+        let found = unsafe { self.library.get::<F>(name) };
+        found
+            .map(|function| *function)
+            .map_err(|_| format!("{} lacks {}", self.label, name.to_string_lossy()))
+    }
+}
+
+/// Calls a function of an [`NvidiaLibrary`], with each argument given as `value => type`.
+macro_rules! call {
+    ($library:ident, $name:literal, $($argument:expr => $kind:ty),*) => {{
+        // SAFETY: each use gives the function's documented signature.
+        let function = unsafe { $library.function::<extern "C" fn($($kind),*) -> c_int>($name) };
+        function.and_then(|function| match function($($argument),*) {
+            0 => Ok(()),
+            code => Err(format!("{} gave error {code} for {}", $library.label, $name.to_string_lossy())),
+        })
+    }};
+}
+pub(super) use call;
+
 /// The error says why there is no such GPU.
 pub fn properties(index: u8) -> Result<Properties, String> {
-    // SAFETY: the driver has no initialiser with preconditions, and it is never unloaded.
-    let driver = unsafe { Library::new("libcuda.so.1") }
-        .map(ManuallyDrop::new)
-        .map_err(|_| "no NVIDIA driver is installed (libcuda.so.1 was not found)")?;
-    let explain =
-        |name: &CStr, problem: String| format!("the NVIDIA driver {problem} {}", name.to_string_lossy());
-    macro_rules! call {
-        ($name:literal, $($argument:expr => $kind:ty),*) => {
-            // SAFETY: each use gives the driver API's documented signature.
-            let function = unsafe { driver.get::<extern "C" fn($($kind),*) -> c_int>($name) };
-            match function.map_err(|_| explain($name, "lacks".into()))?($($argument),*) {
-                0 => {}
-                code => return Err(explain($name, format!("gave error {code} for"))),
-            }
-        };
-    }
+    let driver = NvidiaLibrary::driver()?;
     let (mut count, mut gpu, mut context) = (0, 0, ptr::null_mut());
-    call!(c"cuInit", 0 => u32);
-    call!(c"cuDeviceGetCount", &mut count => &mut c_int);
+    call!(driver, c"cuInit", 0 => u32)?;
+    call!(driver, c"cuDeviceGetCount", &mut count => &mut c_int)?;
     if c_int::from(index) >= count {
         return Err(format!("this machine has {count} GPUs"));
     }
-    call!(c"cuDeviceGet", &mut gpu => &mut c_int, index.into() => c_int);
+    call!(driver, c"cuDeviceGet", &mut gpu => &mut c_int, index.into() => c_int)?;
     let mut capability = [0; 2];
     for (half, attribute) in capability.iter_mut().zip(CAPABILITY_ATTRIBUTES) {
-        call!(c"cuDeviceGetAttribute", half => &mut c_int, attribute => c_int, gpu => c_int);
+        call!(driver, c"cuDeviceGetAttribute", half => &mut c_int, attribute => c_int, gpu => c_int)?;
     }
     // libtorch will use this same context.
-    call!(c"cuDevicePrimaryCtxRetain", &mut context => &mut *mut c_void, gpu => c_int);
-    call!(c"cuCtxSetCurrent", context => *mut c_void);
+    call!(driver, c"cuDevicePrimaryCtxRetain", &mut context => &mut *mut c_void, gpu => c_int)?;
+    call!(driver, c"cuCtxSetCurrent", context => *mut c_void)?;
     let (mut free_bytes, mut total_bytes) = (0, 0);
-    call!(c"cuMemGetInfo_v2", &mut free_bytes => &mut usize, &mut total_bytes => &mut usize);
+    call!(driver, c"cuMemGetInfo_v2", &mut free_bytes => &mut usize, &mut total_bytes => &mut usize)?;
     Ok(Properties { total_bytes, free_bytes, capability: (capability[0] as u8, capability[1] as u8) })
 }
 

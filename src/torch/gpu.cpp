@@ -84,6 +84,10 @@ char* stepserve_gpu_use_stream(int gpu, bool is_worker) {
   });
 }
 
+char* stepserve_gpu_stream(int gpu, void** stream) {
+  return guarded([&] { *stream = c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_at(gpu)).native_handle(); });
+}
+
 char* stepserve_gpu_synchronize(int gpu) {
   return guarded([&] { c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(device_at(gpu)).synchronize(); });
 }

@@ -117,6 +117,7 @@ unsafe extern "C" {
     pub fn stepserve_gpu_configure_allocator(settings: *const c_char) -> ShimResult;
     pub safe fn stepserve_gpu_select(gpu: c_int) -> ShimResult;
     pub safe fn stepserve_gpu_use_stream(gpu: c_int, is_worker: bool) -> ShimResult;
+    pub safe fn stepserve_gpu_stream(gpu: c_int, stream: &mut *mut c_void) -> ShimResult;
     pub safe fn stepserve_gpu_pinned(bytes: usize, tensor: &mut *mut C_tensor) -> ShimResult;
     pub fn stepserve_queue_copy(target: *const C_tensor, source: *const C_tensor) -> ShimResult;
     pub safe fn stepserve_graph_begin(pool: u64, graph: &mut *mut c_void) -> ShimResult;

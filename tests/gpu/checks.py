@@ -171,6 +171,8 @@ def noise(host: Host) -> str:
     for device in (host.server_device, "cpu"):
         with host.serve(folder, device=device) as server:
             answers.append(server.infer({"scale": torch.ones(3, 1)}, "--steps", 8, "--seed", 2**62 + 1))
+            for record in server.logged("making noise slowly, without the GPU kernel"):
+                expect(False, f"the noise kernel is not in use: {record.get('cause')}")
     return noise_matches(*answers)
 
 

@@ -1,4 +1,4 @@
-# The standalone replicas with an NVIDIA GPU each. CUDA has not been run.
+# The standalone replicas with an NVIDIA GPU each.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::mailbox::Mailbox;
@@ -283,7 +283,7 @@ impl Writer {
 
     /// The worker is stopping, and has no request left. Every sequence is written one last time.
     pub fn abort(&mut self, requests: &mut Requests, reason: &str, now: Instant) {
-        let ((written, results), mut writing_bytes) = (crossbeam_channel::unbounded(), 0);
+        let ((written, results), mut writing_bytes) = (mpsc::channel(), 0);
         for (id, mut held) in mem::take(&mut self.held) {
             let replies =
                 held.writing.take().into_iter().flat_map(|(_, replies)| replies).chain(held.replies);

@@ -177,11 +177,14 @@ def durable(rounds: int) -> list[Row]:
                 )
                 samples.add("steps", name, steps / (time.perf_counter() - began))
     rates = samples.medians("steps")
-    rows = [
-        ("durable", "Steps a second, 32 durable sequences of 1 MiB", at_least(0.9)),
-        ("asking", "The same without `expect_position`, so each asks the store", at_least(0.75, 0.9)),
+    labels = {
+        "durable": "Steps a second, 32 durable sequences of 1 MiB",
+        "asking": "The same without `expect_position`, so each asks the store",
+    }
+    return [
+        Row(label, rates[name], "Plain sequences", rates["plain"], at_least(0.9))
+        for name, label in labels.items()
     ]
-    return [Row(label, rates[name], "Plain sequences", rates["plain"], goal) for name, label, goal in rows]
 
 
 def many(rounds: int) -> list[Row]:

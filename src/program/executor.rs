@@ -232,7 +232,7 @@ impl Executor for ProgramExecutor {
             // Until it commits, a branch has only its source's memory.
             let has_own = task.committed() || task.submission.source().is_none();
             let rows = task.rollout.iter().filter(|_| has_own).map(|rollout| rollout.rows_footprint());
-            rows.chain(task.previous.iter().map(idle_bytes)).max().unwrap_or(0)
+            rows.chain(task.previous.iter().map(idle_bytes)).sum()
         };
         self.scheduler.audit(recount, task_bytes, idle_bytes);
     }
@@ -546,8 +546,7 @@ impl ProgramExecutor {
     fn finish(&mut self, key: RequestKey, mut outcome: Result<Message>, context: &mut Context) {
         // Its version may now be freed, on any thread.
         self.wait_for_queued_steps(key);
-        self.scheduler.leave_source(key, Some(context.now));
-        let task = self.task(key);
+        let task = self.scheduler.get_mut(key).expect("a request finishes once");
         let (rows, timing) = task
             .rollout
             .as_ref()
@@ -566,9 +565,9 @@ impl ProgramExecutor {
         let streams = task.rollout.as_ref().is_some_and(|rollout| rollout.plan.streams);
         let mut closed = task.close(outcome.is_ok());
         closed.sequence.take_if(|_| task.store.may_be_behind);
-        let id = task.submission.sequence.clone();
-        let claimed_id = id.clone().filter(|_| task.holds_sequence);
-        if let Some((durable, id)) = self.durable.as_ref().zip(claimed_id.as_ref()) {
+        let held_id = task.submission.sequence.as_ref().filter(|_| task.holds_sequence);
+        let claimed_id = self.durable.as_ref().and(held_id).cloned();
+        if let Some((durable, id)) = self.durable.as_ref().zip(held_id) {
             durable.drop_unclaimed(id, &mut closed.sequence);
         }
         let is_durable = closed.sequence.as_ref().is_some_and(|sequence| sequence.is_durable);
@@ -579,13 +578,13 @@ impl ProgramExecutor {
             is_durable,
             state: sequence,
         });
-        let Task { submission: Submission { version, arrived, .. }, replier, first_step, .. } =
-            { self.scheduler.finish(key, idle, &mut context.budget) };
+        let Task { submission: Submission { sequence, version, arrived, .. }, replier, first_step, .. } =
+            { self.scheduler.finish(key, idle, &mut context.budget, context.now) };
         self.publish();
 
         let timing =
             Timing { queue: first_step.unwrap_or(context.now).saturating_duration_since(arrived), ..timing };
-        let sequence = id.map(|id| (id, closed.position));
+        let sequence = sequence.map(|id| (id, closed.position));
         let reply =
             Reply { replier, outcome, version, sequence, arrived, rows, timing, streams, needs_store };
         let ready = match self.durable.as_mut().zip(claimed_id) {

@@ -7,9 +7,9 @@ use super::plan::check_message;
 use super::reduce;
 use super::requested::{RequestedOutput, Source};
 use super::rollout::Rollout;
-use super::state::RowProgress;
+use super::state::{self, RowProgress};
 use super::version::Version;
-use crate::api::{DType, Error, Expression, Message, Number, Result, SequenceStatus, Tensor, invalid};
+use crate::api::{DType, Error, Expression, Message, Result, SequenceStatus, Tensor, invalid};
 use crate::torch::{Device, Fault, RowSource, Rows};
 use crate::worker::reply::ReplySender;
 
@@ -85,8 +85,7 @@ impl Rollout {
     }
 
     fn integers(&self, of: impl Fn(&RowProgress) -> u64) -> Result<Tensor> {
-        let numbers = self.rows.iter().map(|row| Number::Int(of(row).into()));
-        Tensor::from_numbers(DType::I64, self.plan.extent.axes().collect(), numbers)
+        state::numbers(DType::I64, self.plan.extent, &self.rows, of)
     }
 
     /// The value that an input would get at each row's next step.
@@ -134,17 +133,11 @@ fn append(
     (dtype, shape): (DType, &[usize]),
     expression: &Expression,
 ) -> Result<(), Fault> {
-    if !expression.is_plain() {
-        let host = reduce::slice(&Rows::gather(device, dtype, shape, sources)?, expression)?.download()?;
-        device.synchronize()?;
-        (0..sources.len()).for_each(|row| data.extend_from_slice(host.row(row)));
-        return Ok(());
+    if expression.is_plain() {
+        return sources.iter().try_for_each(|source| source.append_to(data, device));
     }
-    for source in sources {
-        match source {
-            RowSource::Row(row) => row.append_to(data, device)?,
-            RowSource::Host(bytes) => data.extend_from_slice(bytes),
-        }
-    }
+    let host = reduce::slice(&Rows::gather(device, dtype, shape, sources)?, expression)?.download()?;
+    device.synchronize()?;
+    (0..sources.len()).for_each(|row| data.extend_from_slice(host.row(row)));
     Ok(())
 }

@@ -150,15 +150,12 @@ impl Plan {
 
     /// Whether its rows keep state after their last step.
     pub fn keeps_state(&self) -> bool {
-        self.in_sequence || self.returned_state().next().is_some()
+        self.in_sequence || self.returns_state()
     }
 
-    /// The inputs whose values its last message returns.
-    pub fn returned_state(&self) -> impl Iterator<Item = usize> {
-        self.wanted.iter().filter_map(|wanted| match wanted.source {
-            Source::State(input) => Some(input),
-            _ => None,
-        })
+    /// Whether its last message returns the value of any input.
+    pub fn returns_state(&self) -> bool {
+        self.wanted.iter().any(|wanted| matches!(wanted.source, Source::State(_)))
     }
 
     pub fn given(&self, stage: Stage, input: usize) -> Option<&SentInput> {

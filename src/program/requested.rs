@@ -1,7 +1,7 @@
 //! The outputs that a request asks for, found in the manifest.
 
 use super::extent::Extent;
-use super::spec::{Input, MEMBER_SEEDS, Manifest, STEPS_RUN, Signature};
+use super::spec::{MEMBER_SEEDS, Manifest, STEPS_RUN, Signature};
 use crate::api::{DType, Error, Expression, Request, Result, Shape, invalid, quoted, unknown_name};
 
 /// Each is work for the device at every step.
@@ -105,9 +105,8 @@ pub fn choose(manifest: &Manifest, request: &Request, has_members: bool) -> Resu
             sent.map(|(index, _)| Source::Output(index)).chain(manifest.done.map(|_| Source::StepsRun));
         wanted.extend(sources.map(RequestedOutput::from));
     }
-    let is_state = |input: &Input| request.options.return_state && input.fill.is_none() && !input.required;
     for (index, input) in manifest.step.inputs.iter().enumerate() {
-        if is_state(input) && !has(&wanted, &input.signature.name) {
+        if request.options.return_state && input.is_state() && !has(&wanted, &input.signature.name) {
             wanted.push(Source::State(index).into());
         }
     }

@@ -76,7 +76,7 @@ pub fn check_request(plan: &Plan, manifest: &Manifest) -> Result<()> {
 
 /// Whether the request alone leaves something for [`check_step`] to decide.
 pub fn needs_step_checks(plan: &Plan, manifest: &Manifest) -> bool {
-    let may_be_partly_done = plan.in_sequence && plan.returned_state().next().is_some();
+    let may_be_partly_done = plan.in_sequence && plan.returns_state();
     !plan.wanted.iter().all(|wanted| wanted.is_fixed(manifest))
         || manifest.done.is_some() && (!plan.classes.is_empty() || may_be_partly_done)
 }
@@ -102,7 +102,7 @@ pub fn check_step(
             let ends = rollout.ends_with(rows.clone(), done);
             let is_returned = ends || rollout.is_scheduled(rollout.step);
             rollout.answer.check_shapes(plan, manifest, &results.outputs, is_returned)?;
-            if plan.in_sequence && plan.returned_state().next().is_some() && rollout.step + 1 == plan.steps {
+            if plan.in_sequence && plan.returns_state() && rollout.step + 1 == plan.steps {
                 let ended = done + rollout.rows.iter().filter(|row| row.done).count();
                 if rows.end == rollout.live.len() && ended > 0 && !ends {
                     return Err(guards::partly_done());

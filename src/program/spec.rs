@@ -160,6 +160,11 @@ pub struct Input {
 }
 
 impl Input {
+    /// Whether a sequence keeps its value between requests.
+    pub fn is_state(&self) -> bool {
+        self.fill.is_none() && !self.required
+    }
+
     /// Whether only a client can give it its first value.
     pub fn lacks_default(&self) -> bool {
         self.init.is_none() && self.fill.is_none()

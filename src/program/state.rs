@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::extent::Extent;
-use crate::api::{Number, Tensor};
-use crate::torch::{Device, Fault, Row, RowSource};
+use crate::api::{DType, Number, Result, Tensor};
+use crate::torch::{Row, RowSource};
 
 /// The bookkeeping of a member for a value that it shares.
 const SHARING_OVERHEAD_BYTES: usize = 128;
@@ -40,15 +40,6 @@ impl Place {
 
     pub fn is_on_host(&self) -> bool {
         matches!(self, Self::Host(_))
-    }
-
-    /// Waits for the device, if the value is there.
-    pub fn append_to(&self, bytes: &mut Vec<u8>, device: Device) -> Result<(), Fault> {
-        match self {
-            Self::Device(row) => row.append_to(bytes, device)?,
-            Self::Host(value) => bytes.extend_from_slice(value.data()),
-        }
-        Ok(())
     }
 }
 
@@ -133,4 +124,14 @@ pub fn new_rows(extent: Extent, seed: u64) -> Vec<RowProgress> {
     (0..extent.count())
         .map(|index| RowProgress { seed: extent.seed_of(seed, index), ..Default::default() })
         .collect()
+}
+
+/// One number for each of the rows that step.
+pub fn numbers(
+    dtype: DType,
+    extent: Extent,
+    rows: &[RowProgress],
+    of: impl Fn(&RowProgress) -> u64,
+) -> Result<Tensor> {
+    Tensor::from_numbers(dtype, extent.axes().collect(), rows.iter().map(|row| Number::Int(of(row).into())))
 }

@@ -81,10 +81,13 @@ impl Submission {
 
     /// Host memory that it holds until it is answered.
     pub fn held_bytes(&self) -> usize {
-        let sent =
-            self.request.iter().flat_map(|request| &request.inputs).map(|(_, tensor)| tensor.data().len());
-        self.plan.iter().flatten().map(|plan| plan.held_bytes).sum::<usize>().max(sent.sum())
+        let planned: usize = self.plan.iter().flatten().map(|plan| plan.held_bytes).sum();
+        planned.max(self.request.as_ref().map_or(0, sent_bytes))
     }
+}
+
+fn sent_bytes(request: &Request) -> usize {
+    request.inputs.iter().map(|(_, tensor)| tensor.data().len()).sum()
 }
 
 fn plan_for(
@@ -226,7 +229,7 @@ impl Task {
             ));
         }
         let has_done_rows = |earlier: &LiveSequence| earlier.rows.iter().any(|row| row.done);
-        if !plan.starts && plan.returned_state().next().is_some() && earlier.is_some_and(has_done_rows) {
+        if !plan.starts && plan.returns_state() && earlier.is_some_and(has_done_rows) {
             return Err(guards::partly_done());
         }
         let (rows, seed) = match (source, self.previous.take_if(|_| plan.continues())) {
@@ -276,8 +279,7 @@ impl Task {
         }
         *version = earlier.version.clone();
         let plan = plan_for(version, request, sequence.is_some(), Some(earlier.extent))?;
-        let sent_bytes: usize = request.inputs.iter().map(|(_, tensor)| tensor.data().len()).sum();
-        self.replier.reserve(plan.held_bytes.saturating_sub(sent_bytes), false)?;
+        self.replier.reserve(plan.held_bytes.saturating_sub(sent_bytes(request)), false)?;
         Ok(plan)
     }
 

@@ -193,17 +193,6 @@ impl<R, S> Scheduler<R, S> {
         self.requests[key].source_lifetime = lifetime;
     }
 
-    /// Lets the source's later requests go on.
-    pub fn leave_source(&mut self, key: RequestKey, now: Option<Instant>) {
-        let request = &mut self.requests[key];
-        let Some(source) = request.source.take() else { return };
-        let sequence = &mut self.sequences.all[source];
-        if let Some((now, lifetime)) = now.zip(request.source_lifetime).filter(|_| sequence.state.is_some()) {
-            sequence.expires = Some(now + lifetime);
-        }
-        self.opening.extend(self.sequences.leave(source, key));
-    }
-
     /// Takes a request that was refused from a wait list back to before [`Self::admit`].
     pub fn reopen(&mut self, key: RequestKey, budget: &mut StateBudget) {
         self.stop_waiting(key, budget);
@@ -364,10 +353,16 @@ impl<R, S> Scheduler<R, S> {
     }
 
     /// The one way out, from any phase. If the request was opened, its sequence goes on with `idle` or else ends.
-    pub fn finish(&mut self, key: RequestKey, idle: Option<IdleState<S>>, budget: &mut StateBudget) -> R {
+    pub fn finish(
+        &mut self,
+        key: RequestKey,
+        idle: Option<IdleState<S>>,
+        budget: &mut StateBudget,
+        now: Instant,
+    ) -> R {
         self.set_deadline(key, None);
         self.stop_waiting(key, budget);
-        self.leave_source(key, None);
+        self.leave_source(key, now);
         let request = &self.requests[key];
         let sequence = request.sequence;
         budget.exchange_claim(request.claimed_bytes, 0);
@@ -451,6 +446,17 @@ impl<R, S> Scheduler<R, S> {
 
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty() && self.sequences.all.is_empty()
+    }
+
+    /// Lets the source's later requests go on.
+    fn leave_source(&mut self, key: RequestKey, now: Instant) {
+        let request = &mut self.requests[key];
+        let Some(source) = request.source.take() else { return };
+        let sequence = &mut self.sequences.all[source];
+        if let Some(lifetime) = request.source_lifetime.filter(|_| sequence.state.is_some()) {
+            sequence.expires = Some(now + lifetime);
+        }
+        self.opening.extend(self.sequences.leave(source, key));
     }
 
     fn end_deferral(&mut self, key: RequestKey, budget: &mut StateBudget, now: Instant) {
@@ -537,7 +543,7 @@ impl<R, S> Scheduler<R, S> {
         let (grant, held_bytes) = (self.grant_of(key).1.widened(demand), budget.held_bytes());
         self.set_grant(key, grant, budget);
         debug_assert!(budget.held_bytes() == held_bytes || budget.has_room_for_every_step());
-        self.leave_source(key, Some(now));
+        self.leave_source(key, now);
         // Only a first step waits for its batch to fill, or a lone rollout would wait at every step.
         self.enqueue(key, work, 0, now + work.class.max_wait);
     }

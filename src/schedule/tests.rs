@@ -140,7 +140,7 @@ fn new_row_waits_for_a_rollout_but_not_for_a_client() {
     let rollout = bench.add(0, 1);
     let client = bench.try_add(arrival(Some(&SequenceId::Number(7))), 1).unwrap();
     assert_eq!(bench.step(), [rollout]);
-    bench.scheduler.finish(rollout, None, &mut bench.budget);
+    bench.scheduler.finish(rollout, None, &mut bench.budget, bench.now);
     assert_eq!(bench.step(), [client]);
     assert_eq!(bench.try_add(arrival(None), 1), Err(Refusal::RowsHeld));
     assert_eq!(bench.try_add(arrival(None), 2), Err(Refusal::NeverRows));
@@ -166,7 +166,7 @@ fn retry_whose_requests_have_all_ended_does_not_wake_the_worker() {
     let batch = bench.scheduler.plan(bench.now).unwrap();
     bench.scheduler.retry(batch);
     assert_eq!(bench.scheduler.next_batch(bench.now), Some(bench.now));
-    bench.scheduler.finish(key, None, &mut bench.budget);
+    bench.scheduler.finish(key, None, &mut bench.budget, bench.now);
     assert_eq!(bench.scheduler.next_batch(bench.now), None);
 }
 
@@ -197,7 +197,7 @@ impl Device {
         let demand = Demand { rows: state_bytes.min(1), state_bytes, step_bytes, max_sequences: 3 };
         let work = NextStep { class: CLASS, rows: 1 };
         let admitted = scheduler.admit(key, demand, work, budget, self.now);
-        admitted.map(|()| (model, key)).inspect_err(|_| scheduler.finish(key, None, budget))
+        admitted.map(|()| (model, key)).inspect_err(|_| scheduler.finish(key, None, budget, self.now))
     }
 
     fn rollout(&mut self, model: usize, priority: u64, bytes: [usize; 2]) -> Call {
@@ -215,11 +215,11 @@ impl Device {
             bytes: bytes[0],
             expires: self.now + NANOSECOND,
         };
-        self.models[model].finish(call.1, Some(idle), &mut self.budget);
+        self.models[model].finish(call.1, Some(idle), &mut self.budget, self.now);
     }
 
     fn finish(&mut self, (model, key): Call) {
-        self.models[model].finish(key, None, &mut self.budget);
+        self.models[model].finish(key, None, &mut self.budget, self.now);
     }
 
     /// Defers a running request whose step was `shortfall_bytes` short.
@@ -366,7 +366,7 @@ fn room_that_a_sequences_deferral_claims_is_waited_for_and_comes_back() {
     let waiting = device.rollout(1, 0, [60, 1]);
     let idle =
         IdleState { state: (), rows: 1, is_durable: false, bytes: 10, expires: device.now + NANOSECOND };
-    device.models[0].finish(call.1, Some(idle), &mut device.budget);
+    device.models[0].finish(call.1, Some(idle), &mut device.budget, device.now);
     device.finish(rollout);
     assert_eq!(device.admitted(), [waiting]);
 }

@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 use object_store::ObjectStoreExt;
 use object_store::path::Path;
 
-use super::log::{SEQUENCES, age, is_ours};
+use super::log::{SEQUENCES, age, if_found, is_ours};
 use super::place::{Store, failed, patiently};
 use crate::api::Result;
 
@@ -43,10 +43,7 @@ async fn delete_expired(store: &Store) -> Result<()> {
             // Oldest first, so that what is left of it is never an older state.
             log.sort_by(|first, second| first.location.cmp(&second.location));
             for file in log.iter().filter(|file| is_ours(&file.location)) {
-                match patiently(0, store.objects.delete(&file.location)).await? {
-                    Ok(()) | Err(object_store::Error::NotFound { .. }) => {}
-                    Err(error) => return Err(failed(error)),
-                }
+                if_found(patiently(0, store.objects.delete(&file.location)).await?)?;
             }
         }
     }

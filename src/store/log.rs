@@ -174,7 +174,7 @@ fn refused(file: &impl std::fmt::Display, problem: &str) -> Error {
     ))
 }
 
-fn if_found<T>(outcome: object_store::Result<T>) -> Result<Option<T>> {
+pub fn if_found<T>(outcome: object_store::Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(object_store::Error::NotFound { .. }) => Ok(None),
         outcome => outcome.map(Some).map_err(failed),

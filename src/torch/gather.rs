@@ -18,6 +18,21 @@ pub enum RowSource<'a> {
 }
 
 impl RowSource<'_> {
+    /// Waits for the device, if the value is there.
+    pub fn append_to(self, bytes: &mut Vec<u8>, device: Device) -> Result<(), Fault> {
+        self.read(|location| {
+            match location {
+                Location::Host(value) => bytes.extend_from_slice(value),
+                Location::Batch(rows, index) => {
+                    let host = rows.range(index..index + 1)?.download()?;
+                    device.synchronize()?;
+                    bytes.extend_from_slice(host.row(0));
+                }
+            }
+            Ok(())
+        })
+    }
+
     fn read<T>(self, look: impl FnOnce(Location<'_>) -> T) -> T {
         match self {
             Self::Host(bytes) => look(Location::Host(bytes)),

@@ -211,21 +211,6 @@ impl Row {
         }
     }
 
-    /// Waits for the device, if the value is there.
-    pub fn append_to(&self, bytes: &mut Vec<u8>, device: Device) -> Result<(), Fault> {
-        self.read(|location| {
-            match location {
-                Location::Host(value) => bytes.extend_from_slice(value),
-                Location::Batch(rows, index) => {
-                    let host = rows.range(index..index + 1)?.download()?;
-                    device.synchronize()?;
-                    bytes.extend_from_slice(host.row(0));
-                }
-            }
-            Ok(())
-        })
-    }
-
     /// Marks a row that may not step for a while, so that it does not keep its batch's padding in memory.
     pub fn rest(&self) {
         let mut contents = self.group.contents.lock();
@@ -264,7 +249,7 @@ mod tests {
 
     fn value(row: &Row) -> Vec<u8> {
         let mut bytes = Vec::new();
-        row.append_to(&mut bytes, Device::PLAIN_CPU).unwrap();
+        crate::torch::RowSource::Row(row).append_to(&mut bytes, Device::PLAIN_CPU).unwrap();
         bytes
     }
 

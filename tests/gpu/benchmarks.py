@@ -62,7 +62,9 @@ def _race(host: Host, server: Server, model: Model, rows: int, steps: int) -> di
 
     loops: dict[str, Callable[[int], Tensor]] = {"eager loop": partial(_eager_loop, model, start)}
     if host.device.type == "cuda":
-        loops["hand-captured graph"] = CapturedLoop(model, start)
+        loops["hand-captured graph"] = captured = CapturedLoop(model, start)
+        if isinstance(model, Forecaster):
+            torch.testing.assert_close(captured(20), _eager_loop(model, start, 20))
     for loop in loops.values():
         # Convolutions on a GPU round their inputs to ten bits.
         torch.testing.assert_close(serve(20), loop(20), rtol=2e-3, atol=2e-3)

@@ -123,8 +123,8 @@ impl Infer {
             return_state: self.sequence.return_state,
             ..Default::default()
         };
-        // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
         let progress = progress_bar(self.steps.filter(|_| self.save.is_some()));
+        // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
         let mut sink = Sink::new(self.save, self.format, options, self.stream)?;
         if !sink.streams() {
             return sink.write(response::reply(client.infer(request).await?)?).map(drop);

@@ -2,10 +2,9 @@
 //!
 //! The root's consolidated metadata is replaced last, so the store is whole whenever the writer is killed.
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, iter};
+use std::{fs, io, iter};
 
 use serde_json::{Map, Value, json};
 
@@ -121,8 +120,9 @@ impl ZarrStore {
         let mut metadata = Map::new();
         for array in &mut self.arrays {
             array.save_chunk(&self.path)?;
-            replace(&self.path.join(&array.name).join(METADATA), array.metadata().to_string().as_bytes())?;
-            metadata.insert(array.name.clone(), array.metadata());
+            let own = array.metadata();
+            replace(&self.path.join(&array.name).join(METADATA), own.to_string().as_bytes())?;
+            metadata.insert(array.name.clone(), own);
         }
         let root = json!({
             "zarr_format": 3,
@@ -217,6 +217,6 @@ impl Array {
 fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let partial = path.with_file_name(".partial");
     fs::create_dir_all(partial.parent().expect("it is inside the store"))?;
-    fs::File::create(&partial)?.write_all(bytes)?;
+    fs::write(&partial, bytes)?;
     fs::rename(partial, path)
 }

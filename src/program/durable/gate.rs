@@ -100,11 +100,11 @@ impl Durable {
                         Answer::Confirmed(role, claim.clone(), claim.confirm().await)
                     });
                 }
-                // Another replica can take it up.
-                (None, _) if needs_state && context.is_draining && !progress.loaded[role as usize] => {
-                    return Err(Error::draining());
-                }
                 (None, _) if needs_state && !progress.loaded[role as usize] => {
+                    if context.is_draining {
+                        // Another replica can take it up.
+                        return Err(Error::draining());
+                    }
                     let load = store.load(self.writer.key(&id));
                     self.ask(key, id, async move { Answer::Loaded(role, load.await) });
                 }

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::api::{DType, Error, Number, Result, Shape, Tensor, quoted};
+use crate::api::{DType, Error, Result, Shape, Tensor, quoted};
 use crate::program::extent::Extent;
 use crate::program::sequence::{LiveSequence, SequenceView};
 use crate::program::spec::{Dim, Init, Input};
-use crate::program::state::{Place, RowProgress, StateValue};
+use crate::program::state::{self, Place, RowProgress, StateValue};
 use crate::program::version::Version;
 use crate::store::Snapshot;
 
@@ -15,10 +15,6 @@ const DONE: &str = "done";
 /// Before an input's name: it has a value for each member, or one that a row's members share.
 const OWN: &str = "state.";
 const SHARED: &str = "shared.";
-
-fn is_state(input: &Input) -> bool {
-    input.fill.is_none() && !input.required
-}
 
 /// The most that [`take`] allocates.
 pub fn bytes(sequence: &SequenceView<'_>) -> usize {
@@ -29,18 +25,12 @@ pub fn bytes(sequence: &SequenceView<'_>) -> usize {
 /// Copies the state to the host. Rows that are done get zeros.
 pub fn take(sequence: &SequenceView<'_>, is_closed: bool) -> Result<Snapshot> {
     let SequenceView { version, extent, rows, position, seed } = *sequence;
-    let numbers = |dtype, of: fn(&RowProgress) -> u64| {
-        Tensor::from_numbers(
-            dtype,
-            extent.axes().collect(),
-            rows.iter().map(|row| Number::Int(of(row).into())),
-        )
-    };
     let mut tensors = vec![
-        (SEEDS.to_owned(), numbers(DType::U64, |row| row.seed)?),
-        (DONE.to_owned(), numbers(DType::Bool, |row| row.done.into())?),
+        (SEEDS.to_owned(), state::numbers(DType::U64, extent, rows, |row| row.seed)?),
+        (DONE.to_owned(), state::numbers(DType::Bool, extent, rows, |row| row.done.into())?),
     ];
-    for (index, input) in version.manifest.step.inputs.iter().enumerate().filter(|(_, input)| is_state(input))
+    for (index, input) in
+        version.manifest.step.inputs.iter().enumerate().filter(|(_, input)| input.is_state())
     {
         fn live(rows: &[RowProgress], index: usize) -> Option<&StateValue> {
             rows.iter().find(|row| !row.done)?.state.get(index)
@@ -59,11 +49,10 @@ pub fn take(sequence: &SequenceView<'_>, is_closed: bool) -> Result<Snapshot> {
                         signature.name
                     )));
                 }
-                Some(value) => {
-                    (value.place.append_to(&mut data, version.run_settings.device)).map_err(|fault| {
+                Some(value) => (value.place.source().append_to(&mut data, version.run_settings.device))
+                    .map_err(|fault| {
                         Error::Unavailable(format!("cannot read `{}`: {fault}", signature.name))
-                    })?
-                }
+                    })?,
             }
         }
         tensors
@@ -83,7 +72,7 @@ pub fn restore(snapshot: &Snapshot, version: Arc<Version>) -> Result<LiveSequenc
         let (shared_name, own_name) = (name.strip_prefix(SHARED), name.strip_prefix(OWN));
         let fits = |input: &Input| {
             let name = Some(input.signature.name.as_str());
-            is_state(input)
+            input.is_state()
                 && (own_name == name
                     || shared_name == name && input.feed.is_none() && extent.members.is_some())
         };
@@ -104,7 +93,7 @@ pub fn restore(snapshot: &Snapshot, version: Arc<Version>) -> Result<LiveSequenc
     }
     let first = rows.iter().find(|row| !row.done).ok_or("all of its rows are done")?;
     let lacks = |(index, input): &(usize, &Input)| {
-        is_state(input) && !matches!(input.init, Some(Init::Value(_))) && first.state.get(*index).is_none()
+        input.is_state() && !matches!(input.init, Some(Init::Value(_))) && first.state.get(*index).is_none()
     };
     if let Some((_, input)) = inputs.iter().enumerate().find(lacks) {
         return Err(format!("it has no value for the input `{}`", input.signature.name));

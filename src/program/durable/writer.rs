@@ -285,10 +285,9 @@ impl Writer {
     pub fn abort(&mut self, requests: &mut Requests, reason: &str, now: Instant) {
         let ((written, results), mut writing_bytes) = (mpsc::channel(), 0);
         for (id, mut held) in mem::take(&mut self.held) {
-            let replies =
-                held.writing.take().into_iter().flat_map(|(_, replies)| replies).chain(held.replies);
-            replies
-                .for_each(|reply| reply.stored(Err(Error::stopping(true, reason))).send(&self.metrics, now));
+            for reply in held.take_replies() {
+                reply.stored(Err(Error::stopping(true, reason))).send(&self.metrics, now);
+            }
             while writing_bytes >= MOST_WRITING_BYTES {
                 writing_bytes -= results.recv().expect("a sender is here");
             }
@@ -326,15 +325,15 @@ impl Writer {
     /// Gives up the claim and the copy in memory. Returns the answers that were still waiting.
     fn release(&mut self, id: &SequenceId, requests: &mut Requests, context: &mut Context) -> Vec<Reply> {
         self.set_goal(id, Goal::Checkpoint);
-        let held = self.held.remove(id).expect("it is held");
+        let mut held = self.held.remove(id).expect("it is held");
         self.discards -= usize::from(held.claim.is_none());
-        self.events.extend(held.blocked.into_iter().map(Event::Open));
+        self.events.extend(held.blocked.drain(..).map(Event::Open));
         if let Some((_, task)) = requests.holder_of(id) {
             task.previous.take_if(|previous| previous.is_durable);
         } else if requests.state_of(id).is_some_and(|sequence| sequence.is_durable) {
             requests.remove(id, &mut context.budget);
         }
-        held.writing.into_iter().flat_map(|(_, replies)| replies).chain(held.replies).collect()
+        held.take_replies()
     }
 
     fn set_goal(&mut self, id: &SequenceId, goal: Goal) {
@@ -464,6 +463,12 @@ async fn write(
 }
 
 impl Held {
+    /// Every answer that waits, oldest first.
+    fn take_replies(&mut self) -> Vec<Reply> {
+        let writing = self.writing.take().into_iter().flat_map(|(_, replies)| replies);
+        writing.chain(self.replies.drain(..)).collect()
+    }
+
     fn needs_write(&self) -> bool {
         self.has_changed || self.goal != Goal::Checkpoint
     }

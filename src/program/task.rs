@@ -143,6 +143,8 @@ pub struct StoreProgress {
     pub may_be_behind: bool,
     /// Tells a claim that is under way whether the request still exists.
     pub life: Option<Arc<()>>,
+    /// Counts it among its model's and the store's reads.
+    pub read: Option<[Arc<()>; 2]>,
 }
 
 /// What a request has left of its sequence.

@@ -400,6 +400,12 @@ impl<R, S> Scheduler<R, S> {
         budget.exchange(Holder::Client, grant, Grant::default());
     }
 
+    /// Frees the room of an open request whose state has been dropped before it was admitted.
+    pub fn revoke_grant(&mut self, key: RequestKey, budget: &mut StateBudget) {
+        debug_assert!(matches!(self.requests[key].phase, Phase::Open));
+        self.set_grant(key, Grant::default(), budget);
+    }
+
     /// A sequence's state, unless a request is holding it.
     pub fn state_of(&self, id: &SequenceId) -> Option<&S> {
         self.sequences.all[self.sequences.find(id)?].state.as_ref()

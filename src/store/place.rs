@@ -41,6 +41,8 @@ pub struct Store {
     pub(super) folder: Option<PathBuf>,
     /// How many of this process's claims each sequence has.
     pub(super) claims: Mutex<HashMap<Key, usize>>,
+    /// Cloned by each request that has room for a sequence which it only reads, and so will soon free that.
+    pub reads: Arc<()>,
     spawn: Spawn,
     running: Arc<AtomicUsize>,
 }
@@ -66,7 +68,15 @@ impl Store {
         folder: Option<PathBuf>,
         spawn: Spawn,
     ) -> Arc<Self> {
-        Arc::new(Self { settings, objects, folder, claims: Mutex::default(), spawn, running: Arc::default() })
+        Arc::new(Self {
+            settings,
+            objects,
+            folder,
+            claims: Mutex::default(),
+            reads: Arc::default(),
+            spawn,
+            running: Arc::default(),
+        })
     }
 
     /// Also shows that the store can be written, and that it refuses to create a file twice.

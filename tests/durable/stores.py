@@ -1,7 +1,9 @@
 """The two kinds of store, each of which can be stopped and brought back."""
 
+import contextlib
 import ctypes
 import hashlib
+import signal
 import urllib.request
 
 from deploy.daemons import Daemon, reserve_port
@@ -77,6 +79,15 @@ class S3(Folder):
         self.daemon.__exit__()
 
     close = stop
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """Calls to the store hang meanwhile, and then succeed."""
+        self.daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.daemon.process.send_signal(signal.SIGCONT)
 
     def _is_ready(self):
         try:

@@ -12,7 +12,8 @@ from server.gauges import wait_for_sequences
 from server.wire import Wire, request
 from torch import nn
 
-from durable.test_resume import NEVER, ONE, kill, total
+from durable.calls import NEVER, ONE, kill, total
+from durable.stores import S3
 from stepserve import Client
 
 
@@ -119,6 +120,38 @@ def test_starts_that_have_waited_for_a_rollout_make_room_for_each_other(folder_s
             ]
             wait_until(lambda: all(folder_store.entries("few", id) for id in range(1, 7)), "their claims")
         assert [call.exception() for call in calls] == [None] * 6
+
+
+def test_a_request_that_meets_its_own_eviction_gives_up_the_room(tmp_path, models):
+    all_rows = {"add": ONE["add"].repeat(3, 0)}
+    with (
+        contextlib.closing(S3(tmp_path)) as store,
+        store.serve(models / "few") as server,
+        Wire(server) as wire,
+    ):
+        wire.infer(request("few", all_rows, sequence_id=1, sequence_start=True))
+        calls = []
+        with store.frozen():
+            for id in (2, 1):
+                calls.append(wire.begin(request("few", all_rows, sequence_id=id, sequence_start=id == 2)))
+                # Any order must succeed. This only makes the hard one likely.
+                time.sleep(0.2)
+        assert [call.exception() for call in calls] == [None] * 2
+        assert [position(server, id, "few") for id in (1, 2)] == [2, 1]
+
+
+@pytest.mark.parametrize(("model", "args"), [("few", []), ("smoke", ["--memory", "8MiB"])])
+def test_reads_of_stored_sequences_wait_for_each_other(folder_store, models, model, args):
+    def positions(inputs, **parameters):
+        requests = [(model, arguments(inputs, sequence_id=id, **parameters)) for id in range(1, 25)]
+        answers = pipeline(server.client(), requests)
+        return [each if isinstance(each, Exception) else each.parameters["position"] for each in answers]
+
+    with folder_store.serve(models / model, args=args) as server:
+        assert positions(ONE if model == "few" else None, sequence_start=True) == [1] * 24
+    with folder_store.serve(models / model, args=args) as server:
+        for _ in range(5):
+            assert positions(None, steps=0) == [1] * 24
 
 
 def test_a_busy_sequence_outlives_a_ttl_that_is_shorter_than_the_checkpoint_interval(folder_store, models):

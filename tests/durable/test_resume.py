@@ -9,19 +9,8 @@ from server.calls import Sequence, arguments, assert_same, f32, fails, infer, no
 from server.gauges import wait_for_sequences
 
 from durable import crashes
+from durable.calls import NEVER, ONE, kill, total
 from stepserve import Client, RequestError
-
-ONE = {"add": f32([[1, 10]])}
-NEVER = ["--checkpoint-every", "1h"]
-
-
-def kill(server):
-    server.process.kill()
-    server.wait_for_exit()
-
-
-def total(server, id, model="counter", **parameters):
-    return infer(server.client(), model, ONE, sequence_id=id, **parameters)["sum"][0, 0]
 
 
 def test_an_ensemble_continues_bit_for_bit_after_kill_9(store, models):
@@ -144,6 +133,7 @@ def test_durable_sequences_make_room_for_each_other(folder_store, models, model,
                 arguments(inputs, [output], sequence_id=id, sequence_start=turn == 0, seed=id) for id in ids
             ]
             answers = pipeline(client, [(model, given) for given in requests])
+            assert [answer for answer in answers if isinstance(answer, Exception)] == []
         for id, answer in zip(ids, answers, strict=True):
             assert_same(
                 answer[output], infer(client, model, inputs, [output], steps=3, seed=id)[output][:, -1]

@@ -14,9 +14,10 @@ from server.ensembles import member_seed
 from server.folders import write_model
 from server.programs import Counter, Walk
 
+from durable.calls import ONE
+
 SAMPLE = ROOT / "tests/samples/snapshot-version-1.safetensors"
 DRIFT = {"drift": f32([[1, 2, 3, 4], [5, 6, 7, 8]])}
-ONE = {"add": f32([[1, 10]])}
 
 
 def store_walk(store, models):

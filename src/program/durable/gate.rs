@@ -45,6 +45,8 @@ pub struct Durable {
     awaiting_room: VecDeque<(RequestKey, Demand, Instant)>,
     /// What they need of the device, which any model's sequences may give up.
     pub wanted_bytes: usize,
+    /// Like [`Store::reads`], for this model alone.
+    reads: Arc<()>,
     is_retired: bool,
 }
 
@@ -57,6 +59,7 @@ impl Durable {
             claiming: HashMap::new(),
             awaiting_room: VecDeque::new(),
             wanted_bytes: 0,
+            reads: Arc::default(),
             is_retired: false,
         }
     }
@@ -137,6 +140,7 @@ impl Durable {
     ) -> bool {
         let refusal = requests.refusal(key, &demand, &context.budget);
         let task = requests.get_mut(key).expect("it is open");
+        task.store.read = None;
         if self.is_worth_waiting(task, refusal) && !task.store.has_given_up {
             self.awaiting_room.push_back((key, demand, context.now + ROOM_PATIENCE));
             return false;
@@ -147,6 +151,11 @@ impl Durable {
         // A request that is refused claims nothing.
         let Some(id) = task.submission.sequence.clone().filter(|id| refusal.is_none() && needs_claim(id))
         else {
+            if task.is_durable
+                && task.submission.sequence.as_ref().is_some_and(|id| self.writer.claim(id).is_none())
+            {
+                task.store.read = Some([self.reads.clone(), self.writer.store.reads.clone()]);
+            }
             return true;
         };
         // The scheduler is about to refuse one whose time has passed.
@@ -344,10 +353,11 @@ impl Durable {
     fn is_worth_waiting(&self, task: &Task, refusal: Option<Refusal>) -> bool {
         let ids = || task.submission.sequence.iter().chain(task.submission.source());
         let own = || ids().filter_map(|id| self.writer.claim(id)).count();
+        let (store, any) = (&self.writer.store, |reads| Arc::strong_count(reads) > 1);
         match refusal {
             _ if self.writer.is_failing() => false,
-            Some(Refusal::RowsHeld) => self.writer.claims() > own(),
-            Some(Refusal::BytesHeld) => self.writer.store.claims() > own(),
+            Some(Refusal::RowsHeld) => self.writer.claims() > own() || any(&self.reads),
+            Some(Refusal::BytesHeld) => store.claims() > own() || any(&store.reads),
             _ => false,
         }
     }

@@ -328,8 +328,11 @@ impl Writer {
         let mut held = self.held.remove(id).expect("it is held");
         self.discards -= usize::from(held.claim.is_none());
         self.events.extend(held.blocked.drain(..).map(Event::Open));
-        if let Some((_, task)) = requests.holder_of(id) {
-            task.previous.take_if(|previous| previous.is_durable);
+        if let Some((key, task)) = requests.holder_of(id) {
+            // Room with no claim behind it would look like a plain sequence's, which is not worth waiting for.
+            if task.previous.take_if(|previous| previous.is_durable).is_some() && task.rollout.is_none() {
+                requests.revoke_grant(key, &mut context.budget);
+            }
         } else if requests.state_of(id).is_some_and(|sequence| sequence.is_durable) {
             requests.remove(id, &mut context.budget);
         }

@@ -84,6 +84,17 @@ def test_an_ensemble_opens_in_xarray(cli, client, tmp_path):
     assert (saved["step"].values.tolist(), saved.attrs["seed"]) == ([2, 5, 8, 10], 4)
 
 
+@pytest.mark.parametrize("outputs", [[], ["-o", "frame[:2]"]])
+def test_returned_state_has_no_step_axis_however_few_the_steps(cli, tmp_path, outputs):
+    def dimensions(steps):
+        cli("clock", *outputs, "--steps", steps, "--return-state", "--save", "clock.zarr")
+        return {name: array.dims for name, array in xarray.open_zarr(tmp_path / "clock.zarr").items()}
+
+    one = dimensions(1)
+    assert one == dimensions(2)
+    assert {"step" in dims for dims in one.values()} == {True, False}
+
+
 def test_steps_fill_many_chunks_and_a_second_run_replaces_the_first(cli, tmp_path):
     for steps in (100, 70):
         cli("clock", "--steps", steps, "--save", "clock.zarr")

@@ -116,6 +116,8 @@ impl Infer {
             request.model_name = only_model(&client).await?;
         }
         let metadata = client.metadata(&request.model_name, &request.model_version).await?;
+        let by_default = || metadata.outputs.iter().map(|output| output.name.clone()).collect();
+        let asked = if self.output.is_empty() { by_default() } else { self.output };
         request.set_tensors(input::read_all(&self.input, self.table, &response::inputs(metadata)?)?);
         let options = StepOptions {
             steps: self.steps,
@@ -125,7 +127,7 @@ impl Infer {
         };
         let progress = progress_bar(self.steps.filter(|_| self.save.is_some()));
         // Before the request: a sequence's step cannot be taken again if its answer has nowhere to go.
-        let mut sink = Sink::new(self.save, self.format, options, self.stream)?;
+        let mut sink = Sink::new(self.save, self.format, options, asked, self.stream)?;
         if !sink.streams() {
             return sink.write(response::reply(client.infer(request).await?)?).map(drop);
         }

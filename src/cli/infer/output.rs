@@ -41,6 +41,7 @@ impl Sink {
         path: Option<PathBuf>,
         printed: Format,
         options: StepOptions,
+        asked: Vec<String>,
         streams: bool,
     ) -> Result<Self, CommandError> {
         let refuse = |problem: &str| Err(CommandError::Input(problem.to_owned()));
@@ -78,8 +79,10 @@ impl Sink {
         {
             return refuse(&format!("--save: there is no folder {}", parent.display()));
         }
-        let store =
-            path.as_deref().filter(|_| format == Format::Zarr).map(|path| ZarrStore::new(path, &options));
+        let store = path
+            .as_deref()
+            .filter(|_| format == Format::Zarr)
+            .map(|path| ZarrStore::new(path, &options, asked));
         let (store, streams) =
             (store.transpose().map_err(CommandError::Input)?, streams || format == Format::Zarr);
         Ok(Self { path, file: None, store, format, options, streams, header_written: false })

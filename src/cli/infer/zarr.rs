@@ -22,6 +22,8 @@ pub struct ZarrStore {
     path: PathBuf,
     /// The most steps that can arrive.
     most_steps: usize,
+    /// The outputs that were asked for, by name or by default. Any other is the state of `--return-state`.
+    asked: Vec<String>,
     arrays: Vec<Array>,
     attributes: Map<String, Value>,
     /// `None` until the first answer, so that a failed request leaves an earlier result alone.
@@ -45,7 +47,7 @@ struct Array {
 }
 
 impl ZarrStore {
-    pub fn new(path: &Path, options: &StepOptions) -> Result<Self, String> {
+    pub fn new(path: &Path, options: &StepOptions, asked: Vec<String>) -> Result<Self, String> {
         let root =
             fs::read(path.join(METADATA)).ok().and_then(|root| serde_json::from_slice::<Value>(&root).ok());
         let is_ours = root.is_some_and(|root| root["attributes"].get(MARK).is_some());
@@ -59,6 +61,7 @@ impl ZarrStore {
         Ok(Self {
             path: path.to_owned(),
             most_steps: options.steps.unwrap_or(1).div_ceil(options.every.map_or(1, u64::from)) as usize,
+            asked,
             arrays: Vec::new(),
             attributes: Map::from_iter([(MARK.into(), env!("CARGO_PKG_VERSION").into())]),
             flushed: None,
@@ -98,7 +101,9 @@ impl ZarrStore {
                 // An input's next value comes with the last step alone.
                 let has_steps = is_first
                     && self.most_steps > 0
-                    && !output.as_deref().is_some_and(|name| is_per_request(name, &tensor, members));
+                    && output.as_ref().is_none_or(|name| {
+                        self.asked.contains(name) && !is_per_request(name, &tensor, members)
+                    });
                 self.arrays.push(Array::new(output, &tensor, members, has_steps.then_some(self.most_steps)));
                 self.arrays.len() - 1
             });

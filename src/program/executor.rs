@@ -325,7 +325,7 @@ impl ProgramExecutor {
         rollout.limit_batches(version, &needs, context.budget.capacity_bytes);
         let work = rollout.work(version)?;
         if let Some(durable) = &mut self.durable
-            && !durable.prepare(key, needs.least, &mut self.scheduler, context)
+            && !durable.prepare(key, &needs, &mut self.scheduler, context)?
         {
             return Ok(());
         }

@@ -30,6 +30,8 @@ pub struct Demands {
     pub expected: Demand,
     /// The part of the state that is its rows', and not its summaries'.
     pub rows_bytes: usize,
+    /// What a snapshot would copy to the host.
+    pub snapshot_bytes: usize,
     /// One row's state.
     row_bytes: usize,
 }
@@ -163,6 +165,7 @@ impl Rollout {
     pub fn needs(&self, version: &Version) -> Demands {
         let (step, extent) = (&version.manifest.step, self.plan.extent);
         let (mut row_bytes, mut footprint_bytes, mut tensor_bytes) = (0usize, 0usize, 0usize);
+        let mut snapshot_bytes = 0usize;
         for (index, input) in step.inputs.iter().enumerate() {
             let known = self.plan.given[index]
                 .as_ref()
@@ -174,6 +177,10 @@ impl Rollout {
             if input.fill.is_none() {
                 row_bytes += bytes;
                 footprint_bytes += state::footprint(bytes, self.shares(version, index), extent);
+            }
+            if input.is_state() {
+                let values = if self.shares(version, index) { extent.rows } else { extent.count() };
+                snapshot_bytes = snapshot_bytes.saturating_add(bytes.saturating_mul(values));
             }
         }
         tensor_bytes += step.outputs.iter().map(|output| output.signature.least_bytes()).sum::<usize>();
@@ -187,7 +194,7 @@ impl Rollout {
             max_sequences: version.manifest.max_sequences,
         };
         let step_bytes = least.step_bytes.max(usage.working_bytes(row_bytes, self.stage == Stage::Start));
-        Demands { least, expected: Demand { step_bytes, ..least }, rows_bytes, row_bytes }
+        Demands { least, expected: Demand { step_bytes, ..least }, rows_bytes, snapshot_bytes, row_bytes }
     }
 
     /// A sequence of several rows keeps its old state until the last batch of a step.

@@ -12,6 +12,7 @@ from harness import ROOT, wait_until
 from server.calls import Sequence, assert_same, f32, fails, infer
 from server.ensembles import member_seed
 from server.folders import write_model
+from server.memory_limit import limited_to
 from server.programs import Counter, Walk
 
 from durable.calls import ONE
@@ -145,3 +146,13 @@ def test_only_what_nobody_has_touched_expires(folder_store, models):
         assert foreign.exists()
         with fails("INVALID_ARGUMENT", "unknown"):
             infer(server.client(), "counter", sequence_id="old")
+
+
+def test_a_start_whose_snapshot_could_never_be_made_is_refused(folder_store, models, tmp_path):
+    folder_store.env = limited_to(1 << 30, tmp_path)
+    with folder_store.serve(models / "smoke", args=["--memory", "16GiB"]) as server:
+        start = {"sequence_id": 1, "sequence_start": True}
+        with fails("RESOURCE_EXHAUSTED", "cannot be durable", "a snapshot takes 1000.0 MiB"):
+            infer(server.client(), "smoke", None, ["next[0]"], members=1000, **start)
+        assert folder_store.entries("smoke", 1) == []
+        infer(server.client(), "smoke", None, ["next[0]"], members=10, checkpoint=True, **start)

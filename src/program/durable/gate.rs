@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use super::mailbox::Mailbox;
 use super::writer::{Event, Requests, Writer};
 use super::{ServedVersions, snapshot};
+use crate::api::units::show_size;
 use crate::api::{Error, Result, SequenceId};
 use crate::program::reply::Reply;
+use crate::program::rollout::Demands;
 use crate::program::sequence::LiveSequence;
 use crate::program::task::{Closed, Task};
 use crate::schedule::{Demand, Refusal, RequestKey, Room};
@@ -134,16 +136,31 @@ impl Durable {
     pub fn prepare(
         &mut self,
         key: RequestKey,
-        demand: Demand,
+        needs: &Demands,
         requests: &mut Requests,
         context: &Context,
-    ) -> bool {
+    ) -> Result<bool> {
+        let demand = needs.least;
         let refusal = requests.refusal(key, &demand, &context.budget);
         let task = requests.get_mut(key).expect("it is open");
+        let largest = self.writer.store.settings.host.largest_bytes();
+        let options = &task.rollout.as_ref().expect("it is open").plan.options;
+        if task.is_durable
+            && options.sequence_start
+            && !options.sequence_end
+            && needs.snapshot_bytes > largest
+        {
+            return Err(Error::TooLarge(format!(
+                "it cannot be durable: a snapshot takes {}, and the host budget allows {}; raise the \
+                 memory limit, or start it with `durable = false`",
+                show_size(needs.snapshot_bytes),
+                show_size(largest),
+            )));
+        }
         task.store.read = None;
         if self.is_worth_waiting(task, refusal) && !task.store.has_given_up {
             self.awaiting_room.push_back((key, demand, context.now + ROOM_PATIENCE));
-            return false;
+            return Ok(false);
         }
         let plan = &task.rollout.as_ref().expect("it is open").plan;
         let needs_claim =
@@ -156,11 +173,11 @@ impl Durable {
             {
                 task.store.read = Some([self.reads.clone(), self.writer.store.reads.clone()]);
             }
-            return true;
+            return Ok(true);
         };
         // The scheduler is about to refuse one whose time has passed.
         if task.has_timed_out(context.now) || self.writer.blocks(&id, key, true, context.now) {
-            return false;
+            return Ok(false);
         }
         self.claiming.insert(id.clone(), Vec::new());
         let (store, name) = (self.writer.store.clone(), self.writer.key(&id));
@@ -175,7 +192,7 @@ impl Durable {
                 self.ask(key, id, async { Answer::Claimed(claim.await.map(Some)) })
             }
         }
-        false
+        Ok(false)
     }
 
     /// A request has committed a step, or its inputs.

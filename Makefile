@@ -35,9 +35,11 @@ VENV := $(OTHER).venv
 CARGO := $(if $(OTHER),LIBTORCH='$(CURDIR)/$(LINK)' CARGO_BUILD_TARGET_DIR=target )cargo
 CARGO_FLAGS := --release --locked$(if $(OTHER), --manifest-path $(MANIFEST))
 CHECKED_FLAGS := $(CARGO_FLAGS) --config .cargo/checked.toml
+# The unit tests run for less time than it takes to optimise them.
+UNIT_FLAGS := $(CHECKED_FLAGS) --config profile.release.package.stepserve.opt-level=0
 
 PY := $(VENV)/bin/python
-PIP := $(PY) -m pip install --quiet --disable-pip-version-check
+PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-compile
 BINARY := target/release/stepserve
 
 .PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck dist
@@ -54,17 +56,18 @@ build: libtorch
 	$(CARGO) build $(CARGO_FLAGS)
 
 build-checked: libtorch
-	$(CARGO) build $(CHECKED_FLAGS) --bins --tests
+	$(CARGO) build $(CHECKED_FLAGS)
 
 test: build-checked $(VENV)/.tests
-	$(CARGO) test $(CHECKED_FLAGS)
+	$(CARGO) test $(UNIT_FLAGS) --lib
+	$(CARGO) test $(CHECKED_FLAGS) --test '*'
 	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: lint-rust lint-python
 
 lint-rust: libtorch
 	cargo fmt --check
-	$(CARGO) clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	$(CARGO) clippy $(CHECKED_FLAGS) --all-targets -- -D warnings
 
 lint-python: $(VENV)/.tests
 	$(PY) -m ruff check

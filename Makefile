@@ -39,7 +39,7 @@ CHECKED_FLAGS := $(CARGO_FLAGS) --config .cargo/checked.toml
 UNIT_FLAGS := $(CHECKED_FLAGS) --config profile.release.package.stepserve.opt-level=0
 
 PY := $(VENV)/bin/python
-PIP := $(PY) -m pip install --quiet --disable-pip-version-check --no-compile
+PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
 .PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck dist
@@ -61,6 +61,7 @@ build-checked: libtorch
 test: build-checked $(VENV)/.tests
 	$(CARGO) test $(UNIT_FLAGS) --lib
 	$(CARGO) test $(CHECKED_FLAGS) --test '*'
+	$(CARGO) test $(CHECKED_FLAGS) --doc
 	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: lint-rust lint-python

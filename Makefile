@@ -43,7 +43,7 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
 .PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck dist
-.PHONY: test-gpu test-install libtorch
+.PHONY: test-rust test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
 # These test the binary that users get, where the harness would take the checked one.
@@ -58,11 +58,13 @@ build: libtorch
 build-checked: libtorch
 	$(CARGO) build $(CHECKED_FLAGS)
 
-test: build-checked $(VENV)/.tests
+test: test-rust build-checked $(VENV)/.tests
+	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-rust: build-checked
 	$(CARGO) test $(UNIT_FLAGS) --lib
 	$(CARGO) test $(CHECKED_FLAGS) --test '*'
 	$(CARGO) test $(CHECKED_FLAGS) --doc
-	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: lint-rust lint-python
 

@@ -41,6 +41,8 @@ struct LogEnd {
     exists: bool,
     /// The entry that holds the state.
     snapshot: Option<u64>,
+    /// That is a closed snapshot, and this writer has added nothing but claims to it.
+    found_closed: bool,
 }
 
 impl Claim {
@@ -50,7 +52,8 @@ impl Claim {
         key: Key,
         from: &StoredState,
     ) -> impl Future<Output = Result<Option<Self>>> + use<> {
-        let end = LogEnd { newest: from.newest, exists: true, snapshot: Some(from.entry) };
+        let (snapshot, found_closed) = (Some(from.entry), from.snapshot.is_closed);
+        let end = LogEnd { newest: from.newest, exists: true, snapshot, found_closed };
         Self::new(Log::new(store, key), end).begin()
     }
 
@@ -75,7 +78,9 @@ impl Claim {
         let log = Log::new(store, key);
         let newest = log.list().await?.pop();
         if let Some((newest, _)) = newest.filter(|(_, file)| SystemTime::from(file.last_modified) <= since) {
-            _ = Self::new(log, LogEnd { newest, exists: true, snapshot: None }).end().await?;
+            _ = Self::new(log, LogEnd { newest, exists: true, snapshot: None, found_closed: false })
+                .end()
+                .await?;
         }
         Ok(Ownership::Held)
     }
@@ -117,6 +122,15 @@ impl Claim {
         self.append(Entry::Snapshot(snapshot)).await
     }
 
+    /// Gives up a claim under which no step has run. A snapshot that it found closed is closed again.
+    pub async fn release(&self) -> Result<Ownership> {
+        let end = *self.end.lock().await;
+        match end.snapshot.filter(|_| end.found_closed) {
+            Some(snapshot) => self.append(Entry::Release(snapshot)).await,
+            None => Ok(Ownership::Held),
+        }
+    }
+
     /// Deletes the state, and leaves a tombstone that stops stale writers.
     pub async fn end(&self) -> Result<Ownership> {
         self.append(Entry::Tombstone).await
@@ -124,7 +138,7 @@ impl Claim {
 
     async fn append(&self, mut entry: Entry) -> Result<Ownership> {
         let (log, end) = (&self.log, &mut *self.end.lock().await);
-        let closes = matches!(entry, Entry::Snapshot(Snapshot { is_closed: true, .. }));
+        let closes = matches!(entry, Entry::Snapshot(Snapshot { is_closed: true, .. }) | Entry::Release(_));
         self.may_be_closed.fetch_or(closes, Ordering::Relaxed);
         for _ in 0..TRIES {
             let number = end.newest + 1;
@@ -133,6 +147,7 @@ impl Claim {
                     *snapshot = end.snapshot;
                     end.snapshot
                 }
+                Entry::Release(snapshot) => Some(*snapshot),
                 Entry::Snapshot(_) => Some(number),
                 Entry::Tombstone => None,
             };
@@ -151,7 +166,7 @@ impl Claim {
                 log.delete(number).await;
                 return log.store.check_present().await.map(|()| Ownership::Lost);
             }
-            self.move_to(end, LogEnd { newest: number, exists: true, snapshot });
+            self.move_to(end, number, snapshot);
             self.may_be_closed.store(closes, Ordering::Relaxed);
             for old in numbers.into_iter().filter(|&old| old < number && Some(old) != snapshot) {
                 log.delete(old).await;
@@ -171,13 +186,14 @@ impl Claim {
         else {
             return Ok(Ownership::Lost);
         };
-        self.move_to(end, LogEnd { newest, exists: true, snapshot: header.snapshot(newest) });
+        self.move_to(end, newest, header.snapshot(newest));
         Ok(Ownership::Held)
     }
 
-    fn move_to(&self, end: &mut LogEnd, new: LogEnd) {
-        *end = new;
-        self.newest.store(new.newest, Ordering::Relaxed);
+    fn move_to(&self, end: &mut LogEnd, newest: u64, snapshot: Option<u64>) {
+        let found_closed = end.found_closed && snapshot == end.snapshot;
+        *end = LogEnd { newest, exists: true, snapshot, found_closed };
+        self.newest.store(newest, Ordering::Relaxed);
     }
 }
 
@@ -197,11 +213,12 @@ async fn find_end(log: &Log) -> Result<Option<LogEnd>> {
     let Some((newest, file)) = log.list().await?.pop() else {
         // Past the numbers of any earlier log that has expired, whose writer may still be about.
         let microseconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-        return Ok(Some(LogEnd { newest: microseconds, exists: false, snapshot: None }));
+        return Ok(Some(LogEnd { newest: microseconds, exists: false, snapshot: None, found_closed: false }));
     };
     Ok(log.header(&file).await?.map(|header| LogEnd {
         newest,
         exists: true,
         snapshot: header.snapshot(newest),
+        found_closed: header.is_closed(),
     }))
 }

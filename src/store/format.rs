@@ -62,6 +62,8 @@ pub enum Entry {
     Snapshot(Snapshot),
     /// With the number of the entry that holds the state, if any does.
     Claim(Option<u64>),
+    /// A claim was given up unused, so the snapshot in that entry counts as closed again.
+    Release(u64),
     Tombstone,
 }
 
@@ -89,10 +91,14 @@ impl Header {
     /// The entry that holds the sequence's state, if this is entry `number`. A damaged one stands for itself.
     pub fn snapshot(&self, number: u64) -> Option<u64> {
         match self.text("kind") {
-            "claim" => self.number("snapshot").ok(),
+            "claim" | "release" => self.number("snapshot").ok(),
             "tombstone" => None,
             _ => Some(number),
         }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.text("kind"), "closed" | "release")
     }
 
     fn text(&self, name: &str) -> &str {
@@ -115,6 +121,7 @@ pub fn encode(key: &Key, writer: &str, entry: &Entry) -> Vec<Bytes> {
         Entry::Claim(snapshot) => {
             ("claim", Vec::from_iter(snapshot.map(|number| ("snapshot", number))), Vec::new())
         }
+        Entry::Release(snapshot) => ("release", vec![("snapshot", *snapshot)], Vec::new()),
         Entry::Tombstone => ("tombstone", Vec::new(), Vec::new()),
     };
     let words =
@@ -174,6 +181,7 @@ pub fn decode(key: &Key, file: &Bytes) -> Result<Entry, String> {
     }
     let is_closed = match header.text("kind") {
         "claim" => return Ok(Entry::Claim(header.number("snapshot").ok())),
+        "release" => return header.number("snapshot").map(Entry::Release),
         "tombstone" => return Ok(Entry::Tombstone),
         kind @ ("closed" | "checkpoint") => kind == "closed",
         other => return Err(format!("it is of the unknown kind {}", quoted(other))),

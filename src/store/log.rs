@@ -30,7 +30,7 @@ pub enum Stored {
 }
 
 pub struct StoredState {
-    /// It is closed only if nobody has claimed it since.
+    /// It is closed only if nobody has claimed it since, or that claim was released.
     pub snapshot: Snapshot,
     /// For messages.
     pub file: String,
@@ -127,13 +127,14 @@ impl Log {
             Some(Entry::Tombstone) => return Ok(Some(Stored::Nothing)),
             Some(Entry::Claim(None)) => return Ok(Some(Stored::Unsaved)),
             Some(Entry::Snapshot(snapshot)) => (*newest, snapshot),
-            Some(Entry::Claim(Some(entry))) => {
+            Some(pointer @ (Entry::Claim(Some(entry)) | Entry::Release(entry))) => {
+                let is_closed = matches!(pointer, Entry::Release(_));
                 let read = match listing.iter().find(|&&(number, _)| number == entry) {
                     Some((_, file)) => self.read(file).await?,
                     None => None,
                 };
                 match read {
-                    Some(Entry::Snapshot(snapshot)) => (entry, Snapshot { is_closed: false, ..snapshot }),
+                    Some(Entry::Snapshot(snapshot)) => (entry, Snapshot { is_closed, ..snapshot }),
                     _ if self.list().await?.last().is_none_or(|(now, _)| now != newest) => return Ok(None),
                     _ => return Err(refused(&self.path(entry), "it is missing")),
                 }

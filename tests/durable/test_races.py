@@ -11,6 +11,7 @@ from server.folders import write_model
 from server.gauges import wait_for_sequences
 from server.wire import Wire, request
 from torch import nn
+from tritonclient.utils import InferenceServerException
 
 from durable.calls import NEVER, ONE, kill, total
 from durable.stores import S3
@@ -110,6 +111,22 @@ def test_a_sequence_that_is_loaded_and_never_admitted_takes_no_room(folder_store
             assert server.metric("stepserve_sequences_active") == 3
         assert [total(server, id, "few") for id in range(1, 6)] == [2] * 5
         assert server.metric("stepserve_sequences_active") <= 3
+
+
+@pytest.mark.parametrize("starts", [False, True])
+def test_a_request_that_ends_during_its_claim_leaves_the_snapshot_closed(folder_store, models, starts):
+    ids = range(1, 60)
+    with folder_store.serve(models / "counter") as server:
+        for id in ids:
+            total(server, id, sequence_start=True)
+    with folder_store.serve(models / "counter") as server:
+        # From too short for a load to long enough for a step.
+        for id in ids:
+            with contextlib.suppress(InferenceServerException):
+                total(server, id, sequence_start=starts, timeout=id * id * 3)
+    with folder_store.serve(models / "counter") as server:
+        for id in ids:
+            assert total(server, id) == position(server, id)
 
 
 def test_starts_that_have_waited_for_a_rollout_make_room_for_each_other(folder_store, models):

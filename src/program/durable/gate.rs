@@ -163,18 +163,13 @@ impl Durable {
             return Ok(false);
         }
         let plan = &task.rollout.as_ref().expect("it is open").plan;
-        let needs_claim =
-            |id: &SequenceId| task.is_durable && plan.changes_sequence() && self.writer.claim(id).is_none();
+        let is_unclaimed = |id: &SequenceId| task.is_durable && self.writer.claim(id).is_none();
+        let Some(id) = task.submission.sequence.clone().filter(is_unclaimed) else { return Ok(true) };
         // A request that is refused claims nothing.
-        let Some(id) = task.submission.sequence.clone().filter(|id| refusal.is_none() && needs_claim(id))
-        else {
-            if task.is_durable
-                && task.submission.sequence.as_ref().is_some_and(|id| self.writer.claim(id).is_none())
-            {
-                task.store.read = Some([self.reads.clone(), self.writer.store.reads.clone()]);
-            }
+        if refusal.is_some() || !plan.changes_sequence() {
+            task.store.read = Some([self.reads.clone(), self.writer.store.reads.clone()]);
             return Ok(true);
-        };
+        }
         // The scheduler is about to refuse one whose time has passed.
         if task.has_timed_out(context.now) || self.writer.blocks(&id, key, true, context.now) {
             return Ok(false);
@@ -278,7 +273,7 @@ impl Durable {
     }
 
     pub fn is_empty(&self, context: &Context) -> bool {
-        self.writer.is_empty(context.is_draining)
+        self.claiming.is_empty() && self.writer.is_empty(context.is_draining)
     }
 
     fn ask(
@@ -307,7 +302,13 @@ impl Durable {
         if let Answer::Claimed(_) = answer {
             self.writer.events.extend(self.claiming.remove(id).into_iter().flatten().map(Event::Open));
         }
-        let Some(task) = requests.get_mut(key) else { return Ok(()) };
+        let Some(task) = requests.get_mut(key) else {
+            if let Answer::Claimed(Ok(Some((claim, _)))) = answer {
+                self.writer.hold(id, Some(claim), context.now);
+                self.writer.abandon(id);
+            }
+            return Ok(());
+        };
         match answer {
             Answer::Confirmed(role, _, outcome) => {
                 _ = outcome.map_err(|error| {

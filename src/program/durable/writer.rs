@@ -45,7 +45,15 @@ enum Goal {
     Checkpoint,
     /// Once it is written, the sequence gives up this room.
     Close(Room),
+    /// The claim was never used, and the stored state stays as it was found.
+    Release,
     End,
+}
+
+impl Goal {
+    fn has_state(self) -> bool {
+        matches!(self, Self::Checkpoint | Self::Close(_))
+    }
 }
 
 struct Held {
@@ -139,7 +147,7 @@ impl Writer {
 
     /// The claim on a sequence that has not ended.
     pub fn claim(&self, id: &SequenceId) -> Option<&Arc<Claim>> {
-        self.held.get(id).filter(|held| held.goal != Goal::End)?.claim.as_ref()
+        self.held.get(id).filter(|held| held.goal.has_state())?.claim.as_ref()
     }
 
     pub fn hold(&mut self, id: &SequenceId, claim: Option<Claim>, now: Instant) {
@@ -167,7 +175,7 @@ impl Writer {
     /// If that is only planned, a request for the sequence itself calls it off.
     pub fn blocks(&mut self, id: &SequenceId, key: RequestKey, is_own: bool, now: Instant) -> bool {
         let Some(held) = self.held.get_mut(id) else { return false };
-        if held.goal == Goal::End || held.writing.as_ref().is_some_and(|(goal, _)| *goal != Goal::Checkpoint)
+        if !held.goal.has_state() || held.writing.as_ref().is_some_and(|(goal, _)| *goal != Goal::Checkpoint)
         {
             held.blocked.push(key);
             if held.writing.is_none() {
@@ -211,7 +219,7 @@ impl Writer {
             self.held.get_mut(id).expect("it has a claim").replies.push(reply);
             None
         } else if let Some(held) = self.held.get_mut(id) {
-            held.taken = SystemTime::now();
+            (held.taken, held.goal) = (SystemTime::now(), Goal::End);
             return Some(reply);
         } else if self.discards < MOST_DISCARDS {
             self.hold(id, None, now);
@@ -224,9 +232,14 @@ impl Writer {
         reply
     }
 
-    /// Gives up the claim of a start that did not commit.
+    /// Gives up the claim of a request that ended before it committed anything.
     pub fn abandon(&mut self, id: &SequenceId) {
-        self.held.remove(id);
+        if self.held[id].has_changed {
+            self.held.remove(id);
+        } else {
+            self.set_goal(id, Goal::Release);
+            self.enqueue(id);
+        }
     }
 
     /// Begins to move an idle sequence out of memory.
@@ -291,11 +304,11 @@ impl Writer {
             while writing_bytes >= MOST_WRITING_BYTES {
                 writing_bytes -= results.recv().expect("a sender is here");
             }
-            let sequence = requests.state_of(&id).map(LiveSequence::view).filter(|_| held.goal != Goal::End);
+            let sequence = requests.state_of(&id).map(LiveSequence::view).filter(|_| held.goal.has_state());
             let bytes = sequence.as_ref().map_or(0, snapshot::bytes);
             writing_bytes += bytes;
             let snapshot = sequence.map(|sequence| snapshot::take(&sequence, true));
-            let write = write(self.store.clone(), self.key(&id), held.claim, held.taken, snapshot);
+            let write = write(self.store.clone(), self.key(&id), &held, snapshot);
             let (model, written) = (self.model.clone(), written.clone());
             self.store.spawn(async move {
                 if let Err(error) = write.await {
@@ -370,7 +383,7 @@ impl Writer {
             return true;
         }
         let (memory, mut snapshot) = (self.store.settings.host.empty(), None::<Result<Snapshot>>);
-        if held.goal != Goal::End {
+        if held.goal.has_state() {
             let sequence = match requests.holder_of(id) {
                 Some((_, task)) => task.durable_state(),
                 None => requests.state_of(id).map(LiveSequence::view),
@@ -391,7 +404,7 @@ impl Writer {
         (held.lacks_memory, held.has_changed, held.written) = (None, false, now);
         held.writing = Some((held.goal, mem::take(&mut held.replies)));
         let (id, claim, bytes) = (id.clone(), held.claim.clone(), memory.bytes());
-        let write = write(self.store.clone(), key, claim.clone(), held.taken, snapshot);
+        let write = write(self.store.clone(), key, held, snapshot);
         self.writing_bytes += bytes;
         self.mailbox.start(&self.store, async move {
             let outcome = write.await;
@@ -418,7 +431,8 @@ impl Writer {
                 if mem::take(&mut self.has_failed) {
                     tracing::info!(model = &*self.model, "writing to the store again");
                 }
-                if goal != Goal::Checkpoint {
+                // A plain sequence may have taken the id during a release.
+                if goal != Goal::Checkpoint && (goal, held.goal) != (Goal::Release, Goal::End) {
                     self.release(&id, requests, context);
                 } else if held.is_awaited() || held.goal != Goal::Checkpoint {
                     self.enqueue(&id);
@@ -434,10 +448,10 @@ impl Writer {
                 }
                 // A sequence that could not be closed is still here, and its requests can go on.
                 let event = |key| {
-                    if held.goal == Goal::End { Event::Fail(key, error.clone()) } else { Event::Open(key) }
+                    if held.goal.has_state() { Event::Open(key) } else { Event::Fail(key, error.clone()) }
                 };
                 self.events.extend(mem::take(&mut held.blocked).into_iter().map(event));
-                if is_stores_fault || held.goal == Goal::End || held.is_awaited() {
+                if is_stores_fault || !held.goal.has_state() || held.is_awaited() {
                     (held.has_changed, self.paused_until) = (true, Some(now + RETRY_PAUSE));
                     self.enqueue(&id);
                 } else {
@@ -450,18 +464,21 @@ impl Writer {
     }
 }
 
-/// Stores a snapshot, or with none ends the sequence.
-async fn write(
+/// Stores a snapshot, or with none releases the claim or ends the sequence.
+fn write(
     store: Arc<Store>,
     key: Key,
-    claim: Option<Arc<Claim>>,
-    taken: SystemTime,
+    held: &Held,
     snapshot: Option<Result<Snapshot>>,
-) -> Result<Ownership> {
-    match (claim, snapshot) {
-        (Some(claim), Some(snapshot)) => claim.save(snapshot?).await,
-        (Some(claim), None) => claim.end().await,
-        (None, _) => Claim::discard(store, key, taken).await,
+) -> impl Future<Output = Result<Ownership>> + use<> {
+    let (claim, taken, goal) = (held.claim.clone(), held.taken, held.goal);
+    async move {
+        match (claim, snapshot) {
+            (Some(claim), Some(snapshot)) => claim.save(snapshot?).await,
+            (Some(claim), None) if goal == Goal::Release => claim.release().await,
+            (Some(claim), None) => claim.end().await,
+            (None, _) => Claim::discard(store, key, taken).await,
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 # make soak          those, then 30 minutes of overload and faults, which rewrites the table in docs/testing.md, then crashes
 # make fuzz          ten minutes of libFuzzer on each parser; choose with TARGETS=npy and FUZZ_SECONDS=60
 # make memcheck      the native code's tests and a server under valgrind
+# make wheel         two wheels in target/dist: the server, and the Python package
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
 # make test-gpu      one file in target/dist that tests the server on a CUDA host, run here first
 # make test-install  cargo install, pip install and the oldest PyTorch, which are too slow for `make test`
@@ -42,7 +43,7 @@ PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
-.PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck dist
+.PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck wheel dist
 .PHONY: test-rust test-gpu test-install libtorch
 .DELETE_ON_ERROR:
 
@@ -106,6 +107,10 @@ fuzz: libtorch
 memcheck: build $(VENV)/.tests
 	$(CARGO) test $(CARGO_FLAGS) --lib --config "target.'cfg(all())'.runner = ['$(abspath $(PY))', 'tests/memcheck.py']"
 
+# It needs a Python with pip. With LIBTORCH named, there may be no venv.
+wheel: build
+	$(or $(PYTHON),$(if $(LIBTORCH),python3,$(PY))) packaging/wheels.py $(BINARY) target/dist --manifest $(MANIFEST)
+
 dist: build
 	python3 packaging/dist.py $(BINARY) target/dist --device $(DEVICE) --manifest $(MANIFEST)
 
@@ -115,7 +120,7 @@ test-gpu: build $(if $(PYTHON),,$(VENV)/.torch)
 
 # The oldest PyTorch goes ahead of the venv's own for the tests that depend most on the release.
 OLDEST := $(firstword $(RELEASES))
-test-install: libtorch $(VENV)/.tests
+test-install: build $(VENV)/.tests
 	$(PY) -m pytest tests/packages/slow_install.py
 	$(MAKE) test-gpu TORCH=$(OLDEST) PYTHON= LIBTORCH=
 	PYTHONPATH=$$(realpath target/torch-$(OLDEST)/libtorch/..) $(PY) -m pytest tests/python/test_export*.py \

@@ -16,6 +16,7 @@ __all__ = [
     "Start",
     "Token",
     "export",
+    "serve",
 ]
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from ._client.tensors import Result
     from ._client.text import Token
     from ._export.api import export
+    from ._serve import serve
 else:
     # Loaded on first use, so that the client needs no torch and the exporter no gRPC.
     _HOMES = {
@@ -34,6 +36,7 @@ else:
         "Sequence": "._client.sequence",
         "Token": "._client.text",
         "export": "._export.api",
+        "serve": "._serve",
     }
 
     def __getattr__(name: str) -> object:

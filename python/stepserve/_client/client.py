@@ -1,10 +1,11 @@
 """The client's public calls."""
 
+import time
 from collections.abc import Generator, Iterable
 from typing import Self, Unpack
 
 from . import tensors, text
-from .connection import Connection, File, credentials
+from .connection import Connection, File, RequestError, credentials
 from .sequence import Sequence
 from .tensors import Inputs, Result
 from .text import Prompt, Sampling, Token
@@ -48,6 +49,25 @@ class Client:
         secure = tls or any(given is not None for given in (tls_ca, tls_cert, tls_key, tls_name))
         secrets = credentials(tls_ca, tls_cert, tls_key) if secure else None
         self._connection = Connection(target, secrets, tls_name, token)
+
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Waits until the server listens and its models are warm.
+
+        After `timeout` seconds it raises `RequestError` with the code `DEADLINE_EXCEEDED`.
+        """
+        end = None if timeout is None else time.monotonic() + timeout
+        while True:
+            try:
+                if self._connection.is_ready(None if end is None else max(end - time.monotonic(), 0.1)):
+                    return
+                cause = "it is loading or shutting down"
+            except RequestError as error:
+                if error.code not in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
+                    raise
+                cause = error.args[1]
+            if end is not None and time.monotonic() >= end:
+                raise RequestError("DEADLINE_EXCEEDED", f"the server is not ready after {timeout} s: {cause}")
+            time.sleep(0.02)
 
     def step(
         self,

@@ -18,6 +18,9 @@ _OPTIONS = (
     # Behind a load balancer a connection is a replica, so clients share none, and none is closed when idle.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.client_idle_timeout_ms", 2**31 - 1),
+    # By default, a server that has just started is found after a pause of 1 to 120 s.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2000),
 )
 
 
@@ -99,6 +102,15 @@ class Connection:
     def close(self) -> None:
         self.closed = True
         self._channel.close()
+
+    def is_ready(self, timeout: float | None) -> bool:
+        call = self._channel.unary_unary(
+            schema.READY, schema.ServerReadyRequest.SerializeToString, schema.ServerReadyResponse.FromString
+        )
+        try:
+            return bool(call(schema.ServerReadyRequest(), timeout=timeout, metadata=self._headers).ready)
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
 
     def infer(self, request: Any, timeout: float | None) -> Any:
         try:

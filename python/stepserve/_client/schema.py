@@ -8,6 +8,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+READY = "/inference.GRPCInferenceService/ServerReady"
 INFER = "/inference.GRPCInferenceService/ModelInfer"
 STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 GENERATE = "/stepserve.v1.GenerationService/Generate"
@@ -17,6 +18,8 @@ FINISH_REASONS = {1: "stop", 2: "length"}
 # A field is `[repeated | optional] TYPE NAME NUMBER`, and a name that ends in `Entry` is a map's entry.
 # Members of a oneof are `optional` here, and enums are `int32`: on the wire they are the same.
 _MESSAGES = {
+    "ServerReadyRequest": "",
+    "ServerReadyResponse": "bool ready 1",
     "InferParameter": """
         optional bool bool_param 1
         optional int64 int64_param 2
@@ -129,6 +132,8 @@ def _message(name: str) -> Any:
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
 
 
+ServerReadyRequest = _message("ServerReadyRequest")
+ServerReadyResponse = _message("ServerReadyResponse")
 ModelInferRequest = _message("ModelInferRequest")
 ModelInferResponse = _message("ModelInferResponse")
 ModelStreamInferResponse = _message("ModelStreamInferResponse")

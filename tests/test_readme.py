@@ -33,10 +33,9 @@ def download(repository):
 
 def paste(blocks, folder):
     """Returns what each block wrote to standard output, and the commands that failed."""
-    # What `make run` leaves behind.
-    (folder / "target/release").mkdir(parents=True)
-    (folder / "target/release/stepserve").symlink_to(BINARY)
-    (folder / ".venv").symlink_to(sys.prefix)
+    # In place of the wheels, which tests/packages/slow_install.py installs.
+    (folder / "bin").mkdir()
+    (folder / "bin/stepserve").symlink_to(BINARY)
 
     # Like a port, a socket is refused to a second server while the first lives.
     address = f"unix:{folder}/grpc"
@@ -48,7 +47,7 @@ def paste(blocks, folder):
     assert not re.search("800[12]", script.replace(str(folder), ""))
     env = {
         **{name: value for name, value in os.environ.items() if not name.startswith("STEPSERVE_")},
-        "PATH": os.defpath,
+        "PATH": f"{folder}/bin:{sys.prefix}/bin:{os.defpath}",
         "PYTHONPATH": str(ROOT / "python"),
         "HF_HUB_OFFLINE": "1",
         "STEPSERVE_LISTEN": address,
@@ -83,9 +82,9 @@ def find(shown, printed):
 
 
 def test_blocks_run_in_order_and_print_what_the_readme_shows(tmp_path_factory):
-    # The first block builds and tests the project, which is how this test came to run.
+    # The first block builds and installs the project.
     (_, build), *rest = BLOCKS
-    assert all(line.startswith("make ") for line in build.splitlines())
+    assert all(line.startswith(("make ", "pip install ")) for line in build.splitlines())
     commands, shown = [], {}
     for language, code in rest:
         if language == "text":
@@ -98,8 +97,9 @@ def test_blocks_run_in_order_and_print_what_the_readme_shows(tmp_path_factory):
 
     printed, failed = paste(commands, tmp_path_factory.mktemp("readme"))
     assert [line.split()[:3] for line in failed] == [["1", "stepserve", "replay"]]
-    table, _shape, _answer, _difference = (find(text, printed[index]) for index, text in shown.items())
+    last, table, _shape, _answer, _difference = (find(text, printed[index]) for index, text in shown.items())
 
     _, steps, *levels = table[2:].reshape(-1, 4).T
     np.testing.assert_allclose(levels, 1 + np.outer([-1, 4], 0.9 ** (steps + 1)), rtol=1e-5)
+    np.testing.assert_allclose(last, table[-2:], rtol=1e-5)
     assert np.abs(np.diff(levels)).min() > 0.05, "the example has converged"

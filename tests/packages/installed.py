@@ -14,6 +14,8 @@ from server.compilable import Gru
 from server.folders import write_model
 from server.oracle import gru_rollout
 
+RELEASE = ".".join(torch.__version__.split(".")[:2])
+
 
 def call(*command, **options):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
@@ -27,6 +29,12 @@ def succeed(*command, **options):
 
 def pack(script, folder, *args):
     return Path(succeed(sys.executable, harness.ROOT / "packaging" / script, harness.BINARY, folder, *args))
+
+
+def fake_torch(folder, version):
+    (folder / "torch").mkdir()
+    (folder / "torch/__init__.py").write_text("raise SystemExit('torch was imported')")
+    (folder / "torch/version.py").write_text(f"__all__ = ['__version__']\n__version__ = '{version}'\n")
 
 
 def serve_every_kind_of_model(binary, folder):

@@ -1,4 +1,4 @@
-"""Installs the last commit from a git URL. It compiles everything again, so `make test-install` runs it."""
+"""Installs the last commit from a git URL, and the wheels. Both are slow, so `make test-install` runs it."""
 
 import os
 import re
@@ -6,10 +6,11 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import ROOT
 
-from packages.installed import call, serve_every_kind_of_model, succeed
+from packages.installed import RELEASE, call, fake_torch, pack, serve_every_kind_of_model, succeed
 
 
 @pytest.fixture
@@ -56,3 +57,57 @@ def test_python_package_installs_without_pytorch_or_the_checkout(clone, tmp_path
 
 def modules(package):
     return {path.relative_to(package) for path in package.rglob("*.py")}
+
+
+@pytest.fixture(scope="module")
+def venv(tmp_path_factory):
+    """An empty venv after `pip install` of the two wheels, which brings a PyTorch of its own."""
+    folder = tmp_path_factory.mktemp("wheels")
+    try:
+        (folder / "stepserve_server-0.0.1+torch2.0-py3-none-any.whl").touch()
+        pack("wheels.py", folder)
+        succeed(sys.executable, "-m", "venv", folder / "venv")
+        succeed(folder / "venv/bin/pip", "install", "--no-compile", *folder.glob("*.whl"), cwd=folder)
+        yield folder / "venv"
+    finally:
+        shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("compiler", [False, True])
+def test_wheels_run_the_readmes_python_example(venv, tmp_path, compiler):
+    example = re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    if compiler:
+        example, removed = re.subn(r', format="torchscript"', "", example)
+        assert removed
+    (tmp_path / "example.py").write_text(example)
+    # With no PATH at all, the system would still look for a compiler in its default folders.
+    env = {"PATH": os.defpath if compiler else str(tmp_path)}
+    printed = succeed(venv / "bin/python", "example.py", env=env, cwd=tmp_path)
+    levels = printed.splitlines()[-1].strip("[]").split()
+    np.testing.assert_allclose(np.array(levels, float), 1 + np.array([-1, 4]) * 0.9**30, rtol=1e-5)
+    if not compiler:
+        assert succeed(venv / "bin/python", "example.py", env={}, cwd=tmp_path) == printed
+        succeed(venv / "bin/stepserve", "check", "models/decay", env={}, cwd=tmp_path)
+
+
+def test_wheels_command_serves_with_the_venvs_libtorch(venv, tmp_path):
+    mapped = serve_every_kind_of_model(venv / "bin/stepserve", tmp_path)
+    assert [path for path in mapped if path.name == "libtorch_cpu.so" and path.is_relative_to(venv)]
+    assert not [path for path in mapped if path.is_relative_to(ROOT) or path.name == "libtorch.so"]
+
+
+def test_server_wheel_has_its_licences_and_no_run_path_of_this_machine(venv):
+    (site,) = venv.glob("lib/*/site-packages")
+    dynamic = succeed("readelf", "--dynamic", site / "stepserve_server/stepserve")
+    assert re.findall(r"R(?:UN)?PATH.*\[(.*)\]", dynamic) == ["$ORIGIN"]
+    (about,) = site.glob("stepserve_server-*.dist-info")
+    assert re.search(r"Tag: py3-none-(many)?linux", (about / "WHEEL").read_text())
+    assert (about / "licenses/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+    assert "tonic" in (about / "licenses/LICENSE-crates").read_text()
+    assert "From PyTorch:" in (about / "licenses/LICENSE-libraries").read_text()
+
+
+def test_serve_says_which_pytorch_to_install(venv, tmp_path):
+    fake_torch(tmp_path, "2.1.0")
+    done = call(venv / "bin/python", "-c", "import stepserve; stepserve.serve('.')", env={}, cwd=tmp_path)
+    assert f"RuntimeError: stepserve-server needs PyTorch {RELEASE}, but {tmp_path}/torch is" in done.stderr

@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING
 from ._options import ExportError, Input, Output, Start
 
 __all__ = [
+    "AsyncClient",
+    "AsyncSequence",
     "Client",
+    "Description",
     "ExportError",
     "Input",
     "Output",
@@ -20,9 +23,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._client.client import Client
+    from ._client.async_client import AsyncClient
+    from ._client.client import Client, Sequence
     from ._client.connection import RequestError
-    from ._client.sequence import Sequence
+    from ._client.description import Description
+    from ._client.sequence import AsyncSequence
     from ._client.tensors import Result
     from ._client.text import Token
     from ._export.api import export
@@ -30,10 +35,13 @@ if TYPE_CHECKING:
 else:
     # Loaded on first use, so that the client needs no torch and the exporter no gRPC.
     _HOMES = {
+        "AsyncClient": "._client.async_client",
+        "AsyncSequence": "._client.sequence",
         "Client": "._client.client",
+        "Description": "._client.description",
         "RequestError": "._client.connection",
         "Result": "._client.tensors",
-        "Sequence": "._client.sequence",
+        "Sequence": "._client.client",
         "Token": "._client.text",
         "export": "._export.api",
         "serve": "._serve",

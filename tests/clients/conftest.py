@@ -11,6 +11,7 @@ from server.programs import DTYPES, Clock, Countdown, Counter, Fragile, Reverse,
 from text.folders import write_random
 
 import stepserve
+from clients.awaited import Awaited, LoopThread
 from clients.programs import EXAMPLES
 
 
@@ -26,12 +27,42 @@ class Decay(torch.nn.Module):
         return 0.9 * level + 0.1
 
 
+class Trend(torch.nn.Module):
+    """Forecasts three values a step, each as a low and a high one, from a series of any length up to 8."""
+
+    tensors = """
+        [[input]]
+        name = "history"
+        dtype = "float32"
+        shape = [8]
+        feed = "line"
+        window = 0
+        pad = 0
+        pad_side = "start"
+
+        [[output]]
+        name = "line"
+        dtype = "float32"
+        shape = [3]
+        send = false
+
+        [[output]]
+        name = "band"
+        dtype = "float32"
+        shape = [2, 3]
+    """
+
+    def forward(self, history):
+        line = history[:, -1:] + (history[:, -1:] - history[:, -2:-1]) * torch.arange(1, 4)
+        return line, torch.stack([line, line + 1], 1)
+
+
 @pytest.fixture(scope="package")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     runpy.run_path(str(EXAMPLES / "export.py"), run_name="example")["export"](folder / "smooth")
     write_random(folder / "random")
-    for program in (Clock, Countdown, Counter, Decay, Fragile, Walk):
+    for program in (Clock, Countdown, Counter, Decay, Fragile, Trend, Walk):
         write_model(folder / program.__name__.lower(), program(), max_batch=2)
     for dtype in DTYPES:
         write_model(folder / dtype, Reverse(dtype))
@@ -46,9 +77,23 @@ def server(folder):
         server.assert_sound()
 
 
+@pytest.fixture(scope="package")
+def loop():
+    with LoopThread() as loop:
+        yield loop
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def connect(request, loop):
+    """Makes each kind of client in turn."""
+    if request.param == "blocking":
+        return stepserve.Client
+    return lambda *args, **options: Awaited(loop, stepserve.AsyncClient(*args, **options))
+
+
 @pytest.fixture
-def client(server):
-    with stepserve.Client(server.target) as client:
+def client(server, connect):
+    with connect(server.target) as client:
         yield client
 
 

@@ -5,8 +5,6 @@ import pytest
 from server.calls import assert_same, normal
 from server.gauges import wait_for_sequences
 
-from stepserve import Client
-
 DRIFT = {"drift": normal(0, 1, 4)}
 
 
@@ -20,8 +18,8 @@ def test_members_in_every_kind_of_call(client):
         assert_same(np.stack([sequence.step(DRIFT)["place"] for _ in range(3)], 2), whole)
 
 
-def test_branches_and_forks_leave_their_source_alone_and_can_move(server, client):
-    with client.sequence("walk", seed=2) as source, Client(server.target) as other:
+def test_branches_and_forks_leave_their_source_alone_and_can_move(server, client, connect):
+    with client.sequence("walk", seed=2) as source, connect(server.target) as other:
         with pytest.raises(ValueError, match="no state yet"):
             source.fork()
         state = source.rollout(DRIFT, steps=2, outputs=["path"])

@@ -78,8 +78,10 @@ def test_tls_on_one_side_alone_is_named_as_a_cause(encrypted, server, authority)
         step(server.target, tls_ca=authority.ca)
 
 
-def test_every_kind_of_call_carries_the_certificate_and_the_token(guarded, access):
-    with Client(guarded.target, **access) as client, client.sequence("counter") as sequence:
+def test_every_kind_of_call_carries_the_certificate_and_the_token(guarded, access, connect):
+    with connect(guarded.target, **access) as client, client.sequence("counter") as sequence:
+        client.wait_ready(PATIENCE)
+        assert client.map("counter", [[1, 10]])[0]["sum"].tolist() == [[1, 10]]
         assert sequence.step(ONE)["sum"].tolist() == [[1, 10]]
         assert [step["sum"][0, 0] for step in client.stream("counter", ONE, steps=2)] == [1, 2]
         assert len(list(client.generate("random", "Hi", max_tokens=2, ignore_eos=True))) == 2
@@ -98,13 +100,30 @@ def test_missing_credential_is_named(guarded, access, change, word):
         step(guarded.target, **access | change)
 
 
-def test_absent_server_is_named_and_closing_its_sequence_is_quiet():
+def test_absent_server_is_named_and_closing_its_sequence_is_quiet(connect):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         target = f"127.0.0.1:{reserved.getsockname()[1]}"
-        with Client(target) as client, client.sequence("counter") as sequence:  # noqa: SIM117
+        with connect(target) as client, client.sequence("counter") as sequence:  # noqa: SIM117
             with fails("UNAVAILABLE", f"cannot connect to {target} without TLS", "refused"):
                 sequence.step(ONE)
+
+
+def test_wait_ready_says_why_it_gave_up_and_finds_a_server_that_starts_later(
+    folder, tmp_path_factory, connect
+):
+    target = f"unix:{tmp_path_factory.mktemp('socket') / 's'}"
+    with connect(target) as client:
+        with fails("DEADLINE_EXCEEDED", "not ready after 0.05 s", f"cannot connect to {target}"):
+            client.wait_ready(0.05)
+        args = ["--device", "cpu", "--listen", target, "--drain-timeout", "600s"]
+        with Server(folder / "counter", args=args, wait=False) as server:
+            client.wait_ready(PATIENCE)
+            client.sequence("counter").step(ONE)
+            server.terminate()
+            server.wait_for_log("draining")
+            with fails("DEADLINE_EXCEEDED", "not ready"):
+                client.wait_ready(0)
 
 
 def test_bad_setting_is_refused_before_connecting(server, access, authority, stranger, tmp_path):

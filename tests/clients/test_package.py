@@ -12,12 +12,6 @@ import stepserve
 from clients.programs import EXAMPLES, attempt, output
 from stepserve._client import schema, text
 
-CALLS = {
-    schema.INFER: (schema.ModelInferRequest, schema.ModelInferResponse),
-    schema.STREAM_INFER: (schema.ModelInferRequest, schema.ModelStreamInferResponse),
-    schema.GENERATE: (schema.GenerateRequest, schema.GenerateResponse),
-}
-
 
 @pytest.fixture(scope="module")
 def protos(tmp_path_factory):
@@ -43,18 +37,17 @@ def assert_subset(ours, theirs):
             assert_subset(field.message_type, original.message_type)
 
 
-@pytest.mark.parametrize("path", CALLS)
-def test_every_field_of_the_clients_schema_is_as_in_proto(protos, path):
+@pytest.mark.parametrize(("path", "request_type", "response_type"), [*schema.UNARY, *schema.STREAMING])
+def test_every_field_of_the_clients_schema_is_as_in_proto(protos, path, request_type, response_type):
     method = protos.FindMethodByName(path[1:].replace("/", "."))
-    request, response = CALLS[path]
-    assert_subset(request.DESCRIPTOR, method.input_type)
-    assert_subset(response.DESCRIPTOR, method.output_type)
+    assert_subset(request_type.DESCRIPTOR, method.input_type)
+    assert_subset(response_type.DESCRIPTOR, method.output_type)
 
 
 def test_client_knows_every_sampling_key_and_finish_reason(protos):
     keys = set(protos.FindMessageTypeByName("stepserve.v1.Sampling").fields_by_name)
     assert set(text.Sampling.__annotations__) == keys
-    assert set(schema.GenerateRequest().sampling.DESCRIPTOR.fields_by_name) == keys
+    assert set(schema.GENERATE.request().sampling.DESCRIPTOR.fields_by_name) == keys
     reasons = protos.FindEnumTypeByName("stepserve.v1.FinishReason").values[1:]
     names = {reason.number: reason.name.removeprefix("FINISH_REASON_").lower() for reason in reasons}
     assert names == schema.FINISH_REASONS

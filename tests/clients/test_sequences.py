@@ -9,7 +9,6 @@ from server.gauges import wait_for_sequences
 from server.programs import Counter
 
 from clients.calls import fails
-from stepserve import Client
 
 ONE = {"add": f32([[1, 10]])}
 DRIFT = {"drift": f32([[1, 2, 3, 4]])}
@@ -33,8 +32,8 @@ def replica(folder, tmp_path_factory):
 
 
 @pytest.fixture
-def other(replica):
-    with Client(replica.target) as other:
+def other(replica, connect):
+    with connect(replica.target) as other:
         yield other
 
 
@@ -126,9 +125,9 @@ def test_refused_move_leaves_the_sequence_where_it_was(client, other):
         assert sequence.step()["counted"][0, 0] == 2
 
 
-def test_moving_off_a_draining_server_lets_it_exit(client, folder):
+def test_moving_off_a_draining_server_lets_it_exit(client, connect, folder):
     args = ["--device", "cpu", "--drain-timeout", "600s"]
-    with Server(folder / "counter", args=args) as leaving, Client(leaving.target) as old:
+    with Server(folder / "counter", args=args) as leaving, connect(leaving.target) as old:
         sequence = old.sequence("counter")
         sequence.step(ONE)
         leaving.terminate()

@@ -46,6 +46,22 @@ def test_rollout_takes_a_value_for_each_step_and_returns_every_kth(client):
     assert_same(client.rollout("counter", {"add": add}, steps=5, every=2)["sum"], add.cumsum(1)[:, [1, 3, 4]])
 
 
+def test_describe_gives_a_models_tensors_and_options(client):
+    model = client.describe("countdown")
+    assert (model.inputs["left"].dtype, model.inputs["left"].shape) == ("float32", (1,))
+    assert repr(model).splitlines() == [
+        "countdown, version 1 (pytorch_libtorch)",
+        "  input   left       float32   [rows, 1]",
+        "  output  was        float32   [rows, 1]",
+        "  output  finished   bool      [rows, 2]",
+        "  output  steps_run  int64     [rows]",
+        "  max_batch = 2, max_wait = 0",
+    ]
+    assert client.describe("random").inputs["text_input"].dtype == "bytes"
+    with fails("NOT_FOUND", "version 9"):
+        client.describe("countdown", version=9)
+
+
 def test_outputs_are_chosen_by_name(client):
     assert list(client.rollout("counter", ONE, steps=2, outputs=["total", "batch"])) == ["total", "batch"]
     assert list(client.step("counter", ONE, outputs="batch")) == ["batch"]
@@ -118,7 +134,7 @@ def test_threads_share_a_client(client):
         ("absent", {}, "NOT_FOUND", "absent"),
         ("counter", {"version": 9}, "NOT_FOUND", "version 9"),
         ("counter", {"priority": -1}, "INVALID_ARGUMENT", "priority"),
-        ("counter", {"inputs": {"add": [[0.5, 1]]}}, "INVALID_ARGUMENT", "FP64"),
+        ("counter", {"inputs": {"add": [[0.5, 1, 2]]}}, "INVALID_ARGUMENT", "shape"),
     ],
 )
 def test_servers_refusal_keeps_its_status_and_reason(client, model, options, code, word):

@@ -1,22 +1,85 @@
-"""The client's public calls."""
+"""`Client` and `Sequence`: the calls of their asynchronous twins, run to their end where they are made."""
 
-import time
-from collections.abc import Generator, Iterable
-from typing import Self, Unpack
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Concatenate, ParamSpec, Self
 
-from . import tensors, text
-from .connection import Connection, File, RequestError, credentials
-from .sequence import Sequence
-from .tensors import Inputs, Result
-from .text import Prompt, Sampling, Token
+from .async_client import AsyncClient
+from .connection import File, T
+from .sequence import AsyncSequence
+from .streams import AsyncStream
+from .transports import BlockingConnection
+
+P = ParamSpec("P")
+
+
+def _run(call: Awaitable[T]) -> T:
+    try:
+        next(call.__await__())
+    except StopIteration as end:
+        result: T = end.value
+        return result
+    raise AssertionError("a call over a blocking connection never suspends")
+
+
+def _like(method: Callable[..., Any], call: Any, returns: str | None = None) -> Any:
+    """Gives `call` the name, documentation and arguments of `method`, for `help` and notebooks."""
+    functools.update_wrapper(call, method)
+    call.__qualname__ = call.__qualname__.removeprefix("Async")
+    if returns is not None:
+        call.__signature__ = inspect.signature(method).replace(return_annotation=returns)
+    return call
+
+
+def _blocking(method: Callable[Concatenate[Any, P], Awaitable[T]]) -> Callable[Concatenate[Any, P], T]:
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _run(method(self._twin, *args, **kwargs))
+
+    _like(method, call)
+    return call
+
+
+def _generating(
+    method: Callable[Concatenate[Any, P], AsyncStream[T]],
+) -> Callable[Concatenate[Any, P], Generator[T, None, None]]:
+    def read(stream: AsyncStream[T]) -> Generator[T, None, None]:
+        try:
+            while True:
+                yield _run(anext(stream))
+        except StopAsyncIteration:
+            return
+        finally:
+            _run(stream.aclose())
+
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        return read(method(self._twin, *args, **kwargs))
+
+    _like(method, call, method.__annotations__["return"].replace("AsyncStream", "Generator"))
+    return call
+
+
+def _opening(
+    method: Callable[Concatenate[Any, P], Awaitable[AsyncSequence]],
+) -> Callable[Concatenate[Any, P], "Sequence"]:
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> "Sequence":
+        return Sequence(_run(method(self._twin, *args, **kwargs)))
+
+    _like(method, call, "Sequence")
+    return call
+
+
+class _BlockingTwin(AsyncClient):
+    _connection_type = BlockingConnection
 
 
 class Client:
     """One connection to a server, opened by the first call. Threads may share it.
 
-    A call raises `RequestError` when the server refuses or fails it, and is never sent twice. Calls take:
+    A call raises `RequestError` when the server refuses or fails it, and never runs twice. Calls take:
 
-    - `inputs`: arrays by name, in the model's own dtypes, that lead with the row axis.
+    - `inputs`: arrays, tensors or lists by name, that lead with the row axis. They are cast to the model's
+      dtypes, and a value that would change by more than float rounding raises `ValueError`.
     - `outputs`: the names to return in place of the default ones. An input's name gives its next value.
       A name may be an expression that the server works out, such as `"field[0,8:24]:sum_steps:q0.9"`.
     - `members`: makes each row an ensemble of so many. Outputs gain their axis, after the rows'.
@@ -46,174 +109,70 @@ class Client:
         tls_name: str | None = None,
         token: str | None = None,
     ) -> None:
-        secure = tls or any(given is not None for given in (tls_ca, tls_cert, tls_key, tls_name))
-        secrets = credentials(tls_ca, tls_cert, tls_key) if secure else None
-        self._connection = Connection(target, secrets, tls_name, token)
-
-    def wait_ready(self, timeout: float | None = None) -> None:
-        """Waits until the server listens and its models are warm.
-
-        After `timeout` seconds it raises `RequestError` with the code `DEADLINE_EXCEEDED`.
-        """
-        end = None if timeout is None else time.monotonic() + timeout
-        while True:
-            try:
-                if self._connection.is_ready(None if end is None else max(end - time.monotonic(), 0.1)):
-                    return
-                cause = "it is loading or shutting down"
-            except RequestError as error:
-                if error.code not in ("UNAVAILABLE", "DEADLINE_EXCEEDED"):
-                    raise
-                cause = error.args[1]
-            if end is not None and time.monotonic() >= end:
-                raise RequestError("DEADLINE_EXCEEDED", f"the server is not ready after {timeout} s: {cause}")
-            time.sleep(0.02)
-
-    def step(
-        self,
-        model: str,
-        inputs: Inputs | None = None,
-        *,
-        outputs: Iterable[str] | None = None,
-        members: int | None = None,
-        seed: int | None = None,
-        position: int | None = None,
-        version: int | None = None,
-        priority: int = 0,
-        timeout: float | None = None,
-    ) -> Result:
-        """Runs one step. Outputs are `[rows, ...]`."""
-        request = tensors.request(
-            model,
-            version,
-            inputs,
-            outputs,
-            members=members,
-            seed=seed,
-            position=position,
-            priority=priority or None,
+        self._twin = _BlockingTwin(
+            target, tls=tls, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key, tls_name=tls_name, token=token
         )
-        return tensors.result(self._connection.infer(request, timeout))
+        self._connection = self._twin._connection
 
-    def rollout(
-        self,
-        model: str,
-        inputs: Inputs | None = None,
-        *,
-        steps: int,
-        every: int | None = None,
-        outputs: Iterable[str] | None = None,
-        members: int | None = None,
-        seed: int | None = None,
-        position: int | None = None,
-        version: int | None = None,
-        priority: int = 0,
-        timeout: float | None = None,
-    ) -> Result:
-        """Runs up to `steps` steps and returns them at once, as `[rows, steps, ...]`.
-
-        With `every=K`, only each Kth step and the last are returned. A row that is done between two of them
-        has its last output in the next, and zeros after that.
-        """
-        request = tensors.request(
-            model,
-            version,
-            inputs,
-            outputs,
-            steps=steps,
-            every=every,
-            members=members,
-            seed=seed,
-            position=position,
-            priority=priority or None,
-        )
-        return tensors.result(self._connection.infer(request, timeout))
-
-    def stream(
-        self,
-        model: str,
-        inputs: Inputs | None = None,
-        *,
-        steps: int,
-        every: int | None = None,
-        chunk: int | None = None,
-        outputs: Iterable[str] | None = None,
-        members: int | None = None,
-        seed: int | None = None,
-        position: int | None = None,
-        version: int | None = None,
-        priority: int = 0,
-        timeout: float | None = None,
-    ) -> Generator[Result, None, None]:
-        """A rollout that yields each step as `[rows, ...]`, or `chunk` at a time as `[rows, chunk, ...]`.
-
-        It begins when it is first read. Closing or dropping the generator cancels the rest.
-        """
-        request = tensors.request(
-            model,
-            version,
-            inputs,
-            outputs,
-            steps=steps,
-            every=every,
-            chunk=chunk,
-            members=members,
-            seed=seed,
-            position=position,
-            priority=priority or None,
-        )
-        return (tensors.result(response) for response in self._connection.stream(request, timeout))
-
-    def sequence(
-        self,
-        model: str,
-        *,
-        id: str | int | None = None,
-        durable: bool | None = None,
-        members: int | None = None,
-        seed: int | None = None,
-        version: int | None = None,
-        priority: int = 0,
-    ) -> Sequence:
-        """A sequence whose state stays on the server between requests. Use it in a `with` block.
-
-        Args:
-            id: Attaches to the sequence of this id, at its `position`. If there is none, it names a new one.
-            durable: A new one is kept in the server's `--state-dir`. By default the model's manifest decides.
-        """
-        sequence = Sequence(self._connection, model, version, seed, priority, members, durable)
-        if id is not None:
-            sequence._attach(id)
-        return sequence
-
-    def generate(
-        self,
-        model: str,
-        prompt: Prompt,
-        *,
-        version: int | None = None,
-        priority: int = 0,
-        timeout: float | None = None,
-        **sampling: Unpack[Sampling],
-    ) -> Generator[Token, None, None]:
-        """Yields a language model's tokens, until it stops, reaches `max_tokens` or fills its context.
-
-        It begins when it is first read. Closing or dropping the generator cancels the rest.
-
-        Args:
-            model: May be empty when the server has just one language model.
-            prompt: Text, token ids, or chat messages: dicts with `role` and `content`.
-            sampling: The server's sampling keys, such as `max_tokens`, `temperature`, `seed` and `stop`.
-        """
-        request = text.request(model, version, prompt, priority, sampling)
-        return (text.token(response) for response in self._connection.generate(request, timeout))
-
-    def close(self) -> None:
-        """Closes the connection, and cancels the calls in progress."""
-        self._connection.close()
+    wait_ready = _blocking(AsyncClient.wait_ready)
+    describe = _blocking(AsyncClient.describe)
+    step = _blocking(AsyncClient.step)
+    rollout = _blocking(AsyncClient.rollout)
+    stream = _generating(AsyncClient.stream)
+    map = _blocking(AsyncClient.map)
+    sequence = _opening(AsyncClient.sequence)
+    generate = _generating(AsyncClient.generate)
+    close = _blocking(AsyncClient.close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+class Sequence:
+    """State that stays on a server between requests. `Client.sequence` makes one.
+
+    It starts with its first request, which fixes how many rows it has. An input keeps its last value until
+    another is sent. Use it from one thread at a time.
+    """
+
+    def __init__(self, twin: AsyncSequence) -> None:
+        self._twin = twin
+
+    @property
+    def id(self) -> str | int:
+        """Give it to `Client.sequence` to attach to this sequence from elsewhere."""
+        return self._twin.id
+
+    @property
+    def position(self) -> int:
+        """The steps that it is known to have committed. After a request has failed, `sync` fetches it."""
+        return self._twin.position
+
+    step = _blocking(AsyncSequence.step)
+    rollout = _blocking(AsyncSequence.rollout)
+    branch = _blocking(AsyncSequence.branch)
+    fork = _opening(AsyncSequence.fork)
+    checkpoint = _blocking(AsyncSequence.checkpoint)
+    sync = _blocking(AsyncSequence.sync)
+    save = _blocking(AsyncSequence.save)
+    close = _blocking(AsyncSequence.close)
+    end = _blocking(AsyncSequence.end)
+
+    def move(self, to: Client, *, version: int | None = None, timeout: float | None = None) -> None:
+        """Continues on the server of `to`, with the same results. If it raises, the sequence has not moved.
+
+        It gets a new `id`. It keeps its version of the model, unless `version` names another with the same
+        inputs.
+        """
+        if not isinstance(to, Client):
+            raise TypeError(f"to: expected a Client, got {type(to).__name__}")
+        _run(self._twin.move(to._twin, version=version, timeout=timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _run(self._twin.__aexit__(kind, error, traceback))

@@ -1,15 +1,19 @@
-"""One connection to a server: its credentials, its three calls, and their errors."""
+"""What a connection to a server is, whether it blocks or not: its credentials, its calls and their errors."""
 
 import ssl
-from collections.abc import Generator
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
 from . import schema
+from .schema import Method
 
+T = TypeVar("T")
 File = str | PathLike[str]
 
 _OPTIONS = (
@@ -38,6 +42,9 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.args[1]}"
+
+    def about(self, subject: str) -> "RequestError":
+        return RequestError(self.code, f"{subject}: {self.args[1]}", self.reason)
 
 
 def credentials(ca: File | None, cert: File | None, key: File | None) -> Any:
@@ -71,83 +78,86 @@ def _token_headers(token: str | None) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {token}"),)
 
 
-class Connection:
-    """Takes and returns protobuf messages."""
+class Deadline:
+    """One `timeout` over several calls."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._end = None if timeout is None else time.monotonic() + timeout
+
+    def left(self) -> float | None:
+        return None if self._end is None else max(self._end - time.monotonic(), 0)
+
+
+class Connection(ABC):
+    """Takes and returns protobuf messages. A call in progress is gRPC's own object, which has `cancel`."""
 
     def __init__(self, target: str, tls: Any, server_name: str | None, token: str | None) -> None:
         if not target or target.lower().startswith(("http://", "https://", "grpc://")):
             raise ValueError(f"target: expected HOST:PORT or unix:PATH, got {target!r}")
         self._headers = _token_headers(token)
-        self._route = f"{target} {'without' if tls is None else 'with'} TLS"
-        if tls is None:
-            self._channel = grpc.insecure_channel(target, _OPTIONS)
-        else:
-            # gRPC would take a socket's path for a host name.
-            server_name = server_name or ("localhost" if target.startswith("unix:") else None)
-            naming = [("grpc.ssl_target_name_override", server_name)] if server_name else []
-            self._channel = grpc.secure_channel(target, tls, [*_OPTIONS, *naming])
+        self._target, self._tls, self._server_name = target, tls, server_name
         self.closed = False
-        self._infer = self._channel.unary_unary(
-            schema.INFER, schema.ModelInferRequest.SerializeToString, schema.ModelInferResponse.FromString
-        )
-        self._stream = self._channel.stream_stream(
-            schema.STREAM_INFER,
-            schema.ModelInferRequest.SerializeToString,
-            schema.ModelStreamInferResponse.FromString,
-        )
-        self._generate = self._channel.unary_stream(
-            schema.GENERATE, schema.GenerateRequest.SerializeToString, schema.GenerateResponse.FromString
-        )
 
-    def close(self) -> None:
-        self.closed = True
-        self._channel.close()
+    async def call(self, method: Method, request: Any, timeout: float | None) -> Any:
+        """The response to a unary call."""
+        return await self.finish(self.start(method, request, timeout))
 
-    def is_ready(self, timeout: float | None) -> bool:
-        call = self._channel.unary_unary(
-            schema.READY, schema.ServerReadyRequest.SerializeToString, schema.ServerReadyResponse.FromString
-        )
-        try:
-            return bool(call(schema.ServerReadyRequest(), timeout=timeout, metadata=self._headers).ready)
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
+    @abstractmethod
+    def start(self, method: Method, request: Any, timeout: float | None) -> Any:
+        """Begins a unary call."""
 
-    def infer(self, request: Any, timeout: float | None) -> Any:
-        try:
-            return self._infer(request, timeout=timeout, metadata=self._headers)
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
+    @abstractmethod
+    async def finish(self, call: Any) -> Any:
+        """The response to a call that `start` began."""
 
-    def stream(self, request: Any, timeout: float | None) -> Generator[Any, None, None]:
+    def open(self, method: Method, request: Any, timeout: float | None) -> Any:
+        """Begins a streaming call."""
         # With this header a failure has a status, and not only a text.
         headers = (*self._headers, ("triton_grpc_error", "true"))
-        call = self._stream(iter([request]), timeout=timeout, metadata=headers)
-        try:
-            for message in self._read(call):
-                if message.error_message:
-                    # A proxy has dropped the header.
-                    raise RequestError("UNKNOWN", message.error_message)
-                yield message.infer_response
-        finally:
-            call.cancel()
+        return self._stub(method)(request, timeout=timeout, metadata=headers)
 
-    def generate(self, request: Any, timeout: float | None) -> Generator[Any, None, None]:
-        call = self._generate(request, timeout=timeout, metadata=self._headers)
-        try:
-            yield from self._read(call)
-        finally:
-            call.cancel()
+    @abstractmethod
+    async def read(self, call: Any) -> Any:
+        """The next response to a call that `open` began, or None after the last."""
 
-    def _read(self, call: Any) -> Generator[Any, None, None]:
-        try:
-            yield from call
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
+    @abstractmethod
+    async def sleep(self, seconds: float) -> None: ...
+
+    @abstractmethod
+    async def offload(self, work: Callable[[], T]) -> T:
+        """Does slow work, such as writing a file, where it holds up no event loop."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def _stub(self, method: Method) -> Any: ...
+
+    def _connect(self, library: Any) -> tuple[Any, dict[str, Any]]:
+        """A channel of `grpc` or `grpc.aio`, and its stubs by path."""
+        if self._tls is None:
+            channel = library.insecure_channel(self._target, _OPTIONS)
+        else:
+            # gRPC would take a socket's path for a host name.
+            name = self._server_name or ("localhost" if self._target.startswith("unix:") else None)
+            naming = [("grpc.ssl_target_name_override", name)] if name else []
+            channel = library.secure_channel(self._target, self._tls, [*_OPTIONS, *naming])
+        stubs = {
+            path: make(path, request.SerializeToString, response.FromString)
+            for make, methods in (
+                (channel.unary_unary, schema.UNARY),
+                (channel.unary_stream, schema.STREAMING),
+            )
+            for path, request, response in methods
+        }
+        return channel, stubs
 
     def _explain(self, error: Any) -> RequestError:
         code, message = error.code().name, error.details() or ""
         if code == "UNAVAILABLE" and message.startswith("failed to connect"):
             cause = message.rpartition("last error: ")[2].removeprefix("UNKNOWN: ")
             advice = "check that a server listens there, and that its TLS settings are the same"
-            message = f"cannot connect to {self._route}: {advice} ({cause})"
-        return RequestError(code, message, dict(error.trailing_metadata() or ()).get("stepserve-reason"))
+            route = f"{self._target} {'without' if self._tls is None else 'with'} TLS"
+            message = f"cannot connect to {route}: {advice} ({cause})"
+        trailers = {key: value for key, value in error.trailing_metadata() or ()}
+        return RequestError(code, message, trailers.get("stepserve-reason"))

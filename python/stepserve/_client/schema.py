@@ -4,14 +4,9 @@ Generated modules would put `inference.*` into protobuf's global pool, where tri
 put their own, and would tie the package to one range of protobuf releases. These live in a private pool.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-READY = "/inference.GRPCInferenceService/ServerReady"
-INFER = "/inference.GRPCInferenceService/ModelInfer"
-STREAM_INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
-GENERATE = "/stepserve.v1.GenerationService/Generate"
 
 FINISH_REASONS = {1: "stop", 2: "length"}
 
@@ -20,6 +15,22 @@ FINISH_REASONS = {1: "stop", 2: "length"}
 _MESSAGES = {
     "ServerReadyRequest": "",
     "ServerReadyResponse": "bool ready 1",
+    "ModelRequest": """
+        string name 1
+        string version 2""",
+    "ModelMetadataResponse": """
+        string name 1
+        repeated string versions 2
+        string platform 3
+        repeated Tensor inputs 4
+        repeated Tensor outputs 5""",
+    "ModelConfigResponse": "ModelConfig config 1",
+    "ModelConfig": """
+        int32 max_batch_size 4
+        DynamicBatching dynamic_batching 11
+        SequenceBatching sequence_batching 13""",
+    "DynamicBatching": "uint64 max_queue_delay_microseconds 2",
+    "SequenceBatching": "uint64 max_sequence_idle_microseconds 1",
     "InferParameter": """
         optional bool bool_param 1
         optional int64 int64_param 2
@@ -60,10 +71,13 @@ _MESSAGES = {
         Sampling sampling 6
         uint64 priority 7""",
     "TokenIds": "repeated uint32 ids 1",
-    "Chat": "repeated ChatMessage messages 1",
+    "Chat": """
+        repeated ChatMessage messages 1
+        string template_kwargs_json 2""",
     "ChatMessage": """
         string role 1
-        string content 2""",
+        string content 2
+        string extra_json 3""",
     "Sampling": """
         optional uint32 max_tokens 1
         uint32 min_tokens 2
@@ -132,10 +146,24 @@ def _message(name: str) -> Any:
     return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
 
 
-ServerReadyRequest = _message("ServerReadyRequest")
-ServerReadyResponse = _message("ServerReadyResponse")
-ModelInferRequest = _message("ModelInferRequest")
-ModelInferResponse = _message("ModelInferResponse")
-ModelStreamInferResponse = _message("ModelStreamInferResponse")
-GenerateRequest = _message("GenerateRequest")
-GenerateResponse = _message("GenerateResponse")
+class Method(NamedTuple):
+    path: str
+    request: Any
+    response: Any
+
+
+def _method(path: str, request: str, response: str) -> Method:
+    return Method(path, _message(request), _message(response))
+
+
+_SERVICE = "/inference.GRPCInferenceService"
+READY = _method(f"{_SERVICE}/ServerReady", "ServerReadyRequest", "ServerReadyResponse")
+METADATA = _method(f"{_SERVICE}/ModelMetadata", "ModelRequest", "ModelMetadataResponse")
+CONFIG = _method(f"{_SERVICE}/ModelConfig", "ModelRequest", "ModelConfigResponse")
+INFER = _method(f"{_SERVICE}/ModelInfer", "ModelInferRequest", "ModelInferResponse")
+STREAM_INFER = _method(f"{_SERVICE}/ModelStreamInfer", "ModelInferRequest", "ModelStreamInferResponse")
+GENERATE = _method("/stepserve.v1.GenerationService/Generate", "GenerateRequest", "GenerateResponse")
+
+UNARY = (READY, METADATA, CONFIG, INFER)
+# One request and then the end of the stream looks the same on the wire as a call that takes only one.
+STREAMING = (STREAM_INFER, GENERATE)

@@ -8,16 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import schema
+from .arrays import DATATYPES, DTYPES, as_array
 
 Inputs = Mapping[str, ArrayLike]
-
-_DATATYPES = {
-    "bool": "BOOL",
-    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-    "bfloat16": "BF16",
-}
-_DTYPES = {datatype: dtype for dtype, datatype in _DATATYPES.items()}
 
 
 class Result(dict[str, NDArray[Any]]):
@@ -42,14 +35,12 @@ def request(
     **parameters: int | None,
 ) -> Any:
     """Parameters that are None are left out."""
-    message = schema.ModelInferRequest(model_name=model, model_version=version_text(version))
+    message = schema.INFER.request(model_name=model, model_version=version_text(version))
     if not isinstance(inputs, Mapping | None):
         raise TypeError(f"inputs: expected a dict of arrays by name, got {type(inputs).__name__}")
     for name, value in (inputs or {}).items():
-        array = np.asarray(value)
-        if (datatype := _DATATYPES.get(array.dtype.name)) is None:
-            raise TypeError(f"input `{name}`: expected an array of real numbers or bools, got {array.dtype}")
-        message.inputs.add(name=name, datatype=datatype, shape=array.shape)
+        array = as_array(name, value)
+        message.inputs.add(name=name, datatype=DATATYPES[array.dtype.name], shape=array.shape)
         if array.dtype.str.startswith(">"):
             array = array.byteswap()
         message.raw_input_contents.append(array.tobytes())
@@ -105,6 +96,6 @@ def _dtype(output: Any) -> np.dtype[Any]:
             ) from None
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
-    if output.datatype not in _DTYPES:
+    if output.datatype not in DTYPES:
         raise TypeError(f"output `{output.name}`: expected numbers, got {output.datatype}; use `generate`")
-    return np.dtype(_DTYPES[output.datatype]).newbyteorder("<")
+    return np.dtype(DTYPES[output.datatype]).newbyteorder("<")

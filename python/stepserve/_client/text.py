@@ -1,5 +1,6 @@
 """A prompt into a `GenerateRequest`, and its responses as tokens."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -7,7 +8,7 @@ from typing import Any, TypedDict
 from . import schema
 from .tensors import version_text
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Sampling(TypedDict, total=False):
@@ -51,8 +52,15 @@ class Token:
     logprobs: dict[int, float]
 
 
-def request(model: str, version: int | None, prompt: Prompt, priority: int, sampling: Sampling) -> Any:
-    message = schema.GenerateRequest(model=model, model_version=version_text(version), priority=priority)
+def request(
+    model: str,
+    version: int | None,
+    prompt: Prompt,
+    template_kwargs: Mapping[str, Any] | None,
+    priority: int,
+    sampling: Sampling,
+) -> Any:
+    message = schema.GENERATE.request(model=model, model_version=version_text(version), priority=priority)
     try:
         _set_prompt(message, prompt)
     except (KeyError, TypeError, ValueError) as error:
@@ -60,6 +68,16 @@ def request(model: str, version: int | None, prompt: Prompt, priority: int, samp
             "prompt: expected a string, a list of token ids, or a list of dicts with `role` and `content`, "
             f"got {prompt!r:.100}"
         ) from error
+    # After the above, so that a value that JSON cannot hold gets an error of its own.
+    for index, sent in enumerate(message.chat.messages):
+        if extra := _other_keys(prompt[index]):
+            sent.extra_json = _json(f"prompt: message {index}", extra)
+    if not isinstance(template_kwargs, Mapping | None):
+        raise TypeError(f"chat_template_kwargs: expected a dict, got {type(template_kwargs).__name__}")
+    if template_kwargs:
+        if not message.chat.messages:
+            raise ValueError("chat_template_kwargs: only a prompt of chat messages goes through the template")
+        message.chat.template_kwargs_json = _json("chat_template_kwargs", template_kwargs)
     for key, value in sampling.items():
         if key not in Sampling.__annotations__:
             known = ", ".join(Sampling.__annotations__)
@@ -79,10 +97,29 @@ def _set_prompt(message: Any, prompt: Any) -> None:
         raise TypeError("its bytes would be taken for token ids")
     elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
         for turn in prompt:
-            message.chat.messages.add(role=turn["role"], content=turn["content"])
+            # A turn that only calls a tool may have no content.
+            content = turn.get("content") if len(turn) > 1 else turn["content"]
+            if "content" not in turn and turn["role"] != "assistant":
+                raise KeyError("content")
+            if not isinstance(content, str | list | tuple | None):
+                raise TypeError("its content is not text, a list of parts or None")
+            message.chat.messages.add(role=turn["role"], content=content if isinstance(content, str) else "")
     else:
         message.token_ids.SetInParent()
         message.token_ids.ids.extend(prompt)
+
+
+def _other_keys(turn: Any) -> dict[str, Any]:
+    """What the message's own two fields cannot hold."""
+    held = ("role", "content") if isinstance(turn.get("content"), str) else ("role",)
+    return {key: value for key, value in turn.items() if key not in held}
+
+
+def _json(what: str, value: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{what}: expected only values that JSON can hold: {error}") from None
 
 
 def token(response: Any) -> Token:

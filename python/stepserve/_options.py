@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
     from torch import Tensor, nn
+    from torch.export import ExportedProgram
 
 
 class ExportError(ValueError):
@@ -23,6 +24,7 @@ class Input:
 
     Attributes:
         batch_axis: Where the module wants the batch: 1 for an LSTM's state.
+        constant: All rows share the example, such as a graph's edges. It is saved in the program.
         init: The first value: `"zeros"`, `"example"` (the example's first row), `"start.NAME"`, or a
             number or array that broadcasts to one row. Without it the first request gives the value.
         window: The axis along which the fed-back output is appended while the oldest entries drop out.
@@ -39,6 +41,7 @@ class Input:
     """
 
     batch_axis: int = 0
+    constant: bool = False
     init: str | Tensor | ArrayLike | None = None
     window: int | None = None
     range: tuple[float, float] | None = None
@@ -78,7 +81,7 @@ class Start:
     The attributes mean what the arguments of `export` with the same names do.
     """
 
-    module: nn.Module
+    module: nn.Module | ExportedProgram | Callable[..., object]
     example_inputs: object
     _: KW_ONLY
     inputs: Mapping[str, Input] | None = None

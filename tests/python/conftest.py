@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 import tomllib
 import torch
+from harness import Server
 
 import stepserve
 
@@ -17,11 +20,9 @@ def folder(tmp_path):
 
 @pytest.fixture
 def export(folder):
-    """Exports a module, or a function as one, to `folder`, and returns the manifest with tensors by name."""
+    """Exports a step to `folder`, and returns the manifest with tensors by name."""
 
     def run(step, example_inputs, **options):
-        if not isinstance(step, torch.nn.Module):
-            step = type("Step", (torch.nn.Module,), {"forward": staticmethod(step)})()
         stepserve.export(step, example_inputs, folder, **{"format": "torchscript", "tune": False, **options})
         manifest = tomllib.loads((folder / "model.toml").read_text())
         for table in filter(None, (manifest, manifest.get("start"))):
@@ -30,3 +31,10 @@ def export(folder):
         return manifest
 
     return run
+
+
+@pytest.fixture
+def serve(folder):
+    """Serves `folder` until the test ends, and returns a client."""
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(stepserve.Client(stack.enter_context(Server(folder)).target))

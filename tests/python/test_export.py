@@ -265,6 +265,7 @@ class Untidy(nn.Module):
 
 
 @pytest.mark.parametrize("feed", [{"frames": "frame"}, {"misspelt": "frame"}], ids=["success", "failure"])
+@pytest.mark.filterwarnings("ignore:dropout is in training mode")
 def test_module_and_example_are_left_as_they_were(export, folder, feed):
     module, frames = Untidy(), [torch.ones(1, 4), torch.ones(1, 4)]
 

@@ -110,10 +110,9 @@ def test_bad_input_option_is_refused_by_name(export, name, options, message):
         (lambda x: None, X, "returned no tensor"),
         (lambda x: (x, "text"), X, "output `output.1`: expected a tensor, got str"),
         (lambda x: x.sum(), X, "expected one batch axis, got shape [] for a batch of 1"),
-        (lambda x: x.view(1, 4), X, "If it cannot take a batch, pass max_batch=1"),
         (lambda x: x - x.mean(0), X, "depends on the other rows"),
         (lambda x: x + x[:1], torch.zeros(1, 4), "depends on the other rows"),
-        (lambda x: x + torch.randn_like(x), X, "two runs on the same inputs differ"),
+        (lambda x: x + torch.randn_like(x), X, "Pass lift_noise=True"),
         (lambda x: x + (len(x) > 16), X, "differs from eager PyTorch on a batch of 32"),
     ],
 )

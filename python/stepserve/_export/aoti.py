@@ -1,6 +1,7 @@
 """Compiles a program into an AOTInductor package, and loads it back."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,10 +15,11 @@ from torch.export import ExportedProgram
 
 from .._options import ExportError
 from .cells import PlainCells
-from .errors import explained
+from .errors import curable_at, explained
+from .lowering import batched, largest_inputs, with_backward_inlined
+from .modules import why_not_compilable
 from .program import Program, Runner
 from .record import add_record
-from .samples import free_dimensions, program_inputs, sample
 from .writes import unwritten_by_inductor, unwritten_by_program
 
 _PLAIN = {
@@ -54,20 +56,39 @@ def save_tuned(program: Program, device: torch.device, path: Path) -> set[str]:
 
 
 def trace(program: Program, device: torch.device) -> ExportedProgram:
-    if any(isinstance(part, torch.jit.ScriptModule) for part in program.flat.modules()):
-        raise ExportError('AOTInductor cannot compile a scripted or traced module; pass format="torchscript"')
+    if obstacle := why_not_compilable(program.flat):
+        raise ExportError(f'AOTInductor cannot compile {obstacle}; pass format="torchscript"')
     advice = (
         'Remove what torch.export cannot follow (the cause above has details), or try format="torchscript".'
     )
+    inputs = largest_inputs(program, device)
     with explained("torch.export failed", advice), PlainCells():
-        module = _with_backward_inlined(program, device) if program.differentiates else program.flat
-        with torch.no_grad(), warnings.catch_warnings():
+        module: nn.Module = program.flat
+        if program.needs_vmap:
+            module = batched(program, device)
+        elif program.differentiates:
+            module = with_backward_inlined(program, device)
+        with torch.no_grad(), warnings.catch_warnings(), _fixed_batch_explained(program):
             # PyTorch's own recurrent layers set this off.
             warnings.filterwarnings("ignore", message=r"The tensor attributes? \S*_flat_weights")
-            inputs = _largest_inputs(program, device)
             return torch.export.export(
                 module, inputs, dynamic_shapes=_dynamic_shapes(program, inputs, module)
             )
+
+
+@contextmanager
+def _fixed_batch_explained(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if len(program.batch_sizes) == 1 or not re.search("Constraints violated|specialized", str(error)):
+            raise
+        advice = (
+            "The module fixes a size that was to be free. If that is the batch, pass "
+            f'batch_sizes=[{program.example_rows}], or try format="torchscript".'
+        )
+        with curable_at(program.example_rows), explained("torch.export failed", advice):
+            raise
 
 
 def _compile(
@@ -93,12 +114,6 @@ def load(path: Path) -> Runner:
     return run
 
 
-def _largest_inputs(program: Program, device: torch.device) -> tuple[Tensor, ...]:
-    """PyTorch turns its own choices of kernel into limits: a convolution compiled at 2 rows refuses 16."""
-    sizes = {label: free.largest for label, free in free_dimensions(program.inputs).items()}
-    return program_inputs(program.inputs, sample(program.inputs, program.batch_sizes[-1], sizes), device)
-
-
 def _dynamic_shapes(program: Program, inputs: tuple[Tensor, ...], module: nn.Module) -> Any:
     shapes = torch.export.ShapesCollection()
     for spec, tensor in zip(program.inputs, inputs, strict=True):
@@ -106,29 +121,6 @@ def _dynamic_shapes(program: Program, inputs: tuple[Tensor, ...], module: nn.Mod
         axes += [spec.batch_axis] if len(program.batch_sizes) > 1 else []
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     return shapes.dynamic_shapes(module, inputs)
-
-
-def _with_backward_inlined(program: Program, device: torch.device) -> nn.Module:
-    """Records `autograd.grad` as the plain operators it runs, so the program needs no autograd."""
-    from torch.fx.experimental import _config, proxy_tensor
-
-    # Duck shaping would tie the batch to any other dimension of the same size.
-    with torch.enable_grad(), _config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-        trace = proxy_tensor.make_fx(
-            lambda tensors: tuple(value.detach() for value in program.flat(*tensors)),
-            tracing_mode="symbolic",
-            _allow_non_fake_inputs=True,
-        )
-        return _SeparateArguments(trace(_largest_inputs(program, device)))
-
-
-class _SeparateArguments(nn.Module):
-    def __init__(self, traced: nn.Module) -> None:
-        super().__init__()
-        self.traced = traced
-
-    def forward(self, *tensors: Tensor) -> Any:
-        return self.traced(tensors)
 
 
 @contextmanager

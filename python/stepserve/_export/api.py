@@ -1,9 +1,8 @@
 """`stepserve.export`: describe, link, audit, save, check, tune, publish."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
@@ -11,24 +10,26 @@ from typing import Literal
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from .._options import ExportError, Input, Output, Start
-from . import tuning
-from .audit import Audit
-from .check import Checker
+from .attributes import borrowed
 from .cpu import PORTABLE_TARGETS, compiling_for
-from .devices import borrowed, choose_devices, on_device
-from .errors import explained, require_choice
+from .devices import choose_devices
+from .errors import BatchSizeError, explained, require_choice, warn
 from .folder import staged
-from .formats import FORMATS, Format
+from .formats import FORMATS
 from .links import link
 from .manifest import write_manifest
+from .modules import as_module, prepared, warn_of_dropout, why_not_compilable
 from .program import Program, describe
+from .reference import Loop, run_loop
+from .saver import Saver
 from .settings import allowed_batch_sizes, choice, count, duration, timeout
 
 
 def export(
-    module: nn.Module,
+    module: nn.Module | ExportedProgram | Callable[..., object],
     example_inputs: object,
     folder: str | PathLike[str],
     feed: Mapping[str, str] | None = None,
@@ -37,7 +38,11 @@ def export(
     outputs: Mapping[str, Output | None] | None = None,
     output_names: Sequence[str] | None = None,
     start: Start | None = None,
-    format: Literal["aoti", "torchscript"] = "aoti",
+    state: Sequence[str] = (),
+    batched: bool = True,
+    lift_noise: bool = False,
+    reference: Loop | None = None,
+    format: Literal["aoti", "torchscript"] | None = None,
     device: str | torch.device | Sequence[str] | None = None,
     cpu_target: Literal["native", "x86-64-v2", "x86-64-v3", "x86-64-v4"] = "native",
     check: bool = True,
@@ -61,9 +66,10 @@ def export(
     `x`, `state.h`, `frames.0`. The name of a container stands for all that it holds.
 
     Args:
-        module: The step. It is exported in eval mode and left as it was.
+        module: The step: a module, a function or an `ExportedProgram`. It is exported in eval mode and
+            left as it was.
         example_inputs: A tuple of arguments, a dict of keyword arguments, or the only argument. Each
-            tensor has a batch axis, of any size. Anything else is saved as a constant.
+            tensor has a batch axis, of any size, or no axes at all. Anything else is saved as a constant.
         folder: Where to write. An earlier export there is replaced once this one has succeeded.
         feed: For each fed-back input, the output that becomes its next value. A list fed by one output
             becomes one stacked input: the output is appended and the oldest entry drops out.
@@ -71,8 +77,14 @@ def export(
         outputs: Manifest keys, by output. None leaves that output out of the program.
         output_names: A name for each returned tensor, or for each item of the returned tuple.
         start: A module that runs once per sequence and gives inputs their first values.
+        state: Attributes or buffers that the module updates between calls, such as "cell.h". Each becomes
+            a fed-back input of that name, which starts from its present value.
+        batched: False if the module and the example have one sample, with no batch axis.
+        lift_noise: Turns each random draw in the step into an input that the server fills from a seed.
+        reference: Your own loop, as `loop(example_inputs, steps)`, which returns each step's outputs. The
+            export fails unless the saved program gives the same.
         format: "aoti" compiles with AOTInductor, for this kind of machine, in a minute or so.
-            "torchscript" traces in seconds.
+            "torchscript" traces in seconds. Defaults to "aoti", unless the module is scripted or sparse.
         device: "cpu", "cuda", or both for a program each. Defaults to where the module is.
         cpu_target: The CPUs that an "aoti" program must run on, also when it is for a GPU. "native" may use
             all that this CPU has. "x86-64-v3" runs on any with AVX2, and "x86-64-v4" on any with AVX-512.
@@ -110,106 +122,95 @@ def export(
         "max_steps": count("max_steps", max_steps),
         "ops": [Path(library).name for library in ops] or None,
     }
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(borrowed(module))
-        if format == "aoti" and cpu_target in PORTABLE_TARGETS:
-            stack.enter_context(compiling_for(cpu_target))
-        devices = choose_devices(module, device)
-        programs = {
-            "model": describe(
-                module,
-                example_inputs,
-                inputs=inputs or {},
-                outputs=outputs or {},
-                output_names=output_names,
-                feed=feed or {},
-                batch_sizes=sizes,
-            )
-        }
-        if start is not None:
-            stack.enter_context(borrowed(start.module))
-            programs["start"] = _describe_start(start, sizes)
-        link(programs["model"], feed or {}, programs.get("start"))
+    step = as_module(module)
+    starter = None if start is None else as_module(start.module)
+    modules = [step] if starter is None else [step, starter]
+    format = format or ("torchscript" if any(map(why_not_compilable, modules)) else "aoti")
+    paths = [state] if isinstance(state, str) else list(dict.fromkeys(state or ()))
+    warn_of_dropout(step, lift_noise)
 
-        staging = stack.enter_context(staged(Path(folder)))
-        for library in ops:
-            with explained("ops"):
-                shutil.copy(library, staging)
-        audit = Audit()
-        notes: list[str] = []
-        tunes = format == "aoti" and (check if tune is None else tune)
-        files = {
-            stem: _save(
-                program,
+    def attempt(sizes: Sequence[int], check: bool) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(prepared(step, keeps_dropout=lift_noise))
+            if format == "aoti" and cpu_target in PORTABLE_TARGETS:
+                stack.enter_context(compiling_for(cpu_target))
+            devices = choose_devices(step, device)
+            loop = None
+            if reference is not None:
+                with borrowed(step):
+                    loop = run_loop(reference, example_inputs, inputs or {}, max_steps)
+            programs = {
+                "model": describe(
+                    step,
+                    example_inputs,
+                    inputs=inputs or {},
+                    outputs=outputs or {},
+                    output_names=output_names,
+                    batch_sizes=sizes,
+                    batched=batched,
+                    check=check,
+                    feed=feed or {},
+                    state=paths,
+                    lift_noise=lift_noise,
+                )
+            }
+            if start is not None and starter is not None:
+                stack.enter_context(prepared(starter))
+                programs["start"] = _describe_start(starter, start, sizes, batched, check)
+            link(programs["model"], feed or {}, programs.get("start"))
+
+            staging = stack.enter_context(staged(Path(folder)))
+            for library in ops:
+                with explained("ops"):
+                    shutil.copy(library, staging)
+            saver = Saver(
                 staging,
-                stem,
                 FORMATS[format],
                 devices,
-                audit if check else None,
-                tolerance,
-                notes if tunes else None,
+                check=check,
+                tolerance=tolerance,
+                tune=format == "aoti" and (check if tune is None else tune),
             )
-            for stem, program in programs.items()
-        }
-        settings["mode"] = audit.choose_mode(mode)
-        write_manifest(
-            staging, settings, programs["model"], programs.get("start"), files, audit.lines + notes
-        )
+            files = {
+                stem: saver.save(program, stem, loop if stem == "model" else None)
+                for stem, program in programs.items()
+            }
+            settings["mode"] = saver.audit.choose_mode(mode)
+            comments = saver.audit.lines + saver.notes
+            write_manifest(staging, settings, programs["model"], programs.get("start"), files, comments)
+
+    try:
+        attempt(sizes, check)
+    except BatchSizeError as error:
+        if batch_sizes is not None or list(sizes) == [error.rows] or error.rows > (max_batch or error.rows):
+            raise
+        rows, cause = error.rows, str(error)
+    else:
+        return Path(folder)
+    settings |= {"max_batch": rows, "batch_sizes": [rows]}
+    # Only the check can tell a batch of a fixed size from the first axis of one sample.
+    attempt([rows], check or rows > 1)
+    warn(f"exported with max_batch={rows} and batch_sizes=[{rows}], since other batch sizes fail: {cause}")
     return Path(folder)
 
 
-def _describe_start(start: Start, batch_sizes: Sequence[int]) -> Program:
+def _describe_start(
+    module: nn.Module, start: Start, batch_sizes: Sequence[int], batched: bool, check: bool
+) -> Program:
     try:
         return describe(
-            start.module,
+            module,
             start.example_inputs,
             inputs=start.inputs or {},
             outputs=start.outputs or {},
             output_names=start.output_names,
-            feed={},
             batch_sizes=batch_sizes,
+            batched=batched,
+            check=check,
+            feed={},
             is_start=True,
         )
     except ExportError as error:
-        raise ExportError(f"start: {error}") from error.__cause__
-
-
-def _save(
-    program: Program,
-    folder: Path,
-    stem: str,
-    format: Format,
-    devices: Sequence[torch.device],
-    audit: Audit | None,
-    tolerance: float | None,
-    tuning_notes: list[str] | None,
-) -> str | dict[str, str]:
-    """Saves a program for each device, and returns the manifest's `program` key.
-
-    No audit means no check, and no list of notes means no tuning.
-    """
-    files = {}
-    read_only = {spec.name for spec in program.inputs}
-    for device in devices:
-        name = f"{stem}.{device.type}{format.suffix}" if len(devices) > 1 else f"{stem}{format.suffix}"
-        placed = replace(program, flat=program.flat.around(on_device(program.flat.module, device)))
-        checker = Checker(placed, device, tolerance)
-        if audit is not None:
-            checker.check_module()
-            checker.check_positions()
-            audit.examine_module(name, placed, device, checker)
-        unwritten = format.save(placed, device, folder / name)
-        if audit is not None:
-            with explained("the saved program does not load"):
-                saved = format.load(folder / name)
-            checker.check_saved(saved)
-            audit.examine_saved(saved, checker)
-        if tuning_notes is not None and tuning.applies(placed, device):
-            unwritten, note = tuning.tune(placed, tuning.Package(folder / name, unwritten), checker)
-            tuning_notes.append(note)
-        read_only &= unwritten
-        files[device.type] = name
-    for spec in program.inputs:
-        spec.read_only = spec.name in read_only
-    return files if len(files) > 1 else files[devices[0].type]
+        error.args = (f"start: {error}",)
+        raise

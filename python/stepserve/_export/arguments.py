@@ -90,11 +90,12 @@ def _signature(module: nn.Module) -> Signature:
 def _bind(signature: Signature, example: Any) -> BoundArguments:
     """Takes the first reading of `example` that `forward` accepts."""
     readings: list[tuple[Any, Any]] = [((example,), {})]
+    is_tensordict = hasattr(example, "batch_size")
     if type(example) is tuple:
         readings.insert(0, (example, {}))
     elif isinstance(example, list):
         readings.append((example, {}))
-    elif isinstance(example, Mapping) and not _wants_whole(signature, example):
+    elif isinstance(example, Mapping) and not is_tensordict and not _wants_whole(signature, example):
         readings.insert(0, ((), example))
     reasons = []
     for args, kwargs in readings:

@@ -5,8 +5,8 @@ import logging
 import torch
 
 from .._options import ExportError
+from .attributes import borrowed
 from .check import MODES, Checker, ModeFailure
-from .devices import borrowed
 from .errors import summary
 from .graphs import FunctionUse, custom_functions, naive_growth
 from .program import Program, Runner

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._options import ExportError
-from .devices import borrowed
-from .errors import explained, summary
+from .attributes import borrowed
+from .errors import curable_at, explained, summary
+from .outputs import on_batch_of
 from .program import Program, Runner
 from .samples import Batch, free_dimensions, program_inputs, sample
 from .specs import InputSpec, dtype_name, matches
@@ -40,21 +41,58 @@ class Checker:
         eager, sizes = self._program.flat, self._program.batch_sizes
         rows = next((rows for rows in sizes if rows >= 3), sizes[-1])
         batch = sample(self._program.inputs, rows)
-        with explained(f"forward failed on a batch of {rows}"):
-            together = self._run(eager, batch)
-            if difference := self._difference(self._run(eager, batch), together):
+        with on_batch_of(rows, self._program.inputs):
+            together = self.run(eager, batch)
+        with explained("forward failed"):
+            if difference := self.difference(self.run(eager, batch), together):
                 raise ExportError(
-                    f"two runs on the same inputs differ: {difference}. Pass state in as an input with a "
-                    'feed, and noise as an input with fill="normal" or "uniform"; or pass check=False'
+                    f"two runs on the same inputs differ: {difference}. Name the attributes that hold "
+                    "state in state=[...], and draw any noise with PyTorch under lift_noise=True; "
+                    "or pass check=False"
                 )
             for row in sorted({0, 1, rows - 1}) if rows > 1 else ():
                 # Among copies of itself, since a batch of one row may not be allowed.
-                alone = self._run(eager, {name: x[[row] * sizes[0]] for name, x in batch.items()})
-                if difference := self._difference(_row(together, row), _row(alone, 0)):
+                alone = self.run(eager, {name: x[[row] * sizes[0]] for name, x in batch.items()})
+                if difference := self.difference(_row(together, row), _row(alone, 0)):
                     raise ExportError(
                         f"a row's result depends on the other rows of its batch: {difference}. "
-                        "The server batches unrelated sequences, so keep rows apart or pass max_batch=1"
+                        "The server batches unrelated sequences. If the module takes one sample, pass "
+                        "batched=False; otherwise keep rows apart or pass max_batch=1"
                     )
+            self._check_first_row()
+
+    def _check_first_row(self) -> None:
+        """The example's first axis may be no batch at all, which batches of one row would never show."""
+        program = self._program
+        if program.example_rows == 1:
+            return
+        first = {spec.name: spec.example[[0] * program.batch_sizes[0]] for spec in program.inputs}
+        expected = {
+            name: value if axis is None or axis >= value.ndim else value.select(axis, 0)
+            for (name, value), axis in zip(
+                program.example_outputs.items(), program.module_axes.values(), strict=True
+            )
+        }
+        if difference := self.difference(_row(self.run(program.flat, first), 0), expected):
+            raise ExportError(
+                f"the example's first row gives another result alone: {difference}. If the module takes one "
+                "sample, with no batch axis, pass batched=False"
+            )
+
+    def check_ranges(self) -> None:
+        """The server passes on any value within a range, and a bad index can end its process."""
+        for where, batch in self._bounds():
+            with explained(f"forward failed on {where}", "Narrow the range, which includes both its ends."):
+                self.run(self._program.flat, batch)
+
+    def _bounds(self) -> Iterator[tuple[str, Batch]]:
+        if self._device.type != "cpu":
+            return  # On a GPU a bad index would end this process.
+        batch = sample(self._program.inputs, self._program.batch_sizes[0])
+        for spec in self._program.inputs:
+            for bound in spec.bounds():
+                value = torch.full_like(batch[spec.name], bound)
+                yield f"`{spec.name}` at {bound}, an end of its range", batch | {spec.name: value}
 
     def check_positions(self) -> None:
         """A request chooses its position, and a compiled lookup that is out of bounds ends the process."""
@@ -67,7 +105,7 @@ class Checker:
             limits = torch.finfo(spec.dtype) if spec.dtype.is_floating_point else torch.iinfo(spec.dtype)
             late = torch.full_like(batch[spec.name], min(_LATE_POSITION, limits.max))
             try:
-                self._run(self._program.flat, batch | {spec.name: late})
+                self.run(self._program.flat, batch | {spec.name: late})
             except IndexError as error:
                 raise ExportError(
                     f"input `{spec.name}`: the position is used as an index, and a long rollout would pass "
@@ -81,16 +119,16 @@ class Checker:
         eager, failures = self._program.flat, {}
         batch = sample(self._program.inputs, self._program.batch_sizes[0])
         with borrowed(eager), explained("forward failed"):
-            expected = self._run(eager, batch)
+            expected = self.run(eager, batch)
         for mode in MODES:
             try:
                 # Or a tensor that it stores under inference mode would upset every later run.
                 with borrowed(eager):
-                    actual = self._run(runner, batch, mode)
+                    actual = self.run(runner, batch, mode)
             except Exception as error:
                 failures[mode] = ModeFailure(ran=False, text=f"fails with {summary(error)}")
                 continue
-            if difference := self._difference(actual, expected):
+            if difference := self.difference(actual, expected):
                 failures[mode] = ModeFailure(ran=True, text=f"differs from {self._export_mode}: {difference}")
         return failures
 
@@ -109,12 +147,15 @@ class Checker:
                 if batch is None:
                     break
                 where = f"{case}, step {step + 1}"
-                with explained(f"forward failed on {where}"):
-                    expected = self._run(self._program.flat, batch)
+                with curable_at(self._program.example_rows), explained(f"forward failed on {where}"):
+                    expected = self.run(self._program.flat, batch)
                 self._require_declared_shapes(expected, where)
-                with explained(f"the saved program failed on {where}", advice):
-                    actual = self._run(saved, batch)
-                if difference := self._difference(actual, expected):
+                with (
+                    curable_at(self._program.example_rows),
+                    explained(f"the saved program failed on {where}", advice),
+                ):
+                    actual = self.run(saved, batch)
+                if difference := self.difference(actual, expected):
                     raise ExportError(
                         f"the saved program differs from eager PyTorch on {where}: {difference}\n"
                         f"{advice} If this is only rounding, raise `tolerance`."
@@ -133,8 +174,21 @@ class Checker:
         for label, free in free_dimensions(inputs).items():
             for size, rows in {free.largest: small[0], free.other: small[-1]}.items():
                 yield f"a batch of {rows} with `{label}` at {size}", sample(inputs, rows, {label: size}), 1
+        for where, batch in self._bounds():
+            # Kernels may differ on overflow, and on a row that is wholly masked.
+            if all(value.isfinite().all() for value in self.run(self._program.flat, batch).values()):
+                yield where, batch, 1
 
-    def _run(self, runner: Runner, batch: Batch, mode: str | None = None) -> Batch:
+    def run_any_rows(self, runner: Runner, batch: Batch) -> Batch:
+        """Splits and fills up the batch, as the server does."""
+        sizes, parts = self._program.batch_sizes, []
+        for rows in torch.arange(len(next(iter(batch.values())))).split(sizes[-1]):
+            picks = rows[torch.arange(next(size for size in sizes if size >= len(rows))) % len(rows)]
+            outputs = self.run(runner, {name: value[picks] for name, value in batch.items()})
+            parts.append({name: value[: len(rows)] for name, value in outputs.items()})
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def run(self, runner: Runner, batch: Batch, mode: str | None = None) -> Batch:
         program, mode = self._program, mode or self._export_mode
         # Made outside the mode, as the server makes them.
         inputs = program_inputs(program.inputs, batch, self._device)
@@ -150,7 +204,7 @@ class Checker:
         program = self._program
         if any(spec.options.done and outputs[spec.name].any() for spec in program.outputs):
             return None
-        following = {spec.name: _next_value(spec, batch[spec.name], outputs) for spec in program.inputs}
+        following = {spec.name: next_value(spec, batch[spec.name], outputs) for spec in program.inputs}
         return following if all(spec.allows(following[spec.name]) for spec in program.inputs) else None
 
     def _require_declared_shapes(self, outputs: Batch, where: str) -> None:
@@ -162,7 +216,7 @@ class Checker:
                     "An output's shape may depend on the shapes of the inputs, but not on their values"
                 )
 
-    def _difference(self, actual: Batch, expected: Batch) -> str | None:
+    def difference(self, actual: Batch, expected: Batch) -> str | None:
         for name, wanted in expected.items():
             got = actual[name]
             if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
@@ -190,7 +244,7 @@ def _row(batch: Batch, row: int) -> Batch:
     return {name: value[row] for name, value in batch.items()}
 
 
-def _next_value(spec: InputSpec, value: Tensor, outputs: Batch) -> Tensor:
+def next_value(spec: InputSpec, value: Tensor, outputs: Batch) -> Tensor:
     if spec.options.fill == "step":
         return value + 1
     if spec.feed is None:

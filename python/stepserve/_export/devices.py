@@ -1,9 +1,8 @@
-"""Borrows the caller's module, and copies it to other devices."""
+"""Chooses the devices, and copies the caller's module to them."""
 
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -36,29 +35,3 @@ def on_device(module: nn.Module, device: torch.device) -> nn.Module:
         return module
     with explained(f"could not copy the module to {device}", "Move it there before exporting."):
         return copy.deepcopy(module).to(device)
-
-
-@contextmanager
-def borrowed(module: nn.Module) -> Iterator[None]:
-    """Puts `module` in eval mode, then undoes that and whatever `forward` stored on it.
-
-    A deep copy would be simpler, but doubles the weights and fails on modules that hold a lock or a graph.
-    """
-    if not isinstance(module, nn.Module):
-        raise ExportError(f"expected a torch.nn.Module, got {type(module).__name__}")
-    flags = [(part, part.training) for part in module.modules()]
-    plain = [part for part in module.modules() if not isinstance(part, torch.jit.ScriptModule)]
-    tables = [(table, dict(table)) for part in plain for table in (vars(part), part._buffers)]
-    buffers = [(buffer, buffer.detach().clone()) for buffer in module.buffers()]
-    try:
-        module.eval()
-        yield
-    finally:
-        for part, training in flags:  # Parents first, since `train` also sets the children.
-            part.train(training)
-        for table, entries in tables:
-            table.clear()
-            table.update(entries)
-        for buffer, value in buffers:
-            if not torch.equal(buffer, value):
-                buffer.data.copy_(value)

@@ -1,9 +1,27 @@
-"""The wording that export errors share."""
+"""The wording that export errors and warnings share."""
 
+import re
+import sys
+import sysconfig
+import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+import torch
 
 from .._options import ExportError
+
+_OURS = f"{Path(__file__).parent.parent}/"
+_FRAMEWORKS = (_OURS, f"{Path(torch.__file__).parent}/", "<eval_with_key>", "<frozen ")
+_SCRIPT_PLACE = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+class BatchSizeError(ExportError):
+    """The same export may succeed for batches of `rows` alone."""
+
+    rows = 1
 
 
 def listed(names: Iterable[object]) -> str:
@@ -15,6 +33,13 @@ def require_choice(what: str, value: object, choices: Iterable[str]) -> None:
         raise ExportError(f"{what}: expected one of {listed(choices)}, got {value!r}")
 
 
+def warn(message: str) -> None:
+    """At the line that called `export`."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    level = next(level for level, file in enumerate(files, 1) if not file.startswith(_OURS))
+    warnings.warn(message, UserWarning, stacklevel=level)
+
+
 @contextmanager
 def explained(failure: str, advice: str = "") -> Iterator[None]:
     """Says which stage an error came from. PyTorch's own runs to pages, and stays as the cause."""
@@ -23,7 +48,18 @@ def explained(failure: str, advice: str = "") -> Iterator[None]:
     except ExportError:
         raise
     except Exception as error:
-        raise ExportError(f"{failure}: {summary(error)}\n{advice}".strip()) from error
+        raise ExportError(f"{failure}: {summary(error)}{_places(error)}\n{advice}".strip()) from error
+
+
+@contextmanager
+def curable_at(rows: int) -> Iterator[None]:
+    """Marks the block's errors as ones that a fixed batch of `rows` may cure."""
+    try:
+        yield
+    except ExportError as error:
+        marked = BatchSizeError(*error.args)
+        marked.rows = rows
+        raise marked from error.__cause__
 
 
 def summary(error: Exception) -> str:
@@ -31,3 +67,32 @@ def summary(error: Exception) -> str:
     # TorchScript puts its own traceback first and the cause last.
     cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     return f"{type(error).__name__}: {cause}"
+
+
+def current_place() -> str:
+    """Where the module's code is, seen from a function that it has called."""
+    frames = traceback.extract_stack()
+    ours = [index for index, frame in enumerate(frames) if frame.name == "call" and _OURS in frame.filename]
+    return _describe(frames[ours[-1] :])
+
+
+def _places(error: BaseException) -> str:
+    """PyTorch may wrap the error that came from the module. TorchScript names its line only in the text."""
+    scripted = [
+        traceback.FrameSummary(file, int(line), "") for file, line in _SCRIPT_PLACE.findall(str(error))
+    ]
+    found = _describe([*traceback.extract_tb(error.__traceback__), *scripted])
+    cause = error.__cause__ or error.__context__
+    return found or (_places(cause) if cause else "")
+
+
+def _describe(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The last line of the user's own code, and the last of any library that it was in."""
+    installed = (sysconfig.get_path("stdlib"), "site-packages", "dist-packages")
+    lines = [frame for frame in frames if not frame.filename.startswith((*_FRAMEWORKS, "code/"))]
+    own = [frame for frame in lines if not any(part in frame.filename for part in installed)]
+    library = [frame for frame in lines if "-packages" in frame.filename and frame is lines[-1]]
+    return "".join(
+        f'\n  File "{frame.filename}", line {frame.lineno}' + (f"\n    {frame.line}" if frame.line else "")
+        for frame in own[-1:] + library
+    )

@@ -1,6 +1,7 @@
 """Turns example tensors and the caller's options into input specs, refusing what the server would."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,28 +10,80 @@ from torch import Tensor
 from .._options import ExportError, Input
 from . import tree
 from .arguments import Arguments
+from .attributes import tensors_in
 from .errors import explained, require_choice
+from .noise import Draw
 from .specs import InputSpec, Shape, dtype_name, is_free, matches, require_dtype
 
 
+def choose_constants(names: Collection[str], options: Mapping[str, Input], fed: Collection[str]) -> list[str]:
+    constants = [name for name, chosen in options_by_tensor(options, names).items() if chosen.constant]
+    for key, option in options.items():
+        if option.constant and option != Input(constant=True):
+            raise ExportError(f"input `{key}`: a constant takes no other option")
+    if both := [name for name in constants if name in fed]:
+        raise ExportError(f"input `{both[0]}`: a constant cannot be fed back")
+    if len(constants) == len(names):
+        raise ExportError("every tensor in example_inputs is a constant, and a program needs an input")
+    return constants
+
+
+def options_by_tensor(options: Mapping[str, Input], names: Collection[str]) -> dict[str, Input]:
+    chosen: dict[str, Input] = {}
+    # Sorted, so that the options of `state.0` win over those of `state`.
+    for key, option in sorted(options.items()):
+        if not isinstance(option, Input):
+            raise ExportError(f"inputs[{key!r}]: expected a stepserve.Input, got {type(option).__name__}")
+        chosen |= dict.fromkeys(tree.select(key, names, "inputs", "input"), option)
+    return chosen
+
+
 def describe_inputs(
-    arguments: Arguments, options: Mapping[str, Input], windows: Collection[str]
+    arguments: Arguments,
+    options: Mapping[str, Input],
+    windows: Collection[str],
+    constants: Collection[str],
+    batched: bool,
 ) -> list[InputSpec]:
     """`windows` names the arguments fed by a single output: a list among them becomes one stacked input."""
     lists = [name for name, node in arguments.leaves(windows) if _is_list_of_tensors(node)]
     nodes = {
         name: node for name, node in arguments.leaves(lists) if isinstance(node, Tensor) or name in lists
     }
-    chosen: dict[str, Input] = {}
-    # Sorted, so that the options of `state.0` win over those of `state`.
-    for key, option in sorted(options.items()):
-        if not isinstance(option, Input):
-            raise ExportError(f"inputs[{key!r}]: expected a stepserve.Input, got {type(option).__name__}")
-        chosen |= dict.fromkeys(tree.select(key, nodes, "inputs", "input"), option)
-    specs = [_describe(name, node, chosen.get(name, Input())) for name, node in nodes.items()]
-    _require_same_rows(specs)
+    chosen = options_by_tensor(options, nodes)
+    specs = [
+        _describe(name, node, chosen.get(name, Input()), batched and tensors_in(node)[0].ndim > 0)
+        for name, node in nodes.items()
+        if name not in constants
+    ]
+    rows = _common_rows([spec for spec in specs if spec.has_batch_axis])
+    for spec in specs:
+        spec.example = spec.example.expand(rows, *spec.example.shape[1:])
     _require_same_free_sizes(specs)
     return specs
+
+
+def describe_state(
+    name: str, value: Tensor, axis: int | None, rows: int, options: Mapping[str, Input]
+) -> InputSpec:
+    chosen = options.get(name, Input())
+    if chosen.constant:
+        raise ExportError(f"state `{name}` cannot be a constant")
+    init = ("example" if value.any() else "zeros") if chosen.init is None else chosen.init
+    spec = _describe(name, value, replace(chosen, batch_axis=axis or 0, init=init), axis is not None)
+    spec.example, spec.feed = spec.example.expand(rows, *spec.example.shape[1:]), f"{name}_next"
+    return spec
+
+
+def describe_noise(index: int, draw: Draw, axis: int | None, rows: int) -> InputSpec:
+    value = draw.value
+    if axis is not None and value.shape[axis] != rows:
+        # The module has merged the batch with another axis.
+        with explained("lift_noise: a draw does not divide among the rows"):
+            value = value.unflatten(axis, (rows, -1))
+    spec = _describe(f"noise.{index}", value, Input(batch_axis=axis or 0, fill=draw.kind), axis is not None)
+    spec.example, spec.noise = spec.example.expand(rows, *spec.example.shape[1:]), draw.kind
+    return spec
 
 
 def _is_list_of_tensors(node: object) -> bool:
@@ -38,20 +91,23 @@ def _is_list_of_tensors(node: object) -> bool:
     return bool(held and not tree.is_record(node) and all(isinstance(x, Tensor) for x in held.values()))
 
 
-def _describe(name: str, node: Any, options: Input) -> InputSpec:
+def _describe(name: str, node: Any, options: Input, has_batch_axis: bool) -> InputSpec:
     what = f"input `{name}`"
+    if options.batch_axis and not has_batch_axis:
+        raise ExportError(f"{what}: the module takes it with no batch axis, so it has no batch_axis")
+    axis = options.batch_axis if has_batch_axis else None
     if isinstance(node, Tensor):
-        example = _batch_first(what, node, options.batch_axis)
+        example = _batch_first(what, node, axis)
     else:
         if len({(entry.shape, entry.dtype) for entry in node}) > 1:
             found = ", ".join(f"{dtype_name(entry.dtype)} {list(entry.shape)}" for entry in node)
             raise ExportError(f"{what}: a list fed by one output must hold equal tensors, got {found}")
-        example = torch.stack([_batch_first(what, entry, options.batch_axis) for entry in node], dim=1)
+        example = torch.stack([_batch_first(what, entry, axis) for entry in node], dim=1)
     require_dtype(what, example.dtype)
     shape = _shape(what, options, example)
     _check_padding(what, options, shape, example)
     spec = InputSpec(name, options, example, shape, _max_shape(what, options, shape))
-    spec.window = options.window
+    spec.window, spec.has_batch_axis = options.window, has_batch_axis
     if not isinstance(node, Tensor):
         if options.window not in (None, 0):
             raise ExportError(f"{what}: a list is a window along axis 0, got window={options.window}")
@@ -62,7 +118,11 @@ def _describe(name: str, node: Any, options: Input) -> InputSpec:
     return spec
 
 
-def _batch_first(what: str, tensor: Tensor, axis: int) -> Tensor:
+def _batch_first(what: str, tensor: Tensor, axis: int | None) -> Tensor:
+    if tensor.layout != torch.strided:
+        raise ExportError(f"{what}: a sparse tensor cannot be sent; make it dense, or Input(constant=True)")
+    if axis is None:
+        return tensor.detach()[None].cpu()
     if not 0 <= axis < tensor.ndim or tensor.shape[axis] == 0:
         raise ExportError(
             f"{what}: expected a batch of one row or more along axis {axis}, got shape {list(tensor.shape)}"
@@ -169,13 +229,16 @@ def _init(what: str, spec: InputSpec) -> str | Tensor | None:
         return value.broadcast_to(sizes)
 
 
-def _require_same_rows(specs: list[InputSpec]) -> None:
+def _common_rows(specs: list[InputSpec]) -> int:
     if len({len(spec.example) for spec in specs}) > 1:
         found = ", ".join(f"`{spec.name}` has {len(spec.example)}" for spec in specs)
+        odd = next(spec.name for spec in specs if len(spec.example) != len(specs[0].example))
         raise ExportError(
-            f"the examples differ in their number of rows: {found}. Every tensor needs a batch axis; "
-            "where it is not the first, say so with Input(batch_axis=...)"
+            f"the examples differ in their number of rows: {found}. If all rows share a tensor, pass "
+            f'inputs={{"{odd}": Input(constant=True)}}. If the module takes one sample, pass batched=False. '
+            "If a batch axis is not the first, say so with Input(batch_axis=...)"
         )
+    return len(specs[0].example) if specs else 1
 
 
 def _require_same_free_sizes(specs: list[InputSpec]) -> None:

@@ -31,7 +31,10 @@ def _require_unique_names(step: Program, start: Program | None) -> None:
 def _link_feeds(step: Program, feed: Mapping[str, str]) -> None:
     inputs = {spec.name: spec for spec in step.inputs}
     outputs = {spec.name: spec for spec in step.outputs}
-    arguments, results = step.flat.arguments, step.flat.results
+    arguments, results = step.flat.step.arguments, step.flat.results
+    for spec in step.inputs:
+        if spec.feed is not None:
+            _check_feed(spec, outputs[spec.feed])
     for target, source in feed.items():
         where = f"feed={{{target!r}: {source!r}}}"
         targets = tree.select(arguments.resolve(target), inputs, where, "input")

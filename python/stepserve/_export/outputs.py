@@ -1,14 +1,14 @@
 """Finds each output's batch axis and free dimensions, by changing one size at a time and watching."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from .._options import ExportError, Output
 from . import tree
-from .errors import explained, listed
-from .results import Results
+from .errors import curable_at, explained, listed
 from .samples import Batch, free_dimensions, sample
 from .specs import InputSpec, OutputSpec, Shape, is_free, matches, require_dtype
 
@@ -16,29 +16,24 @@ from .specs import InputSpec, OutputSpec, Shape, is_free, matches, require_dtype
 def describe_outputs(
     run: Callable[[Batch], Sequence[Tensor]],
     inputs: Sequence[InputSpec],
-    results: Results,
+    names: Sequence[str],
     options: Mapping[str, Output | None],
     batch_sizes: Sequence[int],
 ) -> list[OutputSpec]:
     chosen: dict[str, Output] = {}
     for key, option in sorted(options.items()):
         if isinstance(option, Output):
-            chosen |= dict.fromkeys(
-                tree.select(results.resolve(key), results.names, "outputs", "output"), option
-            )
+            chosen |= dict.fromkeys(tree.select(key, names, "outputs", "output"), option)
         elif option is not None:
             raise ExportError(f"outputs[{key!r}]: expected a stepserve.Output, got {type(option).__name__}")
 
     by_rows = {}
     for rows in batch_sizes[:2]:
-        advice = (
-            "If it cannot take a batch, pass max_batch=1; if its batch axis is not the first, batch_axis."
-        )
-        with explained(f"forward failed on a batch of {rows}", advice):
+        with on_batch_of(rows, inputs):
             by_rows[rows] = run(sample(inputs, rows))
     specs = [
         _describe(name, chosen.get(name, Output()), {rows: values[index] for rows, values in by_rows.items()})
-        for index, name in enumerate(results.names)
+        for index, name in enumerate(names)
     ]
 
     rows = batch_sizes[0]
@@ -59,6 +54,18 @@ def describe_outputs(
     return specs
 
 
+@contextmanager
+def on_batch_of(rows: int, inputs: Sequence[InputSpec]) -> Iterator[None]:
+    """Explains a failure of a module that has run on its example."""
+    example_rows = len(inputs[0].example)
+    advice = (
+        f"If it runs only on a batch like the example, pass batch_sizes=[{example_rows}]. If it takes one "
+        "sample, pass batched=False. If its batch axis is not the first, say so with Input(batch_axis=...)."
+    )
+    with curable_at(example_rows), explained(f"forward failed on a batch of {rows}", advice):
+        yield
+
+
 def _describe(name: str, options: Output, by_rows: Mapping[int, Tensor]) -> OutputSpec:
     what, value = f"output `{name}`", next(iter(by_rows.values()))
     require_dtype(what, value.dtype)
@@ -75,7 +82,8 @@ def _describe(name: str, options: Output, by_rows: Mapping[int, Tensor]) -> Outp
     expected = "one batch axis" if options.batch_axis is None else f"the batch on axis {options.batch_axis}"
     raise ExportError(
         f"{what}: expected {expected}, got shape {found}. "
-        f'Return a value for each row, or leave it out with outputs={{"{name}": None}}'
+        f'Return a value for each row, or leave it out with outputs={{"{name}": None}}. '
+        "If the module takes one sample, pass batched=False"
     )
 
 

@@ -22,6 +22,7 @@ class Results:
         given: Sequence[str] | None,
         options: Mapping[str, Output | None],
         taken: Collection[str],
+        constants: Collection[Tensor],
     ) -> None:
         leaves = _leaves(result)
         names = _names(result, given)
@@ -35,6 +36,11 @@ class Results:
             if option is None
             for name in tree.select(self.resolve(key), names, "outputs", "output")
         }
+        # A container that goes in and comes out still holds its constants.
+        dropped |= {
+            name for name, leaf in zip(names, leaves, strict=True) if any(leaf is x for x in constants)
+        }
+        self._count = len(leaves)
         self._positions = {name: index for index, name in enumerate(names) if name not in dropped}
         self.names = list(self._positions)
         if not self.names:
@@ -50,6 +56,9 @@ class Results:
         """The manifest's name for what the caller may know by its name in the result."""
         root, dot, rest = name.partition(".")
         return f"{root}_next{dot}{rest}" if root in self._renamed else name
+
+    def fits(self, result: object) -> bool:
+        return len(_leaves(result)) == self._count
 
     def tensors(self, result: object) -> tuple[Tensor, ...]:
         leaves = _leaves(result)

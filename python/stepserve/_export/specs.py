@@ -1,7 +1,9 @@
 """What is known about each tensor of a program. A value here leads with its batch axis, as on the wire."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from .._options import ExportError, Input, Output
 Shape = list[int | str]
 """One row's shape. A free dimension is -1 or a name."""
 
+_NO_LIMIT = 1e9
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 
 
@@ -23,6 +26,10 @@ class InputSpec:
     max_shape: list[int]
     stacked_from: object = None
     """The list argument that this input stands for, if any."""
+    has_batch_axis: bool = True
+    """Whether the module takes it with one. The program always does."""
+    noise: Literal["normal", "uniform"] | None = None
+    """The kind of draw in the module that this input replaces, if any."""
     feed: str | None = None
     window: int | None = None
     init: str | Tensor | None = None
@@ -51,6 +58,17 @@ class InputSpec:
         """Whether the server would pass `value` to the program."""
         fits = all(size <= bound for size, bound in zip(value.shape[1:], self.max_shape, strict=True))
         return fits and self.in_range(value)
+
+    def bounds(self) -> list[float]:
+        """The least and greatest values of its range, leaving out an end that only stands for no limit."""
+        if self.options.range is None:
+            return []
+        low, high = self.options.range
+        if self.dtype.is_floating_point:
+            return [end for end in (low, high) if abs(end) <= min(torch.finfo(self.dtype).max, _NO_LIMIT)]
+        limits = torch.iinfo(torch.uint8 if self.dtype == torch.bool else self.dtype)
+        ends = [to(end) for to, end in ((math.ceil, low), (math.floor, high)) if abs(end) <= _NO_LIMIT]
+        return [min(max(end, limits.min), limits.max) for end in ends]
 
     def in_range(self, value: Tensor) -> bool:
         if self.options.range is None:

@@ -10,12 +10,15 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
+from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
 from .._options import ExportError
 from .errors import explained
+from .lowering import batched
 from .program import Program, Runner
 from .samples import program_inputs, sample
 
@@ -23,6 +26,29 @@ _VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist
 
 
 def save(program: Program, device: torch.device, path: Path) -> set[str]:
+    if program.needs_vmap:
+        graph = batched(program, device)
+        with explained("torch.jit.script failed"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            _scripted(graph).save(str(path))
+    else:
+        _trace(program, device, path)
+    return set()  # The server finds for itself which inputs TorchScript may write into.
+
+
+def _scripted(module: GraphModule) -> Any:
+    """A trace of the graph would fix the sizes that it computes. TorchScript picks overloads itself."""
+    aten = torch.ops.aten
+    plain = {aten.sym_size: aten.size, aten.sym_numel: aten.numel, aten.sym_stride: aten.stride}
+    for node in module.graph.nodes:
+        if isinstance(node.target, OpOverload):
+            node.target = plain.get(node.target.overloadpacket, node.target.overloadpacket)
+        node.kwargs = {key: str(x) if isinstance(x, torch.device) else x for key, x in node.kwargs.items()}
+    module.recompile()
+    return torch.jit.script(module)
+
+
+def _trace(program: Program, device: torch.device, path: Path) -> None:
     # Quick to run, but more than one row: code often takes a short cut there.
     batch = sample(program.inputs, next((rows for rows in program.batch_sizes if rows > 1), 1))
     flat = program.flat
@@ -33,7 +59,7 @@ def save(program: Program, device: torch.device, path: Path) -> set[str]:
         if program.differentiates:
             advice = 'A trace cannot record autograd.grad. Make the module scriptable, or pass format="aoti".'
             with explained("torch.jit.script failed", advice):
-                flat = flat.around(torch.jit.script(flat.module))
+                flat = flat.around(torch.jit.script(flat.step.module), device)
         with explained("torch.jit.trace failed"), _functions_inlined():
             traced = torch.jit.trace(flat, program_inputs(program.inputs, batch, device), check_trace=False)
             graph = traced.inlined_graph  # Its nodes are valid only while it is held.
@@ -51,7 +77,6 @@ def save(program: Program, device: torch.device, path: Path) -> set[str]:
             "example. Use tensor operations such as torch.where, or export a module from torch.jit.script"
         )
         warnings.warn_explicit(message, UserWarning, file, line)
-    return set()  # The server finds for itself which inputs TorchScript may write into.
 
 
 def load(path: Path) -> Runner:

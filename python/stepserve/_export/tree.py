@@ -2,9 +2,12 @@
 
 import copy
 import dataclasses
+import sys
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from .._options import ExportError
 from .errors import listed
@@ -12,18 +15,20 @@ from .errors import listed
 
 def is_record(node: object) -> bool:
     """Whether the children of `node` have names, not positions."""
-    return isinstance(node, Mapping) or _is_namedtuple(node) or dataclasses.is_dataclass(node)
+    return isinstance(node, Mapping) or _is_namedtuple(node) or _is_dataclass(node) or _is_graph(node)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
     """What a container holds, by key, field or position. None for a leaf."""
     if isinstance(node, Mapping):
-        return dict(node)
+        return dict(node.items())
+    if _is_graph(node):
+        return dict(node.to_dict())
     if _is_namedtuple(node):
         return dict(node._asdict())
     if isinstance(node, list | tuple | deque):
         return dict(enumerate(node))
-    if dataclasses.is_dataclass(node):
+    if _is_dataclass(node):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     return None
 
@@ -50,7 +55,11 @@ def rebuild(node: Any, name: str, values: Mapping[str, Any]) -> Any:
 
 def refill(node: Any, held: dict[Any, Any]) -> Any:
     """A container of the same type as `node` that holds `held`."""
-    if isinstance(node, Mapping):
+    if _is_instance(node, "tensordict", "TensorDict"):
+        # Its batch size must be that of the new tensors.
+        first = next((x for x in held.values() if hasattr(x, "shape")), node)
+        return type(node)(held, batch_size=first.shape[: node.batch_dims])
+    if isinstance(node, Mapping) or _is_graph(node):
         fresh: Any = copy.copy(node) if hasattr(node, "__setitem__") else {}
         for key, child in held.items():
             fresh[key] = child
@@ -65,6 +74,14 @@ def refill(node: Any, held: dict[Any, Any]) -> Any:
     for key, child in held.items():
         object.__setattr__(fresh, key, child)  # The dataclass may be frozen.
     return fresh
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
+    """A copy of `node` in fresh containers, with `function` applied to each tensor."""
+    if isinstance(node, Tensor):
+        return function(node)
+    held = children(node)
+    return node if held is None else refill(node, {k: map_tensors(function, x) for k, x in held.items()})
 
 
 def under(prefix: str, names: Collection[str]) -> list[str]:
@@ -85,3 +102,16 @@ def _join(name: str, key: object) -> str:
 
 def _is_namedtuple(node: object) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def _is_dataclass(node: object) -> bool:
+    return dataclasses.is_dataclass(node) and not isinstance(node, type)
+
+
+def _is_graph(node: object) -> bool:
+    return _is_instance(node, "torch_geometric.data", "Data")
+
+
+def _is_instance(node: object, package: str, name: str) -> bool:
+    """Without importing the package, which the caller has done if it matters."""
+    return isinstance(node, getattr(sys.modules.get(package), name, ()))

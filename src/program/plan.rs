@@ -7,7 +7,9 @@ use super::requested::{self, RequestedOutput, Source};
 use super::spec::{Init, Input, Manifest, Stage};
 use super::state::StateValue;
 use crate::api::units::show_size;
-use crate::api::{Delivery, Error, Request, Result, StepOptions, Tensor, invalid, quoted, unknown_name};
+use crate::api::{
+    Delivery, Error, Request, Result, Shape, StepOptions, Tensor, invalid, quoted, unknown_name,
+};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 /// The worker's bookkeeping for each row of a request. That for its state counts in `--memory`.
@@ -19,6 +21,8 @@ pub struct SentInput {
     tensor: Tensor,
     pub per_member: bool,
     pub per_step: bool,
+    /// A row's shape before padding, if other inputs must agree with that.
+    pub unpadded: Option<Shape>,
     row_bytes: usize,
     /// The members that share each value.
     sharing: usize,
@@ -92,7 +96,10 @@ impl Plan {
 
     /// The limits on clients do not apply to a trial.
     pub fn for_trial(manifest: &Manifest, request: &Request, rows: usize, steps: u64) -> Result<Self> {
-        let plan = Self::check(manifest, request, (false, extent_of(request, None)?), usize::MAX)?;
+        let mut plan = Self::check(manifest, request, (false, extent_of(request, None)?), usize::MAX)?;
+        // Examples and made-up values need agree only once they are padded.
+        let given = plan.given.iter_mut().chain(plan.start_given.iter_mut().flatten());
+        given.flatten().for_each(|given| given.unpadded = None);
         Ok(Self { extent: Extent { rows, members: None }, steps, checks_finite: false, ..plan })
     }
 
@@ -170,6 +177,10 @@ impl Plan {
         let start_inputs = manifest.start.as_ref().map_or(&[][..], |start| &start.inputs);
         let inputs = || step_inputs.iter().chain(start_inputs);
         let mut given: Vec<Option<SentInput>> = inputs().map(|_| None).collect();
+        let may_resume = !self.starts
+            || self.options.position.is_some()
+            || manifest.start.is_some()
+            || step_inputs.iter().any(|input| input.feed.is_some());
         for (name, tensor) in &request.inputs {
             let Some((index, input)) = inputs().enumerate().find(|(_, input)| input.signature.name == *name)
             else {
@@ -186,7 +197,8 @@ impl Plan {
             } else {
                 // The start program runs once for each row.
                 let has_members = self.extent.members.is_some() && index < step_inputs.len();
-                self.check_input(input, tensor, has_members, limit_bytes)
+                let may_be_returned = may_resume && index < step_inputs.len() && input.is_state();
+                self.check_input(input, tensor, (has_members, may_be_returned), limit_bytes)
                     .and_then(|value| self.check_rows(value, request))
             };
             given[index] =
@@ -231,7 +243,7 @@ impl Plan {
         &self,
         input: &Input,
         tensor: &Tensor,
-        has_members: bool,
+        (has_members, may_be_returned): (bool, bool),
         limit_bytes: usize,
     ) -> Result<SentInput> {
         if input.fill.is_some() {
@@ -262,8 +274,11 @@ impl Plan {
             (true, false) => &["rows", "members"],
             (true, true) => &["rows", "members", "steps"],
         };
-        let tensor = input.accept(tensor, leading, limit_bytes)?;
+        let (sent, tensor) = (tensor.shape(), input.accept(tensor, leading, limit_bytes)?);
+        // State is returned with its padding, so its size says nothing of its length.
+        let may_hold_padding = may_be_returned && !per_step && sent == tensor.shape();
         Ok(SentInput {
+            unpadded: (input.pads_named_dim() && !may_hold_padding).then(|| sent[leading.len()..].into()),
             row_bytes: input.signature.bytes_of(&tensor.shape()[leading.len()..]),
             sharing: if per_member { 1 } else { members },
             tensor,

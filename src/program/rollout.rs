@@ -2,13 +2,14 @@
 
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::FxHasher;
 
 use super::answer::Answer;
 use super::plan::{Plan, SentInput};
 use super::spec::{Dim, Fill, Input, Stage};
-use super::state::{self, RowProgress};
+use super::state::{self, RowProgress, UnpaddedShapes};
 use super::summary::Summary;
 use super::version::Version;
 use crate::api::{Error, Number, Result, invalid};
@@ -42,6 +43,8 @@ pub struct Rollout {
     pub rows: Vec<RowProgress>,
     /// A sequence's rows as they were before this step, while only some of its batches have committed.
     pub undo: Option<Vec<RowProgress>>,
+    /// What its rows have once they commit.
+    pub unpadded: UnpaddedShapes,
     /// The rows that are not done. The scheduler's row numbers index this.
     pub live: Vec<usize>,
     pub stage: Stage,
@@ -66,6 +69,7 @@ impl Rollout {
         let stride = if plan.start_given.is_some() { plan.extent.width() } else { 1 };
         Self {
             live: (0..rows.len()).step_by(stride).filter(|&row| !rows[row].done).collect(),
+            unpadded: unpadded_shapes(&plan, version, &rows),
             rows,
             undo: None,
             stage: if plan.start_given.is_some() { Stage::Start } else { first },
@@ -235,15 +239,19 @@ impl Rollout {
     pub fn work(&self, version: &Version) -> Result<NextStep> {
         let mut shapes = FxHasher::default();
         (version.serial, self.stage).hash(&mut shapes);
-        let mut named = Vec::new();
+        let (mut named, mut named_unpadded) = (Vec::new(), Vec::new());
         for (index, input) in version.function(self.stage).1.inputs.iter().enumerate() {
             let checked = match input.fill {
                 Some(Fill::Step) if self.stage == Stage::Step => self.check_position(input),
                 Some(_) => Ok(()),
                 None if input.required && self.stage == Stage::Hold => Ok(()),
-                None => {
-                    self.check_value(version, input, index, &mut named).map(|shape| shape.hash(&mut shapes))
-                }
+                None => self.check_value(version, input, index).and_then(|shape| {
+                    shape.hash(&mut shapes);
+                    if let Some(unpadded) = self.unpadded_shape(index) {
+                        check_named_dims(input, unpadded, &mut named_unpadded)?;
+                    }
+                    check_named_dims(input, shape, &mut named)
+                }),
             };
             checked.map_err(|error| error.about(format_args!("input `{}`", input.signature.name)))?;
         }
@@ -301,13 +309,20 @@ impl Rollout {
             .map_or(Ok(()), |stray| Err(input.out_of_range(stray).about("the position")))
     }
 
-    /// Returns the shape that all live rows have. `named` collects the sizes of named dimensions.
+    /// Of the coming step's value for an input, where it is known. What a program feeds back is padded already.
+    fn unpadded_shape(&self, input: usize) -> Option<&[usize]> {
+        match self.given_now(input) {
+            Some(given) => given.unpadded.as_deref(),
+            None => self.unpadded.as_ref()?.get(input)?.as_deref(),
+        }
+    }
+
+    /// Returns the shape that all live rows have.
     fn check_value<'a>(
         &'a self,
         version: &'a Version,
         input: &'a Input,
         index: usize,
-        named: &mut Vec<(&'a str, usize, &'a str)>,
     ) -> Result<&'a [usize]> {
         let value =
             |row| self.value(version, row, index).ok_or_else(|| Error::Internal("it has no value".into()));
@@ -334,16 +349,40 @@ impl Rollout {
                 ));
             }
         }
-        for (dim, &size) in signature.dims.iter().zip(shape) {
-            let Dim::Free { name: Some(name), .. } = dim else { continue };
-            match named.iter().find(|(known, ..)| known == name) {
-                Some((_, expected, owner)) if *expected != size => {
-                    return Err(invalid!("expected {expected} along `{name}`, as `{owner}` has, got {size}"));
-                }
-                Some(_) => {}
-                None => named.push((name, size, &signature.name)),
-            }
-        }
         Ok(shape)
     }
+}
+
+/// Those that the rows hold, with the request's own in their place.
+fn unpadded_shapes(plan: &Plan, version: &Version, rows: &[RowProgress]) -> UnpaddedShapes {
+    let inputs = &version.manifest.step.inputs;
+    if !inputs.iter().any(Input::pads_named_dim) {
+        return None;
+    }
+    let held = rows.iter().find(|row| !row.done).and_then(|row| row.state.unpadded.as_ref());
+    let shapes = plan.given.iter().enumerate().map(|(input, given)| match given {
+        _ if version.manifest.is_fed(input) => None,
+        Some(given) => given.unpadded.clone(),
+        None => held?[input].clone(),
+    });
+    Some(Arc::new(shapes.collect()))
+}
+
+/// `named` collects each name's size, and the first input that has it.
+fn check_named_dims<'a>(
+    input: &'a Input,
+    shape: &[usize],
+    named: &mut Vec<(&'a str, usize, &'a str)>,
+) -> Result<()> {
+    for (dim, &size) in input.signature.dims.iter().zip(shape) {
+        let Dim::Free { name: Some(name), .. } = dim else { continue };
+        match named.iter().find(|(known, ..)| known == name) {
+            Some((_, expected, owner)) if *expected != size => {
+                return Err(invalid!("expected {expected} along `{name}`, as `{owner}` has, got {size}"));
+            }
+            Some(_) => {}
+            None => named.push((name, size, &input.signature.name)),
+        }
+    }
+    Ok(())
 }

@@ -180,6 +180,12 @@ impl Input {
         Some(grown.collect::<Shape>()).filter(|grown| grown[..] != *shape)
     }
 
+    /// Whether `pad_to` can hide its length along a dimension that has a name.
+    pub fn pads_named_dim(&self) -> bool {
+        self.padding.as_ref().is_some_and(|padding| !padding.sizes.is_empty())
+            && self.signature.dims.iter().any(|dim| matches!(dim, Dim::Free { name: Some(_), .. }))
+    }
+
     /// The size of the copy that [`Self::accept`] makes of a value, if it pads it.
     pub fn padded_bytes(&self, value: &Tensor) -> Option<usize> {
         let (outer, row) =

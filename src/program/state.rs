@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::extent::Extent;
-use crate::api::{DType, Number, Result, Tensor};
+use crate::api::{DType, Number, Result, Shape, Tensor};
 use crate::torch::{Row, RowSource};
 
 /// The bookkeeping of a member for a value that it shares.
@@ -62,31 +62,38 @@ pub fn footprint(bytes: usize, is_shared: bool, extent: Extent) -> usize {
     }
 }
 
-/// Indexed by input. Where there is nothing, the input's `init` value applies.
+/// By input: the shape that a value which is not fed back was sent in, if other inputs must agree with that.
+/// All rows share it. A snapshot leaves it out.
+pub type UnpaddedShapes = Option<Arc<Vec<Option<Shape>>>>;
+
 #[derive(Clone, Default)]
-pub struct RowState(Vec<Option<StateValue>>);
+pub struct RowState {
+    /// Indexed by input. Where there is nothing, the input's `init` value applies.
+    values: Vec<Option<StateValue>>,
+    pub unpadded: UnpaddedShapes,
+}
 
 impl RowState {
     pub fn get(&self, input: usize) -> Option<&StateValue> {
-        self.0.get(input)?.as_ref()
+        self.values.get(input)?.as_ref()
     }
 
     pub fn slot(&mut self, input: usize) -> &mut Option<StateValue> {
-        if self.0.len() <= input {
-            self.0.resize_with(input + 1, || None);
+        if self.values.len() <= input {
+            self.values.resize_with(input + 1, || None);
         }
-        &mut self.0[input]
+        &mut self.values[input]
     }
 
     /// A value that members share counts in equal parts.
     pub fn bytes(&self, extent: Extent) -> usize {
         let share = |held: &StateValue| held.place.bytes() / if held.is_shared { extent.width() } else { 1 };
-        self.0.iter().flatten().map(share).sum()
+        self.values.iter().flatten().map(share).sum()
     }
 
     /// It may not step for a while.
     pub fn rest(&self) {
-        for held in self.0.iter().flatten() {
+        for held in self.values.iter().flatten() {
             if let Place::Device(row) = &held.place {
                 row.rest();
             }
@@ -95,7 +102,7 @@ impl RowState {
 
     /// On the device.
     pub fn footprint(&self, extent: Extent) -> usize {
-        self.0
+        self.values
             .iter()
             .flatten()
             .filter(|held| !held.place.is_on_host())
@@ -105,8 +112,9 @@ impl RowState {
 
     /// A copy for one of its row's members, which go on sharing each input that is not fed back.
     pub fn for_member(&self, is_fed: impl Fn(usize) -> bool) -> Self {
-        let values = self.0.iter().cloned().enumerate();
-        Self(values.map(|(input, held)| Some(StateValue { is_shared: !is_fed(input), ..held? })).collect())
+        let values = self.values.iter().cloned().enumerate();
+        let values = values.map(|(input, held)| Some(StateValue { is_shared: !is_fed(input), ..held? }));
+        Self { values: values.collect(), unpadded: self.unpadded.clone() }
     }
 }
 

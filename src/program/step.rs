@@ -326,4 +326,7 @@ fn begin_commit(rollout: &mut Rollout, rows: &Range<usize>) {
     } else if rollout.undo.is_none() {
         rollout.undo = Some(rollout.rows.clone());
     }
+    for &row in rollout.live[rows.clone()].iter().filter(|_| rollout.unpadded.is_some()) {
+        rollout.rows[row].state.unpadded.clone_from(&rollout.unpadded);
+    }
 }

@@ -29,6 +29,9 @@ pub struct Generate {
     /// A system message to put first. Implies --chat
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
+    /// Variables for the chat template, such as '{"enable_thinking": false}'. Implies --chat
+    #[arg(long, value_name = "JSON")]
+    template_kwargs: Option<String>,
     /// Afterwards, print the token counts, speed and seed to standard error
     #[arg(long)]
     stats: bool,
@@ -72,10 +75,14 @@ impl Generate {
     pub async fn run(self) -> Result<(), CommandError> {
         let client = self.target.connect_when_loaded(self.model.as_deref()).await?;
         let prompt = self.prompt.map_or_else(read_standard_input, Ok)?;
-        let input = if self.chat || self.system.is_some() {
+        let input = if self.chat || self.system.is_some() || self.template_kwargs.is_some() {
             let turns = self.system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
-            let messages = turns.map(|(role, content)| ChatMessage { role: role.into(), content });
-            Input::Chat(Chat { messages: messages.collect() })
+            let messages =
+                turns.map(|(role, content)| ChatMessage { role: role.into(), content, ..Default::default() });
+            Input::Chat(Chat {
+                messages: messages.collect(),
+                template_kwargs_json: self.template_kwargs.unwrap_or_default(),
+            })
         } else {
             Input::Prompt(prompt)
         };

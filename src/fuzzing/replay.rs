@@ -12,10 +12,11 @@ use mcap::{Compression, WriteOptions};
 use prost::Message;
 
 use super::{Target, assert_one_line, assert_whole, edgy, pick, request};
-use crate::api::{Error, Result};
+use crate::api::{DType, Error, Result, TensorInfo};
 use crate::recording::{Item, Reader, is_recording};
 use crate::replay::Selection;
 use crate::replay::input::JobList;
+use crate::wire::json::request::{apply_types, lacks_types};
 use crate::wire::proto::v1::{RecordedEnd, RecordedRequest, RecordedResponse};
 use crate::wire::{AnyRequest, AnyResponse};
 
@@ -72,11 +73,17 @@ fn check_text(path: &Path, bytes: &[u8]) -> Result<()> {
 fn read_lines(path: &Path) -> Result<Vec<(u64, Option<Duration>, AnyRequest)>> {
     let (mut jobs, mut lines) = (open(path, false)?, Vec::new());
     while let Some(job) = jobs.next()? {
-        let request = job.infer().expect("a line is an inference request");
         // What the reader lets through is well formed. Shared memory is the server's to refuse.
-        match request.tensors() {
-            Ok(tensors) => tensors.iter().for_each(|(_, tensor)| assert_whole(tensor)),
-            Err(error) => assert!(error.to_string().contains("shared_memory_region"), "{error}"),
+        match job.infer().cloned() {
+            Some(mut request) if lacks_types(&request) => {
+                let listed = TensorInfo { name: "x".into(), dtype: DType::F32, dims: vec![2] };
+                _ = apply_types(&mut request, &[listed]).inspect_err(assert_one_line);
+            }
+            Some(request) => match request.tensors() {
+                Ok(tensors) => tensors.iter().for_each(|(_, tensor)| assert_whole(tensor)),
+                Err(error) => assert!(error.to_string().contains("shared_memory_region"), "{error}"),
+            },
+            None => {}
         }
         lines.push((job.number, job.at, job.request));
     }

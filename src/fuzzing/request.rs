@@ -21,7 +21,7 @@ use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
 use crate::wire::proto::inference::{InferTensorContents, ModelInferRequest};
 use crate::wire::proto::v1::generate_request::Input;
-use crate::wire::proto::v1::{GenerateRequest, Sampling, TokenIds};
+use crate::wire::proto::v1::{Chat, ChatMessage, GenerateRequest, Sampling, TokenIds};
 use crate::wire::protobuf::{self, RequestType};
 use crate::wire::{AnyRequest, decode, text};
 
@@ -34,6 +34,8 @@ static STEP_MODEL: LazyLock<Manifest> = LazyLock::new(|| manifest::read(manifest
 static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
     let folder = folder(&config("gpt2", json!({})), WeightType::F32, 1);
     std::fs::write(folder.path().join("tokenizer.json"), byte_level_json().to_string()).unwrap();
+    std::fs::write(folder.path().join("chat_template.jinja"), "{{ messages[0].n }}{{ tools | tojson }}")
+        .unwrap();
     let settings = TextSettings {
         backend: BackendChoice::Auto,
         step_tokens: Some(2),
@@ -195,8 +197,11 @@ pub fn generate(rng: &mut Rng) -> GenerateRequest {
         stop: vec!["\n".into()],
         ..Default::default()
     };
+    let extra_json = r#"{"content": null, "n": [1.5, -2]}"#.into();
+    let messages = vec![ChatMessage { role: "user".into(), content: "a".into(), extra_json }];
+    let chat = Input::Chat(Chat { messages, template_kwargs_json: r#"{"tools": [{"a": true}]}"#.into() });
     GenerateRequest {
-        input: Some(pick(rng, &[Input::TokenIds(TokenIds { ids }), Input::Prompt("Café".into())])),
+        input: Some(pick(rng, &[Input::TokenIds(TokenIds { ids }), Input::Prompt("Café".into()), chat])),
         sampling: Some(sampling),
         queue_timeout_microseconds: edgy(rng),
         ..Default::default()

@@ -10,17 +10,18 @@ use super::model::Checkpoint;
 use super::reserved_memory::CacheLimits;
 use crate::api::{Fingerprint, Result, invalid};
 use crate::telemetry::{ModelMetrics, Statistics};
-use crate::text::Tokenizer;
+use crate::text::{TOOL_TEMPLATE_FILE, Tokenizer};
 use crate::torch::Device;
 
 /// With the weights, these decide a model's answers.
-const CONFIG_FILES: [&str; 6] = [
+const CONFIG_FILES: [&str; 7] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE_FILE,
 ];
 
 /// All of a model but its weights and cache, which its executor owns.

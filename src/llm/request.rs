@@ -7,7 +7,7 @@ use super::sampling::Sampler;
 use super::{LanguageModel, SamplingParams, TextSubmission};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, draw_seed, invalid};
-use crate::text::{ChatMessage, TextStream};
+use crate::text::{Chat, TextStream};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 /// A prompt up to this size is prepared in less time than a change of thread would cost.
@@ -23,15 +23,17 @@ pub enum Prompt {
     Text(String),
     /// From [`LanguageModel::token_ids`].
     Tokens(Vec<u32>),
-    Chat(Vec<ChatMessage>),
+    Chat(Chat),
+    /// What a template has made of a chat. It holds its special tokens already.
+    Rendered(String),
 }
 
 impl Prompt {
     fn text_bytes(&self) -> usize {
         match self {
-            Self::Text(text) => text.len(),
+            Self::Text(text) | Self::Rendered(text) => text.len(),
             Self::Tokens(_) => 0,
-            Self::Chat(messages) => messages.iter().map(|turn| turn.role.len() + turn.content.len()).sum(),
+            Self::Chat(chat) => chat.bytes(),
         }
     }
 }
@@ -63,7 +65,7 @@ impl TextRequest {
         match &self.prompt {
             Prompt::Text(text) => text.len() + stop_bytes <= QUICK_BYTES,
             Prompt::Tokens(_) => stop_bytes <= QUICK_BYTES && !self.echo,
-            Prompt::Chat(_) => false,
+            Prompt::Chat(_) | Prompt::Rendered(_) => false,
         }
     }
 }
@@ -94,7 +96,7 @@ impl LanguageModel {
                 text_bytes.div_ceil(token_bytes)
             ));
         }
-        if let Prompt::Chat(messages) = prompt
+        if let Prompt::Chat(Chat { messages, .. }) = prompt
             && messages.len() > context
         {
             return Err(invalid!(
@@ -121,8 +123,18 @@ impl LanguageModel {
         Ok(text_bytes + stop_bytes + sequence_bytes + unread_bytes + message_bytes)
     }
 
+    /// Puts a chat through its template. The text may be far longer than the chat, so it is checked again.
+    pub fn render(&self, mut request: TextRequest) -> Result<TextRequest> {
+        if let Prompt::Chat(chat) = &request.prompt {
+            request.prompt = Prompt::Rendered(self.tokenizer.render_chat(chat)?);
+            self.check_and_size(&request)?;
+        }
+        Ok(request)
+    }
+
     /// Tokenizes a request that has passed [`Self::check_and_size`], and refuses what can never run.
     pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<TextSubmission> {
+        let request = self.render(request)?;
         let TextRequest { prompt, mut sampling, open_ended, echo, .. } = request;
         // A tokenizer may have added tokens that the model lacks.
         let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i64::from));
@@ -130,7 +142,8 @@ impl LanguageModel {
             // Special tokens alone are no prompt, and whether there are any depends on the model.
             Prompt::Text(text) if text.is_empty() => (Vec::new(), None),
             Prompt::Text(text) => (checked(self.tokenizer.encode(&text, true)?)?, Some(text)),
-            Prompt::Chat(messages) => (checked(self.tokenizer.encode_chat(&messages)?)?, None),
+            Prompt::Rendered(text) => (checked(self.tokenizer.encode(&text, false)?)?, None),
+            Prompt::Chat(_) => unreachable!("it has just been rendered"),
             Prompt::Tokens(tokens) => (tokens, None),
         };
         if open_ended {

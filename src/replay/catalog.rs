@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::job::Job;
 use super::server::Server;
-use crate::api::{Result, invalid, quoted};
+use crate::api::{Error, Result, invalid, quoted, unknown_name};
 use crate::wire::AnyRequest;
+use crate::wire::json::{inputs, request};
 use crate::wire::proto::inference::model_metadata_response::TensorMetadata;
 use crate::wire::proto::inference::{ModelInferRequest, ModelMetadataResponse};
 
@@ -44,11 +45,35 @@ impl Catalog {
             AnyRequest::Infer(request) if request.model_name.is_empty() && job.recorded.is_none() => {
                 self.choose(request, job.is_text)
             }
-            // The server makes this choice, or refuses the request.
             AnyRequest::Generate(request) if request.model.is_empty() => {
-                Ok(self.choose(&ModelInferRequest::default(), true).unwrap_or_default())
+                match self.choose(&ModelInferRequest::default(), true) {
+                    // The server makes this choice, or refuses the request.
+                    Err(_) if job.recorded.is_some() => Ok(""),
+                    chosen => chosen,
+                }
             }
             request => Ok(request.model()),
+        }
+    }
+
+    /// Gives a line's bare values the types of its model's inputs.
+    pub fn apply_types(&self, job: &mut Job) -> Result<()> {
+        let AnyRequest::Infer(message) = &mut job.request else { return Ok(()) };
+        if job.recorded.is_some() || !request::lacks_types(message) {
+            return Ok(());
+        }
+        let models = self.models.as_ref().map_err(|cause| {
+            invalid!(
+                "the server does not list its models ({cause}); write `inputs` as a list of typed tensors"
+            )
+        })?;
+        let names = || models.iter().map(|model| model.name.as_str());
+        match models.iter().find(|model| model.name == job.model) {
+            _ if self.is_language(&job.model) => {
+                Err(invalid!("it is a language model; write `prompt` or `messages`"))
+            }
+            Some(model) => request::apply_types(message, &inputs::listed(model)),
+            None => Err(Error::Invalid(unknown_name("model", &job.model, names()))),
         }
     }
 

@@ -23,6 +23,8 @@ pub struct Job {
     /// How far through the file it stands, from 0 to 1.
     pub share: f64,
     pub request: AnyRequest,
+    /// A chat line's `id`, for which `Generate` has no field.
+    pub chat_id: String,
     pub delivery: Delivery,
     /// The model that it will reach, even if it names none.
     pub model: String,
@@ -96,6 +98,7 @@ impl Job {
             number,
             at,
             share: 0.0,
+            chat_id: String::new(),
             model: String::new(),
             fingerprint: String::new(),
             request,
@@ -118,6 +121,10 @@ impl Job {
         request.set("sequence_end", Choice::BoolParam(true));
         request.set("steps", Choice::Int64Param(0));
         Self { role: Role::Expiry, ..Self::new(0, Some(at), AnyRequest::Infer(request), Delivery::Unary) }
+    }
+
+    pub fn id(&self) -> &str {
+        self.infer().map_or(&self.chat_id, |request| &request.id)
     }
 
     pub fn is_counted(&self) -> bool {
@@ -154,7 +161,7 @@ impl Job {
     /// Enough for a person to find it in the file.
     pub fn title(&self) -> String {
         let kind = if self.recorded.is_some() { "request" } else { "line" };
-        let id = (!self.request.id().is_empty()).then(|| format!("id {}", quoted(self.request.id())));
+        let id = (!self.id().is_empty()).then(|| format!("id {}", quoted(self.id())));
         let model =
             (!self.request.model().is_empty()).then(|| format!("model {}", quoted(self.request.model())));
         let sequence = self.sequence().map(|(_, id)| id.to_string());

@@ -2,34 +2,54 @@
 
 use std::path::Path;
 
-use minijinja::{Environment, Value};
+use minijinja::Environment;
 use serde_json::Value as Json;
 
 use super::config::{self, Object};
+use super::conversation::{Chat, template_value};
 use super::jinja;
 use crate::api::{Error, Result, invalid, quoted};
 
 /// It has no extension, so nothing is escaped.
 const NAME: &str = "chat_template";
+pub const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ChatMessage {
-    pub role: String,
-    pub content: String,
+/// A missing or broken template fails only the requests that need it.
+pub struct ChatTemplates {
+    default: Result<ChatTemplate>,
+    /// Some models have another for chats with `tools`.
+    tool_use: Option<Result<ChatTemplate>>,
 }
 
-pub struct ChatTemplate(Environment<'static>);
-
-impl ChatTemplate {
-    pub fn load(folder: &Path, config: &Object) -> Result<Self> {
-        let source = match config::read_text(&folder.join("chat_template.jinja"))? {
-            Some(source) => source,
-            None => source_in(config)?.to_owned(),
+impl ChatTemplates {
+    pub fn load(folder: &Path, config: &Object) -> Self {
+        let read = |file| config::read_text(&folder.join(file)).transpose();
+        let (default, tool_use) = match (read("chat_template.jinja"), read(TOOL_TEMPLATE_FILE)) {
+            (Some(default), tool_use) => (default, tool_use),
+            (None, tool_use) => (
+                source_in(config).map(str::to_owned),
+                tool_use.or_else(|| named_in(config, "tool_use")?.as_str().map(|source| Ok(source.into()))),
+            ),
         };
-        Self::compile(&source, config)
-            .map_err(|error| Error::Unsupported(format!("the model's chat template cannot be read: {error}")))
+        let compile = |source: Result<String>| {
+            ChatTemplate::compile(&source?, config).map_err(|error| {
+                Error::Unsupported(format!("the model's chat template cannot be read: {error}"))
+            })
+        };
+        Self { default: compile(default), tool_use: tool_use.map(compile) }
     }
 
+    pub fn render(&self, chat: &Chat) -> Result<String> {
+        let variables = chat.variables()?;
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        let template = self.tool_use.as_ref().filter(|_| has_tools).unwrap_or(&self.default);
+        template.as_ref().map_err(Clone::clone)?.render(variables)
+    }
+}
+
+struct ChatTemplate(Environment<'static>);
+
+impl ChatTemplate {
     fn compile(source: &str, config: &Object) -> Result<Self, minijinja::Error> {
         let mut jinja = jinja::compile(NAME, source)?;
         jinja.add_global("add_generation_prompt", true);
@@ -42,15 +62,8 @@ impl ChatTemplate {
         Ok(Self(jinja))
     }
 
-    pub fn render(&self, messages: &[ChatMessage]) -> Result<String> {
-        if messages.is_empty() {
-            return Err(invalid!("`messages`: expected at least 1, got 0"));
-        }
-        let messages: Value = messages
-            .iter()
-            .map(|message| Value::from_pairs([("role", &message.role), ("content", &message.content)]))
-            .collect();
-        let context = Value::from_pairs([("messages", messages)]);
+    fn render(&self, variables: Object) -> Result<String> {
+        let context = template_value(variables.into());
         self.0.get_template(NAME).and_then(|template| template.render(context)).map_err(|error| {
             let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
             let line = error.line().map_or(String::new(), |line| format!(" at its line {line}"));
@@ -59,12 +72,15 @@ impl ChatTemplate {
     }
 }
 
+fn named_in<'a>(config: &'a Object, name: &str) -> Option<&'a Json> {
+    let named = config.get("chat_template")?.as_array()?;
+    named.iter().find(|entry| entry["name"] == name).map(|entry| &entry["template"])
+}
+
 fn source_in(config: &Object) -> Result<&str> {
     let source = match config.get("chat_template") {
-        Some(Json::Array(named)) => {
-            let default = named.iter().find(|entry| entry["name"] == "default");
-            &default.ok_or_else(|| invalid!("none of the model's chat templates is named `default`"))?["template"]
-        }
+        Some(Json::Array(_)) => named_in(config, "default")
+            .ok_or_else(|| invalid!("none of the model's chat templates is named `default`"))?,
         other => other.unwrap_or(&Json::Null),
     };
     source.as_str().ok_or_else(|| {
@@ -79,13 +95,18 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::text::ChatMessage;
     use crate::text::testing::folder;
 
     fn render_with(files: &[(&str, &str)], template: Json) -> Result<String> {
         let config = json!({"chat_template": template, "bos_token": {"content": "<s>"}});
-        let messages = [("system", " Be <brief> "), ("user", "é\"")]
-            .map(|(role, content)| ChatMessage { role: role.into(), content: content.into() });
-        ChatTemplate::load(folder(files).path(), config.as_object().unwrap())?.render(&messages)
+        let messages = [("system", " Be <brief> "), ("user", "é\"")].map(|(role, content)| ChatMessage {
+            role: role.into(),
+            content: content.into(),
+            ..Default::default()
+        });
+        let chat = Chat { messages: messages.into(), ..Default::default() };
+        ChatTemplates::load(folder(files).path(), config.as_object().unwrap()).render(&chat)
     }
 
     fn render(template: &str) -> Result<String> {

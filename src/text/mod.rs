@@ -2,6 +2,7 @@
 
 mod chat;
 mod config;
+mod conversation;
 mod detokenizer;
 mod jinja;
 mod stop;
@@ -11,6 +12,7 @@ pub(crate) mod testing;
 mod token_bytes;
 mod tokenizer;
 
-pub use chat::ChatMessage;
+pub use chat::TOOL_TEMPLATE_FILE;
+pub use conversation::{Chat, ChatMessage};
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;

@@ -7,16 +7,16 @@ use serde::Deserialize;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper};
 
-use super::chat::{ChatMessage, ChatTemplate};
+use super::chat::ChatTemplates;
 use super::config::{self, Object};
+use super::conversation::Chat;
 use super::token_bytes::TokenBytes;
 use crate::api::{Result, invalid};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pub(super) token_bytes: TokenBytes,
-    /// A missing or broken template fails chat requests alone.
-    chat: Result<ChatTemplate>,
+    chat: ChatTemplates,
     longest_token_bytes: usize,
     eos_ids: Vec<u32>,
 }
@@ -47,7 +47,7 @@ impl Tokenizer {
         Ok(Self {
             inner,
             token_bytes,
-            chat: ChatTemplate::load(folder, &config),
+            chat: ChatTemplates::load(folder, &config),
             longest_token_bytes,
             eos_ids,
         })
@@ -62,10 +62,8 @@ impl Tokenizer {
     }
 
     /// The conversation as the chat template writes it, ending with the opening of the assistant's turn.
-    pub fn encode_chat(&self, messages: &[ChatMessage]) -> Result<Vec<u32>> {
-        let text = self.chat.as_ref().map_err(Clone::clone)?.render(messages)?;
-        // The template writes the special tokens itself.
-        self.encode(&text, false)
+    pub fn render_chat(&self, chat: &Chat) -> Result<String> {
+        self.chat.render(chat)
     }
 
     /// One token as it reads in the middle of a text: a logprob's `decoded_token`.
@@ -193,8 +191,9 @@ mod tests {
             ("chat_template.jinja", "{{ messages[0].content + eos_token }}"),
         ];
         let tokenizer = Tokenizer::load(folder(&files).path()).unwrap();
-        let messages = [ChatMessage { role: "user".into(), content: "a".into() }];
-        assert_eq!(tokenizer.encode_chat(&messages), Ok(vec![word("▁a"), BOS]));
+        let messages = vec![crate::text::ChatMessage { content: "a".into(), ..Default::default() }];
+        let text = tokenizer.render_chat(&Chat { messages, ..Default::default() }).unwrap();
+        assert_eq!(tokenizer.encode(&text, false), Ok(vec![word("▁a"), BOS]));
     }
 
     #[test]

@@ -1,23 +1,20 @@
 //! Turns `--input` arguments into the tensors that a model expects.
 
-use std::collections::HashSet;
 use std::fs;
 use std::io::{Cursor, Read};
 use std::path::Path;
 
-use serde_json::Value;
+use serde::de::IgnoredAny;
 
 use super::table;
 pub use super::table::TableFlags;
-use crate::api::{
-    DType, Error, Number, Result, Shape, Tensor, TensorInfo, encoding, invalid, npy, quoted, unknown_name,
-};
-use crate::wire::json::fields::Fields;
+use crate::api::{Result, Tensor, TensorInfo, encoding, invalid, npy, quoted};
+use crate::wire::json::inputs::{self, LabelledInput};
 
 /// A value as it was written, before the model's type and shape are applied.
 enum RawInput {
     Array(Tensor),
-    Json(Shape, Vec<Number>),
+    Json(String),
     Table(table::Table),
 }
 
@@ -54,7 +51,7 @@ fn read(source: &str, flags: TableFlags) -> Result<Vec<(Option<String>, RawInput
         };
     let bytes = match fs::read(path) {
         Ok(bytes) => bytes,
-        Err(_) if source.starts_with(['[', '{']) || serde_json::from_str::<Value>(source).is_ok() => {
+        Err(_) if source.starts_with(['[', '{']) || serde_json::from_str::<IgnoredAny>(source).is_ok() => {
             return read_json(source);
         }
         Err(error) => return Err(invalid!("cannot read the file: {error}")),
@@ -88,101 +85,42 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
 }
 
 fn read_json(text: &str) -> Result<Vec<(Option<String>, RawInput)>> {
-    let value = serde_json::from_str(text).or_else(|error| {
-        serde_json::from_str(&encoding::without_python_numbers(text))
-            .map_err(|_| invalid!("it is not JSON: {error}"))
-    })?;
-    let array = |value: &Value| {
-        let firsts = std::iter::successors(value.as_array(), |items| items.first()?.as_array());
-        let (shape, mut numbers) = (firsts.map(Vec::len).collect::<Shape>(), Vec::new());
-        flatten(value, &shape, &mut numbers).map(|()| RawInput::Json(shape, numbers))
-    };
-    match value {
-        Value::Object(members) => {
-            // `Value` keeps only the last member of a name.
-            let valid = encoding::without_python_numbers(text);
-            let mut keys = HashSet::new();
-            if let Some((key, _)) = Fields::parse(&valid)?.0.iter().find(|(key, _)| !keys.insert(key.clone()))
-            {
-                return Err(invalid!("{} is given twice; keep one", quoted(key)));
-            }
-            let member = |(key, value): (&String, _)| {
-                Ok((Some(key.clone()), array(value).map_err(|error| error.about(quoted(key)))?))
-            };
-            members.iter().map(member).collect()
-        }
-        value => Ok(vec![(None, array(&value)?)]),
+    let json = encoding::without_python_numbers(text.trim());
+    serde_json::from_str::<IgnoredAny>(&json).map_err(|error| invalid!("it is not JSON: {error}"))?;
+    if !json.starts_with('{') {
+        return Ok(vec![(None, RawInput::Json(json))]);
     }
+    let members = inputs::members(&json)?.into_iter();
+    Ok(members.map(|(label, value)| (Some(label), RawInput::Json(value.into()))).collect())
 }
 
-fn flatten(value: &Value, shape: &[usize], numbers: &mut Vec<Number>) -> Result<()> {
-    let number = match (value, shape) {
-        (Value::Array(items), [length, inner @ ..]) if items.len() == *length => {
-            return items.iter().try_for_each(|item| flatten(item, inner, numbers));
-        }
-        (_, [length, ..]) => {
-            return Err(invalid!(
-                "the lists are ragged: expected {length} items, got {}",
-                quoted(&value.to_string())
-            ));
-        }
-        (Value::Number(number), []) => Number::parse(&number.to_string()),
-        (Value::String(text), []) => Number::parse(text),
-        (Value::Bool(flag), []) => Some(Number::Int((*flag).into())),
-        (Value::Null, []) => Some(Number::Float(f64::NAN)),
-        _ => None,
-    };
-    numbers.push(number.ok_or_else(|| invalid!("expected a number, got {}", quoted(&value.to_string())))?);
-    Ok(())
-}
-
-/// `label` is `NAME` or `NAME:DTYPE`.
 fn to_tensor(label: Option<&str>, value: RawInput, required: &[TensorInfo]) -> Result<(String, Tensor)> {
-    let names = || required.iter().map(|input| input.name.as_str());
     let label = match (label, required) {
         (Some(label), _) => label,
         (None, [only]) => &only.name,
         (None, _) => {
             return Err(invalid!(
                 "say which input it is, as NAME=VALUE; the model needs {:?}",
-                names().collect::<Vec<_>>()
+                required.iter().map(|input| &input.name).collect::<Vec<_>>()
             ));
         }
     };
-    let typed = label
-        .rsplit_once(':')
-        .and_then(|(name, dtype)| Some((name, DType::all().find(|known| known.torch_name() == dtype)?)));
-    let name = typed.map_or(label, |(name, _)| name);
-    let expected = required.iter().find(|input| input.name == name);
-    let dims = expected.map(|input| &input.dims[..]);
-    let dtype = typed.map(|(_, dtype)| dtype).or(expected.map(|input| input.dtype));
-    let unlisted = || {
-        Error::Invalid(format!(
-            "{}. If it has `init`, give its type too, as in {name}:float32",
-            unknown_name("input", name, names())
-        ))
-    };
-
+    let input = LabelledInput::find(label, required);
     let tensor = match value {
-        RawInput::Array(array) => match dtype {
-            Some(dtype) => array.converted(dtype)?,
-            None => array,
+        RawInput::Array(array) => match input.dtype {
+            Ok(dtype) => array.converted(dtype)?,
+            Err(_) => array,
         },
-        RawInput::Json(shape, numbers) => Tensor::from_numbers(dtype.ok_or_else(unlisted)?, shape, numbers)?,
+        RawInput::Json(json) => input.read(&json)?,
         RawInput::Table(mut table) => {
-            table.check_order(dims)?;
+            table.check_order(input.dims)?;
             for warning in &table.warnings {
-                eprintln!("warning: input {}: {warning}", quoted(name));
+                eprintln!("warning: input {}: {warning}", quoted(input.name));
             }
-            Tensor::from_numbers(dtype.ok_or_else(unlisted)?, table.shape_for(dims), table.numbers)?
+            Tensor::from_numbers(input.dtype.clone()?, table.shape_for(input.dims), table.numbers)?
         }
     };
-    let shape = match (tensor.shape(), dims) {
-        ([], Some([1])) => [1, 1][..].into(),
-        (shape, Some(dims)) if shape.len() == dims.len() => [&[1], shape].concat().into(),
-        (shape, _) => shape.into(),
-    };
-    Ok((name.to_owned(), tensor.reshaped(shape)?))
+    input.with_row_axis(tensor)
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use crate::api::{DType, Error, Expression, Number, Tensor, TensorInfo, invalid, 
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::{ModelInferResponse, ModelMetadataResponse};
 use crate::wire::status::Status;
-use crate::wire::{decode, text};
+use crate::wire::{decode, json, text};
 
 /// One response, as a client reads it.
 pub struct Reply {
@@ -67,11 +67,7 @@ pub fn inputs(metadata: ModelMetadataResponse) -> Result<Vec<TensorInfo>, Status
             invalid!("{} is a language model; use `stepserve generate`", quoted(&metadata.name)).into()
         );
     }
-    let inputs = metadata.inputs.into_iter().filter_map(|input| {
-        let dims = input.shape.get(1..).unwrap_or_default().to_vec();
-        Some(TensorInfo { dtype: DType::from_wire_name(&input.datatype)?, name: input.name, dims })
-    });
-    Ok(inputs.collect())
+    Ok(json::inputs::listed(&metadata))
 }
 
 pub fn reply(response: ModelInferResponse) -> Result<Reply, Status> {

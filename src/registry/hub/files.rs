@@ -8,13 +8,19 @@ use serde::Deserialize;
 use super::name::is_plain_path;
 use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::{LanguageModel, is_language_model};
+use crate::text::TOOL_TEMPLATE_FILE;
 
 pub const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
-const OPTIONAL: [&str; 4] =
-    ["generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
+const OPTIONAL: [&str; 5] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    TOOL_TEMPLATE_FILE,
+];
 
 /// Calls `obtain` for each file of the model. It returns whether the file is in `folder` afterwards.
 ///

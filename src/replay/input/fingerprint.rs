@@ -44,7 +44,7 @@ pub fn of_request(job: &Job) -> String {
     let mut fingerprint = Fingerprint::default();
     fingerprint.add(&match &job.request {
         AnyRequest::Infer(request) => request.encode_to_vec(),
-        AnyRequest::Generate(request) => request.encode_to_vec(),
+        AnyRequest::Generate(request) => [&request.encode_to_vec(), job.chat_id.as_bytes()].concat(),
     });
     let arrival_ns = job.recorded.as_ref().map(|recorded| recorded.arrival_ns);
     for number in [Some(u64::from(job.delivery == Delivery::Stream)), job.seed, arrival_ns] {

@@ -89,6 +89,7 @@ impl JobSource {
             if let Some(mut job) = self.resumption.filter(job) {
                 let stored = self.resumption.flags.is_some().then(|| fingerprint::of_request(&job));
                 self.name_model(&mut job)
+                    .and_then(|()| self.catalog.apply_types(&mut job))
                     .map_err(|error| error.about(job.title()).about(self.list.file.display()))?;
                 if let Some((request, flags)) = stored.as_deref().zip(self.resumption.flags.as_deref()) {
                     let model = self.catalog.fingerprint(&job.model, &job.request);
@@ -115,6 +116,7 @@ impl JobSource {
         }
         match &mut job.request {
             AnyRequest::Infer(request) if is_unnamed => request.model_name = job.model.clone(),
+            AnyRequest::Generate(request) if is_unnamed => request.model = job.model.clone(),
             AnyRequest::Generate(request) if request.model.is_empty() => {
                 request.model = self.catalog.name.clone().unwrap_or_default();
             }

@@ -64,8 +64,9 @@ impl Resumption {
             expiry.sequence_number.and_then(|sequence_number| self.unfinished.remove(&sequence_number));
             job = jobs.next()?;
         }
-        let Some(job) = job.take_if(|job| job.number == earlier.number && job.request.id() == earlier.id)
-        else {
+        // Results in MCAP have no place for a chat's id.
+        let has_id = |job: &Job| [job.id(), job.request.id()].contains(&earlier.id.as_str());
+        let Some(job) = job.take_if(|job| job.number == earlier.number && has_id(job)) else {
             return Err(invalid!(
                 "its result {} is not for {}; resume with the same input and --shard, {OR_START_AGAIN}",
                 self.results + 1,

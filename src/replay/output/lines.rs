@@ -81,8 +81,8 @@ impl Format for JsonLines {
 
 fn line(Played { job, outcome, responses, status, difference, .. }: &Played) -> Result<Value> {
     let mut line = json!({"request": job.number, "model_name": job.request.model()});
-    if !job.request.id().is_empty() {
-        line["id"] = job.request.id().into();
+    if !job.id().is_empty() {
+        line["id"] = job.id().into();
     }
     if job.is_text && !responses.is_empty() {
         line["text"] = responses.iter().filter_map(|(_, response)| text(response)).collect::<String>().into();

@@ -1,5 +1,6 @@
 //! Requests from text files: JSON Lines, and the Azure and Mooncake traces. docs/replay-files.md has the formats.
 
+mod chat;
 mod prompt;
 mod record;
 mod source;
@@ -23,7 +24,6 @@ use self::trace::PromptGenerator;
 use super::job::Job;
 use crate::api::{Delivery, Result, invalid, quoted};
 use crate::wire::AnyRequest;
-use crate::wire::proto::inference::ModelInferRequest;
 
 /// How far down a file its header or first request may stand.
 const MAX_TITLE_LINES: usize = 50;
@@ -31,11 +31,18 @@ const MAX_TITLE_LINES: usize = 50;
 /// What a line says, before it is given its place in the file.
 struct Entry {
     timestamp: Option<String>,
-    /// Its `model_name` may be empty. Its tensors are raw.
-    request: ModelInferRequest,
+    /// It may name no model. Its tensors are raw, or JSON if they have no type yet.
+    request: AnyRequest,
+    chat_id: String,
     /// It is for a language model.
     is_text: bool,
     streamed: bool,
+}
+
+impl Entry {
+    fn new(request: AnyRequest, is_text: bool, streamed: bool) -> Self {
+        Self { timestamp: None, request, chat_id: String::new(), is_text, streamed }
+    }
 }
 
 /// The requests of a file, numbered by their lines. An error names its line, and reading can go on after it.
@@ -68,10 +75,10 @@ impl Lines {
             Some(columns) => columns.read(&String::from_utf8_lossy(line), &mut self.prompts)?,
             None => Some(record::read(line, number, &mut self.prompts)?),
         };
-        let Some(Entry { timestamp, request, is_text, streamed }) = entry else { return Ok(None) };
+        let Some(Entry { timestamp, request, chat_id, is_text, streamed }) = entry else { return Ok(None) };
         let at = timestamp.map(|timestamp| self.timestamps.read(&timestamp, number)).transpose()?;
         let delivery = if streamed { Delivery::Stream } else { Delivery::Unary };
-        Ok(Some(Job { is_text, ..Job::new(number, at, AnyRequest::Infer(request), delivery) }))
+        Ok(Some(Job { is_text, chat_id, ..Job::new(number, at, request, delivery) }))
     }
 }
 

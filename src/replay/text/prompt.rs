@@ -6,6 +6,7 @@ use serde_json::{Map, Value};
 use super::Entry;
 use crate::api::{DType, Result, invalid};
 use crate::llm::SamplingParams;
+use crate::wire::AnyRequest;
 use crate::wire::json::fields::{Fields, flag, integer, list, number, string};
 use crate::wire::proto::inference::ModelInferRequest;
 use crate::wire::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
@@ -23,13 +24,17 @@ pub fn read(fields: &mut Fields) -> Result<Option<Entry>> {
         _ => string(json).map(Prompt::Text),
     })?;
     let Some(prompt) = prompt else { return Ok(None) };
+    let streamed = fields.take(&["stream"], flag)?.unwrap_or(false);
+    Ok(Some(entry(prompt, sampling(fields)?, streamed)))
+}
+
+pub fn sampling(fields: &mut Fields) -> Result<Map<String, Value>> {
     let mut sampling = Map::new();
     for key in SamplingParams::KEYS {
         sampling
             .extend(fields.take(&[key], |json| sampling_value(key, json))?.map(|value| (key.into(), value)));
     }
-    let streamed = fields.take(&["stream"], flag)?.unwrap_or(false);
-    Ok(Some(entry(prompt, sampling, streamed)))
+    Ok(sampling)
 }
 
 /// Only the type is checked: which values are allowed is for the server to say.
@@ -72,5 +77,5 @@ pub fn entry(prompt: Prompt, sampling: Map<String, Value>, streamed: bool) -> En
     ] {
         add(name, DType::Bool, 1, Bytes::from_static(&[1]));
     }
-    Entry { timestamp: None, request, is_text: true, streamed }
+    Entry::new(AnyRequest::Infer(request), true, streamed)
 }

@@ -1,15 +1,17 @@
-//! One line of JSON Lines: a REST body, a prompt, or a row of a trace.
+//! One line of JSON Lines: tensors, a prompt, a chat, or a row of a trace.
 
 use serde_json::error::Category;
 
 use super::trace::{BLOCK_TOKENS, PromptGenerator, TraceRow};
-use super::{Entry, prompt, warn};
+use super::{Entry, chat, prompt, warn};
 use crate::api::encoding::without_python_numbers;
-use crate::api::{DType, Error, Result, invalid, quoted};
+use crate::api::{DType, Error, Result, invalid, quoted, unknown_name};
 use crate::llm::SamplingParams;
+use crate::wire::AnyRequest;
 use crate::wire::json::fields::{Fields, cause, expected, flag, integer, list, name, string, whole};
 use crate::wire::json::request;
 use crate::wire::names::{PARAMETERS, foreign_key, letters, same_name, typos};
+use crate::wire::proto::inference::ModelInferRequest;
 
 const KEYS: [&str; 10] = [
     "timestamp",
@@ -45,27 +47,38 @@ pub fn read(line: &[u8], number: u64, prompts: &mut PromptGenerator) -> Result<E
         entry
     } else if let Some(lengths) = lengths(&mut fields, number)? {
         prompts.make(&lengths)?
-    } else if let Some(entry) = body(&mut fields)? {
+    } else if !fields.peek("inputs").is_some_and(|json| json.starts_with('{'))
+        && let Some(request) = request::read(&mut fields)?
+    {
+        tensors(request, &mut fields)?
+    } else if fields.peek("inputs").is_none()
+        && let Some(entry) = chat::read(&mut fields)?
+    {
+        refuse_rest(&fields, chat::KEYS.into_iter().chain(SamplingParams::KEYS))?;
+        entry
+    } else if let Some(request) = request::read_short(&mut fields)? {
+        let entry = tensors(request, &mut fields)?;
+        refuse_rest(&fields, ["inputs", "outputs"].into_iter().chain(PARAMETERS))?;
         entry
     } else {
         let keys: Vec<_> = fields.0.iter().take(10).map(|(key, _)| quoted(key)).collect();
         let got = if keys.is_empty() { "none of them".into() } else { keys.join(", ") };
-        return Err(invalid!("expected the key `prompt`, `inputs` or `input_length`, got {got}"));
+        return Err(invalid!("expected the key `prompt`, `messages`, `inputs` or `input_length`, got {got}"));
     };
     for (key, _) in &fields.0 {
         check_unused(key)?;
         let key = quoted(key);
         warn(&key, number, format_args!("the key {key} is not part of a request, and is ignored"));
     }
-    entry.request.model_name = model_name.unwrap_or_default();
-    entry.request.model_version = model_version.unwrap_or_default();
-    entry.request.id = id.unwrap_or_default();
+    let labels = [model_name, model_version, id].map(Option::unwrap_or_default);
+    match &mut entry.request {
+        AnyRequest::Infer(request) => [request.model_name, request.model_version, request.id] = labels,
+        AnyRequest::Generate(request) => [request.model, request.model_version, entry.chat_id] = labels,
+    }
     Ok(Entry { timestamp, ..entry })
 }
 
-/// `None` when the line is no REST body.
-fn body(fields: &mut Fields) -> Result<Option<Entry>> {
-    let Some(request) = request::read(fields)? else { return Ok(None) };
+fn tensors(request: ModelInferRequest, fields: &mut Fields) -> Result<Entry> {
     // A step program may use these names too, but its tensors have a row axis.
     let find = |name: &str, dtype: DType| {
         let mut inputs = request.inputs.iter().zip(&request.raw_input_contents);
@@ -78,7 +91,7 @@ fn body(fields: &mut Fields) -> Result<Option<Entry>> {
     let asks_stream =
         is_text && find("stream", DType::Bool) == Some(&[1]) || request.parameters.contains_key("chunk");
     let streamed = fields.take(&["stream"], flag)?.unwrap_or(asks_stream);
-    Ok(Some(Entry { timestamp: None, request, is_text, streamed }))
+    Ok(Entry::new(AnyRequest::Infer(request), is_text, streamed))
 }
 
 /// Under Mooncake's names or Azure's.
@@ -98,6 +111,12 @@ fn lengths(fields: &mut Fields, line: u64) -> Result<Option<TraceRow>> {
     Ok(Some(TraceRow { input_tokens, output_tokens, blocks }))
 }
 
+/// For a chat or the short form of tensors, where a slip such as `step` would pass for a spare column.
+fn refuse_rest(fields: &Fields, known: impl Iterator<Item = &'static str>) -> Result<()> {
+    let Some((key, _)) = fields.0.first() else { return Ok(()) };
+    Err(Error::Invalid(unknown_name("key", key, known.chain(["model", "id", "timestamp", "stream"]))))
+}
+
 /// A table's other columns can be ignored. A key that was meant to change the answer cannot.
 fn check_unused(key: &str) -> Result<()> {
     let shown = quoted(key);
@@ -110,7 +129,7 @@ fn check_unused(key: &str) -> Result<()> {
     {
         return Err(invalid!(
             "{shown} does not go with the line's other keys: sampling keys stand beside `prompt`, and beside \
-             `inputs` options go into `parameters`"
+             a list of `inputs` options go into `parameters`"
         ));
     }
     // Short names resemble too many words.

@@ -3,6 +3,8 @@ use std::io::{Cursor, Write};
 use serde_json::json;
 
 use super::*;
+use crate::api::{DType, TensorInfo};
+use crate::wire::json::request::apply_types;
 
 fn read(file: impl Into<Vec<u8>>, scale: &str) -> Vec<Result<Job>> {
     match Lines::new(Cursor::new(file.into()), scale.parse().unwrap()) {
@@ -106,6 +108,34 @@ fn reading_goes_on_after_a_broken_line_and_counts_every_line_end() {
         Err(error) => error.to_string()[..7].to_owned(),
     });
     assert_eq!(numbers.collect::<Vec<_>>(), ["1", "line 3:", "5"]);
+}
+
+#[test]
+fn a_short_line_or_a_chat_that_is_broken_gives_its_cause() {
+    let listed = [TensorInfo { name: "x".into(), dtype: DType::I8, dims: vec![2] }];
+    for (line, cause) in [
+        (r#"{"inputs": {"x": [1, []]}}"#, "`x`: the lists are ragged"),
+        (r#"{"inputs": {"x": [1, "two"]}}"#, "`x`: expected a number, got `two`"),
+        (r#"{"inputs": {"x": [1, 2.5]}}"#, "`x`: 2.5 does not fit INT8"),
+        (r#"{"inputs": {"x": NaN}}"#, "`x`: NaN does not fit INT8"),
+        (r#"{"inputs": {"y": [1, 2]}}"#, "unknown input `y`: expected one of `x`"),
+        (r#"{"inputs": {"x": 1, "x": 2}}"#, "`x` is given twice"),
+        (r#"{"inputs": {}, "steps": "many"}"#, "`steps`: expected a whole number"),
+        (r#"{"inputs": {}, "steps": 1, "parameters": {"steps": 2}}"#, "`steps` is given twice"),
+        (r#"{"inputs": {}, "messages": []}"#, "unknown key `messages`"),
+        (r#"{"prompt": null, "seed": 1}"#, "expected the key `prompt`"),
+        (r#"{"messages": "Hello"}"#, "`messages`: expected a list"),
+        (r#"{"messages": [{"from": "human", "value": "a"}]}"#, "`role` is a string"),
+        (r#"{"messages": [{"role": "user", "content": 5}]}"#, "`content` is a string or a list"),
+        (r#"{"messages": [{"role": "user"}]}"#, "a message with `content`"),
+        (r#"{"messages": [], "enable_thinking": false}"#, "unknown key `enable_thinking`"),
+        (r#"{"messages": [], "tools": [], "template_kwargs": {"tools": []}}"#, "`tools` is given twice"),
+        (r#"{"messages": [], "top_p": 2}"#, "`top_p`: expected more than 0"),
+    ] {
+        let typed = |job: Job| apply_types(&mut job.infer().cloned().unwrap_or_default(), &listed);
+        let error = read(line, "1").remove(0).and_then(typed).unwrap_err().to_string();
+        assert!(error.contains(cause), "{line}: {error}");
+    }
 }
 
 #[test]

@@ -8,8 +8,8 @@ use tokio::task::spawn_blocking;
 
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
-use crate::llm::{GeneratedToken, LanguageModel, TextRequest, TextSubmission};
-use crate::memory::HostReservation;
+use crate::llm::{GeneratedToken, LanguageModel, Prompt, TextRequest, TextSubmission};
+use crate::memory::{HostBudget, HostReservation};
 use crate::registry::{LanguageVersion, Registry, ServerState};
 use crate::service::wait;
 use crate::wire::text::{Encoder, Form};
@@ -32,37 +32,58 @@ pub fn admit(
     start_by: Option<Instant>,
 ) -> Result<(usize, impl Future<Output = Result<Queued>> + use<>)> {
     let held_bytes = language.model.check_and_size(&request)?;
-    let (needed, allowed) =
-        (request.tokenizing_bytes(), registry.queue_budget.limit_bytes().max(MIN_TOKENIZING_BYTES));
-    if needed > allowed {
-        return Err(Error::TooLarge(format!(
-            "tokenizing the prompt would take about {}, and --max-queue allows {}",
-            show_size(needed),
-            show_size(allowed)
-        )));
-    }
+    let allowed_bytes = registry.queue_budget.limit_bytes().max(MIN_TOKENIZING_BYTES);
+    check_tokenizing(&request, allowed_bytes)?;
     if registry.state() == ServerState::Draining {
         return Err(Error::draining());
     }
-    let (permit, memory) = (registry.queue_budget.admit(held_bytes)?, registry.queue_budget.host().empty());
+    let (permit, host) = (registry.queue_budget.admit(held_bytes)?, registry.queue_budget.host().clone());
     Ok((permit.bytes(), async move {
         let waiting = language.model.metrics.wait();
-        let submission = tokenize(language.model.clone(), request, memory, arrived, start_by).await?;
+        let submission =
+            tokenize(language.model.clone(), request, (&host, allowed_bytes), arrived, start_by).await?;
         let encoder = Encoder::new(form, language.model.clone(), &submission);
         Ok((language.submit(submission, permit, waiting)?, encoder))
     }))
 }
 
+fn check_tokenizing(request: &TextRequest, allowed_bytes: usize) -> Result<()> {
+    if request.tokenizing_bytes() <= allowed_bytes {
+        return Ok(());
+    }
+    Err(Error::TooLarge(format!(
+        "tokenizing the prompt would take about {}, and --max-queue allows {}",
+        show_size(request.tokenizing_bytes()),
+        show_size(allowed_bytes)
+    )))
+}
+
 async fn tokenize(
     model: Arc<LanguageModel>,
-    request: TextRequest,
-    memory: HostReservation,
+    mut request: TextRequest,
+    (host, allowed_bytes): (&Arc<HostBudget>, usize),
     arrived: Instant,
     start_by: Option<Instant>,
 ) -> Result<TextSubmission> {
     if request.is_quick() {
         return model.prepare(request, arrived);
     }
+    if matches!(request.prompt, Prompt::Chat(_)) {
+        // Only its text shows how much memory the tokenizer needs.
+        let model = model.clone();
+        request = in_turn(request, host.empty(), start_by, move |request| model.render(request)).await?;
+        check_tokenizing(&request, allowed_bytes)?;
+    }
+    in_turn(request, host.empty(), start_by, move |request| model.prepare(request, arrived)).await
+}
+
+/// Does `work` on a thread of its own, once there is memory for it.
+async fn in_turn<T: Send + 'static>(
+    request: TextRequest,
+    memory: HostReservation,
+    start_by: Option<Instant>,
+    work: impl FnOnce(TextRequest) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let take_turn = async || TOKENIZERS.acquire().await.expect("it is never closed");
     let (mut turn, bytes) = (take_turn().await, request.tokenizing_bytes());
     if memory.grow_to(bytes).is_err() {
@@ -73,6 +94,6 @@ async fn tokenize(
         turn = take_turn().await;
     }
     // The turn and the memory go with the work, which a cancelled call cannot stop.
-    let prepared = spawn_blocking(move || (model.prepare(request, arrived), turn, memory).0).await;
+    let prepared = spawn_blocking(move || (work(request), turn, memory).0).await;
     prepared.unwrap_or_else(|_| Err(Error::Internal("the tokenizer failed; see the server's log".into())))
 }

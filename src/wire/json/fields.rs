@@ -30,6 +30,10 @@ impl<'a> Fields<'a> {
         }
     }
 
+    pub fn peek(&self, name: &str) -> Option<&'a str> {
+        self.0.iter().find(|(key, _)| same_name(key, name)).map(|&(_, json)| json)
+    }
+
     pub fn require<T>(&mut self, names: &[&str], read: impl FnOnce(&'a str) -> Result<T>) -> Result<T> {
         self.take(names, read)?.ok_or_else(|| invalid!("`{}` is missing", names[0]))
     }

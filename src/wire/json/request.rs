@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::fields::{Fields, expected, flag, integer, list, number, string};
+use super::inputs::{self, LabelledInput};
 use super::values;
-use crate::api::{DType, Error, Result, invalid, quoted, unknown_name};
+use crate::api::{DType, Error, Result, TensorInfo, invalid, quoted, unknown_name};
 use crate::llm::SamplingParams;
 use crate::wire::names::{PARAMETERS, same_name};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
@@ -29,6 +30,43 @@ pub fn read(fields: &mut Fields) -> Result<Option<ModelInferRequest>> {
         ..Default::default()
     };
     Ok(Some(request))
+}
+
+/// The short form: `inputs` is an object of bare values, and parameters may stand beside it. `None` when nothing
+/// asks for a step. Each input has only its label, and its data is its JSON, until [`apply_types`].
+pub fn read_short(fields: &mut Fields) -> Result<Option<ModelInferRequest>> {
+    if ["inputs", "steps", "sequence_id", "from_sequence"].iter().all(|key| fields.peek(key).is_none()) {
+        return Ok(None);
+    }
+    let members = fields.take(&["inputs"], inputs::members)?;
+    let is_parameter = |key: &str| PARAMETERS.iter().any(|known| same_name(key, known));
+    let mut given: Vec<_> = fields.0.extract_if(.., |(key, _)| is_parameter(key)).collect();
+    given.extend(fields.take(&["parameters"], Fields::parse)?.into_iter().flat_map(|nested| nested.0));
+    let untyped = |(name, json): (String, &str)| {
+        (InferInputTensor { name, ..Default::default() }, json.to_owned().into())
+    };
+    let (inputs, raw_input_contents) = members.into_iter().flatten().map(untyped).unzip();
+    Ok(Some(ModelInferRequest {
+        inputs,
+        raw_input_contents,
+        parameters: parameters_of(Fields(given))?,
+        outputs: fields.take(&["outputs"], |json| list(json, output))?.unwrap_or_default(),
+        ..Default::default()
+    }))
+}
+
+pub fn lacks_types(request: &ModelInferRequest) -> bool {
+    request.inputs.iter().any(|input| input.datatype.is_empty())
+}
+
+/// Makes tensors of what [`read_short`] left as JSON.
+pub fn apply_types(request: &mut ModelInferRequest, listed: &[TensorInfo]) -> Result<()> {
+    let tensors = request.inputs.iter().zip(&request.raw_input_contents).map(|(input, json)| {
+        let input = LabelledInput::find(&input.name, listed);
+        input.with_row_axis(input.read(&String::from_utf8_lossy(json))?)
+    });
+    request.set_tensors(tensors.collect::<Result<_>>()?);
+    Ok(())
 }
 
 fn input(json: &str) -> Result<(InferInputTensor, Vec<u8>)> {
@@ -76,8 +114,12 @@ fn datatype(json: &str) -> Result<DType> {
 }
 
 fn parameters(json: &str) -> Result<Parameters> {
+    parameters_of(Fields::parse(json)?)
+}
+
+fn parameters_of(fields: Fields) -> Result<Parameters> {
     let mut parameters = Parameters::new();
-    for (key, json) in Fields::parse(json)?.0 {
+    for (key, json) in fields.0 {
         // A server ignores a parameter that it doesn't know, so these are put right however they are spelled.
         let known = PARAMETERS.into_iter().chain(SamplingParams::KEYS).find(|known| same_name(&key, known));
         let choice = parameter(known, json).map_err(|error| error.about(quoted(&key)))?;

@@ -5,14 +5,22 @@ use std::fmt;
 use serde::de::{DeserializeSeed, Deserializer, Error, SeqAccess, Visitor};
 
 use super::fields::cause;
-use crate::api::{DType, Number, Result, element_count, invalid, quoted};
+use crate::api::{DType, Number, Result, Shape, Tensor, element_count, invalid, quoted};
+
+const MIXED: &str = "the lists are ragged: elements stand beside lists";
+
+/// Its shape is that of its lists.
+pub fn nested(json: &str, dtype: DType) -> Result<Tensor> {
+    let Reader { lengths, count, data, .. } = Reader::run(json, dtype)?;
+    let shape: Shape = lengths.into_iter().flatten().collect();
+    if element_count(&shape) != Some(count) {
+        return Err(invalid!("{MIXED}"));
+    }
+    Tensor::new(dtype, shape, data.into())
+}
 
 pub fn read(json: &str, dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
-    let mut reader =
-        Reader { dtype, data: Vec::new(), count: 0, depth: 0, lengths: Vec::new(), leaf_depth: None };
-    reader
-        .deserialize(&mut serde_json::Deserializer::from_str(json))
-        .map_err(|error| invalid!("{}", cause(&error)))?;
+    let reader = Reader::run(json, dtype)?;
     if element_count(shape) != Some(reader.count) {
         return Err(invalid!("the shape {shape:?} does not match its {} elements", reader.count));
     }
@@ -36,10 +44,17 @@ struct Reader {
 }
 
 impl Reader {
+    fn run(json: &str, dtype: DType) -> Result<Self> {
+        let mut reader =
+            Self { dtype, data: Vec::new(), count: 0, depth: 0, lengths: Vec::new(), leaf_depth: None };
+        let outcome = reader.deserialize(&mut serde_json::Deserializer::from_str(json));
+        outcome.map(|()| reader).map_err(|error| invalid!("{}", cause(&error)))
+    }
+
     fn count_element<E: Error>(&mut self) -> Result<(), E> {
         self.count += 1;
         if *self.leaf_depth.get_or_insert(self.depth) != self.depth {
-            return Err(E::custom("the lists are ragged: elements stand beside lists"));
+            return Err(E::custom(MIXED));
         }
         Ok(())
     }

@@ -3,21 +3,25 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use serde_json::{Map, Value};
+
 use super::outputs::Generation;
 use crate::api::{Result, invalid};
 use crate::llm::{Finish, GeneratedToken, LanguageModel, Logprob, Prompt, SamplingParams, TextRequest};
-use crate::text::ChatMessage;
+use crate::text::{Chat, ChatMessage};
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 
 pub fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRequest> {
-    let turn = |v1::ChatMessage { role, content }| ChatMessage { role, content };
+    let turn = |v1::ChatMessage { role, content, extra_json }| ChatMessage { role, content, extra_json };
     let prompt = match message.input {
         Some(Input::Prompt(text)) => Prompt::Text(text),
         Some(Input::TokenIds(tokens)) => {
             Prompt::Tokens(model.token_ids(tokens.ids.into_iter().map(i64::from))?)
         }
-        Some(Input::Chat(chat)) => Prompt::Chat(chat.messages.into_iter().map(turn).collect()),
+        Some(Input::Chat(v1::Chat { messages, template_kwargs_json })) => {
+            Prompt::Chat(Chat { messages: messages.into_iter().map(turn).collect(), template_kwargs_json })
+        }
         None => return Err(invalid!("expected one of `prompt`, `token_ids` and `chat`, got none")),
     };
     let sampling = message.sampling.unwrap_or_default();
@@ -54,6 +58,32 @@ fn parameters(sampling: Sampling) -> SamplingParams {
         include_stop_str_in_output: sampling.include_stop_str_in_output,
         logprobs: sampling.logprobs.map(|top| top as usize),
     }
+}
+
+/// The typed fields for the keys of `sampling_parameters`. Token ids are left for the server to check.
+pub fn sampling(mut keys: Map<String, Value>) -> Result<Sampling> {
+    let has_limit = keys.contains_key("max_tokens");
+    // The other form's default would refuse a larger `min_tokens`.
+    keys.entry("max_tokens").or_insert(u32::MAX.into());
+    let given = SamplingParams::from_json(&keys, u32::MAX as usize)?;
+    Ok(Sampling {
+        max_tokens: has_limit.then_some(given.max_tokens as u32),
+        min_tokens: given.min_tokens as u32,
+        temperature: Some(given.temperature),
+        top_p: Some(given.top_p),
+        top_k: given.top_k as u32,
+        min_p: given.min_p,
+        repetition_penalty: Some(given.repetition_penalty),
+        presence_penalty: given.presence_penalty,
+        frequency_penalty: given.frequency_penalty,
+        seed: given.seed,
+        stop: given.stop,
+        stop_token_ids: given.stop_token_ids,
+        ignore_eos: given.ignore_eos,
+        skip_special_tokens: Some(given.skip_special_tokens),
+        include_stop_str_in_output: given.include_stop_str_in_output,
+        logprobs: given.logprobs.map(|top| top as u32),
+    })
 }
 
 pub(super) fn response(generation: &Generation, piece: GeneratedToken) -> GenerateResponse {

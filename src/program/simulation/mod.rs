@@ -49,9 +49,8 @@ fn no_size_priority_or_model_starves_among_clients_that_never_pause() {
 #[test]
 fn no_checkpoint_is_lost_and_no_client_is_rewound_while_replicas_race_crash_and_lose_their_store() {
     in_own_process(4 * MEMORY_BYTES, |device| {
-        let outcomes: Vec<_> = seeds(6).flat_map(|seed| Cluster::new(device, seed).run(6000)).collect();
         // Or the simulation has stopped testing these.
-        for cause in [
+        let mut unseen = vec![
             "checkpointed",
             "resumed",
             "the store has a checkpoint",
@@ -59,8 +58,15 @@ fn no_checkpoint_is_lost_and_no_client_is_rewound_while_replicas_race_crash_and_
             "another replica has taken",
             "the store must be asked",
             "are not stored",
-        ] {
-            assert!(outcomes.iter().any(|outcome| outcome.contains(cause)), "no request ended with: {cause}");
+        ];
+        // Some are rare enough for six seeds to miss them.
+        for (runs, seed) in (1..).zip(seeds(12)) {
+            let outcomes = Cluster::new(device, seed).run(6000);
+            unseen.retain(|cause| !outcomes.iter().any(|outcome| outcome.contains(cause)));
+            if runs >= 6 && unseen.is_empty() {
+                return;
+            }
         }
+        panic!("no request ended with: {unseen:?}");
     });
 }

@@ -10,6 +10,7 @@
 # make wheel         two wheels in target/dist: the server, and the Python package
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
 # make test-gpu      one file in target/dist that tests the server on a CUDA host, run here first
+# make test-examples models from silero-vad, neuraloperator, PyTorch Geometric and diffusers, against their libraries
 # make test-install  cargo install, pip install and the oldest PyTorch, which are too slow for `make test`
 #
 # PyTorch goes into .venv, unless you name one that you have:
@@ -44,11 +45,11 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
 .PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck wheel dist
-.PHONY: test-rust test-gpu test-install libtorch
+.PHONY: test-rust test-gpu test-examples test-install libtorch
 .DELETE_ON_ERROR:
 
 # These test the binary that users get, where the harness would take the checked one.
-memcheck test-install: export STEPSERVE_BINARY ?= $(CURDIR)/$(BINARY)
+memcheck test-examples test-install: export STEPSERVE_BINARY ?= $(CURDIR)/$(BINARY)
 
 run: build $(VENV)/.examples
 	$(PY) examples/demo.py $(BINARY) models
@@ -59,7 +60,7 @@ build: libtorch
 build-checked: libtorch
 	$(CARGO) build $(CHECKED_FLAGS)
 
-test: test-rust build-checked $(VENV)/.tests
+test: test-rust $(VENV)/.tests
 	$(PY) -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 test-rust: build-checked
@@ -79,7 +80,7 @@ lint-python: $(VENV)/.tests
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	@status=0; for bench in steps rollouts state text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+	@status=0; for bench in steps rollouts map state text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
 # Make prints the command, and with it the seed.
 STEPSERVE_SIMULATION_SEED ?= $(shell shuf -i 0-4294967295 -n 1)
@@ -117,6 +118,18 @@ dist: build
 test-gpu: build $(if $(PYTHON),,$(VENV)/.torch)
 	bundle=$$(python3 packaging/bundle.py $(BINARY) target/dist) && $(or $(PYTHON),$(PY)) "$$bundle" && \
 	  echo "Copy $$bundle to the CUDA host, and run it there with python."
+
+# Their packages go into a venv of their own, which borrows the rest, so that they change nothing for `make test`.
+LIBRARIES := $(or $(OTHER),target/)libraries
+test-examples: build $(LIBRARIES)/.installed
+	$(LIBRARIES)/bin/python -m pytest tests/python/slow_libraries.py
+
+$(LIBRARIES)/.installed: $(VENV)/.tests examples/libraries/requirements.txt
+	$(PY) -m venv $(LIBRARIES)
+	$(PY) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
+	  > "$$($(LIBRARIES)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(LIBRARIES)/bin/python -m pip install --quiet --disable-pip-version-check -r examples/libraries/requirements.txt
+	@touch $@
 
 # The oldest PyTorch goes ahead of the venv's own for the tests that depend most on the release.
 OLDEST := $(firstword $(RELEASES))

@@ -100,7 +100,7 @@ def denoise(x, time):
         raise ValueError(f"bad time {time}")
     x = x * (SCHEDULE[time - 1] if time > 0 else 10)
     if time < 3:
-        x += torch.randn(x.shape)
+        x += torch.randn(x.shape) * SCHEDULE[time + 1].sign()
     return x
 
 

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,6 +88,16 @@ class Counts(nn.Module):
         return x * self.h
 
 
+class CountsFromNone(nn.Module):
+    h = None
+
+    def forward(self, x):
+        if self.h is None:
+            self.h = 0
+        self.h += 1
+        return x * self.h
+
+
 class Outer(nn.Module):
     def __init__(self, cell):
         super().__init__()
@@ -105,6 +116,7 @@ KINDS = {
     "scripted": lambda: torch.jit.script(Streaming()),
     "scripted in place": lambda: torch.jit.script(WritesInPlace()),
     "a number": Counts,
+    "none, then a number": CountsFromNone,
 }
 
 
@@ -176,6 +188,36 @@ def test_state_starts_from_its_first_row_and_takes_options(export, folder):
     assert np.array_equal(np.load(folder / hidden["init"]), before[0][:, 0])
     assert cell["init"] == "zeros"
     assert [x.get("send", True) for x in manifest["output"].values()] == [True, True, False]
+
+
+def test_a_scripted_module_may_have_several_states(export, folder):
+    class Two(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total, self.last = torch.zeros(1), torch.zeros(1, 3)
+            self.head = nn.Conv1d(3, 1, 1)
+
+        def forward(self, x):
+            self.total, self.last = self.total + self.last.sum(1), x
+            return self.head(x[..., None])
+
+    export(nn.Sequential(torch.jit.script(nn.Sequential(Two()))), X, state=["0.0.total", "0.0.last"])
+
+    _, total, last = torch.jit.load(folder / "model.pt")(X, torch.ones(1), 2 * X)
+    assert (total.tolist(), last.tolist()) == ([7], X.tolist())
+
+
+def test_state_may_be_in_an_object_that_a_function_uses(export):
+    memory = SimpleNamespace(last=X)
+
+    def step(x):
+        memory.last = 0.5 * memory.last + x
+        return memory.last
+
+    with refused('Pass state=["memory.last"]'):
+        export(step, X)
+    assert export(step, X, state=["memory.last"])["input"]["memory.last"]["shape"] == [3]
+    assert memory.last is X
 
 
 class StartsAtOne(Rebinds):

@@ -189,8 +189,13 @@ def export(
     else:
         return Path(folder)
     settings |= {"max_batch": rows, "batch_sizes": [rows]}
-    # Only the check can tell a batch of a fixed size from the first axis of one sample.
-    attempt([rows], check or rows > 1)
+    try:
+        # Only the check can tell a batch of a fixed size from the first axis of one sample.
+        attempt([rows], check or rows > 1)
+    except ExportError as error:
+        if str(error) != cause:
+            error.args = (f"{error}\nThis was for batches of {rows}, since other sizes had failed: {cause}",)
+        raise
     warn(f"exported with max_batch={rows} and batch_sizes=[{rows}], since other batch sizes fail: {cause}")
     return Path(folder)
 

@@ -105,6 +105,9 @@ def _with_any_rows(module: GraphModule, other: GraphModule, batch_axis: int) -> 
         if any(isinstance(a, int) and a != b for a, b in zip(ours, theirs, strict=True)):
             values = [general(node, a, b) for a, b in zip(ours, theirs, strict=True)]
             node.args, node.kwargs = tree_unflatten(values, layout)
+        # A batching rule converts a plain number as if it were a tensor.
+        if node.target is aten._to_copy.default and not isinstance(node.args[0], Node):
+            node.target = aten.scalar_tensor.default
         # A kernel may lay out its result in another way at another size.
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default

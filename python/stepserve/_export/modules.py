@@ -10,10 +10,11 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 from torch.jit._recursive import wrap_cpp_module
+from torch.jit._script import RecursiveScriptModule
 from torch.nn.modules.dropout import _DropoutNd
 
 from .._options import ExportError
-from .attributes import attributes, borrowed, tensors_in
+from .attributes import attributes, borrowed, is_plain_object, tensors_in
 from .errors import listed, warn
 
 
@@ -24,7 +25,12 @@ class FunctionModule(nn.Module):
         super().__init__()
         self.forward = function
         for name, value in _referred(function).items():
-            (self._modules if isinstance(value, nn.Module) else self._buffers)[name] = value
+            if isinstance(value, nn.Module):
+                self._modules[name] = value
+            elif _is_sparse(value):
+                self._buffers[name] = value
+            elif is_plain_object(value) and not hasattr(self, name):
+                vars(self)[name] = value
 
     def __deepcopy__(self, memo: object) -> "FunctionModule":
         if self._modules or self._buffers:
@@ -107,11 +113,12 @@ def _set_modes(flags: list[tuple[nn.Module, bool]]) -> None:
                 part.training = training
 
 
-def _traceable(module: Any) -> Any:
-    if isinstance(module, torch.jit.RecursiveScriptModule) and not hasattr(module, "_concrete_type"):
+def _traceable(module: Any) -> nn.Module:
+    if isinstance(module, RecursiveScriptModule) and not hasattr(module, "_concrete_type"):
         # `torch.jit.freeze` leaves out what a trace needs to call it.
-        return wrap_cpp_module(module._c)
-    return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
+        module = wrap_cpp_module(module._c)
+    plain: nn.Module = module._orig_mod if type(module).__name__ == "OptimizedModule" else module
+    return plain
 
 
 def _is_sparse(value: object) -> bool:
@@ -119,7 +126,7 @@ def _is_sparse(value: object) -> bool:
 
 
 def _referred(function: Callable[..., Any]) -> dict[str, Any]:
-    """The modules that it names, directly or through one object such as a pipeline, and sparse tensors."""
+    """What it names, and the modules within those objects, such as a pipeline's."""
     named: dict[str, object] = {}
     if isinstance(function, functools.partial):
         named |= {f"argument{index}": value for index, value in enumerate(function.args)} | function.keywords
@@ -132,9 +139,5 @@ def _referred(function: Callable[..., Any]) -> dict[str, Any]:
         found = inspect.getclosurevars(function)
         defaults = {name: given.default for name, given in inspect.signature(function).parameters.items()}
         named |= {**found.globals, **found.nonlocals, **defaults}
-    modules = {name: x for name, x in named.items() if isinstance(x, nn.Module) or _is_sparse(x)}
-    for holder in named.values():
-        if not isinstance(holder, nn.Module | type) and not inspect.ismodule(holder):
-            held = getattr(holder, "__dict__", {})
-            modules = {name: value for name, value in held.items() if isinstance(value, nn.Module)} | modules
-    return modules
+    held = [item for value in named.values() if is_plain_object(value) for item in vars(value).items()]
+    return {name: value for name, value in held if isinstance(value, nn.Module)} | named

@@ -32,10 +32,15 @@ class State(nn.Module):
         super().__init__()
         self.declared = declared
         self._owners = tuple(locate(module, each.path) for each in declared)
-        self.accessors = nn.ModuleDict()
-        for index, (each, (owner, name)) in enumerate(zip(declared, self._owners, strict=True)):
-            if isinstance(owner, torch.jit.ScriptModule):
-                self.accessors[str(index)] = _Accessor(owner, name, each)
+        within: dict[nn.Module, dict[int, tuple[str, StateAttribute]]] = {}
+        for index, each in enumerate(declared):
+            if found := _outermost_scripted(module, each.path):
+                within.setdefault(found[0], {})[index] = (found[1], each)
+        self._scripted = list(within)
+        self.accessors = nn.ModuleList(_accessor(root, held) for root, held in within.items())
+        self._accessor_of = {
+            i: x for x, held in zip(self.accessors, within.values(), strict=True) for i in held
+        }
 
     @contextmanager
     def holding(self, values: Mapping[str, Any]) -> Iterator[dict[str, Tensor]]:
@@ -45,16 +50,39 @@ class State(nn.Module):
             for index, (each, (owner, name)) in enumerate(zip(self.declared, self._owners, strict=True)):
                 value = tree.rebuild(each.layout, each.path, values)
                 value = tree.map_tensors(torch.clone, value) if each.is_written_in_place else value
-                if str(index) in self.accessors:
-                    self.accessors[str(index)](value)
+                if index in self._accessor_of:
+                    getattr(self._accessor_of[index], f"give{index}")(value)
                     continue
                 stack.enter_context(replaced(owner, name, value))
                 for count in each.row_counts:
                     stack.enter_context(replaced(owner, count, tensors_in(value)[0].shape[each.batch_axis]))
             yield following
             for index, (each, (owner, name)) in enumerate(zip(self.declared, self._owners, strict=True)):
-                accessor: Any = self.accessors._modules.get(str(index))
-                following |= leaves(each.path, accessor.take() if accessor else getattr(owner, name))
+                take = getattr(self._accessor_of.get(index), f"take{index}", None)
+                following |= leaves(each.path, take() if take else getattr(owner, name))
+
+    @contextmanager
+    def traceable_within(self, root: nn.Module) -> Iterator[None]:
+        """A trace fails on a scripted module with two parents. Meanwhile its accessor is the only one."""
+        with ExitStack() as stack:
+            for parent in [part for part in root.modules() if not isinstance(part, torch.jit.ScriptModule)]:
+                for name, child in list(parent.named_children()):
+                    if child in self._scripted:
+                        parent._modules[name] = _StandIn(child)
+                        stack.callback(parent._modules.__setitem__, name, child)
+            yield
+
+
+class _StandIn(nn.Module):
+    """Acts as a module that is not its child."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.forward = module.__call__
+        self._module = [module]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module[0], name) if "_module" in vars(self) else super().__getattr__(name)
 
 
 def leaves(path: str, value: object) -> dict[str, Tensor]:
@@ -87,25 +115,36 @@ def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
             table[name] = old
 
 
-class _Accessor(torch.jit.ScriptModule):
-    """A trace records a call into TorchScript, but not what Python sets on a scripted module."""
+def _outermost_scripted(module: nn.Module, path: str) -> tuple[nn.Module, str] | None:
+    """The first scripted module along `path`, and the rest of the path."""
+    parts = path.split(".")
+    for depth in range(len(parts)):
+        if isinstance(found := reduce(getattr, parts[:depth], module), torch.jit.ScriptModule):
+            return found, ".".join(parts[depth:])
+    return None
 
-    def __init__(self, owner: nn.Module, name: str, attribute: StateAttribute) -> None:
-        super().__init__()
-        self.owner = owner
-        counts = [
-            f"self.owner.{count} = value.size({attribute.batch_axis})" for count in attribute.row_counts
-        ]
-        self.define(_method("forward(self, value)", f"self.owner.{name} = value", *counts, "return value"))
-        self.define(
-            _method(
-                "take(self)",
-                f"value = self.owner.{name}",
-                "assert value is not None",
-                f"self.owner.{name} = torch.empty(0)",
-                "return value",
-            )
-        )
+
+def _accessor(root: nn.Module, held: Mapping[int, tuple[str, StateAttribute]]) -> nn.Module:
+    """A trace records a call into TorchScript, but not what Python sets on a scripted module."""
+    methods = []
+    for index, (path, attribute) in held.items():
+        target = "self.root" + "".join(f"[{x}]" if x.isdigit() else f".{x}" for x in path.split("."))
+        owner = target.rpartition(".")[0]
+        counts = [f"{owner}.{name} = value.size({attribute.batch_axis})" for name in attribute.row_counts]
+        methods.append(_method(f"give{index}(self, value)", f"{target} = value", *counts, "return value"))
+        # The saved program must not hold on to a batch.
+        take = [f"value = {target}", "assert value is not None", f"{target} = torch.empty(0)", "return value"]
+        methods.append(_method(f"take{index}(self)", *take))
+
+    # A class for each, since instances would share their methods.
+    class Accessor(torch.jit.ScriptModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.root = root
+            for method in methods:
+                self.define(method)
+
+    return Accessor()
 
 
 def _method(signature: str, *lines: str) -> str:

@@ -1,6 +1,7 @@
 """Traces a program into TorchScript, and loads it back."""
 
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from .errors import explained
 from .lowering import batched
 from .program import Program, Runner
 from .samples import program_inputs, sample
+
+_Place = tuple[str, int]
 
 _VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy"}
 
@@ -60,7 +63,11 @@ def _trace(program: Program, device: torch.device, path: Path) -> None:
             advice = 'A trace cannot record autograd.grad. Make the module scriptable, or pass format="aoti".'
             with explained("torch.jit.script failed", advice):
                 flat = flat.around(torch.jit.script(flat.step.module), device)
-        with explained("torch.jit.trace failed"), _functions_inlined():
+        with (
+            explained("torch.jit.trace failed"),
+            _functions_inlined(),
+            flat.step.state.traceable_within(flat),
+        ):
             traced = torch.jit.trace(flat, program_inputs(program.inputs, batch, device), check_trace=False)
             graph = traced.inlined_graph  # Its nodes are valid only while it is held.
             if names := [call.pyname() for call in graph.findAllNodes("prim::PythonOp")]:
@@ -71,7 +78,8 @@ def _trace(program: Program, device: torch.device, path: Path) -> None:
             traced.save(str(path))
 
     # The tracer also warns wherever Python reads a size. The check varies sizes, but cannot try every value.
-    for file, line in sorted(reads.places & {(warning.filename, warning.lineno) for warning in caught}):
+    warned = {(warning.filename, warning.lineno) for warning in caught}
+    for file, line in sorted({place for caller, place in reads.places if caller in warned}):
         message = (
             "this reads a tensor's value in Python, so the saved program always does what it did for the "
             "example. Use tensor operations such as torch.where, or export a module from torch.jit.script"
@@ -115,12 +123,14 @@ class _ValueReads(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.places: set[tuple[str, int]] = set()
+        self.places: set[tuple[_Place, _Place]] = set()
+        """The caller, and the module's own line. They differ if the call came through another mode."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if getattr(func, "__name__", None) in _VALUE_READS:
-            caller = sys._getframe(1)
-            self.places.add((caller.f_code.co_filename, caller.f_lineno))
+            frames = [(x.f_code, line) for x, line in traceback.walk_stack(sys._getframe(1))]
+            own = next(frame for frame in frames if frame[0].co_name != "__torch_function__")
+            self.places.add(((frames[0][0].co_filename, frames[0][1]), (own[0].co_filename, own[1])))
         return func(*args, **(kwargs or {}))

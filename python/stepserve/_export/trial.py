@@ -100,9 +100,11 @@ def _copy_of_state(module: nn.Module, path: str) -> Any:
         raise ExportError(
             f"state `{path}`: expected a tensor in a scripted module, got {type(value).__name__}"
         )
-    if isinstance(value, int | float):
-        return torch.tensor(value)
-    return _detached(value, {})
+    return _as_tensors(value)
+
+
+def _as_tensors(value: Any) -> Any:
+    return torch.tensor(value) if isinstance(value, int | float) else _detached(value, {})
 
 
 def _run_unchanged(
@@ -125,7 +127,10 @@ def _run_unchanged(
             ]
             results.append(call())
             in_place |= {path for path, tensor, version in held if tensor._version != version}
-            states.append({path: _detached(getattr(*at, None), {}) for path, at in places.items()})
+            following = {path: getattr(*at, None) for path, at in places.items()}
+            # `+=` on a number writes in place once that is a tensor.
+            in_place |= {path for path, value in following.items() if isinstance(value, int | float)}
+            states.append({path: _as_tensors(value) for path, value in following.items()})
     for path, value in states[0].items():
         if not tensors_in(value):
             known = [key for key, held in attributes(module).items() if tensors_in(held)]

@@ -114,8 +114,10 @@ class _Rules(TorchFunctionMode):
         if batched and name in ("__repr__", "__format__"):
             return "a tensor"
         if name == "__getitem__" and _is_row_index(args[1]):
+            # It may be out of bounds for the rows that take another path.
+            index = reduce(lambda index, taken: index * taken, self.conditions, args[1])
             # PyTorch would read the number in it.
-            return args[0][args[1][None]][0]
+            return args[0][index[None]][0]
         if name in _PRODUCTS and args[0].layout != torch.strided and not is_batchedtensor(args[0]):
             return _sparse_product(*args)
         return _REPLACEMENTS.get(func, func)(*args, **kwargs)

@@ -102,6 +102,8 @@ def test_package_installs_and_runs_without_pytorch(source, bare_python, server, 
 
     printed = output(bare_python, EXAMPLES / "python/numpy_client.py", server.target, cwd=tmp_path)
     assert printed.endswith(f"sequence position 3: 2.50 0.00\ntext: {story}\n")
+    mapped = f"import stepserve; print(len(stepserve.Client('{server.target}').map('trend', [[1], [1, 2]])))"
+    assert output(bare_python, "-c", mapped) == "2\n"
     (site,) = bare_python.parent.parent.glob("lib/*/site-packages")
     assert (site / "stepserve/py.typed").exists()
     assert "export needs PyTorch" in attempt(bare_python, "-c", "from stepserve import export").stderr
@@ -110,11 +112,14 @@ def test_package_installs_and_runs_without_pytorch(source, bare_python, server, 
         shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("page", ["clients.md", "concepts.md"])
-def test_manuals_python_prints_what_its_comments_say(server, story, capsys, page):
+@pytest.mark.parametrize(("page", "promises"), [("clients.md", 5), ("concepts.md", 3)])
+def test_manuals_python_prints_what_its_comments_say(
+    server, story, capsys, monkeypatch, tmp_path, page, promises
+):
+    monkeypatch.chdir(tmp_path)
     code = "".join(re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / page).read_text()))
-    exec(re.sub(r"127\.0\.0\.1:\d+", server.target, code), {})
+    exec(re.sub(r"127\.0\.0\.1:\d+", server.target, code).replace('"chronos"', '"trend"'), {})
     printed, promised = capsys.readouterr().out, re.findall(r"print.*  # (.*)", code)
-    assert len(promised) == 3
+    assert len(promised) == promises
     assert all(text in printed for text in promised)
     assert (story in printed) == (page == "clients.md")

@@ -1,13 +1,26 @@
 """The NumPy client's `generate`, against transformers."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from harness import Server
 
 from clients.calls import fails
 
 PROMPT = "Once upon a time"
 GREEDY = {"max_tokens": 16, "temperature": 0}
+KEYED_TEMPLATE = "{{ enable_thinking }}{{ messages | tojson(sort_keys=true) }}"
+
+
+@pytest.fixture(scope="module")
+def keyed(folder, tmp_path_factory):
+    """The same model, with a template that shows all that it is given."""
+    model = shutil.copytree(folder / "random", tmp_path_factory.mktemp("keyed") / "keyed")
+    (model / "chat_template.jinja").write_text(KEYED_TEMPLATE)
+    with Server(model, args=["--device", "cpu", "--backend", "portable", "--memory", "1GiB"]) as server:
+        yield server
 
 
 def ids(tokens):
@@ -22,6 +35,26 @@ def test_text_ids_and_chat_continue_as_in_transformers(client, tokenizer, greedy
         tokens = list(client.generate("random", prompt, **GREEDY))
         assert ids(tokens) == greedy(prompt_ids, 16)
         assert tokens[0].prompt_tokens == len(prompt_ids)
+
+
+def test_a_messages_other_keys_and_the_templates_variables_reach_the_template(
+    keyed, connect, tokenizer, greedy
+):
+    chat = [
+        {"role": "user", "content": [{"type": "text", "text": "Add"}], "name": "Zoë"},
+        {"role": "assistant", "content": None, "tool_calls": [{"id": 7}]},
+        {"role": "assistant", "content": "", "tool_calls": [{"id": 8}]},
+        {"role": "tool", "content": "3", "name": "add"},
+    ]
+    variables = {"enable_thinking": False}
+    templated = tokenizer.apply_chat_template(
+        chat, chat_template=KEYED_TEMPLATE, return_dict=False, **variables
+    )
+    # One that is left out is sent as empty.
+    del chat[2]["content"]
+    with connect(keyed.target) as client:
+        tokens = list(client.generate("keyed", chat, chat_template_kwargs=variables, **GREEDY))
+    assert (tokens[0].prompt_tokens, ids(tokens)) == (len(templated), greedy(templated, 16))
 
 
 def test_last_token_alone_has_the_reason(client):
@@ -74,6 +107,9 @@ def test_servers_refusal_keeps_its_status_and_reason(client, prompt, options, co
         (b"bytes", {}, TypeError, "prompt: expected a string"),
         (["two", "prompts"], {}, TypeError, "prompt: expected a string"),
         ([{"role": "user"}], {}, TypeError, "`role` and `content`"),
+        ([{"role": "user", "content": 5}], {}, TypeError, "`role` and `content`"),
+        ([{"role": "user", "content": "", "at": {1}}], {}, TypeError, "message 0: .* JSON can hold: .*set"),
+        (PROMPT, {"chat_template_kwargs": {"a": 1}}, ValueError, "only a prompt of chat messages"),
         (PROMPT, {"max_new_tokens": 1}, TypeError, "unknown sampling key `max_new_tokens`.*max_tokens"),
         (PROMPT, {"max_tokens": -1}, ValueError, "`max_tokens` cannot be -1"),
     ],

@@ -98,9 +98,7 @@ def _set_prompt(message: Any, prompt: Any) -> None:
     elif len(prompt) > 0 and isinstance(prompt[0], Mapping):
         for turn in prompt:
             # A turn that only calls a tool may have no content.
-            content = turn.get("content") if len(turn) > 1 else turn["content"]
-            if "content" not in turn and turn["role"] != "assistant":
-                raise KeyError("content")
+            content = turn.get("content") if turn["role"] == "assistant" else turn["content"]
             if not isinstance(content, str | list | tuple | None):
                 raise TypeError("its content is not text, a list of parts or None")
             message.chat.messages.add(role=turn["role"], content=content if isinstance(content, str) else "")

@@ -104,13 +104,16 @@ def test_frame_gives_a_row_for_each_group_and_future_time(client):
         (pd.date_range("2024-03-30 22:00", periods=9, freq="h", tz="Europe/Paris"), None),
         (pd.period_range("2024Q1", periods=9, freq="Q"), None),
         (pd.Index(range(0, 45, 5)), None),
+        (pd.Index(range(251, 260)), 1),
         (pd.Index(np.arange(9) / 4), None),
         (pd.to_timedelta(range(9), "s"), None),
         (pd.to_datetime(["2020-01-01", *(f"2024-01-0{day}" for day in range(1, 9))]), "D"),
     ],
 )
 def test_time_goes_on_at_its_own_spacing(blocking, times, freq):
-    frame = pd.DataFrame({"shop": 1, "month": times[:5], "sold": range(5)})
+    frame = pd.DataFrame(
+        {"shop": 1, "month": times[:5].astype("uint8") if freq == 1 else times[:5], "sold": range(5)}
+    )
     assert blocking.map("trend", frame, freq=freq, **ARGUMENTS)["month"].tolist() == times[5:].tolist()
 
 
@@ -127,7 +130,7 @@ def test_rows_that_are_steps_keep_their_times_and_keys_their_dtypes(blocking):
 
 def test_group_ends_when_its_model_is_done(blocking):
     frame = pd.DataFrame({"timer": ["x", "y"], "left": [3, 1]})
-    result = blocking.map("countdown", frame, by="timer", steps=9, every=2)
+    result = blocking.map("countdown", frame, by="timer", steps=9, every=2, outputs="was")
     assert result[["timer", "step", "was", "steps_run"]].to_numpy().tolist() == [
         ["x", 1, 2, 3],
         ["x", 2, 1, 3],
@@ -169,6 +172,13 @@ def test_members_get_a_column_and_share_their_statistics(blocking):
         ),
         (SALES, {"time_axis": None}, "horizon: needs `time_axis`"),
         (SALES, {"time_axis": 2}, r"`band` has the shape \[2, 3\], with no axis 2"),
+        (SALES, {"steps": 1}, "horizon: `steps=1` gives only 3 times"),
+        (
+            SALES,
+            {"steps": 8, "outputs": "history", "time_axis": None, "horizon": None},
+            "`history` is an input",
+        ),
+        (SALES, {"freq": "-1D"}, "freq: '-1D' is no spacing for times such as 2024-01-31"),
         (SALES, {"concurrency": 0}, "concurrency: expected an integer above 0"),
         (SALES.rename(columns={"shop": "band[0]"}), {"by": "band[0]"}, "two columns named"),
         ([[1, 2]], {}, "by: applies only to a DataFrame"),

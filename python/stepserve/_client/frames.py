@@ -111,18 +111,12 @@ class Frame:
     def _offsets(self, group: Group, result: Result) -> NDArray[Any]:
         """Of each returned time, from the group's first step."""
         job = self._job
-        lengths = {
-            name: array.shape[int(job.has_members(name)) :][:1]
-            for name, array in result.items()
-            if name not in COUNTERS
-        }
-        if len(set(lengths.values())) != 1 or not all(lengths.values()):
-            raise ValueError(f"outputs: expected ones that have a value for each time, got {list(result)}")
-        (length,) = next(iter(lengths.values()))
-        if job.every is None:
-            return np.arange(length)
-        last = int(result["steps_run"].max()) if "steps_run" in result else group.steps
-        return np.asarray(np.minimum(np.arange(1, length + 1) * job.every, last) - 1)
+        if job.time_axis is None:
+            return job.returned_steps(result, group.steps)
+        lengths = {name: result[name].shape[int(job.has_members(name))] for name in result.keys() - COUNTERS}
+        if len(set(lengths.values())) != 1:
+            raise ValueError(f"outputs: expected ones of the same length along `time_axis`, got {lengths}")
+        return np.arange(max(lengths.values()))
 
     def _output_columns(
         self, name: str, results: list[Result], lengths: NDArray[Any], members: int

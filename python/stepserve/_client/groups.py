@@ -89,18 +89,40 @@ class Job:
             raise ValueError(f"horizon: the length of `{name}` in time is not known, so give `steps` too")
         return math.ceil(self.horizon / size)
 
+    def asked_outputs(self) -> list[str] | None:
+        """A model that can end early must say when it did."""
+        if self.outputs and "steps_run" in self.model.outputs and "steps_run" not in self.outputs:
+            return [*self.outputs, "steps_run"]
+        return self.outputs
+
     def has_members(self, output: str) -> bool:
         return self.members is not None and (output in self.model.outputs or not _OVER_MEMBERS.search(output))
 
-    def joined(self, result: Result) -> Result:
+    def returned_steps(self, result: Result, steps: int) -> NDArray[Any]:
+        """Their indexes. Each output must have an axis for them, which an input's last value has not."""
+        last = int(result["steps_run"].max()) if "steps_run" in result else steps
+        every = self.every or 1
+        indexes: NDArray[Any] = np.minimum(np.arange(every, last + every, every), last) - 1
+        for name in result.keys() - COUNTERS:
+            lengths = result[name].shape[int(self.has_members(name)) :]
+            if lengths[:1] != indexes.shape or name.partition("[")[0] in self.model.inputs:
+                raise ValueError(f"outputs: `{name}` is an input, so it has no value for each time")
+        return indexes
+
+    def joined(self, result: Result, steps: int) -> Result:
         """Joins the steps of one series along `time_axis`, and cuts them to `horizon`."""
         if self.time_axis is None:
             return result
+        self.returned_steps(result, steps)
         for name in result.keys() - COUNTERS:
             array, steps_axis = result[name], int(self.has_members(name))
             axis = steps_axis + 1 + self._time_axis_of(name, array.shape[steps_axis + 1 :])
             array = np.moveaxis(array, axis, steps_axis + 1)
             array = array.reshape(*array.shape[:steps_axis], -1, *array.shape[steps_axis + 2 :])
+            if array.shape[steps_axis] < (self.horizon or 0) and "steps_run" not in result:
+                raise ValueError(
+                    f"horizon: `steps={steps}` gives only {array.shape[steps_axis]} times, so raise it"
+                )
             result[name] = array[:, : self.horizon] if steps_axis else array[: self.horizon]
         return result
 

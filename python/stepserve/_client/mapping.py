@@ -133,7 +133,7 @@ class _Rollouts:
             job.model.name,
             job.version,
             {name: np.stack([self._groups[index].inputs[name] for index in pack]) for name in first.inputs},
-            job.outputs,
+            job.asked_outputs(),
             steps=first.steps,
             every=job.every,
             members=job.members,
@@ -158,4 +158,4 @@ class _Rollouts:
         for row, index in enumerate(pack):
             result = Result({name: array[row, ...] for name, array in whole.items()})
             result.step, result.seed, result.version = whole.step, (whole.seed + row) % 2**64, whole.version
-            self._results[index] = self._job.joined(result)
+            self._results[index] = self._job.joined(result, self._groups[index].steps)

@@ -20,7 +20,13 @@ class Timeline:
         *,
         continues: bool,
     ) -> None:
-        self._times = times = pd.Index(column)
+        times = pd.Index(column)
+        if times.inferred_type in ("date", "datetime"):
+            times = pd.to_datetime(times)
+        elif times.dtype.kind in "iu" and not times.hasnans:
+            # A narrower type could wrap around.
+            times = times.astype(np.int64)
+        self._times = times
         self._starts, self._lengths, self._labels = starts, lengths, labels
         if not isinstance(times, pd.DatetimeIndex | pd.PeriodIndex) and times.dtype.kind not in "iufm":
             raise TypeError(
@@ -54,11 +60,17 @@ class Timeline:
         return first.append(others).take(places * len(lasts) + ends[groups]).array
 
     def _given_spacing(self, freq: Any) -> Any:
-        if self._times.dtype.kind not in "iuf":
-            return pd.tseries.frequencies.to_offset(freq)
-        if isinstance(freq, str) or not freq > 0:
-            raise ValueError(f"freq: expected a number above 0, since the times are numbers, got {freq!r}")
-        return freq
+        if isinstance(self._times, pd.PeriodIndex):
+            return 1
+        first = self._times[0]
+        try:
+            spacing = freq if self._times.dtype.kind in "iuf" else pd.tseries.frequencies.to_offset(freq)
+            if first + spacing > first:
+                return spacing
+            cause = "it does not go forward"
+        except (TypeError, ValueError) as error:
+            cause = str(error)
+        raise ValueError(f"freq: {freq!r} is no spacing for times such as {first}: {cause}")
 
     def _infer_spacing(self, rows: NDArray[Any]) -> Any:
         """A gap would shift a series against its model's steps, so it is refused."""

@@ -29,12 +29,12 @@ def test_a_short_line_gives_the_result_of_its_rest_body_here_and_on_a_server(pla
     short = [
         {"inputs": {"add": [[0.1, 2]]}, "steps": 3, "id": 7},
         {"inputs": {"push": [1, 2, 3, 4]}, "Steps": 4.0, "parameters": {"every": 2}, "members": 2},
-        {"model": "counter", "inputs": {"add": [float("nan"), float("inf")]}, "outputs": ["batch", "sum"]},
+        {"model": "counter", "inputs": {"add": [float("nan"), float("inf")]}, "outputs": ["sum", "sum[1:]"]},
     ]
     bodies = [
         line("counter", "add", [0.1, 2], parameters={"steps": 3}, id="7"),
         line("drift", "push", [1, 2, 3, 4], parameters={"steps": 4, "every": 2, "members": 2}),
-        line("counter", "add", [float("nan"), float("inf")], outputs=["batch", "sum"]),
+        line("counter", "add", [float("nan"), float("inf")], outputs=["sum", "sum[1:]"]),
     ]
     local = play(short, "--model", models, *traffic.ENGINE, output="local")
     runs = [play(bodies, output="bodies"), play(short), local]

@@ -98,32 +98,31 @@ class Job:
     def has_members(self, output: str) -> bool:
         return self.members is not None and (output in self.model.outputs or not _OVER_MEMBERS.search(output))
 
-    def returned_steps(self, result: Result, steps: int) -> NDArray[Any]:
+    def returned_steps(self, result: Result, steps: int, row_axes: int = 0) -> NDArray[Any]:
         """Their indexes. Each output must have an axis for them, which an input's last value has not."""
         last = int(result["steps_run"].max()) if "steps_run" in result else steps
         every = self.every or 1
         indexes: NDArray[Any] = np.minimum(np.arange(every, last + every, every), last) - 1
         for name in result.keys() - COUNTERS:
-            lengths = result[name].shape[int(self.has_members(name)) :]
+            lengths = result[name].shape[row_axes + self.has_members(name) :]
             if lengths[:1] != indexes.shape or name.partition("[")[0] in self.model.inputs:
                 raise ValueError(f"outputs: `{name}` is an input, so it has no value for each time")
         return indexes
 
     def joined(self, result: Result, steps: int) -> Result:
-        """Joins the steps of one series along `time_axis`, and cuts them to `horizon`."""
+        """Joins the steps of a request's rows along `time_axis`, and cuts them to `horizon`."""
         if self.time_axis is None:
             return result
-        self.returned_steps(result, steps)
+        self.returned_steps(result, steps, row_axes=1)
         for name in result.keys() - COUNTERS:
-            array, steps_axis = result[name], int(self.has_members(name))
+            array, steps_axis = result[name], 1 + self.has_members(name)
             axis = steps_axis + 1 + self._time_axis_of(name, array.shape[steps_axis + 1 :])
             array = np.moveaxis(array, axis, steps_axis + 1)
-            array = array.reshape(*array.shape[:steps_axis], -1, *array.shape[steps_axis + 2 :])
-            if array.shape[steps_axis] < (self.horizon or 0) and "steps_run" not in result:
-                raise ValueError(
-                    f"horizon: `steps={steps}` gives only {array.shape[steps_axis]} times, so raise it"
-                )
-            result[name] = array[:, : self.horizon] if steps_axis else array[: self.horizon]
+            times = array.shape[steps_axis] * array.shape[steps_axis + 1]
+            if times < (self.horizon or 0) and "steps_run" not in result:
+                raise ValueError(f"horizon: `steps={steps}` gives only {times} times, so raise it")
+            array = array.reshape(*array.shape[:steps_axis], times, *array.shape[steps_axis + 2 :])
+            result[name] = array[(slice(None),) * steps_axis + (slice(self.horizon),)]
         return result
 
     def _time_axis_of(self, name: str, shape: tuple[int, ...]) -> int:

@@ -154,8 +154,8 @@ class _Rollouts:
             self._keep([index], response)
 
     def _keep(self, pack: Pack, response: Any) -> None:
-        whole = tensors.result(response)
+        whole = self._job.joined(tensors.result(response), self._groups[pack[0]].steps)
         for row, index in enumerate(pack):
             result = Result({name: array[row, ...] for name, array in whole.items()})
             result.step, result.seed, result.version = whole.step, (whole.seed + row) % 2**64, whole.version
-            self._results[index] = self._job.joined(result, self._groups[index].steps)
+            self._results[index] = result

@@ -34,7 +34,7 @@ def centred(x):
 @pytest.mark.parametrize("options", [{"max_batch": 1}, {}])
 def test_one_sample_is_not_taken_for_a_batch(export, folder, options):
     with refused("pass batched=False"):
-        export(centred, NODES, **options)
+        export(centred, torch.ones(5, 3), **options)
 
     manifest = export(centred, NODES, batched=False, **options)
 
@@ -75,6 +75,16 @@ def test_a_constant_of_a_batched_module_is_no_input_or_output(export, folder):
 
     assert (list(manifest["input"]), list(manifest["output"])) == (["x"], ["x_next"])
     assert_close(saved(folder, NODES.expand(3, 5, 3))[2], NODES[EDGES[0]])
+
+
+def test_a_constant_cannot_be_written(export):
+    with refused("`total`: the step writes into it"):
+        export(
+            lambda x, total: x + total.add_(1),
+            (NODES, NODES),
+            inputs={"total": Input(constant=True)},
+            check=False,
+        )
 
 
 @pytest.mark.parametrize(
@@ -124,6 +134,42 @@ def test_rows_at_different_times_share_a_batch(export, folder):
     assert (manifest["input"]["time"]["shape"], manifest["max_batch"]) == ([], 32)
     actual = saved(folder, torch.ones(3, 3), torch.tensor([3, 0, 2]), torch.full((3, 3), 0.5))
     assert_close(actual[:, 0], torch.tensor([SCHEDULE[2], 10.5, SCHEDULE[1] + 0.5]))
+
+
+def writes_on_one_side(x):
+    y, total = 2 * x, torch.zeros(2, 3)
+    head = y[:1]
+    total[0].add_(x)
+    if x.sum() > 0:
+        nn.functional.relu(y, inplace=True)
+        total[1][0] = 5
+    return head + y + total
+
+
+@pytest.mark.parametrize("max_batch", [1, 8])
+def test_a_write_reaches_its_views_and_no_other_path(export, folder, max_batch):
+    export(writes_on_one_side, torch.ones(3), batched=False, max_batch=max_batch)
+    for x in torch.tensor([[-1.0, 2, 3], [-4, 2, -3]]):
+        assert_close(saved(folder, x[None])[0], writes_on_one_side(x))
+
+
+def halves(x):
+    while x.norm() > 10:
+        x = x / 2
+    return x
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (halves, "more than 16 paths"),
+        (lambda x: x * 2 if x.sum().item() > 100 else x, ".item()"),
+        (lambda x: x + torch.randn(3) if x.sum() > 100 else x, "random operation"),
+    ],
+)
+def test_a_branch_that_cannot_be_batched_is_not_saved_as_a_constant(export, step, cause):
+    with pytest.raises(ExportError, match=f"(?s)always do what it did for the example.*{cause}"):
+        export(step, torch.ones(3), batched=False, lift_noise=True)
 
 
 def test_a_tensor_with_no_axes_does_not_hide_a_missing_batch_axis(export):
@@ -189,8 +235,8 @@ def program_of(module, dynamic=True):
 
 
 def through_pipeline(module):
-    pipeline = SimpleNamespace(network=module)
-    return lambda input: pipeline.network(input)
+    pipeline = SimpleNamespace(networks=[module])
+    return lambda input: pipeline.networks[0](input)
 
 
 FORMS = {

@@ -147,6 +147,7 @@ def test_a_reference_loop_finds_a_feed_that_was_forgotten(export):
     ("loop", "message"),
     [
         (lambda x, steps: [], "got none"),
+        (lambda x, steps: [x + 1], "each of 5 steps, got 1"),
         (lambda x, steps: [{"a": x, "b": x}], "a dict with some of `y`; got dict with `a`, `b`"),
         (lambda x, steps: x, "with 2 rows on axis 0, got a tensor of shape [4]"),
         (lambda x: x, "reference failed: TypeError"),

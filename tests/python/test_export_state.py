@@ -1,8 +1,9 @@
 """Modules that keep their state in attributes."""
 
 import copy
+import logging
 import re
-from collections import deque
+from collections import OrderedDict, deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -220,6 +221,101 @@ def test_state_may_be_in_an_object_that_a_function_uses(export):
     assert memory.last is X
 
 
+def module_of(forward, **attributes):
+    module = type("Model", (nn.Module,), {"forward": forward})()
+    for name, value in attributes.items():
+        setattr(module, name, value)
+    return module
+
+
+def delays(self, x):
+    self.h.append(x)
+    return self.h[0]
+
+
+def spikes(self, x):
+    self.h = self.h + 0.01 * x
+    return (self.h > 5).float()
+
+
+def warms_up(self, x):
+    self.h += 1
+    return x * (self.h > 50)
+
+
+def writes_data(self, x):
+    self.h.data.add_(x)
+    return x + self.h
+
+
+def goes_deep(self, x):
+    self.h["layers"][0].total += x
+    return x + self.h["layers"][0].total
+
+
+@pytest.mark.parametrize(
+    ("forward", "value", "path"),
+    [
+        (delays, deque([X] * 16, maxlen=16), "h"),
+        (spikes, torch.zeros(1, 3), "h"),
+        (warms_up, 0, "h"),
+        (writes_data, nn.Parameter(torch.zeros(1, 3)), "h"),
+        (goes_deep, OrderedDict(layers=[SimpleNamespace(total=torch.zeros(1, 3))]), "h.layers.0.total"),
+    ],
+)
+def test_state_is_found_wherever_it_is_and_however_late_it_shows(export, forward, value, path):
+    module = module_of(forward, h=value)
+    before = repr(module.h)
+    with refused(f'Pass state=["{path}"]'):
+        export(module, X)
+    assert repr(module.h) == before
+    if forward is writes_data:
+        with refused("written through `.data`"):
+            export(module, X, state=[path])
+    else:
+        assert export(module, X, state=[path])["max_batch"] == 32
+
+
+def test_state_that_is_written_now_and_then_is_named(export):
+    def holds(self, x):
+        self.count += 1
+        if self.count % 10 == 0:
+            self.held = x
+        return self.held + x
+
+    module = module_of(holds, count=0, held=torch.zeros(1, 3))
+    with refused('Pass state=["count", "held"]'):
+        export(module, X)
+    with refused("sets `held` on one side of an `if`"):
+        export(module, X, state=["count"])
+
+
+def test_a_python_float_keeps_its_precision(export, folder):
+    def ticks(self, x):
+        self.time += 0.001
+        return x
+
+    export(module_of(ticks, time=40000.0), X, state=["time"])
+    time = torch.tensor([40000.0], dtype=torch.float64)
+    assert torch.jit.load(folder / "model.pt")(X, time)[1].item() == 40000.001
+
+
+def test_none_is_not_taken_for_zeros_on_the_word_of_the_example(export):
+    def highest(self, x):
+        self.h = x if self.h is None else torch.maximum(self.h, x)
+        return self.h
+
+    with refused("set it before the export"):
+        export(module_of(highest, h=None), X, state=["h"])
+
+
+def test_odd_attributes_do_no_harm(export):
+    cycle = {}
+    cycle["self"] = cycle
+    odd = {"cycle": cycle, "missing": torch.tensor(float("nan")).expand(3), "log": logging.getLogger("model")}
+    assert export(module_of(lambda self, x: x + 1, **odd), X)
+
+
 class StartsAtOne(Rebinds):
     def __init__(self):
         super().__init__()
@@ -240,9 +336,9 @@ class Grows(RemembersInput):
     ("module", "state", "message"),
     [
         (StartsAtOne, "h", "set it before the export"),
-        (Grows, "h", "must keep its shape, but a call took it from [1, 3] to [1, 6]"),
-        (Rebinds, "g", "the attributes that hold tensors are ['h']"),
-        (Rebinds, "cell.h", "the module has no `cell.h`; it has `h`"),
+        (Grows, "h", "must keep its shape, but went from [1, 3] to [1, 12]"),
+        (Rebinds, "g", "its attributes with tensors are `h`"),
+        (Rebinds, "cell.h", "the module has no `cell.h`; its attributes with tensors are `h`"),
         (Rebinds, "x", "forward has an argument of that name"),
     ],
 )
@@ -264,7 +360,7 @@ def test_a_failed_export_restores_what_was_written_in_place(export):
             return self.total + self.cell(x)
 
     module = Writes()
-    with refused('state=["total", "recent", "cell.h"]'):
+    with refused('state=["total", "cell.h"]'):
         export(module, X)
     assert not module.total.any() and len(module.recent) == 1
     assert (module.cell.rows, module.cell.h.numel()) == (0, 0)

@@ -64,7 +64,7 @@ def trace(program: Program, device: torch.device) -> ExportedProgram:
     inputs = largest_inputs(program, device)
     with explained("torch.export failed", advice), PlainCells():
         module: nn.Module = program.flat
-        if program.needs_vmap:
+        if program.uses_vmap:
             module = batched(program, device)
         elif program.differentiates:
             module = with_backward_inlined(program, device)

@@ -129,7 +129,7 @@ def export(
     paths = [state] if isinstance(state, str) else list(dict.fromkeys(state or ()))
     warn_of_dropout(step, lift_noise)
 
-    def attempt(sizes: Sequence[int], check: bool) -> None:
+    def attempt(sizes: Sequence[int], check: bool, may_vmap: bool) -> None:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(prepared(step, keeps_dropout=lift_noise))
@@ -153,11 +153,12 @@ def export(
                     feed=feed or {},
                     state=paths,
                     lift_noise=lift_noise,
+                    may_vmap=may_vmap,
                 )
             }
             if start is not None and starter is not None:
                 stack.enter_context(prepared(starter))
-                programs["start"] = _describe_start(starter, start, sizes, batched, check)
+                programs["start"] = _describe_start(starter, start, sizes, batched, check, may_vmap)
             link(programs["model"], feed or {}, programs.get("start"))
 
             staging = stack.enter_context(staged(Path(folder)))
@@ -181,9 +182,10 @@ def export(
             write_manifest(staging, settings, programs["model"], programs.get("start"), files, comments)
 
     try:
-        attempt(sizes, check)
+        attempt(sizes, check, may_vmap=True)
     except BatchSizeError as error:
-        if batch_sizes is not None or list(sizes) == [error.rows] or error.rows > (max_batch or error.rows):
+        is_asked_for = list(sizes) == [error.rows]
+        if not is_asked_for and (batch_sizes is not None or error.rows > (max_batch or error.rows)):
             raise
         rows, cause = error.rows, str(error)
     else:
@@ -191,17 +193,20 @@ def export(
     settings |= {"max_batch": rows, "batch_sizes": [rows]}
     try:
         # Only the check can tell a batch of a fixed size from the first axis of one sample.
-        attempt([rows], check or rows > 1)
+        attempt([rows], check or rows > 1, may_vmap=rows > 1)
     except ExportError as error:
-        if str(error) != cause:
+        if str(error) != cause and not is_asked_for:
             error.args = (f"{error}\nThis was for batches of {rows}, since other sizes had failed: {cause}",)
         raise
-    warn(f"exported with max_batch={rows} and batch_sizes=[{rows}], since other batch sizes fail: {cause}")
+    if not is_asked_for:
+        warn(
+            f"exported with max_batch={rows} and batch_sizes=[{rows}], since other batch sizes fail: {cause}"
+        )
     return Path(folder)
 
 
 def _describe_start(
-    module: nn.Module, start: Start, batch_sizes: Sequence[int], batched: bool, check: bool
+    module: nn.Module, start: Start, batch_sizes: Sequence[int], batched: bool, check: bool, may_vmap: bool
 ) -> Program:
     try:
         return describe(
@@ -214,6 +219,7 @@ def _describe_start(
             batched=batched,
             check=check,
             feed={},
+            may_vmap=may_vmap,
             is_start=True,
         )
     except ExportError as error:

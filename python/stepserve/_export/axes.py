@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from torch import Tensor
 from .attributes import attributes, borrowed
 from .devices import device_of
 from .flat import argument
+from .hidden import same
 from .noise import Recorder
 from .results import Results
-from .samples import program_inputs
+from .samples import Batch, program_inputs
 from .specs import InputSpec
 from .state import StateAttribute, leaves
+from .step import Step
 from .trial import Trial
 
 _MOST_TRIES = 64
@@ -53,9 +56,13 @@ def find_axes(trial: Trial, inputs: Sequence[InputSpec], results: Results, given
         for axes in itertools.islice(itertools.product(*choices), _MOST_TRIES)
     ]
     drawn, returned = [draw.value for draw in trial.draws], results.tensors(trial.result)
+    example = {spec.name: spec.example for spec in inputs}
+    with borrowed(step.module), torch.set_grad_enabled(trial.differentiates):
+        state = {name: value.clone() for name, value in trial.state.items()}
+        usual = step.call(_arguments(inputs, example, step) | state, Recorder() if drawn else None)[1]
+        usual = {name: value.detach().clone() for name, value in usual.items()}
     for axes in tries:
-        tensors = program_inputs(inputs, batch, device_of(step))
-        values = {spec.name: argument(spec, x) for spec, x in zip(inputs, tensors, strict=True)}
+        values = _arguments(inputs, batch, step)
         state = {name: _with_rows(trial.state[name], axis, picks) for name, axis in axes.items()}
         recorder, before = Recorder(), attributes(step.module)
         with borrowed(step.module), torch.set_grad_enabled(trial.differentiates):
@@ -68,7 +75,11 @@ def find_axes(trial: Trial, inputs: Sequence[InputSpec], results: Results, given
             except Exception:  # The module cannot take this guess, or any other batch.
                 continue
             after = attributes(step.module)
-        if all(following[name].shape == value.shape for name, value in state.items()):
+        # A size may equal the batch's by chance, and then a wrong guess may run too. Noise would differ.
+        expected = {name: _with_rows(usual[name], axis, picks) for name, axis in axes.items()}
+        if all(following[name].shape == x.shape for name, x in expected.items()) and (
+            drawn or same(following, expected)
+        ):
             counts = [
                 path
                 for path, value in after.items()
@@ -84,6 +95,11 @@ def find_axes(trial: Trial, inputs: Sequence[InputSpec], results: Results, given
         [next(iter(_axes_of_size(x, rows)), None) for x in group] for group in (drawn, returned)
     )
     return Axes(tries[0], draws, outputs, step.state.declared)
+
+
+def _arguments(inputs: Sequence[InputSpec], batch: Batch, step: Step) -> dict[str, Any]:
+    tensors = program_inputs(inputs, batch, device_of(step))
+    return {spec.name: argument(spec, x) for spec, x in zip(inputs, tensors, strict=True)}
 
 
 def _axes_of_size(tensor: Tensor, size: int) -> list[int]:

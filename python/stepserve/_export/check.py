@@ -66,14 +66,18 @@ class Checker:
         program = self._program
         if program.example_rows == 1:
             return
-        first = {spec.name: spec.example[[0] * program.batch_sizes[0]] for spec in program.inputs}
-        expected = {
-            name: value if axis is None or axis >= value.ndim else value.select(axis, 0)
-            for (name, value), axis in zip(
-                program.example_outputs.items(), program.module_axes.values(), strict=True
-            )
+        # Disturbed, since equal rows would hide it.
+        batch = {
+            k: x[program.example_rows :] for k, x in sample(program.inputs, 2 * program.example_rows).items()
         }
-        if difference := self.difference(_row(self.run(program.flat, first), 0), expected):
+        with torch.set_grad_enabled(program.differentiates):
+            whole = program.flat.run_whole(program_inputs(program.inputs, batch, self._device))
+        expected = {
+            name: (value if axis is None or axis >= value.ndim else value.select(axis, 0)).detach().cpu()
+            for (name, axis), value in zip(program.module_axes.items(), whole, strict=True)
+        }
+        alone = self.run(program.flat, {name: x[[0] * program.batch_sizes[0]] for name, x in batch.items()})
+        if difference := self.difference(_row(alone, 0), expected):
             raise ExportError(
                 f"the example's first row gives another result alone: {difference}. If the module takes one "
                 "sample, with no batch axis, pass batched=False"

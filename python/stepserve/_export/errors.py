@@ -14,7 +14,8 @@ import torch
 from .._options import ExportError
 
 _OURS = f"{Path(__file__).parent.parent}/"
-_FRAMEWORKS = (_OURS, f"{Path(torch.__file__).parent}/", "<eval_with_key>", "<frozen ")
+TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
+_FRAMEWORKS = (_OURS, TORCH_FOLDER, "<eval_with_key>", "<frozen ")
 _SCRIPT_PLACE = re.compile(r'File "([^"]+)", line (\d+)')
 
 

@@ -35,7 +35,7 @@ class FlatModule(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         if self.row_axes is None:
-            return self._call(tensors)
+            return self.run_whole(tensors)
         unbound = (x.unbind(spec.batch_axis) for spec, x in zip(self.inputs, tensors, strict=True))
         rows = [self.run_row(*row) for row in zip(*unbound, strict=True)]
         return tuple(torch.stack(values) for values in zip(*rows, strict=True))
@@ -43,17 +43,18 @@ class FlatModule(nn.Module):
     def run_row(self, *row: Tensor) -> tuple[Tensor, ...]:
         """Takes and returns tensors with no batch axis."""
         batch = [x.unsqueeze(spec.batch_axis).contiguous() for spec, x in zip(self.inputs, row, strict=True)]
-        values = zip(self._call(batch), self.row_axes or (), strict=True)
+        values = zip(self.run_whole(batch), self.row_axes or (), strict=True)
         return tuple(value if axis is None else value.select(axis, 0) for value, axis in values)
 
     def around(self, module: nn.Module, device: torch.device) -> "FlatModule":
         """The same interface on a copy of the module."""
         return FlatModule(self.step.around(module, device), self.inputs, self.results, self.row_axes)
 
-    def _call(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def run_whole(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """One call of the module, which gets the first row of any input that it takes with no batch axis."""
         pairs = list(zip(self.inputs, tensors, strict=True))
         values = {spec.name: argument(spec, x) for spec, x in pairs if spec.noise is None}
-        draws = [Draw(spec.noise, x) for spec, x in pairs if spec.noise is not None]
+        draws = [Draw(spec.noise, argument(spec, x)) for spec, x in pairs if spec.noise is not None]
         result, state = self.step.call(values, Player(draws) if draws else None)
         return (*self.results.tensors(result), *state.values())
 

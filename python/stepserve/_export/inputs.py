@@ -10,7 +10,6 @@ from torch import Tensor
 from .._options import ExportError, Input
 from . import tree
 from .arguments import Arguments
-from .attributes import tensors_in
 from .errors import explained, require_choice
 from .noise import Draw
 from .specs import InputSpec, Shape, dtype_name, is_free, matches, require_dtype
@@ -52,7 +51,7 @@ def describe_inputs(
     }
     chosen = options_by_tensor(options, nodes)
     specs = [
-        _describe(name, node, chosen.get(name, Input()), batched and tensors_in(node)[0].ndim > 0)
+        _describe(name, node, chosen.get(name, Input()), batched and tree.tensors(node)[0].ndim > 0)
         for name, node in nodes.items()
         if name not in constants
     ]

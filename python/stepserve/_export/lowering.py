@@ -3,6 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from .._options import ExportError
+from .attributes import borrowed
 from .errors import explained
 from .program import Program
 from .samples import free_dimensions, program_inputs, sample
@@ -37,17 +39,24 @@ def batched(program: Program, device: torch.device) -> GraphModule:
     Many of PyTorch's batching rules need the batch size as a plain number. So this records two sizes, and
     turns each number that differs between the two graphs into arithmetic on the real size.
     """
-    from .vmap import vmapped
+    from .vmap import Restart, vmapped
 
     row, mode = largest_inputs(program, device, 1), "symbolic" if free_dimensions(program.inputs) else "fake"
     run = vmapped(program.flat)
-    graphs = []
-    for rows in _RECORDED_ROWS:
+    graphs: list[GraphModule] = []
+    while len(graphs) < len(_RECORDED_ROWS):
+        rows = _RECORDED_ROWS[len(graphs)]
         inputs = [
             x.new_empty([rows if axis == spec.batch_axis else size for axis, size in enumerate(x.shape)])
             for spec, x in zip(program.inputs, row, strict=True)
         ]
-        with explained("torch.vmap failed"), torch.set_grad_enabled(program.differentiates):
+        # The module may keep a tensor of the recording, as a cache or a log.
+        with (
+            borrowed(program.flat),
+            explained("torch.vmap failed"),
+            torch.set_grad_enabled(program.differentiates),
+            suppress(Restart),
+        ):
             graphs.append(_record(lambda *tensors: run(*_with_plain_sizes(program, tensors)), inputs, mode))
     return _with_any_rows(graphs[0], graphs[1], program.inputs[0].batch_axis)
 

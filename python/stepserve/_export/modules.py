@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,10 +12,9 @@ from torch import nn
 from torch.export import ExportedProgram
 from torch.jit._recursive import wrap_cpp_module
 from torch.jit._script import RecursiveScriptModule
-from torch.nn.modules.dropout import _DropoutNd
 
 from .._options import ExportError
-from .attributes import attributes, borrowed, is_plain_object, tensors_in
+from .attributes import attributes, borrowed, contents, is_plain_object
 from .errors import listed, warn
 
 
@@ -24,12 +24,16 @@ class FunctionModule(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
+        reserved = set(dir(self))
         for name, value in _referred(function).items():
-            if isinstance(value, nn.Module):
-                self._modules[name] = value
-            elif _is_sparse(value):
-                self._buffers[name] = value
-            elif is_plain_object(value) and not hasattr(self, name):
+            for path, held in contents(value, name):
+                key = f"{path}_" if path in reserved else path.replace(".", "_")
+                if isinstance(held, nn.Module):
+                    self._modules[key] = held
+                elif _is_sparse(held):
+                    self._buffers[key] = held
+            # Any of these may hold state.
+            if (is_plain_object(value) or isinstance(value, dict | list | deque)) and name not in reserved:
                 vars(self)[name] = value
 
     def __deepcopy__(self, memo: object) -> "FunctionModule":
@@ -54,7 +58,7 @@ def why_not_compilable(module: nn.Module) -> str | None:
     """What in `module` AOTInductor cannot take."""
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         return "a scripted or traced module"
-    tensors = [*module.parameters(), *tensors_in(list(attributes(module).values()))]
+    tensors = [value for _, value in contents(list(attributes(module).values()), into_objects=False)]
     return "a sparse tensor" if any(map(_is_sparse, tensors)) else None
 
 
@@ -65,8 +69,14 @@ def dropout_in_training(module: nn.Module) -> dict[str, bool]:
         name: not getattr(root, "training", False)
         for prefix, root in roots
         for name, part in root.named_modules(prefix=prefix)
-        if isinstance(part, _DropoutNd) and part.training and part.p > 0
+        if getattr(part, "training", False) and _has_dropout(part)
     }
+
+
+def _has_dropout(part: nn.Module) -> bool:
+    """A module that calls `functional.dropout` itself shows that only by keeping the rate."""
+    rates = [x for name, x in vars(part).items() if name == "p" or "drop" in name]
+    return any(isinstance(rate, float) and 0 < rate < 1 for rate in rates)
 
 
 def warn_of_dropout(module: nn.Module, lift_noise: bool) -> None:
@@ -90,7 +100,9 @@ def prepared(module: nn.Module, keeps_dropout: bool = False) -> Iterator[None]:
     flags = [(part, part.training) for part in module.modules() if hasattr(part, "training")]
     with borrowed(module):
         try:
-            _set_modes([(part, False) for part, _ in flags] + [(layer, True) for layer in layers])
+            _set_modes([(part, False) for part, _ in flags])
+            for layer in layers:
+                layer.training = True
             for part in list(module.modules()):
                 if not isinstance(part, torch.jit.ScriptModule):
                     vars(part).pop("_compiled_call_impl", None)
@@ -100,6 +112,8 @@ def prepared(module: nn.Module, keeps_dropout: bool = False) -> Iterator[None]:
                         part._buffers[name] = vars(part).pop(name)
             yield
         finally:
+            for layer in layers:
+                layer.training = False
             _set_modes(flags)
 
 
@@ -126,7 +140,7 @@ def _is_sparse(value: object) -> bool:
 
 
 def _referred(function: Callable[..., Any]) -> dict[str, Any]:
-    """What it names, and the modules within those objects, such as a pipeline's."""
+    """The objects that it names."""
     named: dict[str, object] = {}
     if isinstance(function, functools.partial):
         named |= {f"argument{index}": value for index, value in enumerate(function.args)} | function.keywords
@@ -139,5 +153,4 @@ def _referred(function: Callable[..., Any]) -> dict[str, Any]:
         found = inspect.getclosurevars(function)
         defaults = {name: given.default for name, given in inspect.signature(function).parameters.items()}
         named |= {**found.globals, **found.nonlocals, **defaults}
-    held = [item for value in named.values() if is_plain_object(value) for item in vars(value).items()]
-    return {name: value for name, value in held if isinstance(value, nn.Module)} | named
+    return named

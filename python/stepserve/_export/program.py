@@ -33,14 +33,10 @@ class Program:
     """Every number of rows that the server may pass, rising."""
     differentiates: bool
     """Whether the module calls `autograd.grad`."""
-    example_outputs: Batch
-    """What the module gave for the example as it stands."""
+    uses_vmap: bool
+    """Whether the saved program batches a module that takes one row."""
     module_axes: dict[str, int | None]
     """Where each output has its rows when the module returns it."""
-
-    @property
-    def needs_vmap(self) -> bool:
-        return self.flat.row_axes is not None and self.batch_sizes[-1] > 1
 
     @property
     def example_rows(self) -> int:
@@ -60,6 +56,7 @@ def describe(
     check: bool = True,
     state: Sequence[str] = (),
     lift_noise: bool = False,
+    may_vmap: bool = True,
     is_start: bool = False,
 ) -> Program:
     arguments = Arguments(module, example_inputs)
@@ -73,7 +70,7 @@ def describe(
     if shared := [path for path in state if any(_overlap(path, name) for name in copies)]:
         raise ExportError(f"state `{shared[0]}`: forward has an argument of that name; rename one")
     constants = {name: copies.pop(name) for name in choose_constants(list(copies), inputs, feed)}
-    trial = try_example(Step(module, arguments, constants), copies, state, lift_noise, check)
+    trial = try_example(Step(module, arguments, constants), copies, state, lift_noise, check, is_start)
 
     if output_names is None and isinstance(trial.result, Tensor) and len(set(feed.values())) == 1:
         output_names = list(feed.values())[:1]  # A lone result has no name of its own to get wrong.
@@ -106,7 +103,6 @@ def describe(
             return [value.detach() for value in flat(*program_inputs(specs, batch, device))]
 
     output_specs = describe_outputs(run, specs, names, options, batch_sizes)
-    returned = [*results.tensors(trial.result), *trial.next_state.values()]
     module_axes = row_axes if is_by_row else [spec.batch_axis for spec in output_specs]
     return Program(
         flat,
@@ -114,7 +110,7 @@ def describe(
         output_specs,
         batch_sizes,
         trial.differentiates,
-        {name: value.cpu() for name, value in zip(names, returned, strict=True)},
+        is_by_row and may_vmap,
         dict(zip(names, module_axes, strict=True)),
     )
 

@@ -1,5 +1,6 @@
 """Runs the caller's own loop, and compares a program with it, stepped by the server's rules."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -29,6 +30,8 @@ class Reference:
     results: list[Any]
     """What the loop gave for each step."""
     draws: list[Draw]
+    steps: int
+    """How many it was asked for."""
 
 
 def run_loop(loop: Loop, example: object, options: Mapping[str, Input], max_steps: int | None) -> Reference:
@@ -38,9 +41,7 @@ def run_loop(loop: Loop, example: object, options: Mapping[str, Input], max_step
     with explained("reference failed"), Lifted(recorder):
         # Copied one by one, since a generator may write the next step into the same tensor.
         results = [_tensors(result) for result in islice(loop(example, steps), steps)]
-    if not results:
-        raise ExportError(f"reference: expected the outputs of each of {steps} steps, got none")
-    return Reference(results, recorder.draws)
+    return Reference(results, recorder.draws, steps)
 
 
 def compare(reference: Reference, program: Program, checker: Checker, runner: Runner) -> None:
@@ -79,6 +80,9 @@ def compare(reference: Reference, program: Program, checker: Checker, runner: Ru
         if not running.any():
             return
         batch = {spec.name: next_value(spec, batch[spec.name], actual) for spec in program.inputs}
+    if len(reference.results) < reference.steps:
+        found = len(reference.results) or "none"
+        raise ExportError(f"reference: expected the outputs of each of {reference.steps} steps, got {found}")
 
 
 def _count_steps(options: Iterable[Input], max_steps: int | None) -> int:
@@ -103,11 +107,10 @@ def _by_name(program: Program, result: Any) -> Batch:
     elif results.fits(result):
         named = dict(zip(results.names, results.tensors(result), strict=True))
     else:
-        alike = [
-            x
-            for x in results.names
-            if isinstance(result, Tensor) and program.example_outputs[x].shape == result.shape
-        ]
+        sizes = {
+            spec.name: program.example_rows * math.prod(map(_size, spec.shape)) for spec in program.outputs
+        }
+        alike = [x for x in results.names if isinstance(result, Tensor) and sizes[x] == result.numel()]
         if len(alike) != 1:
             raise ExportError(
                 "reference: expected for each step what forward returns, or a dict with some of "
@@ -124,6 +127,10 @@ def _by_name(program: Program, result: Any) -> Batch:
             )
         batch[name] = value.expand(rows, *value.shape) if axis is None else value.movedim(axis, 0)
     return batch
+
+
+def _size(size: int | str) -> int:
+    return size if isinstance(size, int) else -1
 
 
 def _sketch(result: Any) -> str:

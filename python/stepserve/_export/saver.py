@@ -55,8 +55,8 @@ class Saver:
         if reference is not None:
             compare(reference, program, checker, program.flat)
         # The batching is our own work, so it is always checked, and one row at a time can do without it.
-        checks_saved = self.check or program.needs_vmap
-        with curable_at(1) if program.needs_vmap else nullcontext():
+        checks_saved = self.check or program.uses_vmap
+        with curable_at(1) if program.uses_vmap else nullcontext():
             unwritten = self.format.save(program, device, path)
             if checks_saved or reference is not None:
                 with explained("the saved program does not load"):

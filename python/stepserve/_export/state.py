@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._options import ExportError
 from . import tree
-from .attributes import attributes, tensors_in
-from .errors import listed
+from .attributes import child, locate, replaced
 
 
 @dataclass(frozen=True)
@@ -55,21 +53,21 @@ class State(nn.Module):
                     continue
                 stack.enter_context(replaced(owner, name, value))
                 for count in each.row_counts:
-                    stack.enter_context(replaced(owner, count, tensors_in(value)[0].shape[each.batch_axis]))
+                    stack.enter_context(replaced(owner, count, tree.tensors(value)[0].shape[each.batch_axis]))
             yield following
             for index, (each, (owner, name)) in enumerate(zip(self.declared, self._owners, strict=True)):
                 take = getattr(self._accessor_of.get(index), f"take{index}", None)
-                following |= leaves(each.path, take() if take else getattr(owner, name))
+                following |= leaves(each.path, take() if take else as_tensors(child(owner, name)))
 
     @contextmanager
     def traceable_within(self, root: nn.Module) -> Iterator[None]:
         """A trace fails on a scripted module with two parents. Meanwhile its accessor is the only one."""
         with ExitStack() as stack:
             for parent in [part for part in root.modules() if not isinstance(part, torch.jit.ScriptModule)]:
-                for name, child in list(parent.named_children()):
-                    if child in self._scripted:
-                        parent._modules[name] = _StandIn(child)
-                        stack.callback(parent._modules.__setitem__, name, child)
+                for name, part in list(parent.named_children()):
+                    if part in self._scripted:
+                        parent._modules[name] = _StandIn(part)
+                        stack.callback(parent._modules.__setitem__, name, part)
             yield
 
 
@@ -85,41 +83,21 @@ class _StandIn(nn.Module):
         return getattr(self._module[0], name) if "_module" in vars(self) else super().__getattr__(name)
 
 
+def as_tensors(value: Any) -> Any:
+    """Python's numbers in it become tensors that lose nothing."""
+    numbers = {name: x for name, x in tree.walk(value, "") if isinstance(x, int | float)}
+    return tree.rebuild(value, "", {name: torch.tensor(x, dtype=type(x)) for name, x in numbers.items()})  # type: ignore[arg-type]
+
+
 def leaves(path: str, value: object) -> dict[str, Tensor]:
     return {name: leaf for name, leaf in tree.walk(value, path) if isinstance(leaf, Tensor)}
-
-
-def locate(module: nn.Module, path: str) -> tuple[Any, str]:
-    """The object that has the attribute, and its name there."""
-    *parents, name = path.split(".")
-    try:
-        owner = reduce(getattr, parents, module)
-    except AttributeError:
-        known = [key for key, value in attributes(module).items() if value is None or tensors_in(value)]
-        raise ExportError(f"state: the module has no `{path}`; it has {listed(known[:20])}") from None
-    return owner, name
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    """Meanwhile a buffer is a plain attribute, or `torch.export` would record a write to the buffer."""
-    tables = [vars(owner), *((owner._buffers, owner._parameters) if isinstance(owner, nn.Module) else ())]
-    before = [(table, table.pop(name)) for table in tables if name in table]
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        for table in tables:
-            table.pop(name, None)
-        for table, old in before:
-            table[name] = old
 
 
 def _outermost_scripted(module: nn.Module, path: str) -> tuple[nn.Module, str] | None:
     """The first scripted module along `path`, and the rest of the path."""
     parts = path.split(".")
     for depth in range(len(parts)):
-        if isinstance(found := reduce(getattr, parts[:depth], module), torch.jit.ScriptModule):
+        if isinstance(found := reduce(child, parts[:depth], module), torch.jit.ScriptModule):
             return found, ".".join(parts[depth:])
     return None
 

@@ -1,5 +1,6 @@
 """Traces a program into TorchScript, and loads it back."""
 
+import linecache
 import sys
 import traceback
 import warnings
@@ -16,9 +17,11 @@ from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._options import ExportError
-from .errors import explained
+from .errors import TORCH_FOLDER, current_place, explained
 from .lowering import batched
 from .program import Program, Runner
 from .samples import program_inputs, sample
@@ -29,7 +32,7 @@ _VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist
 
 
 def save(program: Program, device: torch.device, path: Path) -> set[str]:
-    if program.needs_vmap:
+    if program.uses_vmap:
         graph = batched(program, device)
         with explained("torch.jit.script failed"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -57,8 +60,17 @@ def _trace(program: Program, device: torch.device, path: Path) -> None:
     flat = program.flat
     with warnings.catch_warnings(record=True) as caught, torch.set_grad_enabled(program.differentiates):
         warnings.simplefilter("always")
-        with explained("forward failed"), _ValueReads() as reads:
-            flat(*program_inputs(program.inputs, batch, device))
+        with (
+            explained("forward failed"),
+            _ValueReads(inputs := program_inputs(program.inputs, batch, device)) as reads,
+        ):
+            flat(*inputs)
+        if flat.row_axes is not None and reads.of_inputs and not program.differentiates:
+            raise ExportError(
+                "without torch.vmap, a trace would always do what it did for the example where Python reads "
+                f"a tensor's value:{reads.of_inputs}\n"
+                "Use tensor operations such as torch.where, or export a module from torch.jit.script"
+            )
         if program.differentiates:
             advice = 'A trace cannot record autograd.grad. Make the module scriptable, or pass format="aoti".'
             with explained("torch.jit.script failed", advice):
@@ -121,8 +133,11 @@ def _functions_inlined() -> Iterator[None]:
 class _ValueReads(TorchFunctionMode):
     """Notes each file and line that turns a tensor into a Python value."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
+        self._derived = WeakIdKeyDictionary(dict.fromkeys(inputs))
+        self.of_inputs = ""
+        """The first line that reads a value which depends on the inputs, other than to test them."""
         self.places: set[tuple[_Place, _Place]] = set()
         """The caller, and the module's own line. They differ if the call came through another mode."""
 
@@ -133,4 +148,11 @@ class _ValueReads(TorchFunctionMode):
             frames = [(x.f_code, line) for x, line in traceback.walk_stack(sys._getframe(1))]
             own = next(frame for frame in frames if frame[0].co_name != "__torch_function__")
             self.places.add(((frames[0][0].co_filename, frames[0][1]), (own[0].co_filename, own[1])))
-        return func(*args, **(kwargs or {}))
+            is_test = linecache.getline(own[0].co_filename, own[1]).lstrip().startswith("assert ")
+            if args[0] in self._derived and not is_test and not own[0].co_filename.startswith(TORCH_FOLDER):
+                self.of_inputs = self.of_inputs or current_place()
+        result = func(*args, **(kwargs or {}))
+        if any(isinstance(x, Tensor) and x in self._derived for x in tree_leaves((args, kwargs))):
+            written = args[:1] if func is Tensor.__setitem__ else ()
+            self._derived.update({x: None for x in tree_leaves((result, written)) if isinstance(x, Tensor)})
+        return result

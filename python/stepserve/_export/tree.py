@@ -76,6 +76,10 @@ def refill(node: Any, held: dict[Any, Any]) -> Any:
     return fresh
 
 
+def tensors(node: object) -> list[Tensor]:
+    return [leaf for _, leaf in walk(node, "") if isinstance(leaf, Tensor)]
+
+
 def map_tensors(function: Callable[[Tensor], Tensor], node: Any) -> Any:
     """A copy of `node` in fresh containers, with `function` applied to each tensor."""
     if isinstance(node, Tensor):

@@ -70,7 +70,10 @@ def describe(
     if shared := [path for path in state if any(_overlap(path, name) for name in copies)]:
         raise ExportError(f"state `{shared[0]}`: forward has an argument of that name; rename one")
     constants = {name: copies.pop(name) for name in choose_constants(list(copies), inputs, feed)}
-    trial = try_example(Step(module, arguments, constants), copies, state, lift_noise, check, is_start)
+    positions = [name for name in copies if inputs.get(name, Input()).fill == "step"]
+    trial = try_example(
+        Step(module, arguments, constants), copies, state, positions, lift_noise, check, is_start
+    )
 
     if output_names is None and isinstance(trial.result, Tensor) and len(set(feed.values())) == 1:
         output_names = list(feed.values())[:1]  # A lone result has no name of its own to get wrong.

@@ -1,6 +1,6 @@
 """Runs the module on its example, to find its state and its noise."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,9 +34,18 @@ class Trial:
 
 
 def try_example(
-    step: Step, values: Values, paths: Sequence[str], lift_noise: bool, check: bool, is_start: bool
+    step: Step,
+    values: Values,
+    paths: Sequence[str],
+    positions: Collection[str],
+    lift_noise: bool,
+    check: bool,
+    is_start: bool,
 ) -> Trial:
-    """`step` has no state yet, and `paths` are the attributes that the caller says hold it."""
+    """`step` has no state yet, and `paths` are the attributes that the caller says hold it.
+
+    `positions` are the inputs that count steps, and so have the same first value in each sequence.
+    """
     module, recorders = step.module, []
     gpus = list({tensor.device for tensor in values.values() if tensor.is_cuda})
 
@@ -53,7 +62,8 @@ def try_example(
     first = {path: _copied(_read_state(module, path)) for path in paths}
     constants = {name: x.clone() for name, x in step.constants.items() if is_dense(x)}
     own_runs = []
-    for given in hidden.variations(values) if paths else ():
+    for varied in hidden.variations(values) if paths else ():
+        given = {**varied, **{name: values[name] for name in positions}}
         with borrowed(module), torch.enable_grad():
             try:
                 own_runs.append((given, _run(module, paths, call, step, given)[0]))

@@ -32,7 +32,7 @@ HORIZON = 64
 SHORTEST, LONGEST = 24, 120
 # The model reads its context in patches of 16 values, so padding up to one of these costs it nothing.
 PADDED_LENGTHS = [*range(16, 257, 16), 512, 1024, 2048]
-MAX_BATCH = 128
+MAX_BATCH = 256
 BATCH_SIZES = [16, 32, 64, 128, 256, 512, 1024]
 TUNING_ROUNDS = 3
 # Each side's compute threads spin for a while after their last work.

@@ -23,7 +23,6 @@ from benchlib.report import Row, Samples, at_least, comparison, conclude, hardwa
 from benchlib.server import stepserve as serve
 from benchlib.workloads import SEED, Floats
 from chronos import ChronosBoltPipeline
-from torch import Tensor, nn
 
 import stepserve
 
@@ -40,24 +39,13 @@ PAUSE_SECONDS = 0.25
 GOAL = at_least(0.9, 1.0)
 
 
-class Forecast(nn.Module):
-    """What the pipeline runs for a horizon of up to 64."""
-
-    def __init__(self, pipeline: ChronosBoltPipeline) -> None:
-        super().__init__()
-        self.model = pipeline.model
-
-    def forward(self, history: Tensor) -> dict[str, Tensor]:
-        return {"quantiles": self.model(context=history).quantile_preds}
-
-
 def exported(cache: Path, pipeline: ChronosBoltPipeline) -> Path:
     """The model's folder, which is made again when anything that went into it has changed."""
 
     def fill(folder: Path) -> None:
         history = stepserve.Input(shape=[-1], pad=math.nan, pad_side="start", pad_to=PADDED_LENGTHS)
         stepserve.export(
-            Forecast(pipeline),
+            lambda history: {"quantiles": pipeline.model(context=history).quantile_preds},
             torch.sin(torch.arange(64) / 8)[None],
             folder,
             inputs={"history": history},

@@ -11,6 +11,9 @@ pub struct ModelInfo {
     pub max_batch: usize,
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
+    /// A step model's inputs that have an `init`, and its outputs that are not sent by default.
+    pub optional_inputs: Vec<TensorInfo>,
+    pub optional_outputs: Vec<TensorInfo>,
     pub advertise: Advertise,
     pub max_wait: Duration,
     pub idle_timeout: Duration,

@@ -63,7 +63,7 @@ impl Check {
                 let threads = self.threads.map_or(host.cpus, usize::from);
                 let devices = torch::prepare(self.device, threads, self.memory, host.tensor_share());
                 let devices = devices.map(Devices::usable).map_err(Error::Invalid);
-                runner.run(&model, devices, &|taken| input::read_all(&self.inputs, self.table, taken));
+                runner.run(&model, devices, &|taken| input::read_all(&self.inputs, self.table, taken, taken));
                 Ok(())
             }
             Some(Err(error)) => Err(CommandError::Job(format!("cannot open the check's journal: {error}"))),

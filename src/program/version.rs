@@ -148,13 +148,21 @@ impl Version {
     pub fn info(&self) -> ModelInfo {
         let Manifest { step, done, max_batch, advertise, max_wait, idle_timeout, .. } = &self.manifest;
         let inputs = self.manifest.inputs().filter(|input| input.lacks_default());
-        let outputs = step.outputs.iter().filter(|output| output.send).map(|output| output.signature.info());
+        let with_init = self.manifest.inputs().filter(|input| input.init.is_some());
+        let outputs = |send| {
+            step.outputs
+                .iter()
+                .filter(move |output| output.send == send)
+                .map(|output| output.signature.info())
+        };
         let steps_run =
             done.map(|_| TensorInfo { name: STEPS_RUN.into(), dtype: DType::I64, dims: Vec::new() });
         ModelInfo {
             platform: self.platform(),
             inputs: inputs.map(|input| input.signature.info()).collect(),
-            outputs: outputs.chain(steps_run).collect(),
+            outputs: outputs(true).chain(steps_run).collect(),
+            optional_inputs: with_init.map(|input| input.signature.info()).collect(),
+            optional_outputs: outputs(false).collect(),
             max_batch: *max_batch,
             advertise: *advertise,
             max_wait: *max_wait,

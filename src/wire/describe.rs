@@ -53,6 +53,8 @@ pub fn metadata(model: &Model, version: &Version) -> ModelMetadataResponse {
         platform: info.platform.into(),
         inputs: info.inputs.into_iter().map(tensor).collect(),
         outputs: info.outputs.into_iter().map(tensor).collect(),
+        optional_inputs: info.optional_inputs.into_iter().map(tensor).collect(),
+        optional_outputs: info.optional_outputs.into_iter().map(tensor).collect(),
     }
 }
 

@@ -93,7 +93,6 @@ def test_bfloat16_is_sent_without_ml_dtypes(client, monkeypatch):
 
 
 def test_only_a_models_first_request_costs_further_calls(server, monkeypatch):
-    """`total` has an `init`, so the metadata does not list it."""
     calls, call = [], BlockingConnection.call
 
     def counted(self, method, *args):
@@ -104,7 +103,7 @@ def test_only_a_models_first_request_costs_further_calls(server, monkeypatch):
     with Client(server.target) as client:
         for inputs in [{"add": [[1, 2]]}] * 2 + [{"add": [[1, 2]], "total": [[0, 0]]}] * 2:
             assert client.step("counter", inputs)["sum"].tolist() == [[1, 2]]
-    assert calls == ["ModelMetadata"] + ["ModelInfer"] * 5
+    assert calls == ["ModelMetadata"] + ["ModelInfer"] * 4
 
 
 def test_reload_with_other_dtypes_is_followed_and_a_live_sequence_keeps_its_own(tmp_path, connect):

@@ -55,8 +55,13 @@ def test_describe_gives_a_models_tensors_and_options(client):
         "  output  was        float32   [rows, 1]",
         "  output  finished   bool      [rows, 2]",
         "  output  steps_run  int64     [rows]",
+        "  output  left_next  float32   [rows, 1]  on request",
         "  max_batch = 2, max_wait = 0",
     ]
+    assert (
+        repr(client.describe("counter")).splitlines()[2] == "  input   total  float32   [rows, 2]  optional"
+    )
+    assert list(client.describe("counter").optional_outputs) == ["batch"]
     assert client.describe("random").inputs["text_input"].dtype == "bytes"
     with fails("NOT_FOUND", "version 9"):
         client.describe("countdown", version=9)

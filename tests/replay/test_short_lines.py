@@ -45,7 +45,7 @@ def test_a_short_line_gives_the_result_of_its_rest_body_here_and_on_a_server(pla
 def test_sequences_steps_and_inputs_with_init_take_the_short_form(play):
     results = play(
         [
-            {"inputs": {"add": [1, 2], "total:float32": [[10, 20]]}, "sequence_id": "a", "sequence_start": 1},
+            {"inputs": {"add": [1, 2], "total": [10, 20]}, "sequence_id": "a", "sequence_start": 1},
             {"inputs": {"add": [[[1, 1], [2, 2]]]}, "sequence_id": "a", "steps": 2},
             {"sequence_id": "a", "sequence_end": True},
         ]

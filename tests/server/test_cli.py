@@ -103,8 +103,9 @@ def test_sequence_is_saved_to_a_folder_and_begun_again_from_it(cli):
     assert (json.loads(moved)["position"], json.loads(moved)["outputs"]) == (4, {"sum": [[4, 8]]})
 
 
-def test_json_object_gives_several_inputs(cli):
-    answer = cli("infer", "counter", "-i", '{"add": [1, 2], "total:float32": [[10, 20]]}')
+@pytest.mark.parametrize("total", ['"total": [10, 20]', '"total:float32": [[10, 20]]'])
+def test_json_object_gives_several_inputs(cli, total):
+    answer = cli("infer", "counter", "-i", f'{{"add": [1, 2], {total}}}')
     assert json.loads(answer)["outputs"] == {"sum": [[11, 22]]}
 
 

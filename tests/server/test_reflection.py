@@ -30,12 +30,18 @@ SUBSETS = {
 
 # KServe's fields in messages that Triton leaves empty.
 STRING, BOOL = 9, 8
+MESSAGE = 11
 ADDITIONS = {
     name: {1: ("model_name", STRING, False, None, None), 2: (flag, BOOL, False, None, None)}
     for name, flag in [
         ("RepositoryModelLoadResponse", "isLoaded"),
         ("RepositoryModelUnloadResponse", "isUnloaded"),
     ]
+}
+# Far from any number that the protocol may come to use.
+ADDITIONS["ModelMetadataResponse"] = {
+    number: (name, MESSAGE, True, "inference.ModelMetadataResponse.TensorMetadata", None)
+    for number, name in [(1001, "optional_inputs"), (1002, "optional_outputs")]
 }
 
 

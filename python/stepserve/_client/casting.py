@@ -1,8 +1,7 @@
 """Casts a request's inputs to the dtypes that its model takes."""
 
 import contextlib
-import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,8 @@ from . import schema
 from .arrays import DTYPES
 from .connection import Connection, Deadline, RequestError, T
 
-# Metadata leaves out inputs that have an `init`, and says nothing of a version that only a sequence still
-# holds. For those, the server's refusal is the one place that gives the dtype.
-_WRONG_DTYPE = re.compile(r"input `(.*)`: expected ([A-Z0-9]+), got [A-Z0-9]+\b")
+Datatypes = Mapping[str, str]
+"""The protocol's name for each input's dtype."""
 
 
 class Caster:
@@ -22,73 +20,71 @@ class Caster:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._known: dict[tuple[str, str], dict[str, str]] = {}
+        self.known: dict[tuple[str, str], Datatypes] = {}
+        """By model and version, as a request names them."""
 
     async def metadata(self, model: str, version: str, timeout: float | None) -> Any:
         request = schema.METADATA.request(name=model, version=version)
         metadata = await self.connection.call(schema.METADATA, request, timeout)
-        datatypes = {tensor.name: tensor.datatype for tensor in metadata.inputs}
-        self._known.setdefault((model, version), {}).update(datatypes)
+        inputs = [*metadata.inputs, *metadata.optional_inputs]
+        self.known[model, version] = {tensor.name: tensor.datatype for tensor in inputs}
         return metadata
 
-    async def infer(self, request: Any, timeout: float | None, version: str | None = None) -> Any:
-        def attempt(cast: Any, left: float | None) -> Awaitable[Any]:
-            return self.connection.call(schema.INFER, cast, left)
+    async def fetch(self, model: str, version: str, timeout: float | None) -> Datatypes:
+        """Empty if the server won't say. If the cause matters, the request itself fails for it."""
+        with contextlib.suppress(RequestError):
+            await self.metadata(model, version, timeout)
+        return self.known.setdefault((model, version), {})
 
-        return await self.send(request, timeout, attempt, version)
+    async def infer(self, request: Any, timeout: float | None) -> Any:
+        def attempt(sent: Any, left: float | None) -> Awaitable[Any]:
+            return self.connection.call(schema.INFER, sent, left)
+
+        return await self.send(request, timeout, attempt)
 
     async def send(
-        self,
-        request: Any,
-        timeout: float | None,
-        attempt: Callable[[Any, float | None], Awaitable[T]],
-        version: str | None = None,
+        self, request: Any, timeout: float | None, attempt: Callable[[Any, float | None], Awaitable[T]]
     ) -> T:
-        """`version` is that of the request's sequence, if it has begun.
+        """A request that is refused for a dtype has changed nothing, so it is cast anew and sent again."""
+        deadline, key = Deadline(timeout), (request.model_name, request.model_version)
+        if request.inputs and key not in self.known:
+            await self.fetch(*key, deadline.left())
+        sent = self.guess(request)
+        try:
+            return await attempt(sent, deadline.left())
+        except RequestError as error:
+            if error.code != "INVALID_ARGUMENT" or not request.inputs:
+                raise
+            current = await self.fetch(*key, deadline.left())
+            if not any(_wanted(tensor, current) for tensor in sent.inputs):
+                raise
+        return await attempt(cast(request, current), deadline.left())
 
-        A request that is refused for a dtype has changed nothing, so it is cast anew and sent again.
-        """
-        deadline = Deadline(timeout)
-        key = (request.model_name, request.model_version if version is None else version)
-        if request.inputs and key not in self._known:
-            # If the cause matters, the request itself fails for it.
-            with contextlib.suppress(RequestError):
-                await self.metadata(*key, deadline.left())
-        refusals = set()
-        while True:
-            try:
-                response = await attempt(self.cast(request, version), deadline.left())
-            except RequestError as error:
-                found = _WRONG_DTYPE.search(error.args[1]) if error.code == "INVALID_ARGUMENT" else None
-                names = [tensor.name for tensor in request.inputs]
-                if not found or found[1] not in names or found[2] not in DTYPES or found[0] in refusals:
-                    raise
-                refusals.add(found[0])
-            else:
-                if request.inputs:
-                    self._known.setdefault(key, {})
-                return response
-            self._known.setdefault(key, {})[found[1]] = found[2]
-            # The dtype is certain now, so a value that does not fit it is the caller's error.
-            _cast_input(request, names.index(found[1]), found[2])
+    def guess(self, request: Any) -> Any:
+        """A request that does not fit is left alone, since a reload may have changed the dtypes."""
+        try:
+            return cast(request, self.known.get((request.model_name, request.model_version), {}))
+        except ValueError:
+            return request
 
-    def cast(self, request: Any, version: str | None = None) -> Any:
-        """An input that does not fit is left alone, since a reload may have changed its dtype."""
-        known = self._known.get(
-            (request.model_name, request.model_version if version is None else version), {}
-        )
-        cast = request
-        for index, tensor in enumerate(request.inputs):
-            datatype = known.get(tensor.name, tensor.datatype)
-            if datatype == tensor.datatype or datatype not in DTYPES:
-                continue
-            if cast is request:
-                cast = schema.INFER.request()
-                cast.CopyFrom(request)
-            with contextlib.suppress(ValueError):
-                cast.raw_input_contents[index] = _cast_input(request, index, datatype)
-                cast.inputs[index].datatype = datatype
-        return cast
+
+def cast(request: Any, datatypes: Datatypes) -> Any:
+    """Raises ValueError if a value would change by more than rounding."""
+    changes = {i: wanted for i, tensor in enumerate(request.inputs) if (wanted := _wanted(tensor, datatypes))}
+    if not changes:
+        return request
+    copy = schema.INFER.request()
+    copy.CopyFrom(request)
+    for index, datatype in changes.items():
+        copy.raw_input_contents[index] = _cast_input(request, index, datatype)
+        copy.inputs[index].datatype = datatype
+    return copy
+
+
+def _wanted(tensor: Any, datatypes: Datatypes) -> str | None:
+    """The dtype to cast it to, if any."""
+    datatype = datatypes.get(tensor.name)
+    return datatype if datatype != tensor.datatype and datatype in DTYPES else None
 
 
 def _cast_input(request: Any, index: int, datatype: str) -> bytes:

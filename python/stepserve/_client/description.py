@@ -31,8 +31,10 @@ class Description:
         version: The one described.
         versions: All that are loaded.
         platform: The kind of program.
-        inputs: Those that a client must send. It may also send those that have an `init`.
+        inputs: Those that a client must send.
         outputs: Those that it gets by default.
+        optional_inputs: Those that have an `init`.
+        optional_outputs: Those that it gets only by naming them.
         options: A step model's `max_batch`, and in seconds its `max_wait` or, if it advertises sequences, its
             `idle_timeout`.
     """
@@ -43,17 +45,25 @@ class Description:
     platform: str
     inputs: dict[str, TensorInfo]
     outputs: dict[str, TensorInfo]
+    optional_inputs: dict[str, TensorInfo]
+    optional_outputs: dict[str, TensorInfo]
     options: dict[str, float]
 
     def __repr__(self) -> str:
         others = f" of {', '.join(map(str, self.versions))}" if len(self.versions) > 1 else ""
         lines = [f"{self.name}, version {self.version}{others} ({self.platform})"]
-        width = max(map(len, [*self.inputs, *self.outputs]), default=0)
+        groups = [
+            ("input", self.inputs, ""),
+            ("input", self.optional_inputs, "  optional"),
+            ("output", self.outputs, ""),
+            ("output", self.optional_outputs, "  on request"),
+        ]
+        width = max((len(name) for _, tensors, _ in groups for name in tensors), default=0)
         rows = ["rows"] if "max_batch" in self.options else []
-        for kind, tensors in (("input", self.inputs), ("output", self.outputs)):
+        for kind, tensors, note in groups:
             for name, tensor in tensors.items():
                 shape = ", ".join([*rows, *("any" if size < 0 else str(size) for size in tensor.shape)])
-                lines.append(f"  {kind:6}  {name:{width}}  {tensor.dtype:8}  [{shape}]")
+                lines.append(f"  {kind:6}  {name:{width}}  {tensor.dtype:8}  [{shape}]{note}")
         if self.options:
             lines.append("  " + ", ".join(f"{key} = {value:g}" for key, value in self.options.items()))
         return "\n".join(lines)
@@ -85,5 +95,7 @@ async def describe(caster: Caster, model: str, version: int | None, deadline: De
         platform=metadata.platform,
         inputs=by_name(metadata.inputs),
         outputs=by_name(metadata.outputs),
+        optional_inputs=by_name(metadata.optional_inputs),
+        optional_outputs=by_name(metadata.optional_outputs),
         options=options,
     )

@@ -93,7 +93,7 @@ class _Rollouts:
                         and len(sent) < _MOST_REQUESTS
                     ):
                         pack = waiting.popleft()
-                        request = self._caster.cast(self._request(pack))
+                        request = self._caster.guess(self._request(pack))
                         call = self._caster.connection.start(schema.INFER, request, self._deadline.left())
                         sent.append((pack, call))
                         rows_sent += len(pack)

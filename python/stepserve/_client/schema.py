@@ -23,7 +23,9 @@ _MESSAGES = {
         repeated string versions 2
         string platform 3
         repeated Tensor inputs 4
-        repeated Tensor outputs 5""",
+        repeated Tensor outputs 5
+        repeated Tensor optional_inputs 1001
+        repeated Tensor optional_outputs 1002""",
     "ModelConfigResponse": "ModelConfig config 1",
     "ModelConfig": """
         int32 max_batch_size 4

@@ -7,9 +7,9 @@ import uuid
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from . import schema, snapshot, tensors
-from .casting import Caster
-from .connection import File, RequestError
+from . import casting, schema, snapshot, tensors
+from .casting import Caster, Datatypes
+from .connection import Deadline, File, RequestError
 from .opening import opening
 from .snapshot import Snapshot, Tensor
 from .tensors import Inputs, Result
@@ -43,6 +43,8 @@ class AsyncSequence:
         self._members, self._durable = members, durable
         self._id: str | int = uuid.uuid4().hex
         self._has_sent_start = False
+        # Its own, since it keeps its version of the model through a reload.
+        self._datatypes: Datatypes | None = None
         self._position = 0
         self._started = False
         self._closed = False
@@ -316,9 +318,16 @@ class AsyncSequence:
         return response
 
     async def _infer(self, message: Any, timeout: float | None, cast: bool = True) -> Any:
-        if not cast:
-            return await self._caster.connection.call(schema.INFER, message, timeout)
-        return await self._caster.infer(message, timeout, tensors.version_text(self._version))
+        caster, deadline = self._caster, Deadline(timeout)
+        if cast and not self._started:
+            response = await caster.infer(message, timeout)
+            self._datatypes = caster.known.get((self._model, message.model_version)) or None
+            return response
+        if cast and message.inputs:
+            if self._datatypes is None:
+                self._datatypes = await caster.fetch(self._model, str(self._version), deadline.left())
+            message = casting.cast(message, self._datatypes)
+        return await caster.connection.call(schema.INFER, message, deadline.left())
 
     async def _end(self) -> None:
         """Sent even if the start failed, since it may have committed steps."""

@@ -63,7 +63,7 @@ def try_example(
     constants = {name: x.clone() for name, x in step.constants.items() if is_dense(x)}
     own_runs = []
     for varied in hidden.variations(values) if paths else ():
-        given = {**varied, **{name: values[name] for name in positions}}
+        given: Values = {**varied, **{name: values[name] for name in positions}}
         with borrowed(module), torch.enable_grad():
             try:
                 own_runs.append((given, _run(module, paths, call, step, given)[0]))

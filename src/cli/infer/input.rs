@@ -18,11 +18,12 @@ enum RawInput {
     Table(table::Table),
 }
 
-/// `required` is what the model's metadata lists.
+/// `required` is the part of `listed` that a client must send.
 pub fn read_all(
     arguments: &[String],
     flags: TableFlags,
     required: &[TensorInfo],
+    listed: &[TensorInfo],
 ) -> Result<Vec<(String, Tensor)>> {
     let mut inputs = Vec::new();
     for argument in arguments {
@@ -33,8 +34,9 @@ pub fn read_all(
             _ => (None, argument.as_str()),
         };
         let tensors = read(source, flags).and_then(|values| {
-            let convert =
-                |(key, value): (Option<String>, _)| to_tensor(key.as_deref().or(label), value, required);
+            let convert = |(key, value): (Option<String>, _)| {
+                to_tensor(key.as_deref().or(label), value, required, listed)
+            };
             values.into_iter().map(convert).collect::<Result<Vec<_>>>()
         });
         inputs.extend(tensors.map_err(|error| error.about(format_args!("--input {}", quoted(argument))))?);
@@ -94,7 +96,12 @@ fn read_json(text: &str) -> Result<Vec<(Option<String>, RawInput)>> {
     Ok(members.map(|(label, value)| (Some(label), RawInput::Json(value.into()))).collect())
 }
 
-fn to_tensor(label: Option<&str>, value: RawInput, required: &[TensorInfo]) -> Result<(String, Tensor)> {
+fn to_tensor(
+    label: Option<&str>,
+    value: RawInput,
+    required: &[TensorInfo],
+    listed: &[TensorInfo],
+) -> Result<(String, Tensor)> {
     let label = match (label, required) {
         (Some(label), _) => label,
         (None, [only]) => &only.name,
@@ -105,7 +112,7 @@ fn to_tensor(label: Option<&str>, value: RawInput, required: &[TensorInfo]) -> R
             ));
         }
     };
-    let input = LabelledInput::find(label, required);
+    let input = LabelledInput::find(label, listed);
     let tensor = match value {
         RawInput::Array(array) => match input.dtype {
             Ok(dtype) => array.converted(dtype)?,
@@ -130,7 +137,7 @@ mod tests {
     #[test]
     fn json_may_hold_nan_and_infinity_as_python_writes_them() {
         let inputs =
-            read_all(&["x:float32=[1.5, NaN, -Infinity]".into()], TableFlags::default(), &[]).unwrap();
+            read_all(&["x:float32=[1.5, NaN, -Infinity]".into()], TableFlags::default(), &[], &[]).unwrap();
         assert_eq!(
             inputs[0].1.numbers().map(|number| number.to_string()).collect::<Vec<_>>(),
             ["1.5", "NaN", "-inf"]

@@ -27,7 +27,7 @@ use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTens
 #[command(
     after_help = "A value is a .npy, .json, .csv or .tsv file, FILE.csv:COLUMN, or JSON written in place. It is \
 converted to the input's dtype, and a value without the row axis is one row. A JSON object gives several inputs by \
-name. An input that has `init` is not in the model's metadata, so give it as .npy or as NAME:DTYPE=VALUE.
+name.
 
 Examples:
   stepserve infer chronos -i sales.csv:units --steps 8 --save forecast.csv
@@ -118,7 +118,9 @@ impl Infer {
         let metadata = client.metadata(&request.model_name, &request.model_version).await?;
         let by_default = || metadata.outputs.iter().map(|output| output.name.clone()).collect();
         let asked = if self.output.is_empty() { by_default() } else { self.output };
-        request.set_tensors(input::read_all(&self.input, self.table, &response::inputs(metadata)?)?);
+        let listed = response::inputs(&metadata)?;
+        let required = &listed[..metadata.inputs.len().min(listed.len())];
+        request.set_tensors(input::read_all(&self.input, self.table, required, &listed)?);
         let options = StepOptions {
             steps: self.steps,
             every: self.every,

@@ -60,14 +60,14 @@ pub fn file_name(name: &str) -> String {
     name.replace('%', "%25").replace('/', "%2F")
 }
 
-/// The inputs that a client must send to a step model.
-pub fn inputs(metadata: ModelMetadataResponse) -> Result<Vec<TensorInfo>, Status> {
+/// The inputs that a client may send to a step model, with those that it must send first.
+pub fn inputs(metadata: &ModelMetadataResponse) -> Result<Vec<TensorInfo>, Status> {
     if metadata.platform == text::PLATFORM {
         return Err(
             invalid!("{} is a language model; use `stepserve generate`", quoted(&metadata.name)).into()
         );
     }
-    Ok(json::inputs::listed(&metadata))
+    Ok(json::inputs::listed(metadata))
 }
 
 pub fn reply(response: ModelInferResponse) -> Result<Reply, Status> {

@@ -6,12 +6,12 @@ use serde_json::value::RawValue;
 
 use super::fields::{Fields, expected};
 use super::values;
-use crate::api::{DType, Result, Tensor, TensorInfo, invalid, quoted, unknown_name};
+use crate::api::{DType, Error, Result, Tensor, TensorInfo, invalid, quoted, unknown_name};
 use crate::wire::proto::inference::ModelMetadataResponse;
 
-/// The inputs that a client must send to a step model.
+/// The inputs that a client may send to a step model, with those that it must send first.
 pub fn listed(metadata: &ModelMetadataResponse) -> Vec<TensorInfo> {
-    let inputs = metadata.inputs.iter().filter_map(|input| {
+    let inputs = metadata.inputs.iter().chain(&metadata.optional_inputs).filter_map(|input| {
         let dims = input.shape.get(1..).unwrap_or_default().to_vec();
         Some(TensorInfo { dtype: DType::from_wire_name(&input.datatype)?, name: input.name.clone(), dims })
     });
@@ -47,11 +47,7 @@ impl<'a> LabelledInput<'a> {
         let name = typed.map_or(label, |(name, _)| name);
         let info = listed.iter().find(|input| input.name == name);
         let dtype = typed.map(|(_, dtype)| dtype).or(info.map(|input| input.dtype)).ok_or_else(|| {
-            let unknown = unknown_name("input", name, listed.iter().map(|input| input.name.as_str()));
-            invalid!(
-                "{unknown}. If it has `init`, give its type too, as in {}",
-                quoted(&format!("{name}:float32"))
-            )
+            Error::Invalid(unknown_name("input", name, listed.iter().map(|input| input.name.as_str())))
         });
         Self { name, dims: info.map(|input| &input.dims[..]), dtype }
     }

@@ -39,6 +39,8 @@ pub fn info() -> ModelInfo {
         max_batch: 0,
         inputs: INPUTS.map(tensor).into(),
         outputs: OUTPUTS.map(tensor).into(),
+        optional_inputs: Vec::new(),
+        optional_outputs: Vec::new(),
         advertise: Advertise::Decoupled,
         max_wait: Duration::ZERO,
         idle_timeout: Duration::ZERO,

@@ -184,3 +184,16 @@ def test_state_and_dropout_in_a_package(export):
         "total",
         "noise.0",
     ]
+
+
+def test_sparse_buffer_in_a_package(export):
+    class Diffuses(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("adjacency", torch.randn(6, 6).relu().to_sparse())
+
+        def forward(self, x):
+            return torch.sparse.mm(self.adjacency, x.T).T
+
+    manifest = export(Diffuses(), torch.randn(2, 6), format="aoti")
+    assert (manifest["program"], manifest["max_batch"]) == ("model.pt2", 32)

@@ -10,6 +10,9 @@ import torch
 from torch import nn
 
 from stepserve import ExportError, Input
+from stepserve._export import aoti
+from stepserve._export.modules import as_module
+from stepserve._export.program import describe
 
 NODES = torch.arange(15.0).view(5, 3).sin()
 EDGES = torch.tensor([[0, 1, 2, 3, 4, 0], [1, 2, 3, 4, 0, 2]])
@@ -283,6 +286,21 @@ def test_sparse_and_complex_tensors_within_a_module(export, serve, layout):
     module = Spectral(layout)
     assert export(module, NODES, format=None)["program"] == "model.pt"
     assert_close(serve().step("model", {"x": NODES.numpy()})["output"], module(NODES))
+
+
+@pytest.mark.parametrize("batched", [True, False])
+def test_sparse_products_become_dense_operators(batched):
+    matrix, x = (NODES * (NODES > 0)).to_sparse(), torch.randn(4, 3)
+
+    def step(x):
+        rows = torch.atleast_2d(x)
+        return torch.sparse.mm(matrix, rows.T).T + rows @ matrix.t()
+
+    options = {"inputs": {}, "outputs": {}, "output_names": None, "feed": {}, "batch_sizes": range(1, 9)}
+    program = describe(as_module(step), x if batched else x[0], batched=batched, **options)
+
+    (actual,) = aoti.trace(program, torch.device("cpu")).module()(x)
+    assert_close(actual.view(4, 5), step(x))
 
 
 def rounds(x):

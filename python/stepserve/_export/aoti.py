@@ -16,8 +16,8 @@ from torch.export import ExportedProgram
 from .._options import ExportError
 from .cells import PlainCells
 from .errors import curable_at, explained
-from .lowering import batched, largest_inputs, with_backward_inlined
-from .modules import why_not_compilable
+from .lowering import batched, largest_inputs, lowered
+from .modules import has_sparse, is_scripted
 from .program import Program, Runner
 from .record import add_record
 from .writes import unwritten_by_inductor, unwritten_by_program
@@ -56,8 +56,8 @@ def save_tuned(program: Program, device: torch.device, path: Path) -> set[str]:
 
 
 def trace(program: Program, device: torch.device) -> ExportedProgram:
-    if obstacle := why_not_compilable(program.flat):
-        raise ExportError(f'AOTInductor cannot compile {obstacle}; pass format="torchscript"')
+    if is_scripted(program.flat):
+        raise ExportError('AOTInductor cannot compile a scripted or traced module; pass format="torchscript"')
     advice = (
         'Remove what torch.export cannot follow (the cause above has details), or try format="torchscript".'
     )
@@ -66,8 +66,8 @@ def trace(program: Program, device: torch.device) -> ExportedProgram:
         module: nn.Module = program.flat
         if program.uses_vmap:
             module = batched(program, device)
-        elif program.differentiates:
-            module = with_backward_inlined(program, device)
+        elif program.differentiates or has_sparse(program.flat):
+            module = lowered(program, device)
         with torch.no_grad(), warnings.catch_warnings(), _fixed_batch_explained(program):
             # PyTorch's own recurrent layers set this off.
             warnings.filterwarnings("ignore", message=r"The tensor attributes? \S*_flat_weights")

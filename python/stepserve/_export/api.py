@@ -21,7 +21,7 @@ from .folder import staged
 from .formats import FORMATS
 from .links import link
 from .manifest import write_manifest
-from .modules import as_module, prepared, warn_of_dropout, why_not_compilable
+from .modules import as_module, has_sparse, is_scripted, prepared, warn_of_dropout
 from .program import Program, describe
 from .reference import Loop, run_loop
 from .saver import Saver
@@ -125,7 +125,7 @@ def export(
     step = as_module(module)
     starter = None if start is None else as_module(start.module)
     modules = [step] if starter is None else [step, starter]
-    format = format or ("torchscript" if any(map(why_not_compilable, modules)) else "aoti")
+    format = format or ("torchscript" if any(is_scripted(x) or has_sparse(x) for x in modules) else "aoti")
     paths = [state] if isinstance(state, str) else list(dict.fromkeys(state or ()))
     warn_of_dropout(step, lift_noise)
 

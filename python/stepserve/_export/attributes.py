@@ -67,6 +67,10 @@ def is_dense(value: object) -> bool:
     )
 
 
+def is_sparse(value: object) -> bool:
+    return isinstance(value, Tensor) and value.layout != torch.strided
+
+
 def child(owner: Any, key: str) -> Any:
     """An attribute or an item."""
     if isinstance(owner, Mapping | list | tuple | deque) and not hasattr(owner, key):

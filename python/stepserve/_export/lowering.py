@@ -1,4 +1,4 @@
-"""Records a program as a graph of plain operators, with no `autograd.grad` or `vmap` left in it."""
+"""Records a program as a graph of plain operators, with no `autograd.grad`, `vmap` or sparse tensor left."""
 
 import itertools
 import operator
@@ -28,9 +28,15 @@ def largest_inputs(program: Program, device: torch.device, rows: int | None = No
     return program_inputs(program.inputs, batch, device)
 
 
-def with_backward_inlined(program: Program, device: torch.device) -> GraphModule:
-    with torch.enable_grad():
-        return _record(program.flat, largest_inputs(program, device), "symbolic")
+def lowered(program: Program, device: torch.device) -> GraphModule:
+    from .sparse import DenseProducts
+
+    def run(*tensors: Tensor) -> Any:
+        with DenseProducts():
+            return program.flat(*tensors)
+
+    with torch.set_grad_enabled(program.differentiates):
+        return _record(run, largest_inputs(program, device), "symbolic")
 
 
 def batched(program: Program, device: torch.device) -> GraphModule:

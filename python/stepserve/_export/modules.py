@@ -14,7 +14,7 @@ from torch.jit._recursive import wrap_cpp_module
 from torch.jit._script import RecursiveScriptModule
 
 from .._options import ExportError
-from .attributes import attributes, borrowed, contents, is_plain_object
+from .attributes import attributes, borrowed, contents, is_plain_object, is_sparse
 from .errors import listed, warn
 
 
@@ -30,7 +30,7 @@ class FunctionModule(nn.Module):
                 key = f"{path}_" if path in reserved else path.replace(".", "_")
                 if isinstance(held, nn.Module):
                     self._modules[key] = held
-                elif _is_sparse(held):
+                elif is_sparse(held):
                     self._buffers[key] = held
             # Any of these may hold state.
             if (is_plain_object(value) or isinstance(value, dict | list | deque)) and name not in reserved:
@@ -54,12 +54,13 @@ def as_module(step: object) -> nn.Module:
     )
 
 
-def why_not_compilable(module: nn.Module) -> str | None:
-    """What in `module` AOTInductor cannot take."""
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        return "a scripted or traced module"
-    tensors = [value for _, value in contents(list(attributes(module).values()), into_objects=False)]
-    return "a sparse tensor" if any(map(_is_sparse, tensors)) else None
+def is_scripted(module: nn.Module) -> bool:
+    """In whole or in part."""
+    return any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
+def has_sparse(module: nn.Module) -> bool:
+    return any(is_sparse(x) for _, x in contents(list(attributes(module).values()), into_objects=False))
 
 
 def dropout_in_training(module: nn.Module) -> dict[str, bool]:
@@ -108,7 +109,7 @@ def prepared(module: nn.Module, keeps_dropout: bool = False) -> Iterator[None]:
                     vars(part).pop("_compiled_call_impl", None)
                     part._modules.update({k: _traceable(x) for k, x in part.named_children()})
                     # A trace can keep a sparse tensor only as a buffer.
-                    for name in [name for name, value in vars(part).items() if _is_sparse(value)]:
+                    for name in [name for name, value in vars(part).items() if is_sparse(value)]:
                         part._buffers[name] = vars(part).pop(name)
             yield
         finally:
@@ -133,10 +134,6 @@ def _traceable(module: Any) -> nn.Module:
         module = wrap_cpp_module(module._c)
     plain: nn.Module = module._orig_mod if type(module).__name__ == "OptimizedModule" else module
     return plain
-
-
-def _is_sparse(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout != torch.strided
 
 
 def _referred(function: Callable[..., Any]) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import is_batchedtensor
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -22,11 +21,11 @@ from .attributes import attributes, is_dense
 from .cells import PlainCells
 from .errors import listed
 from .flat import FlatModule
+from .sparse import DenseProducts, unrecorded
 
 _MOST_PATHS = 16
 _TOO_MANY_PATHS = f"the step's tests of tensors' values give more than {_MOST_PATHS} paths through it"
 _SYMBOLIC = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
-_PRODUCTS = {"mm", "matmul", "__matmul__", "spmm", "dsmm", "_sparse_mm"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _RESHAPES_IN_PLACE = {"squeeze_", "unsqueeze_", "transpose_", "t_", "resize_"}
@@ -59,7 +58,7 @@ def _every_path(flat: FlatModule, rules: "_Rules", row: Sequence[Tensor]) -> tup
     for _ in range(_MOST_PATHS):
         before = attributes(flat.step.module)
         try:
-            with rules, PlainCells():
+            with rules, PlainCells(), DenseProducts():
                 values = flat.run_row(*row)
         except (AssertionError, RuntimeError, ValueError) as error:
             # A path on which the module itself raises is a test of its inputs, which no program can keep.
@@ -154,8 +153,6 @@ class _Rules(TorchFunctionMode):
             index = reduce(lambda index, taken: index * taken, self.path.conditions, args[1])
             # PyTorch would read the number in it.
             return args[0][index[None]][0]
-        if name in _PRODUCTS and args[0].layout != torch.strided:
-            return _sparse_product(*args)
         return _REPLACEMENTS.get(func, func)(*args, **kwargs)
 
     def _call_unbatched(
@@ -164,7 +161,7 @@ class _Rules(TorchFunctionMode):
         frames = traceback.walk_stack(sys._getframe(3))
         frame, line = next(x for x in frames if x[0].f_code.co_name != "__torch_function__")
         site = (frame.f_code.co_filename, line, getattr(func, "__name__", ""))
-        with _now() if is_constant else nullcontext():
+        with unrecorded() if is_constant else nullcontext():
             result = func(*args, **kwargs)
         if site in self._per_row:
             return tree_map_only(
@@ -204,21 +201,6 @@ def _is_shared(value: Any) -> bool:
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-@contextmanager
-def _now() -> Iterator[None]:
-    """Runs the block on real tensors, and records none of it."""
-    with disable_proxy_modes_tracing(), unset_fake_temporarily():
-        yield
-
-
-def _sparse_product(matrix: Tensor, dense: Tensor) -> Tensor:
-    with _now():
-        entries = matrix.to_sparse().coalesce()
-        rows, columns = (index.clone() for index in entries.indices())
-        weights = entries.values().view(-1, *[1] * (dense.ndim - 1)).clone()
-    return _index_add_(dense.new_zeros(len(matrix), *dense.shape[1:]), 0, rows, weights * dense[columns])
 
 
 def _is_row_index(index: object) -> bool:

@@ -9,6 +9,7 @@ from server.gauges import wait_for_sequences
 
 from clients.calls import fails
 from stepserve import AsyncClient, AsyncSequence, Client, Sequence
+from stepserve._client.transports import AsyncioConnection
 
 ONE = {"add": f32([[1, 10]])}
 ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
@@ -68,6 +69,32 @@ def test_call_holds_up_no_other_task_and_ends_with_its_task_or_its_client(server
             await task
         with pytest.raises(ValueError, match="closed"):
             await call(client)
+
+    asyncio.run(main())
+    wait_for_sequences(server, "counter", 0)
+
+
+def test_sequence_is_opened_in_a_task_and_ends_if_that_is_cancelled(server, tmp_path, monkeypatch):
+    call = AsyncioConnection.call
+
+    async def cancelled_on_its_way_back(self, method, request, timeout):
+        response = await call(self, method, request, timeout)
+        if "sequence_start" in request.parameters:
+            raise asyncio.CancelledError
+        return response
+
+    async def main():
+        async with (
+            AsyncClient(server.target) as client,
+            await asyncio.create_task(client.sequence("counter")) as sequence,
+        ):
+            await sequence.step(ONE)
+            await sequence.save(tmp_path / "state")
+            monkeypatch.setattr(AsyncioConnection, "call", cancelled_on_its_way_back)
+            with pytest.raises(asyncio.CancelledError):
+                await sequence.fork()
+            with pytest.raises(asyncio.CancelledError):
+                await client.sequence("counter", restore=tmp_path / "state")
 
     asyncio.run(main())
     wait_for_sequences(server, "counter", 0)

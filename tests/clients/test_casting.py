@@ -10,7 +10,8 @@ from server.calls import assert_same, f32
 from server.folders import write_model
 from server.programs import DTYPES, Reverse
 
-from stepserve import Client
+from clients.calls import fails
+from stepserve import Client, RequestError
 from stepserve._client.transports import BlockingConnection
 
 MASKED = np.ma.array([[1, 2, 3]], mask=[[0, 1, 0]])
@@ -34,6 +35,8 @@ def client(server):
         ("float64", np.array([[0.5, 1, 2]], DTYPES["bfloat16"]), [0.5, 1, 2]),
         ("int64", [[-(2.0**63), 2.0**62, -0.0]], [-(2**63), 2**62, 0]),
         ("int64", np.uint64([[2**63 - 1, 0, 1]]), [2**63 - 1, 0, 1]),
+        ("int64", [[2**60 + 1, 1.0, 2]], [2**60 + 1, 1, 2]),
+        ("int64", [[np.uint64(2**60 + 1), -1, 2]], [2**60 + 1, -1, 2]),
         ("int8", [[-128, 127, 0]], [-128, 127, 0]),
         ("uint8", [[True, False, True]], [1, 0, 1]),
         ("bool", [[0, 1, 1.0]], [False, True, True]),
@@ -90,6 +93,19 @@ def test_bfloat16_is_sent_without_ml_dtypes(client, monkeypatch):
     assert_same(
         client.rollout("bfloat16", {"x": x}, steps=1, outputs="y[0]:sum_steps")["y[0]:sum_steps"], f32([[3]])
     )
+
+
+def test_sequence_still_casts_after_it_failed_to_ask_for_the_dtypes(client, monkeypatch):
+    def unavailable(*args):
+        raise RequestError("UNAVAILABLE", "no connection")
+
+    with client.sequence("counter") as sequence:
+        sequence.step({"add": [[1, 2]]})
+        attached = client.sequence("counter", id=sequence.id)
+        with monkeypatch.context() as patch, fails("UNAVAILABLE"):
+            patch.setattr(BlockingConnection, "call", unavailable)
+            attached.step({"add": [[1, 2]]})
+        assert attached.step({"add": [[1, 2]]})["sum"].tolist() == [[2, 4]]
 
 
 def test_only_a_models_first_request_costs_further_calls(server, monkeypatch):

@@ -103,6 +103,9 @@ def test_frame_gives_a_row_for_each_group_and_future_time(client):
         (pd.date_range("2024-01-02", periods=9, freq="B"), None),
         (pd.date_range("2024-03-30 22:00", periods=9, freq="h", tz="Europe/Paris"), None),
         (pd.period_range("2024Q1", periods=9, freq="Q"), None),
+        (pd.period_range("2024-01", periods=18, freq="M")[::2], "2M"),
+        (pd.date_range("2024-07-15", periods=9, freq=pd.DateOffset(months=1)), None),
+        (pd.date_range("2021-06-15", periods=9, freq=pd.DateOffset(years=1)), None),
         (pd.Index(range(0, 45, 5)), None),
         (pd.Index(range(251, 260)), 1),
         (pd.Index(np.arange(9) / 4), None),
@@ -126,6 +129,37 @@ def test_rows_that_are_steps_keep_their_times_and_keys_their_dtypes(blocking):
     assert result["shop"].dtype == frame["shop"].dtype
     assert result["month"].dt.month.tolist() == [2, 3, 2, 4]
     assert result[["sum[0]", "sum[1]"]].to_numpy().tolist() == [[30, 2], [60, 3], [3, 2], [10, 4]]
+
+
+def test_months_that_happen_to_be_equally_long_are_still_months(blocking):
+    months = pd.date_range("2024-07-15", periods=7, freq=pd.DateOffset(months=1))
+    frame = pd.DataFrame({"shop": 1, "month": months[:3], "sold": range(3)})
+    assert blocking.map("trend", frame, **ARGUMENTS)["month"].tolist() == months[3:].tolist()
+
+
+def test_column_named_after_an_optional_input_is_sent(blocking):
+    frame = pd.DataFrame({"id": 1, "poison": 0, "count": [10, 20, 30, 40]})
+    result = blocking.map("fragile", frame, by="id", steps=1)
+    assert result.filter(like="counted").to_numpy().tolist() == [[11, 21, 31, 41]]
+
+
+def test_optional_input_is_not_spread_over_the_times(blocking):
+    frame = pd.DataFrame({"id": 1, "a": [1, 2], "b": [3, 4]})
+    with pytest.raises(ValueError, match="`total` is an input"):
+        blocking.map("counter", frame, by="id", inputs=["a", "b"], outputs="total")
+
+
+def test_rows_of_a_group_are_never_taken_for_its_members(blocking):
+    frame = pd.DataFrame({"id": 1, "left": [5, 9]})
+    with fails("INVALID_ARGUMENT", "group id=1: ", "`left`"):
+        blocking.map("countdown", frame, by="id", members=2)
+    result = blocking.map("counter", frame, by="id", inputs=["left", "left"], members=2)
+    assert result["sum[0]"].tolist() == [5, 14, 5, 14]
+
+
+def test_large_integers_are_not_rounded_beside_a_column_of_floats(blocking):
+    frame = pd.DataFrame({"id": [1], "a": 2**60 + 1, "b": 1.0, "c": 2})
+    assert blocking.map("int64", frame, by="id", inputs=list("abc"))["y[2]"].tolist() == [2**60 + 1]
 
 
 def test_group_ends_when_its_model_is_done(blocking):

@@ -1,7 +1,9 @@
 """What a caller gives as an input, as a NumPy array."""
 
+import contextlib
 import numbers
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +31,17 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
+def stacked(items: Sequence[Any]) -> NDArray[Any]:
+    """Whole numbers stay exact. NumPy alone rounds a large integer that is beside a float."""
+    array = np.asarray(items)
+    if array.dtype == np.float64 and (np.abs(array) >= 2**53).any() and (array == np.trunc(array)).all():
+        with contextlib.suppress(OverflowError):
+            exact = np.array(items, object).astype(np.int64)
+            if (exact.astype(object) != array.astype(object)).any():
+                return exact
+    return array
+
+
 def _convert(value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray and value.dtype != object:
         return value
@@ -49,7 +62,7 @@ def _convert(value: Any) -> NDArray[Any]:
     if isinstance(value, list | tuple) and not set(map(type, value)) <= {bool, int, float}:
         # NumPy would drop its items' masks, and fail on their gradients.
         value = [_convert(item) for item in value]
-    array = np.asarray(value)
+    array = stacked(value) if isinstance(value, list | tuple) else np.asarray(value)
     if array.dtype == object and all(isinstance(item, numbers.Real) for item in array.flat):
         array = np.array(array.tolist())
         # Still objects, if an integer has over 64 bits.

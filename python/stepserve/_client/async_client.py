@@ -265,7 +265,9 @@ class AsyncClient:
             await sequence._attach(id)
         if saved is not None and not sequence._started:
             try:
-                await sequence._restore(saved)
+                restoring = sequence._restore(saved)
+                # One with an id can be attached to again.
+                await (sequence._end_if_interrupted(restoring) if id is None else restoring)
             except RequestError as error:
                 raise error.about(f"cannot restore {restore}") from None
         return sequence

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from .arrays import stacked
 from .groups import COUNTERS, Columns, Group, Job
 from .tensors import Result
 from .times import Timeline
@@ -50,7 +51,7 @@ class Frame:
 
         series, static, varying = {}, {}, {}
         for name, columns in _columns_by_input(frame, job, inputs, places).items():
-            values, info = _values(frame, columns), job.model.inputs.get(name)
+            values, info = _values(frame, columns), job.all_inputs.get(name)
             if info is not None and values.ndim == 1 and info.shape[-1:] == (1,):
                 values = values[:, None]
             if info is not None and values.ndim <= len(info.shape):
@@ -61,9 +62,7 @@ class Frame:
                 varying[name] = values
         steps = job.asked_steps()
         # Each row is then a step, and has its result at its own time. Otherwise results follow the last row.
-        follows_rows = bool(varying.keys() & job.model.inputs) or (
-            steps is None and not series and not varying
-        )
+        follows_rows = bool(varying.keys() & job.all_inputs) or (steps is None and not series and not varying)
         self._timeline = None
         if time is not None and labels:
             self._timeline = Timeline(frame[time], starts, lengths, labels, freq, continues=not follows_rows)
@@ -74,7 +73,8 @@ class Frame:
         self.groups = [
             Group(
                 label,
-                {name: values[start : start + length] for name, values in (series | varying).items()}
+                {name: values[start : start + length] for name, values in series.items()}
+                | {name: _as_steps(values[start : start + length], job) for name, values in varying.items()}
                 | {name: values[index, ...] for name, values in static.items()},
                 steps or (length if follows_rows else 1),
             )
@@ -148,6 +148,11 @@ class Frame:
         ]
 
 
+def _as_steps(values: NDArray[Any], job: Job) -> NDArray[Any]:
+    """Unless the input is `per_step`, the server would take as many rows as members for one of each."""
+    return np.broadcast_to(values, (len(values), *values.shape)) if len(values) == job.members else values
+
+
 def _listed(columns: Columns) -> list[Hashable]:
     return columns if isinstance(columns, list) else [columns]
 
@@ -170,7 +175,7 @@ def _columns_by_input(
         return {job.only_input(advice): inputs}
     others = [column for column in frame.columns if column not in places]
     if all(name in others for name in job.model.inputs):
-        return {name: name for name in job.model.inputs}
+        return {name: name for name in job.all_inputs if name in others}
     name = job.only_input(advice)
     if len(others) != 1:
         raise ValueError(f"inputs: say which of the columns {others} make the input `{name}`")
@@ -181,7 +186,7 @@ def _values(frame: pd.DataFrame, columns: Columns) -> NDArray[Any]:
     """`[rows]` for a column, and `[rows, columns]` for a list of them."""
     _require(frame, "inputs", _listed(columns))
     if isinstance(columns, list):
-        return np.stack([_values(frame, column) for column in columns], 1)
+        return stacked([_values(frame, column) for column in columns]).swapaxes(0, 1)
     column = frame[columns]
     dtype = getattr(column.dtype, "numpy_dtype", column.dtype)
     if dtype.kind not in "biuf":

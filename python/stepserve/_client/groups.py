@@ -6,13 +6,14 @@ import numbers
 import re
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .connection import RequestError
-from .description import Description
+from .description import Description, TensorInfo
 from .tensors import Result
 
 Columns = Hashable | list[Hashable]
@@ -74,6 +75,10 @@ class Job:
         if self.every is not None and self.time_axis is not None:
             raise ValueError("every: it would leave gaps along `time_axis`, so give only one of the two")
 
+    @cached_property
+    def all_inputs(self) -> dict[str, TensorInfo]:
+        return self.model.inputs | self.model.optional_inputs
+
     def only_input(self, advice: str) -> str:
         if len(self.model.inputs) != 1:
             raise ValueError(f"`{self.model.name}` needs the inputs {list(self.model.inputs)}: {advice}")
@@ -105,7 +110,7 @@ class Job:
         indexes: NDArray[Any] = np.minimum(np.arange(every, last + every, every), last) - 1
         for name in result.keys() - COUNTERS:
             lengths = result[name].shape[row_axes + self.has_members(name) :]
-            if lengths[:1] != indexes.shape or name.partition("[")[0] in self.model.inputs:
+            if lengths[:1] != indexes.shape or name.partition("[")[0] in self.all_inputs:
                 raise ValueError(f"outputs: `{name}` is an input, so it has no value for each time")
         return indexes
 

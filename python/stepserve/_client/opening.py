@@ -3,13 +3,13 @@
 import functools
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 C = TypeVar("C", bound=AbstractAsyncContextManager[Any])
 
 
-class Opening(Generic[C]):
+class Opening(Coroutine[Any, Any, C]):
     """`await` gives the sequence. `async with` also closes it afterwards."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, C]) -> None:
@@ -17,6 +17,16 @@ class Opening(Generic[C]):
 
     def __await__(self) -> Generator[Any, None, C]:
         return self._coroutine.__await__()
+
+    # `asyncio.create_task` takes only a coroutine.
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
 
     async def __aenter__(self) -> C:
         self._opened = await self._coroutine

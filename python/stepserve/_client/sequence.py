@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import uuid
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 from . import casting, schema, snapshot, tensors
@@ -113,8 +114,8 @@ class AsyncSequence:
         members = self._members if members is None else members
         fork = AsyncSequence(self._caster, self._model, self._version, seed, self._priority, members, None)
         tensors.set_id(message.parameters["sequence_id"], fork._id)
-        message.parameters["sequence_start"].bool_param = True
-        await fork._send(message, timeout)
+        message.parameters["sequence_start"].bool_param = fork._has_sent_start = True
+        await fork._end_if_interrupted(fork._send(message, timeout))
         return fork
 
     async def checkpoint(self, *, timeout: float | None = None) -> None:
@@ -245,6 +246,14 @@ class AsyncSequence:
         # State that had to be cast would not give the same results.
         await self._start(message, None, cast=False)
 
+    async def _end_if_interrupted(self, start: Awaitable[Any]) -> None:
+        """For a sequence that its caller has not yet received, and so could never close."""
+        try:
+            await start
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            await self._end()
+            raise
+
     async def _read_state(self, timeout: float | None) -> Any:
         message = self._request(self._id, steps=0, expect_position=self._position)
         message.parameters["return_state"].bool_param = True
@@ -324,7 +333,8 @@ class AsyncSequence:
             self._datatypes = caster.known.get((self._model, message.model_version)) or None
             return response
         if cast and message.inputs:
-            if self._datatypes is None:
+            # Empty if asking has failed before.
+            if not self._datatypes:
                 self._datatypes = await caster.fetch(self._model, str(self._version), deadline.left())
             message = casting.cast(message, self._datatypes)
         return await caster.connection.call(schema.INFER, message, deadline.left())

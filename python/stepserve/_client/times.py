@@ -60,11 +60,12 @@ class Timeline:
         return first.append(others).take(places * len(lasts) + ends[groups]).array
 
     def _given_spacing(self, freq: Any) -> Any:
-        if isinstance(self._times, pd.PeriodIndex):
-            return 1
         first = self._times[0]
         try:
-            spacing = freq if self._times.dtype.kind in "iuf" else pd.tseries.frequencies.to_offset(freq)
+            if isinstance(self._times, pd.PeriodIndex):
+                spacing = pd.PeriodDtype(freq).freq if isinstance(freq, str) else freq
+            else:
+                spacing = freq if self._times.dtype.kind in "iuf" else pd.tseries.frequencies.to_offset(freq)
             if first + spacing > first:
                 return spacing
             cause = "it does not go forward"
@@ -92,12 +93,17 @@ class Timeline:
         if isinstance(before, pd.PeriodIndex):
             return 1
         if isinstance(before, pd.DatetimeIndex):
+            is_clear = self._lengths.max() >= 3
+            # pandas infers months only from their starts and ends.
+            if is_clear and (before.day == after.day).all() and not after.is_month_end.all():
+                months = int((12 * (after.year - before.year) + after.month - before.month).min())
+                if months > 0:
+                    return pd.DateOffset(months=months)
             # A long group tells business days from days, and month ends from 31 days.
             for group in np.argsort(-self._lengths, kind="stable")[:10]:
                 times = self._times[self._starts[group] :][: self._lengths[group]]
                 if len(times) >= 3 and (freq := pd.DatetimeIndex(times, freq="infer").freq):
                     return freq
-            is_clear = self._lengths.max() >= 3
         else:
             is_clear = len(before) > 0
         if not is_clear:

@@ -203,8 +203,9 @@ def test_cells_on_a_gpu_are_traced_without_the_fused_operators(monkeypatch):
     options = {"inputs": {}, "outputs": {}, "output_names": None, "feed": {}, "batch_sizes": range(1, 9)}
     program = describe(Cells(), (X, X, X), **options)
     with FakeTensorMode(), torch.device("cuda"):
-        program.flat, inputs = program.flat.around(Cells()), tuple(torch.ones(8, 4) for _ in range(3))
-    monkeypatch.setattr(aoti, "_largest_inputs", lambda program, device: inputs)
+        program.flat = program.flat.around(Cells(), torch.device("cuda"))
+        inputs = tuple(torch.ones(8, 4) for _ in range(3))
+    monkeypatch.setattr(aoti, "largest_inputs", lambda program, device: inputs)
 
     with torch.no_grad():
         graph = aoti.trace(program, torch.device("cuda")).run_decompositions().graph

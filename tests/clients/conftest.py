@@ -7,24 +7,12 @@ import torch
 import transformers
 from harness import Server
 from server.folders import write_model
-from server.programs import DTYPES, Clock, Countdown, Counter, Fragile, Reverse, Walk
+from server.programs import DTYPES, Clock, Countdown, Counter, Decay, Fragile, Reverse, Walk
 from text.folders import write_random
 
 import stepserve
 from clients.awaited import Awaited, LoopThread
 from clients.programs import EXAMPLES
-
-
-class Decay(torch.nn.Module):
-    """The README's model."""
-
-    tensors = """
-        input = [{ name = "level", dtype = "float32", shape = [2], feed = "next" }]
-        output = [{ name = "next", dtype = "float32", shape = [2] }]
-    """
-
-    def forward(self, level):
-        return 0.9 * level + 0.1
 
 
 class Trend(torch.nn.Module):

@@ -14,23 +14,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-import torch
 from harness import BINARY, PATIENCE, ROOT, wait_until
 from server.folders import write_model
+from server.programs import Decay
 
 import stepserve
 
 LEVEL = {"level": np.float32([[0, 5]])}
-
-
-class Decay(torch.nn.Module):
-    tensors = """
-        input = [{ name = "level", dtype = "float32", shape = [2], feed = "next" }]
-        output = [{ name = "next", dtype = "float32", shape = [2] }]
-    """
-
-    def forward(self, level):
-        return 0.9 * level + 0.1
 
 
 @pytest.fixture(scope="module")

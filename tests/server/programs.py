@@ -124,3 +124,15 @@ class Reverse(nn.Module):
 
     def forward(self, x):
         return x.flip(1)
+
+
+class Decay(nn.Module):
+    """The README's model."""
+
+    tensors = """
+        input = [{ name = "level", dtype = "float32", shape = [2], feed = "next" }]
+        output = [{ name = "next", dtype = "float32", shape = [2] }]
+    """
+
+    def forward(self, level):
+        return 0.9 * level + 0.1

@@ -67,7 +67,7 @@ def trace(program: Program, device: torch.device) -> ExportedProgram:
         if program.uses_vmap:
             module = batched(program, device)
         elif program.differentiates or has_sparse(program.flat):
-            module = lowered(program, device)
+            module = lowered(program, inputs)
         with torch.no_grad(), warnings.catch_warnings(), _fixed_batch_explained(program):
             # PyTorch's own recurrent layers set this off.
             warnings.filterwarnings("ignore", message=r"The tensor attributes? \S*_flat_weights")
@@ -117,8 +117,7 @@ def load(path: Path) -> Runner:
 def _dynamic_shapes(program: Program, inputs: tuple[Tensor, ...], module: nn.Module) -> Any:
     shapes = torch.export.ShapesCollection()
     for spec, tensor in zip(program.inputs, inputs, strict=True):
-        axes = [axis + (axis >= spec.batch_axis) for axis in spec.free]
-        axes += [spec.batch_axis] if len(program.batch_sizes) > 1 else []
+        axes = spec.free_axes + ([spec.batch_axis] if len(program.batch_sizes) > 1 else [])
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.DYNAMIC)
     return shapes.dynamic_shapes(module, inputs)
 

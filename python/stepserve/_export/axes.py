@@ -61,10 +61,11 @@ def find_axes(trial: Trial, inputs: Sequence[InputSpec], results: Results, given
         state = {name: value.clone() for name, value in trial.state.items()}
         usual = step.call(_arguments(inputs, example, step) | state, Recorder() if drawn else None)[1]
         usual = {name: value.detach().clone() for name, value in usual.items()}
+    before = attributes(step.module)
     for axes in tries:
         values = _arguments(inputs, batch, step)
         state = {name: _with_rows(trial.state[name], axis, picks) for name, axis in axes.items()}
-        recorder, before = Recorder(), attributes(step.module)
+        recorder = Recorder()
         with borrowed(step.module), torch.set_grad_enabled(trial.differentiates):
             try:
                 result, following = step.call(values | state, recorder if drawn else None)

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -68,6 +69,13 @@ def summary(error: Exception) -> str:
     # TorchScript puts its own traceback first and the cause last.
     cause = lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
     return f"{type(error).__name__}: {cause}"
+
+
+def calling_line(frame: FrameType) -> tuple[str, int]:
+    """The file and line that made a call into PyTorch, from a frame that may be another mode's handler."""
+    frames = traceback.walk_stack(frame)
+    caller, line = next(found for found in frames if found[0].f_code.co_name != "__torch_function__")
+    return caller.f_code.co_filename, line
 
 
 def current_place() -> str:

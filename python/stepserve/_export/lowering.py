@@ -28,7 +28,7 @@ def largest_inputs(program: Program, device: torch.device, rows: int | None = No
     return program_inputs(program.inputs, batch, device)
 
 
-def lowered(program: Program, device: torch.device) -> GraphModule:
+def lowered(program: Program, inputs: Sequence[Tensor]) -> GraphModule:
     from .sparse import DenseProducts
 
     def run(*tensors: Tensor) -> Any:
@@ -36,7 +36,7 @@ def lowered(program: Program, device: torch.device) -> GraphModule:
             return program.flat(*tensors)
 
     with torch.set_grad_enabled(program.differentiates):
-        return _record(run, largest_inputs(program, device), "symbolic")
+        return _record(run, inputs, "symbolic")
 
 
 def batched(program: Program, device: torch.device) -> GraphModule:
@@ -88,7 +88,7 @@ def _with_plain_sizes(program: Program, tensors: Sequence[Tensor]) -> list[Tenso
     """Leaves only the free dimensions symbolic."""
     views = []
     for spec, tensor in zip(program.inputs, tensors, strict=True):
-        free = [axis + (axis >= spec.batch_axis) for axis in spec.free]
+        free = spec.free_axes
         views.append(tensor.view([x if axis in free else int(x) for axis, x in enumerate(tensor.shape)]))
     return views
 

@@ -54,6 +54,11 @@ class InputSpec:
             if is_free(size)
         }
 
+    @property
+    def free_axes(self) -> list[int]:
+        """Where the saved program has its free dimensions."""
+        return [axis + (axis >= self.batch_axis) for axis in self.free]
+
     def allows(self, value: Tensor) -> bool:
         """Whether the server would pass `value` to the program."""
         fits = all(size <= bound for size, bound in zip(value.shape[1:], self.max_shape, strict=True))

@@ -2,7 +2,6 @@
 
 import linecache
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._options import ExportError
-from .errors import TORCH_FOLDER, current_place, explained
+from .errors import TORCH_FOLDER, calling_line, current_place, explained
 from .lowering import batched
 from .program import Program, Runner
 from .samples import program_inputs, sample
@@ -145,11 +144,11 @@ class _ValueReads(TorchFunctionMode):
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if getattr(func, "__name__", None) in _VALUE_READS:
-            frames = [(x.f_code, line) for x, line in traceback.walk_stack(sys._getframe(1))]
-            own = next(frame for frame in frames if frame[0].co_name != "__torch_function__")
-            self.places.add(((frames[0][0].co_filename, frames[0][1]), (own[0].co_filename, own[1])))
-            is_test = linecache.getline(own[0].co_filename, own[1]).lstrip().startswith("assert ")
-            if args[0] in self._derived and not is_test and not own[0].co_filename.startswith(TORCH_FOLDER):
+            caller = sys._getframe(1)
+            file, line = calling_line(caller)
+            self.places.add(((caller.f_code.co_filename, caller.f_lineno), (file, line)))
+            is_test = linecache.getline(file, line).lstrip().startswith("assert ")
+            if args[0] in self._derived and not is_test and not file.startswith(TORCH_FOLDER):
                 self.of_inputs = self.of_inputs or current_place()
         result = func(*args, **(kwargs or {}))
         if any(isinstance(x, Tensor) and x in self._derived for x in tree_leaves((args, kwargs))):

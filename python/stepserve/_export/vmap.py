@@ -1,7 +1,6 @@
 """Batches a module that takes one row, with `torch.vmap` and rules for what that alone refuses."""
 
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .._options import ExportError
 from .attributes import attributes, is_dense
 from .cells import PlainCells
-from .errors import listed
+from .errors import calling_line, listed
 from .flat import FlatModule
 from .sparse import DenseProducts, unrecorded
 
@@ -158,9 +157,7 @@ class _Rules(TorchFunctionMode):
     def _call_unbatched(
         self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], is_constant: bool
     ) -> Any:
-        frames = traceback.walk_stack(sys._getframe(3))
-        frame, line = next(x for x in frames if x[0].f_code.co_name != "__torch_function__")
-        site = (frame.f_code.co_filename, line, getattr(func, "__name__", ""))
+        site = (*calling_line(sys._getframe(3)), getattr(func, "__name__", ""))
         with unrecorded() if is_constant else nullcontext():
             result = func(*args, **kwargs)
         if site in self._per_row:

@@ -94,6 +94,8 @@ def test_noise_that_is_not_lifted_is_named_with_its_line(export):
         export(walk, X)
     with refused("draws noise in `poisson`"):
         export(lambda x: torch.poisson(x), X, lift_noise=True)
+    with refused("lift_noise=True replaces only"):
+        export(lambda x: torch.multinomial(x, 3), X, lift_noise=True)
     with refused("draws noise in TorchScript"):
         export(torch.jit.script(nn.Sequential(Walk())), X, lift_noise=True)
 

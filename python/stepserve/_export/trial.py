@@ -86,7 +86,9 @@ def try_example(
             advice = "Pass lift_noise=True, and the server supplies it from each sequence's seed"
             advice = "The server supplies noise only to the step, so draw it there" if is_start else advice
             with torch.random.fork_rng(devices=gpus):
-                hidden.require_no_noise(module, lambda: draw_and_call(step, {**values, **state}), advice)
+                hidden.require_no_noise(
+                    module, lambda: draw_and_call(step, {**values, **state}), None if lift_noise else advice
+                )
         hidden.report_state(module, lambda given: call(step, {**given, **state}), values, paths, check)
         for given, own_results in [(values, results), *own_runs] if paths else ():
             current = state

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
-use super::format::{self, Entry, Key, Snapshot};
+use super::format::{self, Entry, Header, Key, Snapshot};
 use super::log::{Log, StoredState, TRIES};
 use super::place::{Store, failed};
 use crate::api::{Error, Result};
@@ -151,16 +151,23 @@ impl Claim {
                 Entry::Snapshot(_) => Some(number),
                 Entry::Tombstone => None,
             };
-            if !log.store.create(&log.path(number), format::encode(&log.key, &self.writer, &entry)).await? {
+            let pieces = format::encode(&log.key, &self.writer, &entry);
+            let (written, mut listing) = (Header::read(&pieces[0]), Vec::new());
+            let mut is_created = log.store.create(&log.path(number), pieces).await?;
+            if is_created {
+                listing = log.list().await?;
+                let Some((_, file)) = listing.last().filter(|(newest, _)| *newest == number) else {
+                    return Ok(Ownership::Lost);
+                };
+                is_created = log.holds(file, &written).await?;
+            }
+            if !is_created {
                 match self.catch_up(end).await? {
                     Ownership::Held => continue,
                     Ownership::Lost => return Ok(Ownership::Lost),
                 }
             }
-            let numbers: Vec<_> = log.list().await?.into_iter().map(|(number, _)| number).collect();
-            if numbers.last() != Some(&number) {
-                return Ok(Ownership::Lost);
-            }
+            let numbers: Vec<_> = listing.into_iter().map(|(number, _)| number).collect();
             if end.exists && !numbers.contains(&end.newest) {
                 // The log had gone, tombstone and all, and this entry must not bring it back.
                 log.delete(number).await;

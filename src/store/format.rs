@@ -97,6 +97,10 @@ impl Header {
         }
     }
 
+    pub fn checksum(&self) -> &str {
+        self.text("checksum")
+    }
+
     pub fn is_closed(&self) -> bool {
         matches!(self.text("kind"), "closed" | "release")
     }

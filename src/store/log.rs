@@ -113,6 +113,15 @@ impl Log {
         Ok(if_found(patiently(0, start).await?)?.map(|start| Header::read(&start)))
     }
 
+    /// Whether an entry that has just been created is the one that was written. A folder links a temporary file by its
+    /// name, and if the volume comes back meanwhile, that name may be an earlier try's.
+    pub async fn holds(&self, file: &ObjectMeta, written: &Header) -> Result<bool> {
+        if self.store.folder.is_none() {
+            return Ok(true);
+        }
+        Ok(self.header(file).await?.is_some_and(|found| found.checksum() == written.checksum()))
+    }
+
     /// An entry that stays behind does no harm, and goes with the next.
     pub async fn delete(&self, number: u64) {
         _ = patiently(0, self.store.objects.delete(&self.path(number))).await;

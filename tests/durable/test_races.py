@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import wait_until
+from safetensors import safe_open
 from server.calls import arguments, fails, infer, pipeline
 from server.folders import write_model
 from server.gauges import wait_for_sequences
@@ -85,6 +86,28 @@ def test_clients_that_wait_for_checkpoints_take_turns(folder_store, tmp_path):
         list(pool.map(client, range(5)))
         kill(server)
     assert min(answers) >= 2, answers
+
+
+def test_a_volume_that_returns_during_a_write_does_not_pass_off_an_earlier_try(folder_store, tmp_path):
+    def step(**parameters):
+        return request("vast", None, ["next[0]"], sequence_id=1, checkpoint=True, **parameters)
+
+    model = write_model(tmp_path / "vast", Vast(), durable=True)
+    with folder_store.serve(model, args=NEVER) as server, Wire(server) as wire:
+        wire.infer(step(sequence_start=True))
+        (first,) = folder_store.entries("vast", 1)
+        # What a write leaves behind if the volume goes away in the middle of it.
+        temporary = first.with_name(f"{int(first.stem) + 1:020}.safetensors#1")
+        temporary.hardlink_to(first)
+        folder_store.stop()
+        call = wire.begin(step(expect_position=1))
+        while not (temporary.exists() or call.done()):
+            time.sleep(0.001)
+        folder_store.start()
+        # If the volume came back too late for this write, it fails, and has confirmed nothing.
+        if call.exception() is None:
+            with safe_open(folder_store.entries("vast", 1)[-1], "np") as newest:
+                assert newest.metadata()["position"] == "2"
 
 
 def test_an_end_that_fails_does_not_let_a_checkpoint_resume_in_silence(folder_store, models):

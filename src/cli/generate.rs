@@ -80,6 +80,7 @@ impl Generate {
             let messages =
                 turns.map(|(role, content)| ChatMessage { role: role.into(), content, ..Default::default() });
             Input::Chat(Chat {
+                tools: None,
                 messages: messages.collect(),
                 template_kwargs_json: self.template_kwargs.unwrap_or_default(),
             })

@@ -199,7 +199,11 @@ pub fn generate(rng: &mut Rng) -> GenerateRequest {
     };
     let extra_json = r#"{"content": null, "n": [1.5, -2]}"#.into();
     let messages = vec![ChatMessage { role: "user".into(), content: "a".into(), extra_json }];
-    let chat = Input::Chat(Chat { messages, template_kwargs_json: r#"{"tools": [{"a": true}]}"#.into() });
+    let chat = Input::Chat(Chat {
+        messages,
+        template_kwargs_json: r#"{"tools": [{"a": true}]}"#.into(),
+        tools: None,
+    });
     GenerateRequest {
         input: Some(pick(rng, &[Input::TokenIds(TokenIds { ids }), Input::Prompt("Café".into()), chat])),
         sampling: Some(sampling),

@@ -28,7 +28,7 @@ pub fn read(fields: &mut Fields) -> Result<Option<Entry>> {
     // `Generate` streams either way.
     fields.take(&["stream"], flag)?;
     let request = GenerateRequest {
-        input: Some(Input::Chat(Chat { messages, template_kwargs_json: text(variables) })),
+        input: Some(Input::Chat(Chat { messages, template_kwargs_json: text(variables), tools: None })),
         sampling: Some(generate::sampling(prompt::sampling(fields)?)?),
         priority: fields.take(&["priority"], integer)?.unwrap_or(0),
         queue_timeout_microseconds: fields.take(&["timeout"], integer)?.unwrap_or(0),

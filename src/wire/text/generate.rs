@@ -19,7 +19,7 @@ pub fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRe
         Some(Input::TokenIds(tokens)) => {
             Prompt::Tokens(model.token_ids(tokens.ids.into_iter().map(i64::from))?)
         }
-        Some(Input::Chat(v1::Chat { messages, template_kwargs_json })) => {
+        Some(Input::Chat(v1::Chat { messages, template_kwargs_json, .. })) => {
             Prompt::Chat(Chat { messages: messages.into_iter().map(turn).collect(), template_kwargs_json })
         }
         None => return Err(invalid!("expected one of `prompt`, `token_ids` and `chat`, got none")),
@@ -83,6 +83,7 @@ pub fn sampling(mut keys: Map<String, Value>) -> Result<Sampling> {
         skip_special_tokens: Some(given.skip_special_tokens),
         include_stop_str_in_output: given.include_stop_str_in_output,
         logprobs: given.logprobs.map(|top| top as u32),
+        ..Default::default()
     })
 }
 
@@ -107,5 +108,6 @@ pub(super) fn response(generation: &Generation, piece: GeneratedToken) -> Genera
         generated_tokens: generation.generated_tokens as u32,
         logprobs: piece.logprobs.into_iter().map(logprob).collect(),
         cumulative_logprob: piece.cumulative_logprob,
+        ..Default::default()
     }
 }

@@ -13,6 +13,7 @@ mod client;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod grpc;
+mod http;
 mod kernels;
 mod llm;
 mod memory;

@@ -90,7 +90,11 @@ impl Tensor {
 
     /// The elements of a `Bytes` tensor.
     pub fn strings(&self) -> impl Iterator<Item = &[u8]> {
-        let mut rest = &self.data[..];
+        Self::strings_in(&self.data)
+    }
+
+    /// Those in the raw bytes of a tensor, or in a tail of them that begins with an element.
+    pub fn strings_in(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
         std::iter::from_fn(move || next_string(&mut rest))
     }
 

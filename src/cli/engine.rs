@@ -41,7 +41,7 @@ pub struct EngineFlags {
     /// Budget for accepted requests and their unread answers [default: 15% of the cgroup's limit]
     #[arg(long, env = "STEPSERVE_MAX_QUEUE", value_name = "SIZE", value_parser = parse_size)]
     max_queue: Option<usize>,
-    /// How long a client may stall: in reading text, or in moving one message whose room others need
+    /// How long a client may stall: in reading text, in sending over HTTP, or in moving one message whose room others need
     #[arg(long, env = "STEPSERVE_STALL_TIMEOUT", value_name = "DURATION", default_value = "60s", value_parser = parse_duration)]
     pub stall_timeout: Duration,
     /// Give cached memory back to the system whenever the worker is idle

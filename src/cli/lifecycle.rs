@@ -10,8 +10,9 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::CommandError;
 use super::engine::WorkerExit;
-use crate::grpc::Router;
-use crate::net::{self, Address, Frontend, Listener, Phase};
+use crate::grpc;
+use crate::http::{self, Guard};
+use crate::net::{self, Address, Frontend, Listener, Phase, Transports};
 use crate::registry::{Registry, ServerState, Watcher};
 use crate::service::Service;
 use crate::sys::{StopSignal, StopSignals};
@@ -33,6 +34,7 @@ pub struct Lifecycle {
     pub registry: Arc<Registry>,
     pub service: Arc<Service>,
     pub frontend: Arc<Frontend>,
+    pub guard: Guard,
     pub listen: Vec<Address>,
     pub metrics: Address,
     pub socket_mode: u32,
@@ -47,10 +49,18 @@ impl Lifecycle {
         // Before the models load, so that liveness probes pass during a long warm-up.
         for address in &self.listen {
             let listener = self.bind(address, "--listen", "listening").await?;
-            let (frontend, router) =
-                (self.frontend.clone(), Router::new(self.service.clone(), self.frontend.clone()));
+            let (service, frontend) = (self.service.clone(), self.frontend.clone());
+            let transports = Transports {
+                grpc: grpc::Router::new(service.clone(), frontend.clone()),
+                http: http::Router {
+                    service,
+                    frontend: frontend.clone(),
+                    guard: self.guard.clone(),
+                    reach: listener.reach(),
+                },
+            };
             let phase = phase.subscribe();
-            tokio::spawn(async move { frontend.serve(listener, router, phase).await });
+            tokio::spawn(async move { frontend.serve(listener, transports, phase).await });
         }
         let listener = self.bind(&self.metrics, "--metrics", "serving metrics").await?;
         tokio::spawn(net::serve_metrics(listener, self.registry.clone()));
@@ -242,6 +252,7 @@ mod tests {
                 connections: ConnectionLimit::new(1),
                 messages: MessageBudget::new(&queue_budget, max_message_bytes, long),
             }),
+            guard: Guard::default(),
             listen: vec![address.clone()],
             metrics: Address::Unix(sockets.path().join("metrics")),
             socket_mode: 0o600,

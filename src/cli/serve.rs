@@ -15,6 +15,7 @@ use super::lifecycle::Lifecycle;
 use super::target::SECURITY;
 use super::{CommandError, block_on_threads};
 use crate::api::units::{parse_duration, parse_size};
+use crate::http::{AllowedHost, AllowedOrigin, Guard};
 use crate::net::{Address, ConnectionLimit, CredentialFiles, Credentials, Frontend, MessageBudget};
 use crate::recording::{Recorder, RecorderSettings};
 use crate::registry::{ModelPaths, Registry, Storage};
@@ -35,7 +36,7 @@ pub struct Serve {
     /// A model folder, a Hugging Face folder, a folder of those, or hf:ORG/NAME[@REVISION]
     #[arg(value_name = "MODEL", required = true)]
     models: Vec<PathBuf>,
-    /// Where to serve gRPC: HOST:PORT or unix:PATH. Repeatable
+    /// Where to serve gRPC and HTTP: HOST:PORT or unix:PATH. Repeatable
     #[arg(
         long,
         env = "STEPSERVE_LISTEN",
@@ -130,6 +131,12 @@ struct SecurityFlags {
     /// Demand one of this file's lines as a bearer token
     #[arg(long, env = "STEPSERVE_TOKEN_FILE", value_name = "FILE")]
     token_file: Option<PathBuf>,
+    /// Let web pages from this origin call the server, such as http://localhost:3000, or * for any. Repeatable
+    #[arg(long, env = "STEPSERVE_ALLOW_ORIGIN", value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<AllowedOrigin>,
+    /// A name, beside localhost, by which HTTP clients reach a loopback address that needs no credentials. Repeatable
+    #[arg(long, env = "STEPSERVE_ALLOW_HOST", value_name = "NAME", value_delimiter = ',')]
+    allow_host: Vec<AllowedHost>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -156,7 +163,8 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
 impl Serve {
     pub fn run(self) -> Result<(), CommandError> {
         let _traces = logging::start(matches!(self.log_format, LogFormat::Json), self.log_level)?;
-        let SecurityFlags { tls_cert, tls_key, tls_client_ca, token_file } = self.security;
+        let SecurityFlags { tls_cert, tls_key, tls_client_ca, token_file, allow_origin, allow_host } =
+            self.security;
         let credentials = Credentials::load(CredentialFiles {
             identity: tls_cert.zip(tls_key),
             client_authority: tls_client_ca,
@@ -194,6 +202,7 @@ impl Serve {
                 service: Service::new(registry.clone(), settings),
                 frontend: Arc::new(frontend),
                 registry,
+                guard: Guard { origins: allow_origin, hosts: allow_host },
                 listen: self.listen,
                 metrics: self.metrics,
                 socket_mode: self.socket_mode,

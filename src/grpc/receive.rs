@@ -2,12 +2,10 @@
 //!
 //! tonic's reader keeps its largest buffer for as long as the call lasts, and decompresses without asking.
 
-use std::io::{self, Read};
 use std::sync::Arc;
 
 use axum::http::HeaderMap;
 use bytes::{Buf, Bytes};
-use flate2::bufread::{GzDecoder, ZlibDecoder};
 use futures_util::stream::{BoxStream, StreamExt, unfold};
 use http_body_util::BodyExt;
 use tonic::body::Body;
@@ -15,45 +13,21 @@ use tonic::metadata::MetadataValue;
 use tonic::{Code, Status};
 
 use super::PREFIX_BYTES;
-use crate::api::units::show_size;
-use crate::api::{Delivery, Error, quoted};
+use crate::api::{Delivery, Error};
 use crate::memory::HostReservation;
-use crate::net::{ConnectionSlot, MessageBudget, SMALL_BYTES};
+use crate::net::{Compression, ConnectionSlot, MessageBudget, SMALL_BYTES};
 use crate::service::{Received, wait};
 use crate::wire::protobuf::{self, RequestType};
 
-#[derive(Clone, Copy)]
-enum Compression {
-    Gzip,
-    Deflate,
-}
-
-impl Compression {
-    fn of(headers: &HeaderMap) -> Result<Option<Self>, Status> {
-        match headers.get("grpc-encoding").map(|value| value.as_bytes()) {
-            None | Some(b"identity") => Ok(None),
-            Some(b"gzip") => Ok(Some(Self::Gzip)),
-            Some(b"deflate") => Ok(Some(Self::Deflate)),
-            Some(other) => {
-                let name = quoted(&String::from_utf8_lossy(other));
-                let mut status =
-                    Status::unimplemented(format!("expected gzip or deflate, got the compression {name}"));
-                let accepted = MetadataValue::from_static("gzip,deflate,identity");
-                status.metadata_mut().insert("grpc-accept-encoding", accepted);
-                Err(status)
-            }
-        }
-    }
-
-    /// Writes at most `most` bytes, and says how many.
-    fn unpack(self, packed: &[u8], most: usize, into: &mut impl io::Write) -> Result<usize, Error> {
-        let copied = match self {
-            Self::Gzip => io::copy(&mut GzDecoder::new(packed).take(most as u64), into),
-            Self::Deflate => io::copy(&mut ZlibDecoder::new(packed).take(most as u64), into),
-        };
-        let broken = |error| Error::Internal(format!("the message cannot be decompressed: {error}"));
-        copied.map(|bytes| bytes as usize).map_err(broken)
-    }
+fn compression(headers: &HeaderMap) -> Result<Option<Compression>, Status> {
+    let Some(name) = headers.get("grpc-encoding") else { return Ok(None) };
+    Compression::named(name.as_bytes()).map_err(|error| {
+        let mut status = Status::from(error);
+        status
+            .metadata_mut()
+            .insert("grpc-accept-encoding", MetadataValue::from_static(Compression::ACCEPTED));
+        status
+    })
 }
 
 pub struct Reader {
@@ -74,7 +48,7 @@ impl Reader {
         budget: Arc<MessageBudget>,
         slot: Arc<ConnectionSlot>,
     ) -> Result<Self, Status> {
-        let compression = Compression::of(headers)?;
+        let compression = compression(headers)?;
         Ok(Self { body, rest: Bytes::new(), compression, delivery: Delivery::Unary, budget, slot })
     }
 
@@ -139,7 +113,7 @@ impl Reader {
         };
         let size = u32::from_be_bytes(length) as usize;
         if size > self.budget.max_message_bytes {
-            return Err(self.too_large(&format!("it has {size} bytes")).into());
+            return Err(self.budget.too_large(&format!("it has {size} bytes")).into());
         }
 
         let (memory, mut lease) = (self.budget.host().empty(), None);
@@ -154,41 +128,12 @@ impl Reader {
             data.extend_from_slice(&self.piece(size - data.len()).await?);
         }
         let received = Received { message: data.into(), size, memory, lease };
-        Ok(Some(match compression {
-            Some(compression) => Box::pin(self.decompress(received, compression)).await?,
-            None => received,
-        }))
-    }
-
-    /// A large message is unpacked twice, first only to learn its size, which nothing else tells truly.
-    async fn decompress(
-        &mut self,
-        packed: Received<Bytes>,
-        compression: Compression,
-    ) -> Result<Received<Bytes>, Error> {
-        let (mut data, limit) = (Vec::new(), self.budget.max_message_bytes);
-        let most = SMALL_BYTES.min(limit);
-        if packed.size <= most && compression.unpack(&packed.message, most + 1, &mut data)? <= most {
-            return Ok(Received { size: data.len(), message: data.into(), ..packed });
+        let Some(compression) = compression else { return Ok(Some(received)) };
+        match Box::pin(compression.decompress(received, &self.budget, self.delivery)).await {
+            // gRPC prescribes this code.
+            Err(Error::Invalid(broken)) => Err(Status::internal(broken)),
+            unpacked => Ok(Some(unpacked?)),
         }
-        drop(data);
-        let measure =
-            move || (compression.unpack(&packed.message, limit.saturating_add(1), &mut io::sink()), packed);
-        let (size, packed) = wait::offload(usize::MAX, measure).await?;
-        let size = size?;
-        if size > limit {
-            return Err(self.too_large("once it is decompressed"));
-        }
-        wait::for_decoding(&packed.memory, packed.size + size, self.delivery).await?;
-        let unpack = move || {
-            let mut data = Vec::with_capacity(size);
-            compression.unpack(&packed.message, size, &mut data)?;
-            let Received { message, memory, lease, .. } = packed;
-            drop(message);
-            memory.resize(size);
-            Ok(Received { message: data.into(), size, memory, lease })
-        };
-        wait::offload(usize::MAX, unpack).await?
     }
 
     /// At least one byte of a message that has begun, and at most `most`.
@@ -207,11 +152,6 @@ impl Reader {
             self.rest = frame?.into_data().unwrap_or_default();
         }
         Ok(true)
-    }
-
-    fn too_large(&self, detail: &str) -> Error {
-        let limit = show_size(self.budget.max_message_bytes);
-        Error::TooLarge(format!("the message is larger than the {limit} of --max-message ({detail})"))
     }
 }
 

@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Request, Response};
+use axum::http::{Request, Response};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use hyper::body::Incoming;
@@ -23,9 +23,8 @@ use super::health::Health;
 use super::receive::Reader;
 use super::send::Writer;
 use crate::api::{Delivery, quoted};
-use crate::net::{Caller, Frontend, Handler};
+use crate::net::{Caller, Frontend, Handler, headers};
 use crate::service::{Call, ClientConnection, OrderedCalls, Origin, Service};
-use crate::telemetry::traces::ParentSpan;
 use crate::wire::proto::DESCRIPTORS;
 use crate::wire::proto::inference::grpc_inference_service_server::GrpcInferenceServiceServer;
 use crate::wire::proto::v1::admin_service_server::AdminServiceServer;
@@ -79,7 +78,7 @@ impl Handler for Router {
 
     async fn answer(&self, call: Request<Incoming>, caller: Caller) -> Response<Body> {
         let (head, body) = call.into_parts();
-        let deadline = header(&head.headers, "grpc-timeout").and_then(deadline::after);
+        let deadline = headers::text(&head.headers, "grpc-timeout").and_then(deadline::after);
         let answer = self.route(head, body, caller, deadline);
         let outcome = match deadline {
             Some(deadline) => {
@@ -141,7 +140,7 @@ impl Router {
         let origin = |delivery| Origin {
             client: Some(client.clone()),
             deadline: deadline.map(Instant::into_std),
-            ..Origin::new(delivery, parent(headers))
+            ..Origin::new(delivery, headers::parent_span(headers))
         };
         match method {
             Method::Infer => {
@@ -162,7 +161,7 @@ impl Router {
                     .reserve_lasting(STREAM_BYTES)
                     .map_err(Status::from)
                     .inspect_err(log_refusal)?;
-                let fail_fast = header(headers, "triton_grpc_error")
+                let fail_fast = headers::text(headers, "triton_grpc_error")
                     .is_some_and(|value| value.eq_ignore_ascii_case("true"));
                 let (service, client) = (self.service.clone(), client.clone());
                 let requests =
@@ -206,14 +205,6 @@ fn log_unread(service: &Service, client: &ClientConnection, status: &Status) {
     if status.code() != Code::Cancelled {
         service.log.refused(client, &status::label(status.code()), status.message());
     }
-}
-
-fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
-}
-
-fn parent(headers: &HeaderMap) -> Option<ParentSpan> {
-    ParentSpan::parse(header(headers, "traceparent")?, header(headers, "tracestate"))
 }
 
 /// The body of a call with this one message, uncompressed.

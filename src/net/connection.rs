@@ -1,10 +1,10 @@
-//! An accepted socket, as HTTP/2 should see it.
+//! An accepted socket, as hyper should see it.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use rustls::ServerConfig;
@@ -14,11 +14,12 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsAcceptor;
 
 use super::authority::AuthorityFilter;
+use super::protocol::{HeadTimer, Protocol};
 
 /// Finds clients whose machine vanished, which would otherwise keep their unread answers for ever.
 const KEEPALIVE_AFTER: Duration = Duration::from_secs(60);
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// The first byte of a TLS connection. HTTP/2 begins with a letter.
+/// The first byte of a TLS connection. HTTP begins with a letter.
 const TLS_HANDSHAKE: u8 = 0x16;
 
 trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -28,6 +29,8 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
 pub struct Connection {
     stream: Box<dyn Socket>,
     authority: Option<AuthorityFilter>,
+    protocol: Protocol,
+    pub head_timer: Arc<HeadTimer>,
     pub peer: Peer,
     pub address: Option<SocketAddr>,
 }
@@ -42,20 +45,20 @@ pub struct Peer {
 }
 
 impl Connection {
-    pub fn tcp(stream: TcpStream) -> Self {
+    pub fn tcp(stream: TcpStream, head_timeout: Duration) -> Self {
         _ = stream.set_nodelay(true);
         _ = SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE_AFTER));
-        Self {
-            address: stream.peer_addr().ok(),
-            stream: Box::new(stream),
-            authority: None,
-            peer: Peer::default(),
-        }
+        Self { address: stream.peer_addr().ok(), ..Self::new(Box::new(stream), head_timeout) }
     }
 
-    pub fn unix(stream: UnixStream) -> Self {
+    pub fn unix(stream: UnixStream, head_timeout: Duration) -> Self {
         let peer = Peer { private: true, certified: false };
-        Self { stream: Box::new(stream), authority: Some(AuthorityFilter::START), peer, address: None }
+        Self { authority: Some(AuthorityFilter::START), peer, ..Self::new(Box::new(stream), head_timeout) }
+    }
+
+    fn new(stream: Box<dyn Socket>, head_timeout: Duration) -> Self {
+        let (protocol, head_timer) = (Protocol::Unknown(0), HeadTimer::start(head_timeout));
+        Self { stream, authority: None, protocol, head_timer, peer: Peer::default(), address: None }
     }
 
     /// Answers a TLS handshake, if one comes. Plain text goes through too, since Kubernetes probes speak
@@ -82,17 +85,48 @@ impl AsyncRead for Connection {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
+        let was_http2 = self.protocol == Protocol::Http2;
+        if Pin::new(&mut self.stream).poll_read(context, buffer)?.is_pending() {
+            if !was_http2 && self.head_timer.has_expired(context) {
+                return Poll::Ready(Err(io::Error::new(
+                    io::ErrorKind::TimedOut,
+                    "a request's head is too slow",
+                )));
+            }
+            return Poll::Pending;
+        }
+        let bytes = &mut buffer.filled_mut()[before..];
+        self.protocol = self.protocol.after(bytes);
+        match self.protocol {
+            Protocol::Http1 => {
+                self.authority = None;
+                self.head_timer.note_bytes();
+            }
+            Protocol::Http2 if !was_http2 => self.head_timer.stop(),
+            Protocol::Http2 | Protocol::Unknown(_) => {}
+        }
         if let Some(filter) = &mut self.authority {
-            filter.apply(&mut buffer.filled_mut()[before..]);
+            filter.apply(bytes);
         }
         Poll::Ready(Ok(()))
     }
 }
 
-/// It declines vectored writes on purpose. With them, h2 makes a system call for each frame of 256 bytes
-/// or more. Without, it joins frames of up to 1 KiB, so a batch's small answers leave in one write.
 impl AsyncWrite for Connection {
+    /// With vectored writes, h2 makes a system call for each frame of 256 bytes or more. Without, it joins frames of up
+    /// to 1 KiB, so a batch's small answers leave in one write. HTTP/1 needs them, or it copies each tensor.
+    fn is_write_vectored(&self) -> bool {
+        self.protocol == Protocol::Http1
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+    }
+
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

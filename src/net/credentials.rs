@@ -43,6 +43,11 @@ impl Credentials {
         self.tls.is_none() && self.tokens.is_none()
     }
 
+    /// Whether a caller must show a token or a certificate.
+    pub fn are_demanded(&self) -> bool {
+        self.tokens.is_some() || self.files.client_authority.is_some()
+    }
+
     /// Blocks while it reads the files again.
     pub fn refresh(&self) {
         if let Some((tls, read)) = self.tls.as_ref().zip(self.files.read_tls()) {
@@ -166,7 +171,7 @@ impl TlsFiles {
             .map_err(|error| {
                 self.key.refuse(format!("{error}; expected the key of --tls-cert's first certificate"))
             })?;
-        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Ok(config)
     }
 }

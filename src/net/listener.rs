@@ -20,6 +20,14 @@ pub enum Listener {
     Unix(UnixListener),
 }
 
+/// Who can connect to a listener.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    UnixSocket,
+    Loopback,
+    Network,
+}
+
 impl Listener {
     /// Also returns the address with the port that was given for a port of 0.
     pub async fn bind(address: &Address, socket_mode: u32) -> io::Result<(Self, Address)> {
@@ -41,11 +49,22 @@ impl Listener {
         }
     }
 
-    pub(super) async fn accept(&self) -> Connection {
+    pub fn reach(&self) -> Reach {
+        let Self::Tcp(listener) = self else { return Reach::UnixSocket };
+        let is_loopback =
+            listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback());
+        if is_loopback { Reach::Loopback } else { Reach::Network }
+    }
+
+    pub(super) async fn accept(&self, head_timeout: Duration) -> Connection {
         loop {
             let accepted = match self {
-                Self::Tcp(listener) => listener.accept().await.map(|(stream, _)| Connection::tcp(stream)),
-                Self::Unix(listener) => listener.accept().await.map(|(stream, _)| Connection::unix(stream)),
+                Self::Tcp(listener) => {
+                    listener.accept().await.map(|(stream, _)| Connection::tcp(stream, head_timeout))
+                }
+                Self::Unix(listener) => {
+                    listener.accept().await.map(|(stream, _)| Connection::unix(stream, head_timeout))
+                }
             };
             match accepted {
                 Ok(connection) => return connection,

@@ -32,7 +32,7 @@ pub struct MessageBudget {
     queue: Arc<QueueBudget>,
     /// The answers of streams. It has no limit of its own: a stream takes the next only when it has sent one.
     leaving: Arc<QueueBudget>,
-    stall_timeout: Duration,
+    pub stall_timeout: Duration,
     pub max_message_bytes: usize,
 }
 
@@ -116,6 +116,11 @@ impl MessageBudget {
                 ),
             })
         }
+    }
+
+    pub fn too_large(&self, detail: &str) -> Error {
+        let limit = show_size(self.max_message_bytes);
+        Error::TooLarge(format!("the message is larger than the {limit} of --max-message ({detail})"))
     }
 
     /// While a call waits, its client sends as much as the window allows.

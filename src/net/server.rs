@@ -3,8 +3,11 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::http::{HeaderMap, Request, Response, header};
+use axum::BoxError;
+use axum::http::{HeaderMap, Request, Response, Version, header};
+use http_body_util::Either;
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -15,8 +18,10 @@ use tower::ServiceExt;
 use super::connection::Peer;
 use super::connection_limit::{ConnectionLimit, ConnectionSlot};
 use super::credentials::Credentials;
+use super::headers;
 use super::listener::Listener;
 use super::message_budget::MessageBudget;
+use super::protocol::OpenRequest;
 use super::shutdown::{Phase, goaway_due, reached};
 use crate::api::Result;
 use crate::registry::Registry;
@@ -26,6 +31,9 @@ const MAX_STREAMS_PER_CONNECTION: u32 = 4096;
 /// Streams that a client's protocol errors may cost over a connection's life. Each reset takes memory until the
 /// client reads it.
 const MAX_STREAM_ERRORS: usize = 65_536;
+/// What HTTP/1 reads at once, and so the most that a request's head can have.
+const HTTP1_BUFFER_BYTES: usize = 32 << 10;
+const METRICS_HEAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What all of a server's listeners share.
 pub struct Frontend {
@@ -40,19 +48,22 @@ pub struct Caller {
     peer: Peer,
     pub slot: Arc<ConnectionSlot>,
     pub client: Arc<ClientConnection>,
+    /// Over HTTP/1, whatever reads the call's body or writes a long answer must keep a copy.
+    _request: Option<Arc<OpenRequest>>,
 }
 
 impl Frontend {
     /// Every call but a probe must pass this. It decides on the headers, so a refused call's messages are never read.
     pub fn authorize(&self, caller: &Caller, headers: &HeaderMap) -> Result<()> {
-        let authorization = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        let authorization = headers::text(headers, "authorization");
         self.credentials.check(caller.peer, authorization)?;
         caller.slot.admit()
     }
 
-    /// Serves HTTP/2 until `phase` is `Closing`. Each connection holds a receiver of it for as long as it is open.
+    /// Serves until `phase` is `Closing`. Each connection holds a receiver of it for as long as it is open.
     pub async fn serve(&self, listener: Listener, handler: impl Handler, phase: watch::Receiver<Phase>) {
-        let mut http = Builder::new(TokioExecutor::new()).http2_only();
+        let mut http = Builder::new(TokioExecutor::new());
+        http.http1().max_buf_size(HTTP1_BUFFER_BYTES);
         http.http2()
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
             // At h2's default, a client that cancels 21 new calls at once loses its connection.
@@ -60,19 +71,47 @@ impl Frontend {
             .max_local_error_reset_streams(MAX_STREAM_ERRORS)
             .initial_stream_window_size(self.messages.stream_window_bytes() as u32)
             .initial_connection_window_size(self.messages.connection_window_bytes() as u32);
-        accept(listener, http, &self.connections, &self.credentials, handler, phase).await;
+        let head_timeout = self.messages.stall_timeout;
+        accept(listener, (http, head_timeout), &self.connections, &self.credentials, handler, phase).await;
     }
 }
 
 /// Answers the calls of any connection.
 pub trait Handler: Send + Sync + 'static {
-    type Body: Body<Data = Bytes, Error: std::error::Error + Send + Sync> + Send;
+    type Body: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send;
 
     fn answer(
         &self,
         call: Request<Incoming>,
         caller: Caller,
     ) -> impl Future<Output = Response<Self::Body>> + Send;
+}
+
+/// gRPC and plain HTTP on one address.
+pub struct Transports<G, H> {
+    pub grpc: G,
+    pub http: H,
+}
+
+impl<G: Handler, H: Handler> Handler for Transports<G, H> {
+    type Body = Either<G::Body, H::Body>;
+
+    async fn answer(&self, call: Request<Incoming>, caller: Caller) -> Response<Self::Body> {
+        if is_grpc(&call) {
+            self.grpc.answer(call, caller).await.map(Either::Left)
+        } else {
+            // Boxed, so that a gRPC call does not carry the room for it.
+            Box::pin(self.http.answer(call, caller)).await.map(Either::Right)
+        }
+    }
+}
+
+/// No web page can make such a call unasked: the type needs a preflight, and a browser's HTTP/2 needs a certificate.
+fn is_grpc(call: &Request<Incoming>) -> bool {
+    let subtype = headers::text(call.headers(), "content-type")
+        .and_then(|named| named.strip_prefix("application/grpc"));
+    call.version() == Version::HTTP_2
+        && subtype.is_some_and(|rest| rest.is_empty() || rest.starts_with(['+', ';']))
 }
 
 impl Handler for axum::Router {
@@ -93,12 +132,20 @@ pub async fn serve_metrics(listener: Listener, registry: Arc<Registry>) {
     let (http, routes) = (Builder::new(TokioExecutor::new()), axum::Router::new().route("/metrics", page));
     let (_for_ever, phase) = watch::channel(Phase::Serving);
     // No connection is ever admitted, so the newest stay and the rest are closed.
-    accept(listener, http, &ConnectionLimit::new(0), &Credentials::default(), routes, phase).await;
+    accept(
+        listener,
+        (http, METRICS_HEAD_TIMEOUT),
+        &ConnectionLimit::new(0),
+        &Credentials::default(),
+        routes,
+        phase,
+    )
+    .await;
 }
 
 async fn accept(
     listener: Listener,
-    http: Builder<TokioExecutor>,
+    (http, head_timeout): (Builder<TokioExecutor>, Duration),
     connections: &Arc<ConnectionLimit>,
     credentials: &Credentials,
     handler: impl Handler,
@@ -108,7 +155,7 @@ async fn accept(
     loop {
         let connection = tokio::select! {
             () = reached(&mut phase, Phase::Closing) => break,
-            connection = listener.accept() => connection,
+            connection = listener.accept(head_timeout) => connection,
         };
         // A task keeps the room of its largest future for life, so those that end early are boxed.
         let (slot, handshake) = (connections.enter(), Box::pin(connection.secure(credentials.tls())));
@@ -120,9 +167,12 @@ async fn accept(
                     () = reached(&mut phase, Phase::Closing) => return Ok(()),
                 };
                 let client = Arc::new(ClientConnection { address: connection.address, ..Default::default() });
-                let caller = Caller { peer: connection.peer, slot: slot.clone(), client };
-                let service = service_fn(|call| {
-                    let (handler, caller) = (handler.clone(), caller.clone());
+                let caller = Caller { peer: connection.peer, slot: slot.clone(), client, _request: None };
+                let head_timer = connection.head_timer.clone();
+                let service = service_fn(|call: Request<Incoming>| {
+                    let _request =
+                        (call.version() < Version::HTTP_2).then(|| Arc::new(head_timer.open_request()));
+                    let (handler, caller) = (handler.clone(), Caller { _request, ..caller.clone() });
                     Box::pin(async move { Ok::<_, Infallible>(handler.answer(call, caller).await) })
                 });
                 let mut serving = pin!(http.serve_connection(TokioIo::new(connection), service));

@@ -13,7 +13,7 @@ mod warning_log;
 
 use std::sync::Arc;
 
-pub use call::{Call, Origin, Received};
+pub use call::{Call, Origin, Received, Response};
 pub use client::ClientConnection;
 use log::RequestLog;
 pub use order::OrderedCalls;

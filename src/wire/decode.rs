@@ -263,11 +263,16 @@ fn layout(datatype: &str, shape: &[i64]) -> Result<(DType, Shape)> {
     let unknown =
         || Error::Invalid(crate::api::unknown_name("datatype", datatype, DType::all().map(DType::wire_name)));
     let dtype = DType::from_wire_name(datatype).ok_or_else(unknown)?;
-    if shape.len() > MAX_RANK {
-        return Err(invalid!("expected a shape of at most {MAX_RANK} dimensions, got {}", shape.len()));
-    }
+    check_rank(shape.len())?;
     let sizes = shape.iter().map(|&size| usize::try_from(size)).collect::<Result<_, _>>();
     Ok((dtype, sizes.map_err(|_| invalid!("expected a shape with no negative size, got {shape:?}"))?))
+}
+
+pub fn check_rank(rank: usize) -> Result<()> {
+    if rank > MAX_RANK {
+        return Err(invalid!("expected a shape of at most {MAX_RANK} dimensions, got {rank}"));
+    }
+    Ok(())
 }
 
 fn element_total(contents: &InferTensorContents) -> usize {

@@ -17,7 +17,8 @@ use crate::registry::{Model, ModelState, Version};
 pub const READY: &str = "READY";
 /// In `grpc.health.v1` the empty service name stands for readiness, as in Triton, so liveness needs its own.
 pub const LIVENESS: &str = "liveness";
-const EXTENSIONS: [&str; 7] = [
+const EXTENSIONS: [&str; 8] = [
+    "binary_tensor_data",
     "classification",
     "sequence",
     "schedule_policy",

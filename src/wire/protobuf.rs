@@ -76,10 +76,16 @@ pub fn decode(request_type: RequestType, bytes: Bytes) -> Result<AnyRequest> {
         return Message::decode(bytes).map(AnyRequest::Generate).map_err(malformed);
     }
     let mut request = ModelInferRequest::decode(bytes).map_err(malformed)?;
-    if are_worth_copying(request.raw_input_contents.iter().map(Bytes::len).sum(), size) {
-        request.raw_input_contents.iter_mut().for_each(|data| *data = Bytes::copy_from_slice(data));
-    }
+    let raw_bytes = request.raw_input_contents.iter().map(Bytes::len).sum();
+    copy_small_share(&mut request.raw_input_contents, raw_bytes, size);
     Ok(AnyRequest::Infer(request))
+}
+
+/// Gives tensors buffers of their own, if the `view_bytes` that they take of their message are too little of it.
+pub(super) fn copy_small_share(tensors: &mut [Bytes], view_bytes: usize, message_bytes: usize) {
+    if are_worth_copying(view_bytes, message_bytes) {
+        tensors.iter_mut().for_each(|data| *data = Bytes::copy_from_slice(data));
+    }
 }
 
 /// Raw tensors are views that keep their whole message alive, but only they count against `--max-queue`.

@@ -7,7 +7,7 @@ use super::proto::v1::RecordedEnd;
 use crate::api::Error;
 
 /// The trailer that holds the name of an error's [`crate::api::Reason`].
-const REASON: &str = "stepserve-reason";
+pub const REASON: &str = "stepserve-reason";
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {

@@ -2,21 +2,24 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
+
 use super::fields::{Fields, expected, flag, integer, list, number, string};
 use super::inputs::{self, LabelledInput};
 use super::values;
 use crate::api::{DType, Error, Result, TensorInfo, invalid, quoted, unknown_name};
 use crate::llm::SamplingParams;
+use crate::wire::decode;
 use crate::wire::names::{PARAMETERS, same_name};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
 
-type Parameters = BTreeMap<String, InferParameter>;
+pub(super) type Parameters = BTreeMap<String, InferParameter>;
 
 /// `None` when the object has neither inputs nor parameters. A model may need only one of the two.
 pub fn read(fields: &mut Fields) -> Result<Option<ModelInferRequest>> {
-    let inputs = fields.take(&["inputs"], |json| list(json, input))?;
+    let inputs = fields.take(&["inputs"], |json| list(json, |json| input(json, &mut Bytes::new())))?;
     let parameters = fields.take(&["parameters"], parameters)?;
     if inputs.is_none() && parameters.is_none() {
         return Ok(None);
@@ -24,7 +27,7 @@ pub fn read(fields: &mut Fields) -> Result<Option<ModelInferRequest>> {
     let (inputs, data): (Vec<_>, Vec<_>) = inputs.unwrap_or_default().into_iter().unzip();
     let request = ModelInferRequest {
         inputs,
-        raw_input_contents: data.into_iter().map(Into::into).collect(),
+        raw_input_contents: data.into_iter().flatten().collect(),
         parameters: parameters.unwrap_or_default(),
         outputs: fields.take(&["outputs"], |json| list(json, output))?.unwrap_or_default(),
         ..Default::default()
@@ -69,19 +72,31 @@ pub fn apply_types(request: &mut ModelInferRequest, listed: &[TensorInfo]) -> Re
     Ok(())
 }
 
-fn input(json: &str) -> Result<(InferInputTensor, Vec<u8>)> {
+/// It takes its `binary_data_size` from the front of `binary`. One that is in shared memory has no data.
+pub(super) fn input(json: &str, binary: &mut Bytes) -> Result<(InferInputTensor, Option<Bytes>)> {
     let mut fields = Fields::parse(json)?;
     let name = fields.require(&["name"], string)?;
     let mut read = || {
         let dtype = fields.require(&["datatype"], datatype)?;
-        let shape = fields.require(&["shape"], |json| list(json, integer::<u32>))?;
-        let sizes: Vec<_> = shape.iter().map(|&size| size as usize).collect();
-        let data = fields.require(&["data"], |json| values::read(json, dtype, &sizes))?;
+        let shape = fields.require(&["shape"], shape)?;
+        let mut parameters = fields.take(&["parameters"], parameters)?.unwrap_or_default();
+        let elsewhere = ["binary_data_size", "shared_memory_region"]
+            .into_iter()
+            .find(|key| parameters.contains_key(*key));
+        let data = match elsewhere {
+            None => Some(fields.require(&["data"], |json| values::read(json, dtype, &shape))?.into()),
+            Some(key) if fields.peek("data").is_some() => {
+                return Err(invalid!("expected `data` or `{key}`, got both"));
+            }
+            Some(_) => {
+                parameters.remove("binary_data_size").map(|size| take_binary(&size, binary)).transpose()?
+            }
+        };
         let tensor = InferInputTensor {
             name: name.clone(),
             datatype: dtype.wire_name().into(),
-            shape: shape.into_iter().map(i64::from).collect(),
-            parameters: fields.take(&["parameters"], parameters)?.unwrap_or_default(),
+            shape: shape.into_iter().map(|size| size as i64).collect(),
+            parameters,
             contents: None,
         };
         refuse_rest(&fields, &["name", "datatype", "shape", "data", "parameters"]).map(|()| (tensor, data))
@@ -89,7 +104,24 @@ fn input(json: &str) -> Result<(InferInputTensor, Vec<u8>)> {
     read().map_err(|error| error.about(quoted(&name)))
 }
 
-fn output(json: &str) -> Result<InferRequestedOutputTensor> {
+fn shape(json: &str) -> Result<Vec<usize>> {
+    decode::check_rank(json.matches(',').count() + 1)?;
+    list(json, |size| integer::<u32>(size).map(|size| size as usize))
+}
+
+fn take_binary(size: &InferParameter, binary: &mut Bytes) -> Result<Bytes> {
+    let size = decode::count(size, 0).map_err(|error| error.about("`binary_data_size`"))? as usize;
+    if size > binary.len() {
+        return Err(invalid!(
+            "`binary_data_size` is {size}, and {} bytes are left after the JSON, which the header \
+             `Inference-Header-Content-Length` measures",
+            binary.len()
+        ));
+    }
+    Ok(binary.split_to(size))
+}
+
+pub(super) fn output(json: &str) -> Result<InferRequestedOutputTensor> {
     if json.starts_with('"') {
         return Ok(InferRequestedOutputTensor { name: string(json)?, ..Default::default() });
     }
@@ -99,7 +131,7 @@ fn output(json: &str) -> Result<InferRequestedOutputTensor> {
     refuse_rest(&fields, &["name", "parameters"]).map(|()| InferRequestedOutputTensor { name, parameters })
 }
 
-fn refuse_rest(fields: &Fields, known: &[&str]) -> Result<()> {
+pub(super) fn refuse_rest(fields: &Fields, known: &[&str]) -> Result<()> {
     match fields.0.first() {
         Some((key, _)) => Err(Error::Invalid(unknown_name("key", key, known.iter().copied()))),
         None => Ok(()),
@@ -113,7 +145,7 @@ fn datatype(json: &str) -> Result<DType> {
         .ok_or_else(|| Error::Invalid(unknown_name("datatype", &name, DType::all().map(DType::wire_name))))
 }
 
-fn parameters(json: &str) -> Result<Parameters> {
+pub(super) fn parameters(json: &str) -> Result<Parameters> {
     parameters_of(Fields::parse(json)?)
 }
 

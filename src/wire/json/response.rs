@@ -14,6 +14,17 @@ use crate::wire::proto::v1::GenerateResponse;
 
 /// `data` is flat. JSON has no NaN or infinity, so they become null, "inf" and "-inf", as `infer` writes them.
 pub fn write(response: &ModelInferResponse) -> Result<Value> {
+    let mut body = head(response);
+    let outputs = response.outputs.iter().enumerate().map(|(index, tensor)| {
+        output(tensor, response.raw_output_contents.get(index))
+            .map_err(|error| error.about(format_args!("output {}", quoted(&tensor.name))))
+    });
+    body["outputs"] = outputs.collect::<Result<_>>()?;
+    Ok(body)
+}
+
+/// All of the body but its `outputs`.
+pub(super) fn head(response: &ModelInferResponse) -> Value {
     let mut body = json!({"model_name": response.model_name});
     for (key, text) in [("model_version", &response.model_version), ("id", &response.id)] {
         if !text.is_empty() {
@@ -21,12 +32,14 @@ pub fn write(response: &ModelInferResponse) -> Result<Value> {
         }
     }
     add_parameters(&mut body, &response.parameters);
-    let outputs = response.outputs.iter().enumerate().map(|(index, tensor)| {
-        output(tensor, response.raw_output_contents.get(index))
-            .map_err(|error| error.about(format_args!("output {}", quoted(&tensor.name))))
-    });
-    body["outputs"] = outputs.collect::<Result<_>>()?;
-    Ok(body)
+    body
+}
+
+/// All of an output but its `data`.
+pub(super) fn output_head(tensor: &InferOutputTensor) -> Value {
+    let mut output = json!({"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape});
+    add_parameters(&mut output, &tensor.parameters);
+    output
 }
 
 fn output(tensor: &InferOutputTensor, raw: Option<&Bytes>) -> Result<Value> {
@@ -44,8 +57,7 @@ fn output(tensor: &InferOutputTensor, raw: Option<&Bytes>) -> Result<Value> {
         (None, Some(contents)) => typed(contents, dtype),
         (None, None) => Vec::new(),
     };
-    let mut output = json!({"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape});
-    add_parameters(&mut output, &tensor.parameters);
+    let mut output = output_head(tensor);
     output["data"] = Value::Array(data);
     Ok(output)
 }
@@ -63,7 +75,7 @@ fn typed(contents: &InferTensorContents, dtype: DType) -> Vec<Value> {
     numbers.chain(contents.bytes_contents.iter().map(|bytes| text(bytes))).collect()
 }
 
-fn number(number: Number, dtype: DType) -> Value {
+pub(super) fn number(number: Number, dtype: DType) -> Value {
     match number {
         Number::Int(flag) if dtype == DType::Bool => (flag != 0).into(),
         Number::Int(whole) => i64::try_from(whole).map_or((whole as u64).into(), Value::from),
@@ -74,7 +86,7 @@ fn number(number: Number, dtype: DType) -> Value {
     }
 }
 
-fn text(bytes: &[u8]) -> Value {
+pub(super) fn text(bytes: &[u8]) -> Value {
     str::from_utf8(bytes).map_or_else(|_| json!({"b64": BASE64_STANDARD.encode(bytes)}), Value::from)
 }
 

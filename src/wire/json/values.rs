@@ -30,7 +30,9 @@ pub fn read(json: &str, dtype: DType, shape: &[usize]) -> Result<Vec<u8>> {
     if long(&nested).len() > 1 && reader.count > 0 && long(&nested) != long(shape) {
         return Err(invalid!("expected a flat list or the shape {shape:?}, got lists nested as {nested:?}"));
     }
-    Ok(reader.data)
+    let mut data = reader.data;
+    data.shrink_to_fit();
+    Ok(data)
 }
 
 struct Reader {

@@ -59,6 +59,8 @@ pub struct StepOptions {
     pub return_state: bool,
     /// Outputs to turn into each row's top K classes.
     pub classes: Vec<(String, usize)>,
+    /// Outputs that may take only so many bytes, over all of the request's responses.
+    pub output_limits: Vec<(String, u64)>,
 }
 
 /// A seed for a request that gave none. It is below 2^53, so that JavaScript clients hold it exactly.

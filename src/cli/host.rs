@@ -10,6 +10,8 @@ use crate::torch::Device;
 const DEFAULT_CONNECTIONS: usize = 4096;
 /// Open files that are kept back from `--max-connections`, for probes, metrics, models and recordings.
 const OTHER_FILES: usize = 256;
+/// Shared-memory regions. The least are taken from [`OTHER_FILES`].
+const REGIONS: std::ops::RangeInclusive<usize> = 64..=1024;
 /// What the first steps add to the process: libtorch's code as it is read in, and its threads.
 const WARM_UP_BYTES: usize = 64 << 20;
 /// Kept back for memory that no budget counts: stacks, HTTP/2's buffers, and the heap's own waste.
@@ -64,6 +66,11 @@ impl HostShares {
     /// The default of `--max-queue`.
     pub fn queue_share(&self) -> usize {
         self.memory_bytes / 100 * 15
+    }
+
+    /// How many shared-memory regions may be open beside so many connections.
+    pub fn regions(&self, connections: usize) -> usize {
+        self.open_files.saturating_sub(connections + OTHER_FILES).clamp(*REGIONS.start(), *REGIONS.end())
     }
 
     /// Checks `--max-connections`, or gives its default. If connections took every file, probes and loads would fail.

@@ -19,7 +19,7 @@ use crate::http::{AllowedHost, AllowedOrigin, Guard};
 use crate::net::{Address, ConnectionLimit, CredentialFiles, Credentials, Frontend, MessageBudget};
 use crate::recording::{Recorder, RecorderSettings};
 use crate::registry::{ModelPaths, Registry, Storage};
-use crate::service::{Service, ServiceSettings};
+use crate::service::{Regions, Service, ServiceSettings};
 use crate::store::{self, StoreSettings};
 use crate::sys;
 use crate::telemetry::logging;
@@ -72,6 +72,9 @@ pub struct Serve {
     /// Let clients load and unload models, and trim memory
     #[arg(long, env = "STEPSERVE_ADMIN", value_parser = BoolishValueParser::new())]
     admin: bool,
+    /// Let clients pass tensors through files in /dev/shm, which they can then make the server read and write
+    #[arg(long, env = "STEPSERVE_SHARED_MEMORY", value_parser = BoolishValueParser::new())]
+    shared_memory: bool,
     /// How to write the log, which goes to standard error
     #[arg(long, env = "STEPSERVE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     log_format: LogFormat,
@@ -197,6 +200,8 @@ impl Serve {
                 admin: self.admin,
                 access_log: self.access_log,
                 recorder: recorder.clone(),
+                regions: (self.shared_memory)
+                    .then(|| Regions::new(host.regions(max_connections), self.engine.max_message)),
             };
             let lifecycle = Lifecycle {
                 service: Service::new(registry.clone(), settings),

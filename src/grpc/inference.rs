@@ -4,8 +4,8 @@ use futures_util::stream::Empty;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::service::Service;
-use crate::wire::describe;
 use crate::wire::proto::inference::grpc_inference_service_server::GrpcInferenceService;
+use crate::wire::proto::inference::system_shared_memory_status_response::RegionStatus;
 use crate::wire::proto::inference::*;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -44,7 +44,7 @@ impl GrpcInferenceService for Service {
     }
 
     async fn server_metadata(&self, _: Request<ServerMetadataRequest>) -> Reply<ServerMetadataResponse> {
-        Ok(Response::new(describe::server()))
+        Ok(Response::new(self.describe()))
     }
 
     async fn model_metadata(&self, request: Request<ModelMetadataRequest>) -> Reply<ModelMetadataResponse> {
@@ -94,29 +94,35 @@ impl GrpcInferenceService for Service {
 
     async fn system_shared_memory_status(
         &self,
-        _: Request<SystemSharedMemoryStatusRequest>,
+        request: Request<SystemSharedMemoryStatusRequest>,
     ) -> Reply<SystemSharedMemoryStatusResponse> {
-        Err(Status::unimplemented("shared memory is off"))
+        let regions = self.regions()?.status(&request.get_ref().name)?;
+        let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
+        Ok(Response::new(SystemSharedMemoryStatusResponse { regions }))
     }
 
     async fn system_shared_memory_register(
         &self,
-        _: Request<SystemSharedMemoryRegisterRequest>,
+        request: Request<SystemSharedMemoryRegisterRequest>,
     ) -> Reply<SystemSharedMemoryRegisterResponse> {
-        Err(Status::unimplemented("shared memory is off"))
+        let SystemSharedMemoryRegisterRequest { name, key, offset, byte_size } = request.into_inner();
+        self.regions()?.register(RegionStatus { name, key, offset, byte_size })?;
+        Ok(Response::new(SystemSharedMemoryRegisterResponse {}))
     }
 
     async fn system_shared_memory_unregister(
         &self,
-        _: Request<SystemSharedMemoryUnregisterRequest>,
+        request: Request<SystemSharedMemoryUnregisterRequest>,
     ) -> Reply<SystemSharedMemoryUnregisterResponse> {
-        Err(Status::unimplemented("shared memory is off"))
+        self.regions()?.unregister(&request.get_ref().name).await?;
+        Ok(Response::new(SystemSharedMemoryUnregisterResponse {}))
     }
 
     async fn cuda_shared_memory_unregister(
         &self,
         _: Request<CudaSharedMemoryUnregisterRequest>,
     ) -> Reply<CudaSharedMemoryUnregisterResponse> {
-        Err(Status::unimplemented("shared memory is off"))
+        self.regions()?;
+        Ok(Response::new(CudaSharedMemoryUnregisterResponse {}))
     }
 }

@@ -28,6 +28,8 @@ struct Column {
     /// The last outputs of rows that ended before a returned step had set the shape, and their total size.
     waiting: Vec<(usize, Tensor)>,
     waiting_bytes: usize,
+    /// In earlier messages.
+    sent_bytes: usize,
 }
 
 impl Column {
@@ -101,6 +103,7 @@ impl Answer {
                 data: Vec::new(),
                 waiting: Vec::new(),
                 waiting_bytes: 0,
+                sent_bytes: 0,
             })
         });
         Self {
@@ -133,6 +136,11 @@ impl Answer {
 
     pub fn filled_bytes(&self) -> usize {
         self.columns.iter().map(|column| column.cell_bytes * column.rows * self.filled).sum()
+    }
+
+    /// What earlier messages have held of a requested output, if the program makes it.
+    pub fn sent_bytes(&self, wanted: usize) -> usize {
+        self.columns.iter().find(|column| column.wanted == wanted).map_or(0, |column| column.sent_bytes)
     }
 
     pub fn is_full(&self) -> bool {
@@ -231,6 +239,7 @@ impl Answer {
         }
         data.truncate(column.rows * used);
         data.shrink_to_fit();
+        column.sent_bytes += data.len();
         let leading = plan.wanted[wanted].extent(plan.extent).axes().chain(plan.step_axis.then_some(filled));
         Tensor::new(column.dtype, leading.chain(cell_shape).collect(), data.into())
     }

@@ -12,7 +12,7 @@ use super::results::StepResults;
 use super::rollout::Rollout;
 use super::spec::{Manifest, Stage};
 use super::version::Version;
-use crate::api::{Error, Result, Shape};
+use crate::api::{Error, Result, Shape, invalid, quoted};
 
 /// Classes in one response. They are sorted and written on a thread that also answers probes.
 const MAX_CLASSES: usize = 100_000;
@@ -60,8 +60,34 @@ impl Response {
     }
 }
 
-/// Counts the fewest classes that the request can come to.
+/// Refuses an output that takes more than its part of a shared-memory region. `bytes` gets the output's index, and
+/// says what all responses are known to need.
+fn check_output_limits(plan: &Plan, manifest: &Manifest, bytes: impl Fn(usize) -> usize) -> Result<()> {
+    for (name, limit) in &plan.options.output_limits {
+        let needed = plan.wanted.iter().position(|wanted| wanted.name(manifest) == name).map_or(0, &bytes);
+        if needed as u64 > *limit {
+            return Err(invalid!(
+                "output {}: expected a `shared_memory_byte_size` of at least {needed}, got {limit}",
+                quoted(name)
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Counts the fewest classes that the request can come to, and the fewest bytes if no row is ever `done`.
 pub fn check_request(plan: &Plan, manifest: &Manifest) -> Result<()> {
+    check_output_limits(plan, manifest, |index| {
+        let (wanted, returned) = (&plan.wanted[index], plan.steps.div_ceil(plan.every));
+        let values = match wanted.source {
+            Source::Output(_) => returned,
+            Source::StepsRun | Source::MemberSeeds => returned.div_ceil(plan.steps_per_message.max(1)).max(1),
+            Source::State(_) => 1,
+        };
+        wanted
+            .bytes(manifest, plan.extent, &wanted.least_source_shape(manifest))
+            .saturating_mul(values as usize)
+    })?;
     if plan.classes.is_empty() {
         return Ok(());
     }
@@ -132,6 +158,11 @@ pub fn check_step(
         wanted.check_shape(manifest, &shape(wanted))?;
     }
     response.check_classes(plan, shape)?;
+    check_output_limits(plan, manifest, |index| {
+        let wanted = &plan.wanted[index];
+        let bytes = wanted.bytes(manifest, plan.extent, &shape(wanted));
+        bytes.saturating_mul(response.values_of(wanted)).saturating_add(rollout.answer.sent_bytes(index))
+    })?;
 
     let check_bytes = |response: Response| {
         let bytes = |wanted| {

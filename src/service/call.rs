@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use futures_util::{FutureExt, Stream, stream};
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, Stream, TryFutureExt, stream};
 use tokio::task::coop::poll_proceed;
 use tokio::time::{Sleep, sleep};
 use tracing::Span;
@@ -14,14 +15,16 @@ use tracing::Span;
 use super::admit::{Decoded, ResponseSource};
 use super::client::ClientConnection;
 use super::log::LogEntry;
-use super::record::{CallRecord, RequestCopy};
+use super::read::Read;
+use super::record::CallRecord;
+use super::shared_memory::{SharedInputs, SharedOutputs, Written};
 use super::{Service, wait};
 use crate::api::{Delivery, Error, Reason, Result, SequenceId};
 use crate::memory::HostReservation;
 use crate::telemetry::traces::{self, ParentSpan};
 use crate::wire::decode::Envelope;
 use crate::wire::status::Status;
-use crate::wire::{AnyRequest, AnyResponse, encode};
+use crate::wire::{AnyRequest, AnyResponse, encode, shared_memory};
 use crate::worker::Lease;
 use crate::worker::reply::ReplyReceiver;
 
@@ -68,6 +71,9 @@ pub struct Call {
     source: ResponseSource,
     /// The worker keeps this deadline too, but cannot while it is inside a step.
     queue_timeout: Option<Pin<Box<Sleep>>>,
+    /// Boxed, since few requests have any.
+    shared_outputs: Option<Box<SharedOutputs>>,
+    writing: Option<BoxFuture<'static, Result<(Response, Written)>>>,
     span: Span,
     record: Option<CallRecord>,
     log: LogEntry,
@@ -83,18 +89,17 @@ impl Call {
         (log.client, log.deadline) = (origin.client.clone(), origin.deadline);
         let has_steps =
             matches!(&message, AnyRequest::Infer(infer) if infer.parameters.contains_key("steps"));
-        let (shared, stream, delivery) = (service.clone(), origin.stream, origin.delivery);
-        let decode = move || {
-            let (copy, message) = match shared.settings.recorder.clone() {
-                Some(recorder) => {
-                    let (copy, message) = RequestCopy::new(recorder, stream, message);
-                    (Some(copy), message)
-                }
-                None => (None, message),
-            };
-            (copy, Decoded::new(&shared.registry, message, delivery), memory)
+        let shared = match (&service.settings.regions, &message) {
+            (Some(regions), AnyRequest::Infer(infer)) if shared_memory::is_used(infer) => Some(
+                Box::pin(SharedInputs::reserve(regions, &service.registry, (infer, size), &memory)).await,
+            ),
+            _ => None,
         };
-        let (copy, (envelope, mut request), memory) = wait::offload(size, decode).await?;
+        let work_bytes = shared.iter().flatten().map(SharedInputs::work_bytes).fold(size, usize::max);
+        let (owned, stream, delivery) = (service.clone(), origin.stream, origin.delivery);
+        let read = move || (Read::new(&owned, message, shared, stream, delivery), memory);
+        let (Read { copy, envelope, mut request, shared }, memory) = wait::offload(work_bytes, read).await?;
+        let (shared_outputs, copies) = shared.unzip();
         if let Some(warning) = envelope.warnings.text() {
             service.warning_log.write(&envelope.model, warning);
         }
@@ -105,9 +110,11 @@ impl Call {
             in_stream_order: matches!(request, Decoded::Steps(_)) && !has_steps,
             queue_timeout: request.timeout().map(|timeout| Box::pin(sleep(timeout))),
             source: request
-                .admit(&service.registry, &envelope.model, memory, &mut log)
+                .admit(&service.registry, &envelope.model, (memory, copies), &mut log)
                 .await
                 .unwrap_or_else(ResponseSource::Refused),
+            shared_outputs: shared_outputs.filter(|outputs| !outputs.is_empty()).map(Box::new),
+            writing: None,
             envelope,
             span,
             log,
@@ -130,9 +137,12 @@ impl Call {
 
     /// Not to be called once the call has ended.
     pub fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<Response>> {
-        let mut response = ready!(self.poll_worker(context)).map_err(|error| self.fail(error))?;
+        let (mut response, written) = ready!(self.poll_written(context)).map_err(|error| self.fail(error))?;
         if let Some(record) = &mut self.record {
             response.message = record.add(response.message);
+        }
+        if let AnyResponse::Infer(response) = &mut response.message {
+            written.refer(response);
         }
         self.log.responses += 1;
         if response.last {
@@ -172,6 +182,28 @@ impl Call {
             ResponseSource::Refused(error) => Poll::Ready(Err(error.clone())),
             _ => Poll::Ready(Ok(())),
         }
+    }
+
+    /// The next response, once those of its outputs that go to shared memory are there.
+    fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<Result<(Response, Written)>> {
+        if self.writing.is_none() {
+            let response = ready!(self.poll_worker(context))?;
+            let (Some(outputs), AnyResponse::Infer(infer)) = (&mut self.shared_outputs, &response.message)
+            else {
+                return Poll::Ready(Ok((response, Written::default())));
+            };
+            // Before the last response, the worker may have run further.
+            let position = infer.integer("position").filter(|_| response.last);
+            let subject = self.log.sequence.as_ref().map(|id| match position {
+                Some(position) => format!("{id} at position {position}"),
+                None => id.to_string(),
+            });
+            let written = outputs.write(infer).map_err(|error| error.about_any(subject));
+            self.writing = Some(written.map_ok(|written| (response, written)).boxed());
+        }
+        let written = ready!(self.writing.as_mut().expect("it has just been set").poll_unpin(context));
+        self.writing = None;
+        Poll::Ready(written)
     }
 
     fn poll_worker(&mut self, context: &mut Context<'_>) -> Poll<Result<Response>> {

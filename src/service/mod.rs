@@ -7,7 +7,9 @@ mod client;
 mod log;
 mod models;
 mod order;
+mod read;
 mod record;
+mod shared_memory;
 pub mod wait;
 mod warning_log;
 
@@ -17,11 +19,15 @@ pub use call::{Call, Origin, Received, Response};
 pub use client::ClientConnection;
 use log::RequestLog;
 pub use order::OrderedCalls;
+pub use shared_memory::Regions;
 use tokio::sync::Mutex;
 use warning_log::WarningLog;
 
+use crate::api::{Error, Result};
 use crate::recording::Recorder;
 use crate::registry::{Registry, ServerState};
+use crate::wire::describe;
+use crate::wire::proto::inference::ServerMetadataResponse;
 
 #[derive(Default)]
 pub struct ServiceSettings {
@@ -30,6 +36,8 @@ pub struct ServiceSettings {
     /// Each request gets a line in the log.
     pub access_log: bool,
     pub recorder: Option<Arc<Recorder>>,
+    /// Tensors may be in shared memory.
+    pub regions: Option<Regions>,
 }
 
 pub struct Service {
@@ -51,6 +59,17 @@ impl Service {
             trimming: Arc::default(),
             warning_log: WarningLog::default(),
         })
+    }
+
+    pub fn describe(&self) -> ServerMetadataResponse {
+        let mut metadata = describe::server();
+        metadata.extensions.extend(self.settings.regions.is_some().then(|| "system_shared_memory".into()));
+        metadata
+    }
+
+    pub fn regions(&self) -> Result<&Regions> {
+        let off = || Error::Unsupported("shared memory is off; start the server with --shared-memory".into());
+        self.settings.regions.as_ref().ok_or_else(off)
     }
 
     /// A probe reads the server's state directly, and never queues.

@@ -9,6 +9,7 @@ mod environment;
 mod limits;
 mod memory;
 mod process;
+mod shared_memory;
 mod signals;
 mod temporary;
 
@@ -19,5 +20,6 @@ pub use environment::spinning_is_set_by_user;
 pub use limits::Limits;
 pub use memory::{resident_bytes, trim_heaps, trim_rust_heap};
 pub use process::{describe_exit, exit, load_library};
+pub use shared_memory::SharedFile;
 pub use signals::{StopSignal, StopSignals, survive_file_size_limit};
 pub use temporary::TemporaryFolder;

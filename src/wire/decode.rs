@@ -22,6 +22,9 @@ const MAX_ID_BYTES: usize = 1024;
 /// The names of a request's tensors and parameters, and the parameters' text.
 const MAX_TEXT_BYTES: usize = 1 << 20;
 
+pub(super) const REGION: &str = "shared_memory_region";
+pub(super) const BYTE_SIZE: &str = "shared_memory_byte_size";
+
 type Parameters = BTreeMap<String, InferParameter>;
 
 /// A decoded request. Its version and sequence are known even when the rest of it is malformed.
@@ -82,8 +85,11 @@ pub fn request_with_keys(
             for name in output.parameters.keys() {
                 envelope.warnings.check_name(name, &["classification"]);
             }
-            let top = classes(&output)
-                .map_err(|error| error.about(format_args!("output {}", quoted(&output.name))))?;
+            let about = |error: Error| error.about(format_args!("output {}", quoted(&output.name)));
+            refuse_shared_memory(&output.parameters).map_err(about)?;
+            let top = output_count(&output, "classification", 1).map_err(about)?.map(|top| top as usize);
+            let limit = output_count(&output, BYTE_SIZE, 0).map_err(about)?;
+            request.options.output_limits.extend(limit.map(|limit| (output.name.clone(), limit)));
             envelope.classes.extend(top.map(|top| (output.name.clone(), top)));
             request.outputs.push(output.name);
         }
@@ -191,7 +197,7 @@ pub fn flag(value: &InferParameter) -> Result<bool> {
     }
 }
 
-fn show(value: &InferParameter) -> String {
+pub(super) fn show(value: &InferParameter) -> String {
     match &value.parameter_choice {
         Some(Choice::BoolParam(flag)) => format!("the bool {flag}"),
         Some(Choice::Int64Param(number)) => number.to_string(),
@@ -202,17 +208,21 @@ fn show(value: &InferParameter) -> String {
     }
 }
 
+/// A server that offers it has taken the parameter out by now.
 fn refuse_shared_memory(parameters: &Parameters) -> Result<()> {
-    if parameters.contains_key("shared_memory_region") {
-        return Err(invalid!("`shared_memory_region` is not supported; put the data in the message"));
+    if parameters.contains_key(REGION) {
+        return Err(invalid!("`{REGION}` needs a server that was started with --shared-memory"));
     }
     Ok(())
 }
 
-fn classes(output: &InferRequestedOutputTensor) -> Result<Option<usize>> {
-    refuse_shared_memory(&output.parameters)?;
-    let top = output.parameters.get("classification").map(|value| count(value, 1)).transpose();
-    Ok(top.map_err(|error| error.about("parameter `classification`"))?.map(|top| top as usize))
+fn output_count(output: &InferRequestedOutputTensor, name: &str, least: i128) -> Result<Option<u64>> {
+    let count = output.parameters.get(name).map(|value| count(value, least)).transpose();
+    count.map_err(|error| error.about(format_args!("parameter `{name}`")))
+}
+
+pub(super) fn typed_beside_raw() -> Error {
+    invalid!("it has typed `contents` in a request with `raw_input_contents`; use one or the other")
 }
 
 pub fn tensors(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<(String, Tensor)>> {
@@ -221,12 +231,7 @@ pub fn tensors(inputs: Vec<InferInputTensor>, raw: Vec<Bytes>) -> Result<Vec<(St
     for input in &inputs {
         refuse_shared_memory(&input.parameters).map_err(|error| about(input, error))?;
         if !raw.is_empty() && input.contents.as_ref().is_some_and(|contents| element_total(contents) > 0) {
-            return Err(about(
-                input,
-                invalid!(
-                    "it has typed `contents` in a request with `raw_input_contents`; use one or the other"
-                ),
-            ));
+            return Err(about(input, typed_beside_raw()));
         }
     }
     if !raw.is_empty() && raw.len() != inputs.len() {

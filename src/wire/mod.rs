@@ -9,6 +9,7 @@ mod messages;
 pub mod names;
 pub mod proto;
 pub mod protobuf;
+pub mod shared_memory;
 pub mod status;
 pub mod text;
 mod warnings;

@@ -106,6 +106,13 @@ impl QueueBudget {
         Ok(permit)
     }
 
+    /// As [`Self::admit`], for memory that the caller reserves from the host budget itself.
+    pub fn admit_reserved(self: &Arc<Self>, bytes: usize) -> Result<Permit> {
+        let permit = self.empty_permit(self.host.empty(), 0);
+        permit.grow(Self::charge_for(bytes), self.share_bytes()).map_err(Error::Unavailable)?;
+        Ok(permit)
+    }
+
     /// Room for a request that carries nothing but its refusal, however full the queue is.
     pub fn admit_refusal(&self) -> Result<Permit> {
         self.refusals.get_or_init(|| Self::new(REFUSALS_BYTES)).admit(0)

@@ -11,11 +11,7 @@ from server.programs import Counter
 SERVICE = "inference.GRPCInferenceService"
 THEIRS = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 
-LEFT_OUT = {"TraceSetting", "LogSettings"} | {
-    f"{kind}SharedMemory{verb}"
-    for kind in ("System", "Cuda")
-    for verb in ("Status", "Register", "Unregister")
-}
+LEFT_OUT = {"TraceSetting", "LogSettings", "CudaSharedMemoryStatus", "CudaSharedMemoryRegister"}
 
 # The field numbers kept of the messages that are served in part.
 SUBSETS = {
@@ -101,7 +97,7 @@ def test_reflection_lists_and_describes_every_service(database):
     assert all(pool.FindServiceByName(service).methods for service in services)
 
 
-def test_calls_equal_tritons_but_for_shared_memory_and_settings(ours):
+def test_calls_equal_tritons_but_for_cuda_memory_and_settings(ours):
     assert methods(ours) == {name: method for name, method in methods(THEIRS).items() if name not in LEFT_OUT}
 
 

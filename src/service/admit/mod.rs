@@ -17,6 +17,7 @@ use crate::registry::{LanguageVersion, Registry};
 use crate::wire::AnyRequest;
 use crate::wire::decode::{self, Envelope, InferRequest};
 use crate::wire::text::{Encoder, Form, generate, inputs};
+use crate::worker::Permit;
 use crate::worker::reply::ReplyReceiver;
 
 /// A request that has been read, and not yet checked against its model.
@@ -60,6 +61,15 @@ impl Decoded {
         }
     }
 
+    /// Makes it fail as a malformed request does: counted, and in its turn in its sequence.
+    pub fn refuse(&mut self, error: Error) {
+        match self {
+            Self::Steps(decoded) => decoded.request = Err(error),
+            Self::Text(_, request) => *request = Err(error),
+            Self::NoModel(_) => {}
+        }
+    }
+
     /// The seed of a request that begins a sequence. It is drawn now if there is none, so that a recording
     /// has it even if no response ever carries it. A branch has its source's.
     pub fn fix_seed(&mut self) -> Option<u64> {
@@ -88,7 +98,7 @@ impl Decoded {
         }
     }
 
-    /// `memory` covers the message.
+    /// `memory` covers the message. `copies` counts its inputs from shared memory until it is charged itself.
     ///
     /// A refusal is counted here. Once a request is queued its executor counts it, since only that sees the end of
     /// one whose client has gone.
@@ -96,7 +106,7 @@ impl Decoded {
         self,
         registry: &Registry,
         model: &str,
-        memory: HostReservation,
+        (memory, copies): (HostReservation, Option<Permit>),
         log: &mut LogEntry,
     ) -> Result<ResponseSource> {
         let arrived = Instant::now();
@@ -104,7 +114,7 @@ impl Decoded {
         match self {
             Self::Steps(decoded) => {
                 let (to, request) = Destination::find(registry, model, decoded, log.client.as_deref())?;
-                let queued = to.admit(registry, request, memory, start_by).await;
+                let queued = to.admit(registry, request, (memory, copies), start_by).await;
                 (log.version, log.is_admitted) = (Some(to.version_number()), queued.is_ok());
                 queued.map(ResponseSource::Steps).map_err(|error| {
                     to.model.metrics.count_request(&to.version.statistics, Err(&error), arrived.elapsed());
@@ -112,7 +122,7 @@ impl Decoded {
                 })
             }
             Self::Text(language, request) => {
-                drop(memory);
+                drop((memory, copies));
                 let model = language.model.clone();
                 log.model.clone_from(&model.name);
                 log.version = Some(model.number);

@@ -61,7 +61,7 @@ impl Destination {
         &self,
         registry: &Registry,
         mut request: Result<Request>,
-        memory: HostReservation,
+        (memory, copies): (HostReservation, Option<Permit>),
         start_by: Option<Instant>,
     ) -> Result<ReplyReceiver> {
         let (sent_bytes, padded_bytes) = request.as_ref().map_or((0, 0), |request| self.input_bytes(request));
@@ -82,6 +82,7 @@ impl Destination {
         if registry.state() == ServerState::Draining && submission.begins_sequence() {
             return Err(Error::draining());
         }
+        drop(copies);
         match reserved.and_then(|()| registry.queue_budget.admit_in(memory, held_bytes, input_bytes)) {
             Ok(permit) => self.send(submission, permit),
             Err(refusal) => self.refuse(refusal, &registry.queue_budget),

@@ -9,6 +9,9 @@ pub enum Error {
     /// The request or file is wrong, and will be wrong again.
     #[error("{0}")]
     Invalid(String),
+    /// A prompt and its answer do not fit the model's context. Its status is that of `Invalid`.
+    #[error("{0}")]
+    ContextOverflow(String),
     /// No live sequence has the request's id.
     #[error("{0}")]
     UnknownSequence(String),
@@ -101,7 +104,7 @@ impl Error {
     /// Its name in metrics: the gRPC code, in lower case.
     pub fn label(&self) -> &'static str {
         match self {
-            Self::Invalid(_) | Self::UnknownSequence(_) => "invalid_argument",
+            Self::Invalid(_) | Self::ContextOverflow(_) | Self::UnknownSequence(_) => "invalid_argument",
             Self::NotFound(_) => "not_found",
             Self::Precondition(_) | Self::PartlyDone(_) => "failed_precondition",
             Self::NotFinite(_) => "out_of_range",
@@ -119,6 +122,7 @@ impl Error {
     /// Puts the name of the thing at fault in front of the message.
     pub fn about(mut self, subject: impl Display) -> Self {
         let (Self::Invalid(message)
+        | Self::ContextOverflow(message)
         | Self::UnknownSequence(message)
         | Self::NotFound(message)
         | Self::Precondition(message)

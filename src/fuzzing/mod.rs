@@ -36,7 +36,13 @@ impl Target {
         let mut outcome = Ok(());
         let held_bytes = allocation_counter::measure(|| outcome = (self.check)(input)).bytes_max;
         assert!(held_bytes <= MAX_HELD_BYTES, "{} bytes of input took {held_bytes}", input.len());
-        assert!(matches!(outcome, Ok(()) | Err(Error::Invalid(_) | Error::TooLarge(_))), "{outcome:?}");
+        assert!(
+            matches!(
+                outcome,
+                Ok(()) | Err(Error::Invalid(_) | Error::ContextOverflow(_) | Error::TooLarge(_))
+            ),
+            "{outcome:?}"
+        );
         outcome.is_ok()
     }
 

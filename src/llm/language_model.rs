@@ -36,7 +36,7 @@ pub struct LanguageModel {
     pub device: Device,
     pub(super) settings: TextSettings,
     pub(super) limits: Arc<CacheLimits>,
-    pub(super) context_tokens: usize,
+    pub context_tokens: usize,
 }
 
 /// Other tools write a `config.json` too, but only transformers' has the key `model_type`.

@@ -74,7 +74,10 @@ impl LanguageModel {
     pub fn token_ids(&self, ids: impl ExactSizeIterator<Item = i64>) -> Result<Vec<u32>> {
         let (last, context) = (self.vocab_size - 1, self.context_tokens);
         if ids.len() > context {
-            return Err(invalid!("the prompt has {} tokens, and the context holds {context}", ids.len()));
+            return Err(Error::ContextOverflow(format!(
+                "the prompt has {} tokens, and the context holds {context}",
+                ids.len()
+            )));
         }
         let check = |(index, id)| {
             let known = u32::try_from(id).ok().filter(|&id| id as usize <= last);
@@ -90,19 +93,19 @@ impl LanguageModel {
         // A hopeless text is not worth the tokenizer's memory.
         let text_bytes = prompt.text_bytes();
         if text_bytes > context * token_bytes {
-            return Err(invalid!(
+            return Err(Error::ContextOverflow(format!(
                 "the prompt has {text_bytes} bytes, which is at least {} tokens, \
                  and the context holds {context}",
                 text_bytes.div_ceil(token_bytes)
-            ));
+            )));
         }
         if let Prompt::Chat(Chat { messages, .. }) = prompt
             && messages.len() > context
         {
-            return Err(invalid!(
+            return Err(Error::ContextOverflow(format!(
                 "the chat has {} messages, and the context holds {context} tokens",
                 messages.len()
-            ));
+            )));
         }
         let new_tokens = if request.open_ended { context } else { sampling.max_tokens.min(context) };
         let logprobs = sampling.logprobs.map_or(0, |top| top.min(self.vocab_size) + 1);
@@ -183,7 +186,7 @@ impl LanguageModel {
         if prompt_tokens == 0 {
             Err(invalid!("the prompt is empty: expected 1 to {} tokens, got 0", context - 1))
         } else if total > context {
-            Err(invalid!("{}, and the context holds {context}", sum()))
+            Err(Error::ContextOverflow(format!("{}, and the context holds {context}", sum())))
         } else if total - 1 > cache {
             // The last token is sampled but never computed, so it needs no slot.
             Err(Error::TooLarge(format!(

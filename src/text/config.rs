@@ -94,6 +94,18 @@ pub fn eos_ids(folder: &Path) -> Result<Vec<u32>> {
     Ok(Vec::new())
 }
 
+/// What `generation_config.json` says about sampling, under the names of our sampling keys.
+pub fn sampling_defaults(folder: &Path) -> Result<Object> {
+    const KEYS: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
+    let mut config = read_object(&folder.join("generation_config.json"))?;
+    // transformers leaves the key out when it is false, so its absence says nothing of the author's wish.
+    if config.get("do_sample") == Some(&false.into()) {
+        config.insert("temperature".into(), 0.into());
+    }
+    config.retain(|key, value| KEYS.contains(&key.as_str()) && value.is_number());
+    Ok(config)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -19,6 +19,7 @@ pub struct Tokenizer {
     chat: ChatTemplates,
     longest_token_bytes: usize,
     eos_ids: Vec<u32>,
+    sampling_defaults: Object,
 }
 
 impl Tokenizer {
@@ -50,6 +51,7 @@ impl Tokenizer {
             chat: ChatTemplates::load(folder, &config),
             longest_token_bytes,
             eos_ids,
+            sampling_defaults: config::sampling_defaults(folder)?,
         })
     }
 
@@ -68,11 +70,21 @@ impl Tokenizer {
 
     /// One token as it reads in the middle of a text: a logprob's `decoded_token`.
     pub fn token_text(&self, token: u32) -> String {
+        String::from_utf8_lossy(&self.bytes_of(token)).into_owned()
+    }
+
+    /// The bytes that a token stands for in the middle of a text. They may be part of a character.
+    pub fn bytes_of(&self, token: u32) -> Vec<u8> {
         let mut bytes = Vec::new();
         if let Some(name) = self.token_name(token, false) {
             self.token_bytes.append_bytes(name, false, &mut bytes);
         }
-        String::from_utf8_lossy(&bytes).into_owned()
+        bytes
+    }
+
+    /// The sampling keys that the model's authors recommend.
+    pub fn sampling_defaults(&self) -> &Object {
+        &self.sampling_defaults
     }
 
     /// The end-of-sequence tokens: those of the model's config, and the tokenizer's own.
@@ -86,7 +98,7 @@ impl Tokenizer {
     }
 
     /// The vocabulary's entry for `token`. `None` if it is unknown, or is a special token that is skipped.
-    pub(super) fn token_name(&self, token: u32, skip_special_tokens: bool) -> Option<String> {
+    pub fn token_name(&self, token: u32, skip_special_tokens: bool) -> Option<String> {
         let name = self.inner.id_to_token(token)?;
         let skipped = skip_special_tokens && self.inner.get_added_vocabulary().is_special_token(&name);
         (!skipped).then_some(name)

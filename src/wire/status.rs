@@ -12,7 +12,9 @@ pub const REASON: &str = "stepserve-reason";
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
-            Error::Invalid(_) | Error::UnknownSequence(_) => Code::InvalidArgument,
+            Error::Invalid(_) | Error::ContextOverflow(_) | Error::UnknownSequence(_) => {
+                Code::InvalidArgument
+            }
             Error::NotFound(_) => Code::NotFound,
             Error::Precondition(_) | Error::PartlyDone(_) => Code::FailedPrecondition,
             Error::NotFinite(_) => Code::OutOfRange,

@@ -48,7 +48,7 @@ impl Warnings {
     }
 }
 
-fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+pub(super) fn nearest<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
     // The shorter a key is, the more words resemble it by chance.
     let most_typos = |key: &str| match key.len() {
         ..4 => 0,

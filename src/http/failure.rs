@@ -21,7 +21,9 @@ impl From<Error> for Failure {
     /// Clients and proxies resend on 503, so only an error that has committed no step gets it.
     fn from(error: Error) -> Self {
         let status = match error {
-            Error::Invalid(_) | Error::UnknownSequence(_) => StatusCode::BAD_REQUEST,
+            Error::Invalid(_) | Error::ContextOverflow(_) | Error::UnknownSequence(_) => {
+                StatusCode::BAD_REQUEST
+            }
             Error::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
             Error::Forbidden(_) => StatusCode::FORBIDDEN,
             Error::NotFound(_) => StatusCode::NOT_FOUND,

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 
@@ -37,17 +38,23 @@ def paste(blocks, folder):
     (folder / "bin").mkdir()
     (folder / "bin/stepserve").symlink_to(BINARY)
 
-    # Like a port, a socket is refused to a second server while the first lives.
-    address = f"unix:{folder}/grpc"
+    # An address of this test's own. While it is bound and not listening, only a server that names it can have it.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    address = f"127.0.0.1:{reserved.getsockname()[1]}"
     script = "trap 'echo \"$? $BASH_COMMAND\" >>failed' ERR\n"
     for index, (language, code) in enumerate(blocks):
         if language == "python":
-            code = f"python - <<'EOF'\n{code.replace('127.0.0.1:8001', address)}EOF\n"
+            code = f"python - <<'EOF'\n{code}EOF\n"
         script += f"exec >{index:02}.out 2>>log\n{code}"
-    assert not re.search("800[12]", script.replace(str(folder), ""))
+    assert not re.search("800[12]", script.replace("127.0.0.1:8001", ""))
+    script = script.replace("127.0.0.1:8001", address)
     env = {
         **{name: value for name, value in os.environ.items() if not name.startswith("STEPSERVE_")},
         "PATH": f"{folder}/bin:{sys.prefix}/bin:{os.defpath}",
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
         "PYTHONPATH": str(ROOT / "python"),
         "HF_HUB_OFFLINE": "1",
         "STEPSERVE_LISTEN": address,
@@ -57,9 +64,12 @@ def paste(blocks, folder):
     }
     (folder / "failed").touch()
     script += "jobs -pr >running\n"
-    with subprocess.Popen(
-        ["bash", "-c", script], cwd=folder, env=env, stdin=subprocess.DEVNULL, start_new_session=True
-    ) as shell:
+    with (
+        reserved,
+        subprocess.Popen(
+            ["bash", "-c", script], cwd=folder, env=env, stdin=subprocess.DEVNULL, start_new_session=True
+        ) as shell,
+    ):
         try:
             shell.wait(10 * PATIENCE)
         finally:
@@ -97,7 +107,8 @@ def test_blocks_run_in_order_and_print_what_the_readme_shows(tmp_path_factory):
 
     printed, failed = paste(commands, tmp_path_factory.mktemp("readme"))
     assert [line.split()[:3] for line in failed] == [["1", "stepserve", "replay"]]
-    last, table, _shape, _answer, _difference = (find(text, printed[index]) for index, text in shown.items())
+    last, table, *_ = [find(text, printed[index]) for index, text in shown.items()]
+    assert len(shown) == 7
 
     _, steps, *levels = table[2:].reshape(-1, 4).T
     np.testing.assert_allclose(levels, 1 + np.outer([-1, 4], 0.9 ** (steps + 1)), rtol=1e-5)

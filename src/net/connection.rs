@@ -85,9 +85,8 @@ impl AsyncRead for Connection {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let was_http2 = self.protocol == Protocol::Http2;
         if Pin::new(&mut self.stream).poll_read(context, buffer)?.is_pending() {
-            if !was_http2 && self.head_timer.has_expired(context) {
+            if self.protocol != Protocol::Http2 && self.head_timer.has_expired(context) {
                 return Poll::Ready(Err(io::Error::new(
                     io::ErrorKind::TimedOut,
                     "a request's head is too slow",
@@ -96,14 +95,15 @@ impl AsyncRead for Connection {
             return Poll::Pending;
         }
         let bytes = &mut buffer.filled_mut()[before..];
-        self.protocol = self.protocol.after(bytes);
-        match self.protocol {
-            Protocol::Http1 => {
-                self.authority = None;
-                self.head_timer.note_bytes();
+        if let Protocol::Unknown(_) = self.protocol {
+            self.protocol = self.protocol.after(bytes);
+            if let Protocol::Http1 | Protocol::Http2 = self.protocol {
+                self.head_timer.stop();
             }
-            Protocol::Http2 if !was_http2 => self.head_timer.stop(),
-            Protocol::Http2 | Protocol::Unknown(_) => {}
+        }
+        if self.protocol == Protocol::Http1 {
+            self.head_timer.note_bytes();
+            return Poll::Ready(Ok(()));
         }
         if let Some(filter) = &mut self.authority {
             filter.apply(bytes);

@@ -11,6 +11,8 @@ use parking_lot::Mutex;
 use tokio::time::{Sleep, sleep};
 
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+/// However short the timeout, a new connection has this long to show its protocol.
+const LEAST_FIRST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Protocol {
@@ -32,7 +34,7 @@ impl Protocol {
     }
 }
 
-/// It runs from a connection's start until its first request, and from the first byte of each later one.
+/// It runs while a connection's protocol is unknown, and from the first byte of each HTTP/1 request to its head's last.
 pub struct HeadTimer {
     timeout: Duration,
     state: Mutex<State>,
@@ -48,7 +50,7 @@ pub struct OpenRequest(Arc<HeadTimer>);
 
 impl HeadTimer {
     pub fn start(timeout: Duration) -> Arc<Self> {
-        let deadline = Some(Box::pin(sleep(timeout)));
+        let deadline = Some(Box::pin(sleep(timeout.max(LEAST_FIRST_TIMEOUT))));
         Arc::new(Self { timeout, state: Mutex::new(State { open_requests: 0, deadline }) })
     }
 

@@ -1,13 +1,16 @@
 //! Chat templates, in the dialect of Jinja that transformers sets up.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use minijinja::Environment;
 use serde_json::Value as Json;
 
 use super::config::{self, Object};
-use super::conversation::{Chat, template_value};
+use super::conversation::Chat;
 use super::jinja;
+use super::json::{self, template_value};
+use super::tools::TemplateSupport;
 use crate::api::{Error, Result, invalid, quoted};
 
 /// It has no extension, so nothing is escaped.
@@ -19,6 +22,7 @@ pub struct ChatTemplates {
     default: Result<ChatTemplate>,
     /// Some models have another for chats with `tools`.
     tool_use: Option<Result<ChatTemplate>>,
+    tool_support: OnceLock<TemplateSupport>,
 }
 
 impl ChatTemplates {
@@ -36,11 +40,27 @@ impl ChatTemplates {
                 Error::Unsupported(format!("the model's chat template cannot be read: {error}"))
             })
         };
-        Self { default: compile(default), tool_use: tool_use.map(compile) }
+        Self { default: compile(default), tool_use: tool_use.map(compile), tool_support: OnceLock::new() }
     }
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
-        let variables = chat.variables()?;
+        let mut variables = chat.variables()?;
+        let tools =
+            chat.tools.as_ref().map(|tools| json::parse(&tools.definitions_json, "list")).transpose()?;
+        let has_calls = |message: &Json| message.get("tool_calls").is_some();
+        if tools.is_some() || variables["messages"].as_array().is_some_and(|all| all.iter().any(has_calls)) {
+            self.tool_support().adapt(&mut variables, tools)?;
+        }
+        self.render_variables(variables)
+    }
+
+    pub fn tool_support(&self) -> TemplateSupport {
+        *self
+            .tool_support
+            .get_or_init(|| TemplateSupport::probe(|variables| self.render_variables(variables)))
+    }
+
+    fn render_variables(&self, variables: Object) -> Result<String> {
         let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
         let template = self.tool_use.as_ref().filter(|_| has_tools).unwrap_or(&self.default);
         template.as_ref().map_err(Clone::clone)?.render(variables)

@@ -1,13 +1,14 @@
 //! A client's chat, as the variables that transformers' `apply_chat_template` gives a template.
 
-use minijinja::Value;
+use std::sync::Arc;
+
 use serde_json::Value as Json;
 
 use super::config::Object;
+use super::json;
+use super::tools::CallSyntax;
 use crate::api::{Result, invalid, quoted};
 
-/// `tojson` indents each level, so a small value that lies deep becomes a long text.
-const MAX_DEPTH: usize = 64;
 /// Arguments that transformers acts on itself. As variables they would silently do nothing.
 const ARGUMENTS: [&str; 6] = [
     "chat_template",
@@ -26,6 +27,15 @@ pub struct Chat {
     pub messages: Vec<ChatMessage>,
     /// An object of further variables, or empty.
     pub template_kwargs_json: String,
+    pub tools: Option<ChatTools>,
+}
+
+#[derive(Debug, Clone)]
+pub struct ChatTools {
+    /// A list that has passed `Definitions::parse`.
+    pub definitions_json: String,
+    /// `None` leaves the answer as text.
+    pub calls: Option<Arc<CallSyntax>>,
 }
 
 #[derive(Debug, Clone, Default)]
@@ -39,7 +49,8 @@ pub struct ChatMessage {
 impl Chat {
     pub fn bytes(&self) -> usize {
         let of = |turn: &ChatMessage| turn.role.len() + turn.content.len() + turn.extra_json.len();
-        self.messages.iter().map(of).sum::<usize>() + self.template_kwargs_json.len()
+        let tools = self.tools.as_ref().map_or(0, |tools| tools.definitions_json.len());
+        self.messages.iter().map(of).sum::<usize>() + self.template_kwargs_json.len() + tools
     }
 
     pub(super) fn variables(&self) -> Result<Object> {
@@ -49,6 +60,9 @@ impl Chat {
         let mut variables = object(&self.template_kwargs_json)
             .and_then(check_variables)
             .map_err(|error| error.about("`template_kwargs_json`"))?;
+        if self.tools.is_some() && variables.get("tools").is_some_and(|tools| !tools.is_null()) {
+            return Err(invalid!("`template_kwargs_json`: `tools` would replace the chat's own; remove it"));
+        }
         let messages = self.messages.iter().enumerate().map(|(index, message)| {
             message.keys().map_err(|error| error.about(format_args!("`messages[{index}].extra_json`")))
         });
@@ -100,33 +114,8 @@ fn object(json: &str) -> Result<Object> {
     if json.is_empty() {
         return Ok(Object::new());
     }
-    match serde_json::from_str(json) {
-        Ok(value) if depth(&value) > MAX_DEPTH => {
-            Err(invalid!("expected at most {MAX_DEPTH} levels of nesting, got {}", depth(&value)))
-        }
-        Ok(Json::Object(object)) => Ok(object),
-        Ok(_) => Err(invalid!("expected a JSON object, got {}", quoted(json))),
-        Err(error) => Err(invalid!("expected a JSON object, got {}: {error}", quoted(json))),
-    }
-}
-
-fn depth(json: &Json) -> usize {
-    match json {
-        Json::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Json::Object(members) => 1 + members.values().map(depth).max().unwrap_or(0),
-        _ => 0,
-    }
-}
-
-pub(super) fn template_value(json: Json) -> Value {
-    match json {
-        Json::Null => ().into(),
-        Json::Bool(flag) => flag.into(),
-        Json::Number(number) => number.as_i128().map_or_else(|| number.as_f64().into(), Value::from),
-        Json::String(text) => text.into(),
-        Json::Array(items) => items.into_iter().map(template_value).collect(),
-        Json::Object(members) => {
-            Value::from_pairs(members.into_iter().map(|(key, value)| (key, template_value(value))))
-        }
+    match json::parse(json, "object")? {
+        Json::Object(object) => Ok(object),
+        _ => Err(invalid!("expected a JSON object, got {}", quoted(json))),
     }
 }

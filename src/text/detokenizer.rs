@@ -4,6 +4,7 @@ use super::Tokenizer;
 
 pub struct Detokenizer {
     skip_special_tokens: bool,
+    never_skipped: Vec<u32>,
     /// No token has left text yet, so SentencePiece's leading space is still to be dropped.
     at_start: bool,
     /// The first bytes of a character whose rest may follow: at most three between calls.
@@ -15,12 +16,17 @@ impl Detokenizer {
     pub fn after(tokenizer: &Tokenizer, prompt: &[u32], skip_special_tokens: bool) -> Self {
         let at_start =
             prompt.iter().rev().all(|&token| tokenizer.token_name(token, skip_special_tokens).is_none());
-        Self { skip_special_tokens, at_start, unfinished: Vec::new() }
+        Self { skip_special_tokens, never_skipped: Vec::new(), at_start, unfinished: Vec::new() }
+    }
+
+    pub fn never_skipping(self, tokens: Vec<u32>) -> Self {
+        Self { never_skipped: tokens, ..self }
     }
 
     /// Appends the characters that `token` completes, and U+FFFD for bytes that can never be one.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, out: &mut String) {
-        let Some(name) = tokenizer.token_name(token, self.skip_special_tokens) else { return };
+        let may_skip = self.skip_special_tokens && !self.never_skipped.contains(&token);
+        let Some(name) = tokenizer.token_name(token, may_skip) else { return };
         tokenizer.token_bytes.append_bytes(name, std::mem::take(&mut self.at_start), &mut self.unfinished);
 
         let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());

@@ -5,14 +5,16 @@ mod config;
 mod conversation;
 mod detokenizer;
 mod jinja;
+mod json;
 mod stop;
 mod stream;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod testing;
 mod token_bytes;
 mod tokenizer;
+pub mod tools;
 
 pub use chat::TOOL_TEMPLATE_FILE;
-pub use conversation::{Chat, ChatMessage};
+pub use conversation::{Chat, ChatMessage, ChatTools};
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;

@@ -9,6 +9,8 @@ use super::stop::StopStrings;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TextOptions {
     pub skip_special_tokens: bool,
+    /// Special tokens that stay in the text even so.
+    pub never_skipped: Vec<u32>,
     pub stop: Vec<String>,
     pub include_stop_str_in_output: bool,
     /// A stop string that ends within this many tokens is ordinary text.
@@ -30,7 +32,8 @@ impl TextStream {
     /// The text continues `prompt`: its first word keeps a leading space. Stop strings don't look back into it.
     pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32], options: TextOptions) -> Self {
         Self {
-            detokenizer: Detokenizer::after(&tokenizer, prompt, options.skip_special_tokens),
+            detokenizer: Detokenizer::after(&tokenizer, prompt, options.skip_special_tokens)
+                .never_skipping(options.never_skipped),
             tokenizer,
             stops: StopStrings::new(options.stop),
             include_stop: options.include_stop_str_in_output,
@@ -87,7 +90,13 @@ mod tests {
 
     fn options(stop: &[&str]) -> TextOptions {
         let stop = stop.iter().map(|&text| text.to_owned()).collect();
-        TextOptions { skip_special_tokens: true, stop, include_stop_str_in_output: false, min_tokens: 0 }
+        TextOptions {
+            skip_special_tokens: true,
+            never_skipped: Vec::new(),
+            stop,
+            include_stop_str_in_output: false,
+            min_tokens: 0,
+        }
     }
 
     /// What each token gives until a stop, then what `finish` gives.

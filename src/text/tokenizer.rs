@@ -11,6 +11,7 @@ use super::chat::ChatTemplates;
 use super::config::{self, Object};
 use super::conversation::Chat;
 use super::token_bytes::TokenBytes;
+use super::tools::CallFormat;
 use crate::api::{Result, invalid};
 
 pub struct Tokenizer {
@@ -66,6 +67,15 @@ impl Tokenizer {
     /// The conversation as the chat template writes it, ending with the opening of the assistant's turn.
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
         self.chat.render(chat)
+    }
+
+    pub fn call_format(&self) -> CallFormat {
+        self.chat.tool_support().format()
+    }
+
+    /// The token that was added to the vocabulary for `text`, whether or not it is special.
+    pub fn added_token(&self, text: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(text).copied()
     }
 
     /// One token as it reads in the middle of a text: a logprob's `decoded_token`.

@@ -32,6 +32,8 @@ pub struct SamplingParams {
     pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
     pub skip_special_tokens: bool,
+    /// Special tokens that mark a tool call. No client sets it.
+    pub never_skipped: Vec<u32>,
     pub include_stop_str_in_output: bool,
     /// How many of the likeliest tokens to report beside the chosen one.
     pub logprobs: Option<usize>,
@@ -54,6 +56,7 @@ impl Default for SamplingParams {
             stop_token_ids: Vec::new(),
             ignore_eos: false,
             skip_special_tokens: true,
+            never_skipped: Vec::new(),
             include_stop_str_in_output: false,
             logprobs: None,
         }
@@ -113,6 +116,7 @@ impl SamplingParams {
     pub fn text_options(&self) -> TextOptions {
         TextOptions {
             skip_special_tokens: self.skip_special_tokens,
+            never_skipped: self.never_skipped.clone(),
             stop: self.stop.clone(),
             include_stop_str_in_output: self.include_stop_str_in_output,
             min_tokens: self.min_tokens,

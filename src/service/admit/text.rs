@@ -12,7 +12,7 @@ use crate::llm::{GeneratedToken, LanguageModel, Prompt, TextRequest, TextSubmiss
 use crate::memory::{HostBudget, HostReservation};
 use crate::registry::{LanguageVersion, Registry, ServerState};
 use crate::service::wait;
-use crate::wire::text::{Encoder, Form};
+use crate::wire::text::{CallReader, Encoder, Form};
 use crate::worker::reply::ReplyReceiver;
 
 /// Tokenizing a prompt may take this much, however small `--max-queue` is.
@@ -39,10 +39,11 @@ pub fn admit(
     }
     let (permit, host) = (registry.queue_budget.admit(held_bytes)?, registry.queue_budget.host().clone());
     Ok((permit.bytes(), async move {
+        let calls = CallReader::of(&request.prompt);
         let waiting = language.model.metrics.wait();
         let submission =
             tokenize(language.model.clone(), request, (&host, allowed_bytes), arrived, start_by).await?;
-        let encoder = Encoder::new(form, language.model.clone(), &submission);
+        let encoder = Encoder::new(form, language.model.clone(), &submission).with_calls(calls);
         Ok((language.submit(submission, permit, waiting)?, encoder))
     }))
 }

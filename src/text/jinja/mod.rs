@@ -18,7 +18,12 @@ mod wordwrap;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::ValueKind;
-use minijinja::{Environment, Error, escape_formatter};
+use minijinja::{Environment, Error, Value, escape_formatter};
+
+/// What `value | tojson` writes.
+pub fn json_text(value: &Value) -> Result<String, Error> {
+    tojson::tojson(value, &false.into(), None, None, &false.into())
+}
 
 /// An environment that holds `source` as the template `name`.
 pub fn compile(name: &'static str, source: &str) -> Result<Environment<'static>, Error> {

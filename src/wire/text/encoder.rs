@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::generate;
 use super::outputs::{Gathered, Generation, Wanted};
+use super::tools::CallReader;
 use crate::llm::{GeneratedToken, LanguageModel, TextSubmission};
 use crate::wire::decode::Envelope;
 use crate::wire::{AnyResponse, encode};
@@ -19,13 +20,18 @@ pub struct Encoder {
     form: Form,
     generation: Generation,
     gathered: Gathered,
+    calls: Option<CallReader>,
 }
 
 impl Encoder {
     pub fn new(form: Form, model: Arc<LanguageModel>, submission: &TextSubmission) -> Self {
         let (seed, prompt_tokens) = (submission.seed, submission.prompt.len());
         let generation = Generation { model, seed, prompt_tokens, generated_tokens: 0 };
-        Self { form, generation, gathered: Gathered::default() }
+        Self { form, generation, gathered: Gathered::default(), calls: None }
+    }
+
+    pub fn with_calls(self, calls: Option<CallReader>) -> Self {
+        Self { calls, ..self }
     }
 
     /// `None` for a piece that is kept for a later response. It refuses nothing, since the request may already have been
@@ -33,7 +39,11 @@ impl Encoder {
     pub fn add(&mut self, piece: GeneratedToken, envelope: &Envelope) -> Option<AnyResponse> {
         self.generation.generated_tokens += 1;
         let Form::Tensors(wanted) = self.form else {
-            return Some(AnyResponse::Generate(generate::response(&self.generation, piece)));
+            let mut response = generate::response(&self.generation, piece);
+            if let Some(calls) = &mut self.calls {
+                calls.rewrite(&mut response);
+            }
+            return Some(AnyResponse::Generate(response));
         };
         let is_due = wanted.each_piece || piece.finish.is_some();
         self.gathered.add(piece, &self.generation, wanted);

@@ -6,29 +6,34 @@ use std::time::Duration;
 use serde_json::{Map, Value};
 
 use super::outputs::Generation;
+use super::tools;
 use crate::api::{Result, invalid};
 use crate::llm::{Finish, GeneratedToken, LanguageModel, Logprob, Prompt, SamplingParams, TextRequest};
 use crate::text::{Chat, ChatMessage};
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 
-pub fn request(model: &LanguageModel, message: GenerateRequest) -> Result<TextRequest> {
+pub fn request(model: &LanguageModel, mut message: GenerateRequest) -> Result<TextRequest> {
+    let tools = tools::take(&model.tokenizer, &mut message)?;
+    let never_skipped = tools::marker_tokens(&model.tokenizer, tools.as_ref());
     let turn = |v1::ChatMessage { role, content, extra_json }| ChatMessage { role, content, extra_json };
     let prompt = match message.input {
         Some(Input::Prompt(text)) => Prompt::Text(text),
         Some(Input::TokenIds(tokens)) => {
             Prompt::Tokens(model.token_ids(tokens.ids.into_iter().map(i64::from))?)
         }
-        Some(Input::Chat(v1::Chat { messages, template_kwargs_json, .. })) => {
-            Prompt::Chat(Chat { messages: messages.into_iter().map(turn).collect(), template_kwargs_json })
-        }
+        Some(Input::Chat(v1::Chat { messages, template_kwargs_json, .. })) => Prompt::Chat(Chat {
+            messages: messages.into_iter().map(turn).collect(),
+            template_kwargs_json,
+            tools,
+        }),
         None => return Err(invalid!("expected one of `prompt`, `token_ids` and `chat`, got none")),
     };
     let sampling = message.sampling.unwrap_or_default();
     Ok(TextRequest {
         prompt,
         open_ended: sampling.max_tokens.is_none(),
-        sampling: parameters(sampling),
+        sampling: SamplingParams { never_skipped, ..parameters(sampling) },
         cumulative_logprob: false,
         echo: false,
         streams: true,
@@ -55,6 +60,7 @@ fn parameters(sampling: Sampling) -> SamplingParams {
         stop_token_ids: sampling.stop_token_ids,
         ignore_eos: sampling.ignore_eos,
         skip_special_tokens: sampling.skip_special_tokens.unwrap_or(default.skip_special_tokens),
+        never_skipped: default.never_skipped,
         include_stop_str_in_output: sampling.include_stop_str_in_output,
         logprobs: sampling.logprobs.map(|top| top as usize),
     }

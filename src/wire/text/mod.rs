@@ -5,6 +5,8 @@ pub mod generate;
 pub mod inputs;
 mod outputs;
 mod tensors;
+mod tools;
 
 pub use encoder::{Encoder, Form};
 pub use tensors::{PLATFORM, info};
+pub use tools::CallReader;

@@ -18,6 +18,7 @@ __all__ = [
     "Sequence",
     "Start",
     "Token",
+    "ToolCallPart",
     "export",
     "serve",
 ]
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from ._client.description import Description
     from ._client.sequence import AsyncSequence
     from ._client.tensors import Result
-    from ._client.text import Token
+    from ._client.text import Token, ToolCallPart
     from ._export.api import export
     from ._serve import serve
 else:
@@ -43,6 +44,7 @@ else:
         "Result": "._client.tensors",
         "Sequence": "._client.client",
         "Token": "._client.text",
+        "ToolCallPart": "._client.text",
         "export": "._export.api",
         "serve": "._serve",
     }

@@ -88,6 +88,22 @@ def test_logprobs_are_those_of_transformers(client, language_model):
     assert list(token.logprobs.values()) == pytest.approx(top.values.tolist(), abs=1e-3)
 
 
+def test_choices_bias_and_the_prompts_logprobs(client, language_model):
+    tokens = list(
+        client.generate("random", [5, 6], max_tokens=1, n=2, logit_bias={9: 100}, prompt_logprobs=0)
+    )
+    assert sorted((token.index, token.id) for token in tokens) == [(0, 9), (1, 9)]
+    expected = language_model(torch.tensor([[5]])).logits[0, -1].log_softmax(0)[6].item()
+    assert tokens[0].prompt_logprobs == ({}, {6: pytest.approx(expected, abs=1e-3)})
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"json_schema": {"const": 12}}, {"regex": "12"}, {"lark": 'start: "12"'}]
+)
+def test_each_kind_of_constraint_is_followed(client, constraint):
+    assert "".join(token.text for token in client.generate("random", PROMPT, **constraint)) == "12"
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "code", "word"),
     [
@@ -110,6 +126,9 @@ def test_servers_refusal_keeps_its_status_and_reason(client, prompt, options, co
         ([{"role": "user", "content": 5}], {}, TypeError, "`role` and `content`"),
         ([{"role": "user", "content": "", "at": {1}}], {}, TypeError, "message 0: .* JSON can hold: .*set"),
         (PROMPT, {"chat_template_kwargs": {"a": 1}}, ValueError, "only a prompt of chat messages"),
+        (PROMPT, {"tools": [{}]}, ValueError, "tools: only a prompt of chat messages"),
+        ([{"role": "user", "content": ""}], {"tool_choice": "any"}, ValueError, "tool_choice: .*'any'"),
+        (PROMPT, {"regex": "a", "json_schema": {}}, ValueError, "at most one .* json_schema and regex"),
         (PROMPT, {"max_new_tokens": 1}, TypeError, "unknown sampling key `max_new_tokens`.*max_tokens"),
         (PROMPT, {"max_tokens": -1}, ValueError, "`max_tokens` cannot be -1"),
     ],

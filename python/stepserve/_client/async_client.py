@@ -278,6 +278,12 @@ class AsyncClient:
         prompt: Prompt,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        json_schema: Mapping[str, Any] | str | None = None,
+        regex: str | None = None,
+        lark: str | None = None,
         version: int | None = None,
         priority: int = 0,
         timeout: float | None = None,
@@ -291,9 +297,15 @@ class AsyncClient:
             model: May be empty when the server has just one language model.
             prompt: Text, token ids, or chat messages: dicts with `role`, `content` and any other keys.
             chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
+            tools: For a chat, with `tool_choice` and `parallel_tool_calls`, all in OpenAI's form.
+            json_schema: The text must be JSON that follows it. Give at most one of this and the next two.
+            regex: The whole text must match it.
+            lark: The text must follow this grammar.
             sampling: The server's sampling keys, such as `max_tokens`, `temperature`, `seed` and `stop`.
         """
         request = text.request(model, version, prompt, chat_template_kwargs, priority, sampling)
+        text.set_tools(request, tools, tool_choice, parallel_tool_calls)
+        text.set_constraint(request, json_schema, regex, lark)
         begin = partial(streams.begin, self._connection, schema.GENERATE, request, timeout)
         return AsyncStream(self._connection, begin, text.token)
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-FINISH_REASONS = {1: "stop", 2: "length"}
+TOOL_CHOICES = {"auto": 0, "none": 1, "required": 2}
+FINISH_REASONS = {1: "stop", 2: "length", 3: "tool_calls"}
 
 # A field is `[repeated | optional] TYPE NAME NUMBER`, and a name that ends in `Entry` is a map's entry.
 # Members of a oneof are `optional` here, and enums are `int32`: on the wire they are the same.
@@ -71,11 +72,22 @@ _MESSAGES = {
         TokenIds token_ids 4
         Chat chat 5
         Sampling sampling 6
-        uint64 priority 7""",
+        uint64 priority 7
+        Constraint constraint 9""",
+    "Constraint": """
+        optional string json_schema 1
+        optional string regex 2
+        optional string lark 3""",
     "TokenIds": "repeated uint32 ids 1",
     "Chat": """
         repeated ChatMessage messages 1
-        string template_kwargs_json 2""",
+        string template_kwargs_json 2
+        Tools tools 3""",
+    "Tools": """
+        string definitions_json 1
+        int32 choice 2
+        string name 3
+        bool single_call 4""",
     "ChatMessage": """
         string role 1
         string content 2
@@ -96,14 +108,29 @@ _MESSAGES = {
         bool ignore_eos 13
         optional bool skip_special_tokens 14
         bool include_stop_str_in_output 15
-        optional uint32 logprobs 16""",
+        optional uint32 logprobs 16
+        uint32 n 17
+        repeated Sampling.LogitBiasEntry logit_bias 18
+        optional uint32 prompt_logprobs 19""",
+    "Sampling.LogitBiasEntry": """
+        uint32 key 1
+        float value 2""",
     "GenerateResponse": """
         string text 1
         uint32 token_id 2
         int32 finish_reason 3
         uint64 seed 4
         uint32 prompt_tokens 5
-        repeated Logprob logprobs 7""",
+        repeated Logprob logprobs 7
+        uint32 index 9
+        repeated PromptToken prompt_logprobs 10
+        repeated ToolCallPart tool_calls 11""",
+    "PromptToken": "repeated Logprob logprobs 2",
+    "ToolCallPart": """
+        uint32 index 1
+        string id 2
+        string name 3
+        string arguments 4""",
     "Logprob": """
         uint32 token_id 1
         float logprob 2""",

@@ -28,6 +28,26 @@ class Sampling(TypedDict, total=False):
     skip_special_tokens: bool
     include_stop_str_in_output: bool
     logprobs: int | None
+    n: int
+    logit_bias: Mapping[int, float]
+    prompt_logprobs: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallPart:
+    """A piece of a tool call.
+
+    Attributes:
+        index: Which of the answer's calls it belongs to.
+        id: The call's id in its first part, and empty after that.
+        name: The tool's name, likewise.
+        arguments: Joined in order, a call's parts are a JSON object.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +57,15 @@ class Token:
     Attributes:
         text: The text that it made certain: whole characters, or none.
         id: Its id in the model's vocabulary.
-        finish_reason: `"stop"` or `"length"` for the last token, and None before.
+        finish_reason: `"stop"`, `"length"` or `"tool_calls"` for an answer's last token, and None before.
         seed: Sending it again repeats the text.
         prompt_tokens: The length of the prompt.
         logprobs: With the sampling key `logprobs`, the log-probability of this token and then those of the
             likeliest, by id.
+        index: With `n`, the answer that it belongs to.
+        tool_calls: With `tools`, the parts of calls that it made certain.
+        prompt_logprobs: With that sampling key, the first token has such a dict for each of the prompt's
+            tokens. The first dict is empty.
     """
 
     text: str
@@ -50,6 +74,9 @@ class Token:
     seed: int
     prompt_tokens: int
     logprobs: dict[int, float]
+    index: int = 0
+    tool_calls: tuple[ToolCallPart, ...] = ()
+    prompt_logprobs: tuple[dict[int, float], ...] = ()
 
 
 def request(
@@ -77,7 +104,7 @@ def request(
     if template_kwargs:
         if not message.chat.messages:
             raise ValueError("chat_template_kwargs: only a prompt of chat messages goes through the template")
-        message.chat.template_kwargs_json = _json("chat_template_kwargs", template_kwargs)
+        message.chat.template_kwargs_json = _json("chat_template_kwargs", dict(template_kwargs))
     for key, value in sampling.items():
         if key not in Sampling.__annotations__:
             known = ", ".join(Sampling.__annotations__)
@@ -88,6 +115,45 @@ def request(
         except (TypeError, ValueError) as error:
             raise type(error)(f"sampling key `{key}` cannot be {value!r:.100}: {error}") from None
     return message
+
+
+def set_tools(
+    message: Any,
+    tools: Sequence[Mapping[str, Any]] | None,
+    choice: str | Mapping[str, Any],
+    parallel_calls: bool,
+) -> None:
+    if not tools and choice in ("auto", "none"):
+        return
+    if not message.chat.messages:
+        raise ValueError("tools: only a prompt of chat messages can have tools")
+    sent = message.chat.tools
+    sent.definitions_json, sent.single_call = _json("tools", tools or []), not parallel_calls
+    match choice:
+        case str() if choice in schema.TOOL_CHOICES:
+            sent.choice = schema.TOOL_CHOICES[choice]
+        case {"function": {"name": str(name)}} if name:
+            sent.choice, sent.name = schema.TOOL_CHOICES["required"], name
+        case _:
+            raise ValueError(
+                'tool_choice: expected "auto", "none", "required" or {"function": {"name": ...}}, '
+                f"got {choice!r:.100}"
+            )
+
+
+def set_constraint(
+    message: Any, json_schema: Mapping[str, Any] | str | None, regex: str | None, lark: str | None
+) -> None:
+    if not isinstance(json_schema, str | None):
+        json_schema = _json("json_schema", json_schema)
+    kinds = {"json_schema": json_schema, "regex": regex, "lark": lark}
+    given = {kind: text for kind, text in kinds.items() if text is not None}
+    if len(given) > 1:
+        raise ValueError(f"expected at most one of {', '.join(kinds)}, got {' and '.join(given)}")
+    for kind, text in given.items():
+        if not isinstance(text, str):
+            raise TypeError(f"{kind}: expected a string, got {type(text).__name__}")
+        setattr(message.constraint, kind, text)
 
 
 def _set_prompt(message: Any, prompt: Any) -> None:
@@ -113,9 +179,9 @@ def _other_keys(turn: Any) -> dict[str, Any]:
     return {key: value for key, value in turn.items() if key not in held}
 
 
-def _json(what: str, value: Mapping[str, Any]) -> str:
+def _json(what: str, value: object) -> str:
     try:
-        return json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{what}: expected only values that JSON can hold: {error}") from None
 
@@ -129,5 +195,15 @@ def token(response: Any) -> Token:
         finish_reason=schema.FINISH_REASONS.get(reason, "unknown") if reason else None,
         seed=response.seed,
         prompt_tokens=response.prompt_tokens,
-        logprobs={entry.token_id: entry.logprob for entry in response.logprobs},
+        logprobs=_by_id(response.logprobs),
+        index=response.index,
+        tool_calls=tuple(
+            ToolCallPart(index=part.index, id=part.id, name=part.name, arguments=part.arguments)
+            for part in response.tool_calls
+        ),
+        prompt_logprobs=tuple(_by_id(place.logprobs) for place in response.prompt_logprobs),
     )
+
+
+def _by_id(logprobs: Any) -> dict[int, float]:
+    return {entry.token_id: entry.logprob for entry in logprobs}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use axum::http::request::Parts;
-use axum::http::{StatusCode, Version, header};
+use axum::http::{StatusCode, header};
 use bytes::Bytes;
 use http_body::Body;
 use http_body_util::BodyExt;
@@ -17,13 +17,12 @@ use crate::service::Received;
 
 /// A body may fall `--stall-timeout` behind this pace.
 const LEAST_BYTES_PER_SECOND: f64 = 16_384.0;
-/// How long the rest of a refused body is thrown away before its connection is closed.
+/// How long the rest of a refused body is thrown away before its sender is cut off.
 const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct RequestBody {
     /// `None` once there is nothing to wait for.
     body: Option<Incoming>,
-    is_http1: bool,
     /// The client sends nothing until it is asked to.
     awaits_continue: bool,
     caller: Caller,
@@ -33,7 +32,6 @@ impl RequestBody {
     pub fn new(head: &Parts, body: Incoming, caller: Caller) -> Self {
         Self {
             body: (!body.is_end_stream()).then_some(body),
-            is_http1: head.version < Version::HTTP_2,
             awaits_continue: head.headers.contains_key(header::EXPECT),
             caller,
         }
@@ -107,10 +105,10 @@ impl RequestBody {
 }
 
 impl Drop for RequestBody {
-    /// Most HTTP/1 clients read no answer until they have sent everything. Were the connection closed on them, they
-    /// would report a broken pipe, and not why they were refused.
+    /// Many clients read no answer until they have sent everything. Were they cut off, they would report a broken pipe
+    /// or a reset stream, and not why they were refused.
     fn drop(&mut self) {
-        let Some(mut body) = self.body.take().filter(|_| self.is_http1 && !self.awaits_continue) else {
+        let Some(mut body) = self.body.take().filter(|_| !self.awaits_continue) else {
             return;
         };
         let caller = self.caller.clone();

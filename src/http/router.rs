@@ -1,9 +1,10 @@
 //! Guards each request, and sends it to the API that answers it.
 
 use std::borrow::Cow;
+use std::mem;
 use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
 use axum::http::{HeaderValue, Method, Request, StatusCode, header};
 use hyper::body::Incoming;
 use percent_encoding::percent_decode_str;
@@ -85,6 +86,12 @@ impl Handler for Router {
         if response.status() == StatusCode::METHOD_NOT_ALLOWED {
             let allowed = if method == Some(Method::GET) { "GET, HEAD" } else { "POST" };
             response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+        }
+        // hyper leaves the body out only for HTTP/1.
+        if exchange.head.method == Method::HEAD
+            && let Some(length) = mem::take(response.body_mut()).size_hint().exact()
+        {
+            response.headers_mut().insert(header::CONTENT_LENGTH, length.into());
         }
         if let Some(origin) = self.guard.allowed_origin(&exchange.head) {
             guard::share(&mut response, origin.clone());

@@ -3,7 +3,7 @@
 use std::io::{self, Read};
 
 use bytes::Bytes;
-use flate2::bufread::{GzDecoder, ZlibDecoder};
+use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 
 use super::message_budget::{MessageBudget, SMALL_BYTES};
 use crate::api::{Delivery, Error, Result, invalid, quoted};
@@ -66,7 +66,7 @@ impl Compression {
     /// Writes at most `most` bytes, and says how many.
     fn unpack(self, packed: &[u8], most: usize, into: &mut impl io::Write) -> Result<usize> {
         let copied = match self {
-            Self::Gzip => io::copy(&mut GzDecoder::new(packed).take(most as u64), into),
+            Self::Gzip => io::copy(&mut MultiGzDecoder::new(packed).take(most as u64), into),
             Self::Deflate => io::copy(&mut ZlibDecoder::new(packed).take(most as u64), into),
         };
         copied

@@ -12,7 +12,7 @@ use super::proto::inference::ModelInferRequest;
 use crate::api::{Error, Result};
 
 /// Strings, tensors, parameters and other messages, at any depth. Numbers do not count.
-const MAX_PARTS: usize = 65_536;
+pub(super) const MAX_PARTS: usize = 65_536;
 /// In typed contents, shapes and lists of tokens. One may take a byte on the wire, and eight once decoded.
 const MAX_INTEGERS: usize = 1 << 24;
 /// What a request may hold beside its raw tensors, and an eighth of their size, before they are copied out.
@@ -133,6 +133,6 @@ impl Counts {
     }
 }
 
-fn too_many(most: usize, things: &str) -> Error {
+pub(super) fn too_many(most: usize, things: &str) -> Error {
     Error::TooLarge(format!("the message has more than {most} {things}"))
 }

@@ -12,7 +12,8 @@ use crate::api::encoding::without_python_numbers;
 use crate::api::{Result, invalid, quoted};
 use crate::wire::decode;
 use crate::wire::proto::inference::ModelInferRequest;
-use crate::wire::protobuf::copy_small_share;
+use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
+use crate::wire::protobuf::{MAX_PARTS, copy_small_share, too_many};
 
 /// KServe's client repeats the path's model in the body.
 const KEYS: [&str; 6] = ["id", "inputs", "outputs", "parameters", "model_name", "model_version"];
@@ -55,7 +56,7 @@ pub fn read(mut body: Bytes, json_bytes: usize) -> Result<(ModelInferRequest, Bi
     let mut fields = fields(&json)?;
     let id = fields.take(&["id"], string)?;
     let inputs = fields.take(&["inputs"], |json| list(json, |json| request::input(json, &mut binary)))?;
-    let outputs = fields.take(&["outputs"], |json| list(json, request::output))?;
+    let outputs = fields.take(&["outputs"], outputs)?;
     let parameters = fields.take(&["parameters"], request::parameters)?;
     fields.0.retain(|(key, _)| !KEYS.contains(&key.as_str()));
     request::refuse_rest(&fields, &KEYS[..4])?;
@@ -84,6 +85,15 @@ pub fn read(mut body: Bytes, json_bytes: usize) -> Result<(ModelInferRequest, Bi
             .extend(is_binary.filter(|&is_binary| is_binary != by_default).map(|_| output.name.clone()));
     }
     Ok((request, BinaryOutputs { by_default, exceptions }))
+}
+
+/// An output may be a bare name, which the bound on keys doesn't count.
+fn outputs(json: &str) -> Result<Vec<InferRequestedOutputTensor>> {
+    // A list of these takes no memory.
+    if serde_json::from_str::<Vec<IgnoredAny>>(json).is_ok_and(|items| items.len() > MAX_PARTS) {
+        return Err(too_many(MAX_PARTS, "outputs"));
+    }
+    list(json, request::output)
 }
 
 /// It is the transport's, so neither the model nor a recording sees it.

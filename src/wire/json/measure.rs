@@ -1,10 +1,9 @@
 //! Bounds a JSON body before it is parsed. Two bytes of it may take a hundred once they have been.
 
-use crate::api::{Error, Result, invalid};
+use crate::api::{Result, invalid};
+use crate::wire::protobuf::{MAX_PARTS, too_many};
 
 pub const MAX_DEPTH: usize = 64;
-/// The members of all a body's objects, where tensors' data is read as it goes by.
-const MAX_KEYS: usize = 65_536;
 /// Numbers, strings, lists and objects, where all are kept.
 const MAX_VALUES: usize = 1 << 22;
 /// The text with Python's words replaced, and a string's copies on its way to a request.
@@ -65,11 +64,10 @@ pub fn parsing_bytes(json: &[u8], parsed: Parsed) -> Result<usize> {
     if depth > MAX_DEPTH {
         return Err(invalid!("expected JSON that nests at most {MAX_DEPTH} deep, got {depth}"));
     }
-    let too_many = |most, things| Err(Error::TooLarge(format!("the body has more than {most} {things}")));
     // Each is twice its size in a vector or map that has doubled.
     let (value_bytes, string_bytes) = match parsed {
-        Parsed::Tensors if keys > MAX_KEYS => return too_many(MAX_KEYS, "keys"),
-        Parsed::Tree if values > MAX_VALUES => return too_many(MAX_VALUES, "values"),
+        Parsed::Tensors if keys > MAX_PARTS => return Err(too_many(MAX_PARTS, "keys")),
+        Parsed::Tree if values > MAX_VALUES => return Err(too_many(MAX_VALUES, "values")),
         Parsed::Tensors => (32, 128),
         Parsed::Tree => (320, 64),
     };

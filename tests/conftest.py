@@ -15,10 +15,28 @@ with mock.patch.dict(os.environ, OMP_WAIT_POLICY="PASSIVE"):
 
 # Here, since the folders import each other's helpers.
 pytest.register_assert_rewrite(
-    "harness", "clients", "deploy", "durable", "hub", "packages", "replay", "server", "text"
+    "harness", "clients", "deploy", "durable", "hub", "packages", "replay", "rest", "server", "text"
 )
 
+from harness import Server  # noqa: E402
+from rest.channel import Channel  # noqa: E402
+from rest.client import Client  # noqa: E402
 from server.wire import Wire  # noqa: E402
+
+
+def pytest_generate_tests(metafunc):
+    marked = metafunc.definition.get_closest_marker
+    if marked("both_transports") and not marked("grpc_only"):
+        metafunc.parametrize("transport", ["grpc", "http"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def transport(request):
+    """The name of the transport that this test's clients use. See transports.py."""
+    name, before = getattr(request, "param", "grpc"), Channel.requests_made
+    with mock.patch.object(Server, "client_class", Client if name == "http" else Server.client_class):
+        yield name
+    assert name == "grpc" or Channel.requests_made > before, "it made no HTTP request: mark it `grpc_only`"
 
 
 @pytest.fixture

@@ -69,6 +69,9 @@ class Server:
     Entering waits until every model is warm or, with `wait=False`, only until the ports are open.
     """
 
+    # The `transport` fixture replaces it.
+    client_class = triton.InferenceServerClient
+
     def __init__(self, *models, args=(), env=None, wait=True):
         self._command = [
             str(BINARY),
@@ -138,7 +141,7 @@ class Server:
 
     def client(self):
         """A new tritonclient, closed when the server stops."""
-        client = triton.InferenceServerClient(self.target)
+        client = self.client_class(self.target)
         self._clients.append(client)
         return client
 

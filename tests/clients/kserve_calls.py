@@ -3,10 +3,13 @@
 import asyncio
 import json
 import sys
+import functools
+import types
 
 import grpc
+import httpx
 import numpy as np
-from kserve import InferenceGRPCClient, InferInput, InferRequest
+from kserve import InferenceGRPCClient, InferenceRESTClient, InferInput, InferRequest, RESTConfig
 
 import stepserve
 
@@ -19,6 +22,8 @@ async def ask(client):
     def reading(data):
         return [InferInput("reading", [1, 2], "FP32", data)]
 
+    binary = reading(None)
+    binary[0].set_data_from_numpy(np.float32([[8, 16]]), binary_data=True)
     sampling = json.dumps({"max_tokens": 16, "temperature": 0})
     texts = {"text_input": "Once upon a time", "sampling_parameters": sampling}
     prompt = [InferInput(name, [1], "BYTES", [text]) for name, text in texts.items()]
@@ -27,26 +32,40 @@ async def ask(client):
         "models": [await client.is_model_ready(name) for name in ("smooth", "absent")],
         "list": await infer("smooth", reading([8, 16])),
         "array": await infer("smooth", reading(np.float32([[8, 16]]))),
+        "binary": await infer("smooth", binary, binary_data_output=True),
         "rollout": await infer("smooth", reading([8, 16]), steps=3),
         "sequence": [
             await infer("smooth", reading([8, 16]), sequence_id="kserve", sequence_start=True),
             await infer("smooth", reading([0, 4]), sequence_id="kserve", sequence_end=True),
         ],
-        "text": (await infer("random", prompt))[0].decode(),
+        "text": (await infer("random", prompt))[0],
     }
     try:
         await infer("absent", reading([8, 16]))
     except grpc.RpcError as error:
         answers["error"] = error.code().name
+    except httpx.HTTPStatusError as error:
+        answers["error"] = error.response.reason_phrase.upper().replace(" ", "_")
     return answers
+
+
+def at(url, client):
+    """The REST client's methods also take the server's address, and the model's name apart."""
+    calls = ("is_server_live", "is_server_ready", "is_model_ready")
+    return types.SimpleNamespace(
+        infer=lambda request: client.infer(url, request, request.model_name),
+        **{call: functools.partial(getattr(client, call), url) for call in calls},
+    )
 
 
 async def main(target):
     async with InferenceGRPCClient(target) as client:
-        answers = await ask(client)
+        answers = {"grpc": await ask(client)}
+    async with InferenceRESTClient(RESTConfig(protocol="v2")) as client:
+        answers["rest"] = await ask(at(f"http://{target}", client))
     with stepserve.Client(target) as ours:
         answers["ours"] = ours.step("smooth", {"reading": np.float32([[8, 16]])})["average"].tolist()
-    print(json.dumps(answers))
+    print(json.dumps(answers, default=bytes.decode))
 
 
 if __name__ == "__main__":

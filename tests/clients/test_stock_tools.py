@@ -1,4 +1,4 @@
-"""kserve's client, grpcurl and buf, as they come."""
+"""kserve's clients, grpcurl and buf, as they come."""
 
 import base64
 import json
@@ -18,10 +18,15 @@ READING = {"name": "reading", "datatype": "FP32", "shape": [1, 2], "contents": {
 
 
 @pytest.fixture(scope="module")
-def kserve(server):
+def printed(server):
     script = Path(__file__).with_name("kserve_calls.py")
     python = installed("kserve") / "bin/python"
     return json.loads(output(python, script, server.target, env={"PYTHONPATH": ROOT / "python"}))
+
+
+@pytest.fixture(params=["grpc", "rest"])
+def kserve(request, printed):
+    return printed[request.param]
 
 
 def test_kserve_reads_health_and_statuses(kserve):
@@ -29,7 +34,7 @@ def test_kserve_reads_health_and_statuses(kserve):
 
 
 def test_kserve_runs_steps_rollouts_and_sequences(kserve):
-    assert kserve["list"] == kserve["array"] == [[4, 8]]
+    assert kserve["list"] == kserve["array"] == kserve["binary"] == [[4, 8]]
     assert kserve["rollout"] == [[[4, 8], [6, 12], [7, 14]]]
     assert kserve["sequence"] == [[[4, 8]], [[2, 6]]]
 
@@ -38,8 +43,8 @@ def test_kserve_generates_text(kserve, story):
     assert kserve["text"] == f"Once upon a time{story}"
 
 
-def test_numpy_client_shares_a_process_with_kserve(kserve):
-    assert kserve["ours"] == [[4, 8]]
+def test_numpy_client_shares_a_process_with_kserve(printed):
+    assert printed["ours"] == [[4, 8]]
 
 
 @pytest.fixture

@@ -19,8 +19,15 @@ def server(models):
 
 
 @pytest.fixture(scope="package")
-def mixed(models, tmp_path_factory):
-    path = tmp_path_factory.mktemp("mixed") / "traffic.mcap"
-    with Server(models, args=[*traffic.ENGINE, "--record", path]) as server:
-        traffic.send_mixed(server)
+def recordings(tmp_path_factory):
+    return tmp_path_factory.mktemp("mixed")
+
+
+@pytest.fixture
+def mixed(models, recordings, transport):
+    """It is recorded once for each transport."""
+    path = recordings / f"{transport}.mcap"
+    if not path.exists():
+        with Server(models, args=[*traffic.ENGINE, "--record", path]) as server:
+            traffic.send_mixed(server)
     return path

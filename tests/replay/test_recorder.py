@@ -14,6 +14,7 @@ from server.folders import write_model
 from server.gauges import steady
 from server.programs import Echo
 from server.wire import Wire, request
+from transports import both_transports, over_http
 
 from replay.runs import CANCELLED, INVALID_ARGUMENT, OK, exchanges, metadata, refusal, replay
 from replay.traffic import ENDLESS, ENGINE, push
@@ -34,7 +35,8 @@ def drive(wire, steps, end=True):
     assert [answer.error for answer in answers] == [""] * steps
 
 
-def test_the_mcap_package_reads_requests_with_their_streams_seeds_responses_and_ends(mixed):
+@both_transports
+def test_the_mcap_package_reads_requests_with_their_streams_seeds_responses_and_ends(mixed, server):
     found = exchanges(mixed)
     named = {exchange.request.infer.id: exchange for exchange in found}
     assert [exchange.time_ns for exchange in found] == sorted(exchange.time_ns for exchange in found)
@@ -45,7 +47,9 @@ def test_the_mcap_package_reads_requests_with_their_streams_seeds_responses_and_
     assert "seed" not in rollout.request.infer.parameters
     assert rollout.request.seed == rollout.responses[0].infer.parameters["seed"].int64_param
     assert (rollout.request.stream, rollout.end.code) == (0, OK)
-    assert named["streamed"].request.stream == named["chunked"].request.stream > 0
+    # Over HTTP, each streamed request has a stream to itself.
+    streams = {named[id].request.stream for id in ("streamed", "chunked")}
+    assert 0 not in streams and len(streams) == (2 if over_http() else 1)
     assert len(named["streamed"].responses) == 12
     assert named["cancelled"].end.code == named["late"].end.code == CANCELLED
     assert named["misshapen"].end.code == INVALID_ARGUMENT and "`push`" in named["misshapen"].end.message
@@ -54,6 +58,7 @@ def test_the_mcap_package_reads_requests_with_their_streams_seeds_responses_and_
     assert [response.generate.seed for response in typed.responses] == [typed.request.seed] * 12
     assert [label["format_version"] for label in metadata(mixed, "stepserve")] == ["1"]
     assert mixed.stat().st_mode & 0o077 == 0
+    assert replay(mixed, "--target", server.target, "--speed", "max", "--verify")["requests"] == len(found)
 
 
 def test_a_rotated_recording_replays_whole_and_a_second_run_overwrites_none_of_it(models, server, tmp_path):
@@ -112,6 +117,7 @@ def test_damage_inside_a_closed_file_is_not_taken_for_a_cut(mixed, server, tmp_p
     assert "damaged" in refusal(tmp_path / "damaged.mcap", "--target", server.target, "--speed", "max")
 
 
+@both_transports
 def test_after_the_server_is_killed_the_recording_replays_up_to_the_cut(models, server, tmp_path):
     path = tmp_path / "traffic.mcap"
     with recording(models / "drift", path) as doomed, Wire(doomed) as wire:
@@ -136,6 +142,7 @@ def test_a_recording_cut_at_any_byte_replays_what_precedes_the_cut(models, serve
         assert replay(path, "--target", server.target, "--speed", "max", "--verify")["requests"] == whole
 
 
+@both_transports
 def test_a_disk_that_fills_stops_the_recording_loudly_and_not_the_serving(echo, tmp_path):
     path = tmp_path / "traffic.mcap"
     message = request("echo", {"x": np.ones((1, 10_000), np.float32)})
@@ -154,6 +161,7 @@ def test_a_disk_that_fills_stops_the_recording_loudly_and_not_the_serving(echo, 
     assert 0 < summary["requests"] < 20 and "cut short" in summary["stderr"]
 
 
+@both_transports
 def test_a_disk_that_stalls_holds_up_no_request_and_what_was_dropped_is_marked(echo, tmp_path):
     pipe, path = tmp_path / "pipe", tmp_path / "traffic.mcap"
     os.mkfifo(pipe)

@@ -1,7 +1,10 @@
 """A throwaway authority, and the PEM files that it issues."""
 
+import ssl
+
 import grpc
 import trustme
+from transports import over_http
 
 
 class Authority:
@@ -23,5 +26,14 @@ class Authority:
 
     def trust(self, as_client_of=None):
         """Channel credentials that trust this authority, with a client certificate from `as_client_of`."""
+        if over_http():
+            return self.context(as_client_of)
         identity = (as_client_of.client_key, as_client_of.client_cert) if as_client_of else ()
         return grpc.ssl_channel_credentials(*(path.read_bytes() for path in (self.ca, *identity)))
+
+    def context(self, as_client_of=None):
+        """The same for an HTTP client."""
+        context = ssl.create_default_context(cafile=self.ca)
+        if as_client_of:
+            context.load_cert_chain(as_client_of.client_cert, as_client_of.client_key)
+        return context

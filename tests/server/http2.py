@@ -27,6 +27,10 @@ def call(stream, method):
         ":path": f"/inference.GRPCInferenceService/{method}",
         "content-type": "application/grpc",
     }
+    return headers(stream, fields)
+
+
+def headers(stream, fields):
     block = b"".join(
         bytes([0, len(name), *name.encode(), len(value), *value.encode()]) for name, value in fields.items()
     )

@@ -5,6 +5,7 @@ import random
 import grpc
 import numpy as np
 import pytest
+from transports import both_transports, grpc_only
 from tritonclient.grpc.service_pb2 import InferParameter
 
 from server.calls import Sequence, assert_names, assert_same, f32, fails, i64, infer
@@ -12,6 +13,8 @@ from server.folders import write_model
 from server.gauges import MIB, steady, wait_for_baseline
 from server.programs import Counter, Echo, Fragile
 from server.wire import STATUS_ERRORS, request
+
+pytestmark = both_transports
 
 ONE = {"add": f32([[1, 1]])}
 
@@ -139,6 +142,7 @@ def test_bad_request_gets_a_status_that_names_the_cause(wire, case):
         wire.stream(message, headers=STATUS_ERRORS).finish()
 
 
+@grpc_only
 def test_stream_answers_every_bad_request_by_id_and_stays_open(wire):
     stream = wire.stream()
     for number, (_, message, *words) in enumerate(CASES.values()):
@@ -170,6 +174,7 @@ def test_position_near_the_largest_integer_does_not_wrap(wire):
         wire.infer(good(sequence_id=1, sequence_start=True, sequence_end=True, position=2**63 - 1, steps=2))
 
 
+@grpc_only
 def test_ten_thousand_failures_leave_memory_gauges_and_a_bystander_as_they_were(server, client, wire):
     baseline = steady(server.active_bytes)
     bystander = Sequence(client, "fragile", "bystander")
@@ -200,6 +205,7 @@ def test_ten_thousand_failures_leave_memory_gauges_and_a_bystander_as_they_were(
     assert server.resident_bytes() - resident < 16 * MIB
 
 
+@grpc_only
 def test_requests_with_random_bytes_changed_never_crash_the_server(server, client, wire):
     baseline = steady(server.active_bytes)
     originals = [

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from harness import Server, doubling, wait_until
 from torch import nn
+from transports import both_transports, grpc_only
 
 from server.calls import Sequence, arguments, assert_same, f32, fails, infer, normal, pipeline
 from server.ensembles import member_seed
@@ -13,6 +14,8 @@ from server.folders import write_model
 from server.gauges import MIB, steady, wait_for_sequences
 from server.programs import Counter, Walk
 from server.wire import Wire, request
+
+pytestmark = both_transports
 
 
 class Heavy(nn.Module):
@@ -80,6 +83,7 @@ def test_members_from_one_state(client, source):
     ensemble.end()
 
 
+@grpc_only
 def test_a_branch_takes_its_turn_among_the_requests_of_both_sequences(client):
     def request(id, add, **parameters):
         return "counter", arguments({"add": f32([[add, 0]])}, request_id=id, **parameters)
@@ -115,6 +119,7 @@ def test_a_branch_shares_memory_until_one_of_them_steps(server, client):
     fork.end()
 
 
+@grpc_only
 def test_a_branch_reserves_its_whole_state(folder):
     with Server(folder / "heavy", args=["--device", "cpu", "--memory", "40MiB"]) as server:
         client = server.client()
@@ -129,6 +134,7 @@ def test_a_branch_reserves_its_whole_state(folder):
             assert infer(client, "heavy", None, ["higher[0]"], sequence_id=id)["higher[0]"].tolist() == [2]
 
 
+@grpc_only
 def test_a_branch_runs_on_its_sources_version_and_keeps_it_alive(tmp_path):
     for seconds in doubling(0.5):
         folder = tmp_path / f"{seconds}/counter"

@@ -6,6 +6,7 @@ import time
 import grpc
 import pytest
 from harness import PATIENCE, Server, wait_until
+from transports import both_transports
 
 from server import http2
 from server.calls import Sequence, f32, fails
@@ -109,6 +110,7 @@ def lost(server, what, *fields):
     return sorted(tuple(record.get(field, "") for field in fields) for record in records)
 
 
+@both_transports
 @pytest.mark.parametrize(
     ("stop", "cause"),
     [(signal.SIGTERM, "the drain ran out of time"), (signal.SIGINT, "the server was interrupted")],
@@ -145,6 +147,7 @@ def test_each_request_and_sequence_that_a_stop_loses_is_logged_and_counted(model
         ]
 
 
+@both_transports
 def test_losses_are_logged_even_when_a_step_never_returns(models, gate):
     with Server(models, args=["--drain-timeout", "200ms"]) as server, Wire(server) as wire:
         Sequence(server.client(), "counter", "idle")(ONE)
@@ -172,6 +175,7 @@ def test_a_drain_waits_for_a_streams_last_large_answer_and_logs_it_if_it_is_cut_
         assert server.wait_for_log("lost an answer that was being sent")["peer"].startswith("127.0.0.1:")
 
 
+@both_transports
 def test_an_unload_logs_the_sequences_that_it_ends(models):
     with Server(models / "counter", args=["--admin"]) as server:
         Sequence(server.client(), "counter", "idle")(ONE)

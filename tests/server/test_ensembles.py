@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from transports import both_transports, grpc_only
 
 from server.calls import Sequence, arguments, assert_same, f32, fails, infer, normal, pipeline, streamed
 from server.ensembles import Race, Weather, member_seed
 from server.folders import save_script, write_model
 from server.gauges import MIB, rows_run, steady, wait_for_sequences
 from server.programs import Clock, Counter, Walk
+
+pytestmark = both_transports
 
 
 class Mapped(nn.Module):
@@ -214,6 +217,7 @@ def test_bad_members(client):
         infer(client, "clock", None, ["frame:mean"], steps=2, members=2**20)
 
 
+@grpc_only
 def test_an_input_that_only_another_request_keeps_is_not_kept_for_some_members(client):
     ensemble = arguments(
         {"heat": normal(0, 1, 3, 3, 4, 5)}, members=6, steps=3, seed=1, request_id="ensemble"

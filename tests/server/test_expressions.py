@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from transports import both_transports, grpc_only
 from tritonclient.grpc import InferRequestedOutput
 
 from server.calls import Sequence, arguments, assert_same, f32, fails, infer, normal, pipeline, streamed
 from server.ensembles import Race, Weather, assert_expression, expected, random_expression
 from server.folders import write_model
 from server.gauges import batches_run, steady
+
+pytestmark = both_transports
 
 OUTPUTS = ["field", "fine", "coarse", "level", "count", "wet"]
 SHAPE = (3, 4, 5)
@@ -98,6 +101,7 @@ def test_a_member_counts_until_the_step_at_which_it_is_done(client, every):
         assert_expression(text, answer[text], expected(text, values, every, everything["steps_run"]))
 
 
+@grpc_only
 def test_a_batch_that_is_run_again_counts_once(client):
     """Its neighbour raises, so their batches are split and repeated."""
     speed, unlucky = f32([[0.5, 1]]), np.full((1, 12, 2), 0.25, np.float32)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import PATIENCE, Server, doubling, wait_until
 from torch import nn
+from transports import both_transports
 
 from server.calls import Sequence, assert_names, assert_same, f32, fails
 from server.folders import write_model
@@ -24,7 +25,6 @@ LIMIT = 1024 * MIB
 MB = 1_000_000
 ONE = {"add": f32([[1, 1]])}
 ENDLESS = {"steps": 10_000_000, "every": 10_000_000}
-MODEL_INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 
 class Last(nn.Module):
@@ -105,12 +105,11 @@ def typed(size):
 
 def all_at_once(server, message, clients, compression=None):
     """Sends it on several connections, and returns how many ran. The rest must be refused clearly."""
-    encoded = message.SerializeToString()
 
     def runs(_):
         with Wire(server) as wire:
             try:
-                wire.channel.unary_unary(MODEL_INFER)(encoded, PATIENCE, compression=compression)
+                wire.stub.ModelInfer(message, PATIENCE, compression=compression)
             except grpc.RpcError as error:
                 assert error.code() == grpc.StatusCode.UNAVAILABLE, error
                 return False
@@ -120,6 +119,7 @@ def all_at_once(server, message, clients, compression=None):
         return sum(pool.map(runs, range(clients)))
 
 
+@both_transports
 def test_requests_of_250_mb_are_served_inside_the_limit(server):
     assert all_at_once(server, sized(250 * MB), 2) > 0
     assert peak_bytes(server) < LIMIT
@@ -150,6 +150,7 @@ class TestBesideAFullMemory:
             assert all(stream.finish() == [] for stream in streams)
             assert resident - steady(lambda: crowded.resident_bytes() // MB) < 50
 
+    @both_transports
     @pytest.mark.parametrize(
         ("message", "compression"),
         [
@@ -163,6 +164,7 @@ class TestBesideAFullMemory:
         assert all_at_once(crowded, message(), 3, compression) > 0
         assert peak_bytes(crowded) < LIMIT
 
+    @both_transports
     def test_streams_that_nobody_reads_stay_inside_the_limit(self, crowded):
         before = batches_run(crowded, "frames")
         with Wire(crowded) as wire:
@@ -183,6 +185,7 @@ def test_request_that_can_never_fit_is_told_what_it_needs_and_what_there_is(wire
         wire.infer(sized(4 * MB, "echo", steps=67))
 
 
+@both_transports
 def test_timeout_applies_while_a_request_waits_for_host_memory(server, wire):
     holder = wire.begin(sized(200 * MB, **ENDLESS))
     wait_until(lambda: server.metric("stepserve_sequences_active", model="last"), "it to run")
@@ -240,6 +243,7 @@ def narrow(models, folder):
         server.assert_sound()
 
 
+@both_transports
 def test_small_requests_go_on_while_one_large_request_fills_the_queue(narrow):
     wait_for_empty_queue(narrow)
     with Wire(narrow) as wire:
@@ -251,6 +255,7 @@ def test_small_requests_go_on_while_one_large_request_fills_the_queue(narrow):
         assert large.cancel()
 
 
+@both_transports
 def test_large_request_gets_into_a_queue_that_small_ones_keep_full(narrow, gate):
     wait_for_empty_queue(narrow)
     with Wire(narrow) as wire:
@@ -283,6 +288,7 @@ def test_sequence_whose_client_is_being_refused_does_not_expire(tmp_path):
             return
 
 
+@both_transports
 def test_row_that_padding_takes_past_the_limit_is_told_what_it_needs(narrow):
     with Wire(narrow) as wire, fails("RESOURCE_EXHAUSTED", "one row needs 3.8 MiB", "3.3 MiB") as caught:
         wire.infer(sized(12, "padded"))

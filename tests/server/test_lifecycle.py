@@ -7,11 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from harness import PATIENCE, Server, run, wait_until
+from transports import both_transports
 
 from server.calls import Answer, Sequence, assert_names, assert_same, f32, fails, i64, infer
 from server.folders import write_model
@@ -43,8 +45,9 @@ def check(wire, service):
     return health.Check(health_pb2.HealthCheckRequest(service=service), timeout=PATIENCE).status
 
 
-def watch(wire, service):
-    health = health_pb2_grpc.HealthStub(wire.channel)
+def watch(server, service):
+    """Over gRPC, since it has no REST form."""
+    health = health_pb2_grpc.HealthStub(grpc.insecure_channel(server.target))
     return health.Watch(health_pb2.HealthCheckRequest(service=service), timeout=PATIENCE)
 
 
@@ -64,8 +67,8 @@ def test_a_call_that_is_not_offered_is_named(client, wire):
         wire.channel.unary_unary("/other.Service/Call")(b"", timeout=PATIENCE)
 
 
-def test_watching_an_unknown_service_says_so(wire):
-    assert next(watch(wire, "other")).status == Health.SERVICE_UNKNOWN
+def test_watching_an_unknown_service_says_so(server):
+    assert next(watch(server, "other")).status == Health.SERVICE_UNKNOWN
 
 
 def test_log_states_the_compute_threads(server):
@@ -88,9 +91,10 @@ def test_integer_input_without_a_range_draws_a_warning(server):
     assert_names(warnings[0], "unbounded", "x")
 
 
+@both_transports
 @pytest.mark.parametrize("kind", ["unary", "stream"])
-def test_traceparent_puts_the_callers_trace_id_in_the_log(server, wire, kind):
-    trace_id = kind.encode().hex().ljust(32, "a")
+def test_traceparent_puts_the_callers_trace_id_in_the_log(server, wire, transport, kind):
+    trace_id = (transport + kind).encode().hex().ljust(32, "a")
     headers = [("traceparent", f"00-{trace_id}-00f067aa0ba902b7-01")]
     if kind == "unary":
         wire.stub.ModelInfer(request("counter", ONE), metadata=headers)
@@ -99,10 +103,12 @@ def test_traceparent_puts_the_callers_trace_id_in_the_log(server, wire, kind):
     wait_until(lambda: trace_id in server.log_text, "the trace id in the log")
 
 
+@both_transports
 def test_malformed_traceparent_is_ignored(client):
     assert_same(infer(client, "counter", ONE, headers={"traceparent": "00-zz"})["sum"], ONE["add"])
 
 
+@both_transports
 def test_ready_means_warmed_with_the_manifests_example(gate, tmp_path):
     ticket, module = gate.ticket(), Gated(gate.folder)
     module.tensors = module.tensors.replace("per_step = true", 'example = "ticket.npy"')
@@ -190,11 +196,12 @@ def test_address_in_use_is_named(server, folder):
     assert_names(result.stderr, server.target)
 
 
+@both_transports
 def test_drain_refuses_new_work_lets_live_sequences_finish_or_move_and_then_exits(models, folder, gate):
     with Server(folder, args=["--drain-timeout", "1h"]) as server, Wire(server) as wire:
         for id in ("finisher", "mover"):
             Sequence(server.client(), "counter", id)(ONE)
-        readiness = watch(wire, "")
+        readiness = watch(server, "")
         assert next(readiness).status == Health.SERVING
 
         with gate.held(ticket := gate.ticket()):
@@ -219,6 +226,7 @@ def test_drain_refuses_new_work_lets_live_sequences_finish_or_move_and_then_exit
         assert server.wait_for_exit() == 0
 
 
+@both_transports
 def test_drain_timeout_fails_what_is_left_despite_silent_and_unread_connections(models, folder):
     with Server(folder, args=["--drain-timeout", "1s"]) as server, Wire(server) as wire, Wire(server) as deaf:
         host, port = server.target.split(":")
@@ -230,7 +238,7 @@ def test_drain_timeout_fails_what_is_left_despite_silent_and_unread_connections(
         running = wire.begin(request("counter", ONE, sequence_id="busy", sequence_start=True, **endless))
         wait_for_sequences(server, "counter", 2)
         behind = enqueue(server, wire, request("counter", sequence_id="busy"))
-        readiness = watch(wire, "")
+        readiness = watch(server, "")
         assert next(readiness).status == Health.SERVING
 
         with socket.create_connection((host, int(port))):
@@ -248,6 +256,7 @@ def test_drain_timeout_fails_what_is_left_despite_silent_and_unread_connections(
         unread.cancel()
 
 
+@both_transports
 def test_drain_timeout_holds_even_when_a_step_never_returns(models, folder, gate):
     with Server(folder / "gate", args=["--drain-timeout", "200ms"]) as server, Wire(server) as wire:
         with gate.held(ticket := gate.ticket()):

@@ -10,7 +10,9 @@ import numpy as np
 import psutil
 import pytest
 from harness import PATIENCE, Server, run, wait_until
+from rest import peer as http1
 from torch import nn
+from transports import both_transports, over_http
 from tritonclient.grpc import service_pb2
 
 from server import http2
@@ -74,6 +76,7 @@ def failure(wire, message):
     return None if call.code() == grpc.StatusCode.OK else call
 
 
+@both_transports
 def test_connection_past_the_limit_gets_health_alone_until_another_closes(two_connections):
     with Wire(two_connections) as first, Wire(two_connections) as late:
         with Wire(two_connections) as second:
@@ -85,6 +88,7 @@ def test_connection_past_the_limit_gets_health_alone_until_another_closes(two_co
         wait_until(lambda: not failure(late, request("counter", ONE)), "a connection to come free")
 
 
+@both_transports
 def test_silent_connections_are_closed_to_make_room_and_keep_nobody_out(two_connections):
     process = psutil.Process(two_connections.pid)
     with Wire(two_connections) as early, contextlib.ExitStack() as stack:
@@ -148,8 +152,11 @@ def test_cancelling_a_burst_of_new_calls_does_not_cost_the_connection(server):
 @contextlib.contextmanager
 def stalled_sender(server, size=7 * MIB):
     """On a stream, which waits for room rather than be refused."""
-    with Peer(server) as peer:
-        peer.send(http2.call(1, "ModelStreamInfer"), http2.announce(1, size))
+    with http1.Peer(server.target) if over_http() else Peer(server) as peer:
+        if over_http():
+            peer.send(http1.head("POST", "/v2/models/length/infer_stream", {"Content-Length": size}))
+        else:
+            peer.send(http2.call(1, "ModelStreamInfer"), http2.announce(1, size))
         yield peer
 
 
@@ -163,6 +170,7 @@ def refusal_on_arrival(wire):
     return wait_until(attempt, "a refusal")
 
 
+@both_transports
 def test_half_sent_message_holds_room_only_against_messages_that_do_not_fit_beside_it(cramped):
     with Wire(cramped) as wire:
         with stalled_sender(cramped):
@@ -217,12 +225,18 @@ def test_sender_that_has_stalled_loses_its_connection_once_its_room_is_needed(im
 def unread_answer(server):
     """200 frames of 32 KiB, which is more than the whole queue."""
     wait_for_empty_queue(server)
-    with Peer(server) as peer:
-        peer.send(http2.call(1, "ModelInfer"), http2.message(1, request("clock", steps=200)))
-        assert peer.first(http2.DATA)
+    with http1.Peer(server.target) if over_http() else Peer(server) as peer:
+        if over_http():
+            parameters = {"steps": 200, "binary_data_output": True}
+            peer.send(http1.post("/v2/models/clock/infer", {"parameters": parameters}))
+            assert peer.response().status == 200
+        else:
+            peer.send(http2.call(1, "ModelInfer"), http2.message(1, request("clock", steps=200)))
+            assert peer.first(http2.DATA)
         yield peer
 
 
+@both_transports
 def test_unary_answer_counts_against_the_queue_until_it_has_been_sent(cramped):
     with Wire(cramped) as wire:
         with unread_answer(cramped):
@@ -234,12 +248,14 @@ def test_unary_answer_counts_against_the_queue_until_it_has_been_sent(cramped):
         wire.infer(request("clock", steps=50))
 
 
+@both_transports
 def test_reader_that_has_stalled_loses_its_connection_once_its_room_is_needed(impatient):
     with Wire(impatient) as wire, unread_answer(impatient) as peer:
         wait_until(lambda: not failure(wire, request("clock", steps=50)), "a request to run")
-        assert peer.first(http2.PING) is None
+        assert len(peer.rest()) < 199 * 32768 if over_http() else peer.first(http2.PING) is None
 
 
+@both_transports
 @pytest.mark.parametrize("compression", [grpc.Compression.NoCompression, grpc.Compression.Gzip])
 def test_message_far_past_the_limit_is_never_held_whole(cramped, compression):
     refused = fails("RESOURCE_EXHAUSTED", "--max-message")
@@ -247,6 +263,7 @@ def test_message_far_past_the_limit_is_never_held_whole(cramped, compression):
         wire.stub.ModelInfer(sized(96 * MIB), PATIENCE, compression=compression)
 
 
+@both_transports
 def test_rows_past_the_limit_are_refused(server, wire):
     rows = (1 << 20) + 1
     with grows_less_than(server, 32 * MIB), fails("INVALID_ARGUMENT", rows, rows - 1):
@@ -273,12 +290,14 @@ def test_name_of_an_unknown_model_is_echoed_only_in_part(wire):
     assert "unknown model" in answer.error and answer.response.model_name == "m" * 1024
 
 
+@both_transports
 def test_parameter_text_past_the_limit_is_refused(wire):
     wire.infer(request("counter", ONE, note="x" * (MIB - len("note") - len("add"))))
     with fails("INVALID_ARGUMENT", "parameters", MIB):
         wire.infer(request("counter", ONE, note="x" * MIB))
 
 
+@both_transports
 def test_waiting_requests_do_not_keep_the_text_of_their_parameters(server, wire):
     endless = wire.begin(request("counter", ONE, steps=10_000_000, every=10_000_000))
     wait_for_sequences(server, "counter", 1)
@@ -290,6 +309,7 @@ def test_waiting_requests_do_not_keep_the_text_of_their_parameters(server, wire)
     assert all(call.code() == grpc.StatusCode.OK for call in calls)
 
 
+@both_transports
 def test_message_past_the_limit_is_not_recorded(models, folder, tmp_path):
     path, noise = tmp_path / "run.mcap", np.random.default_rng(0).integers(0, 256, (1, 9 * MIB), np.uint8)
     with Server(folder / "length", args=[*CRAMPED, "--record", path]) as server, Wire(server) as wire:

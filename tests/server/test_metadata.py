@@ -5,6 +5,7 @@ import time
 
 import pytest
 from harness import PATIENCE
+from transports import both_transports, grpc_only
 from tritonclient.grpc import model_config_pb2 as config_pb2
 
 from server.calls import Sequence, assert_same, f32, fails, i64, infer, streamed
@@ -13,6 +14,8 @@ from server.gate import enqueue
 from server.gauges import steady, wait_for_sequences, wait_for_value
 from server.programs import DTYPES, Countdown, Counter, Echo, Fragile, Reverse, Walk
 from server.wire import request
+
+pytestmark = both_transports
 
 ONE = {"add": f32([[1, 1]])}
 WIRE_TYPES = ["BOOL", "UINT8", "INT8", "INT16", "INT32", "INT64", "FP16", "BF16", "FP32", "FP64"]
@@ -126,6 +129,7 @@ def test_model_ready_answers_false_and_not_a_status(client):
     assert [client.is_model_ready(*model) for model in asked] == [True, True, False, False]
 
 
+@grpc_only
 @pytest.mark.parametrize(
     "call", ["get_system_shared_memory_status", "get_cuda_shared_memory_status", "get_log_settings"]
 )
@@ -175,6 +179,7 @@ def test_statistics_and_index_cover_every_model(client, folder):
     assert {model.state for model in index} == {"READY"}
 
 
+@grpc_only
 def test_memory_metrics_are_by_device_and_in_order(server):
     active, peak, reserved = (
         server.metric(f"stepserve_memory_{kind}_bytes", device="cpu")

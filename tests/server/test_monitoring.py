@@ -8,6 +8,7 @@ import pytest
 from harness import PATIENCE, Server, run, wait_until
 from text.calls import Typed
 from text.folders import write_random
+from transports import both_transports
 
 from server.calls import Sequence, f32, fails, i64, infer
 from server.folders import write_heavy, write_model
@@ -42,6 +43,7 @@ def by_version(server, name, model, **labels):
     return {found["version"]: value for found, value in samples if wanted <= found.items()}
 
 
+@both_transports
 def test_metrics_and_status_give_errors_times_and_memory_by_version(server, client):
     for version, poison in [("1", 0), ("1", 0), ("2", 0)]:
         infer(client, "fragile", {"poison": i64([poison])}, model_version=version)
@@ -115,6 +117,7 @@ def access(server, **fields):
     return server.wait_for_log("request", lambda record: fields.items() <= record.items())
 
 
+@both_transports
 def test_the_access_log_has_one_line_for_each_request_however_it_ends(server, wire):
     headers = [("traceparent", f"00-{TRACE}-00f067aa0ba902b7-01")]
     wire.stub.ModelInfer(request("counter", ONE, id="unary\nline"), PATIENCE, headers)
@@ -144,6 +147,7 @@ def test_the_access_log_has_one_line_for_each_request_however_it_ends(server, wi
     assert ids.count("dropped") == 1 and len(ids) == len(set(ids))
 
 
+@both_transports
 def test_the_access_log_is_off_by_default_and_no_level_hides_it(folder, models, tmp_path):
     (tmp_path / "tokens").write_text("secret\n")
     with Server(folder / "counter") as server:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from harness import Server, run
 from torch import nn
+from transports import both_transports, grpc_only
 from tritonclient.grpc import InferRequestedOutput
 
 from server.calls import Answer, Sequence, assert_names, assert_same, f32, fails, i64, infer, streamed
@@ -15,6 +16,8 @@ from server.folders import write_model
 from server.gauges import rows_run, wait_for_empty_queue
 from server.programs import Clock, Countdown
 from server.wire import request
+
+pytestmark = both_transports
 
 ALL = 10**9
 
@@ -178,6 +181,7 @@ def test_steps_run_counts_toward_the_size_of_a_response(client, refused):
         infer(client, "countdown", {"left": np.ones((100_000, 1), np.float32)})
 
 
+@grpc_only
 def test_no_response_is_accepted_that_grpc_could_not_carry(models, folder):
     args = ["--device", "cpu", "--max-message", "8GiB"]
     with Server(folder / "clock", args=args) as server, fails("RESOURCE_EXHAUSTED", "4.0 GiB"):
@@ -213,6 +217,7 @@ def test_last_output_that_is_too_large_for_that_step_is_never_cut(client, sides,
         infer(client, "tile", tiles(sides, ends_at, 9), steps=len(sides), every=2)
 
 
+@grpc_only
 @pytest.mark.parametrize("delivery", [[], ["--stream"]])
 def test_csv_gives_a_rows_last_output_the_step_that_made_it(server, delivery):
     flags = ["--steps", 9, "--every", 3, "--format", "csv", "--target", server.target, *delivery]

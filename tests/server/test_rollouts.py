@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+from transports import both_transports
 
 from server.calls import Sequence, assert_same, f32, fails, i64, infer, streamed
 from server.folders import write_model
 from server.gauges import rows_run, wait_for_sequences
 from server.programs import Clock, Countdown, Counter, Fragile
 from server.wire import request
+
+pytestmark = both_transports
 
 ADD = f32([[1, 10], [2, 20], [3, 30]])
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from harness import PATIENCE, doubling, wait_until
+from transports import both_transports
 
 from server.calls import Answer, Sequence, assert_same, f32, fails, i64, infer
 from server.folders import write_model
@@ -69,6 +70,7 @@ def test_rollouts_that_outnumber_max_batch_take_turns(server, wire, gate):
     assert all(first_half.count(ticket) >= 100 for ticket in tickets)
 
 
+@both_transports
 def test_lower_priority_number_runs_first_and_the_default_runs_last(server, wire, gate):
     priorities = [0, 7, 2, 0, 1, 2, 2**40]
     tickets = [gate.ticket() for _ in priorities]
@@ -100,6 +102,7 @@ def test_partial_batch_runs_once_max_wait_has_passed(client):
     assert time.monotonic() - began >= 0.3
 
 
+@both_transports
 def test_timeout_fires_behind_a_long_step_and_the_request_never_runs(server, client, wire, gate):
     def unavailable():
         samples = server.samples("stepserve_requests_total")
@@ -116,6 +119,7 @@ def test_timeout_fires_behind_a_long_step_and_the_request_never_runs(server, cli
     wait_for_value(unavailable, before + 1, "requests counted as unavailable")
 
 
+@both_transports
 def test_timed_out_request_leaves_its_sequence_as_it_was(client, wire, gate):
     sequence = Sequence(client, "counter", "waiter")
     sequence(ONE)
@@ -139,6 +143,7 @@ def overdue_in_a_step(wire, gate, begin):
                 return
 
 
+@both_transports
 def test_timeout_does_not_stop_work_that_has_begun(wire, gate):
     def begin(ticket, seconds):
         return wire.begin(gate.request(ticket, steps=3, timeout=int(seconds * 1e6)))
@@ -148,6 +153,7 @@ def test_timeout_does_not_stop_work_that_has_begun(wire, gate):
     assert_same(Answer(call.result())["passed"], i64([[ticket] * 3]))
 
 
+@both_transports
 def test_cancelled_request_never_runs(server, wire, gate):
     ticket = gate.ticket()
     with gate.worker_busy(wire):
@@ -175,6 +181,7 @@ def test_deadline_fires_during_a_long_step_and_no_further_step_runs(wire, gate):
     assert gate.journal().count(ticket) == 1
 
 
+@both_transports
 def test_full_queue_refuses_excess_work_while_probes_answer(server, client, wire, gate):
     x = np.ones((1, 65536), np.float32)  # 16 of them fill the queue.
     health = health_pb2_grpc.HealthStub(wire.channel)

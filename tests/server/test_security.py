@@ -6,11 +6,13 @@ import tempfile
 
 import grpc
 import pytest
-import tritonclient.grpc as triton
 from google.protobuf import descriptor_pool
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from harness import PATIENCE, Server, run, wait_until
+from rest.channel import ROUTES
+from transports import both_transports, grpc_only, over_http
+from transports import channel as connect
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from server.calls import Answer, assert_names, assert_same, f32, fails, infer
@@ -19,6 +21,8 @@ from server.folders import write_model
 from server.programs import Counter
 from server.refusals import refusal
 from server.wire import request
+
+pytestmark = both_transports
 
 ONE = {"add": f32([[1, 1]])}
 
@@ -50,13 +54,6 @@ def methods(model):
     return found
 
 
-def connect(target, credentials=None):
-    options = [("grpc.use_local_subchannel_pool", 1)]
-    if credentials:
-        return grpc.secure_channel(target, credentials, options)
-    return grpc.insecure_channel(target, options)
-
-
 def step(channel, token=None):
     headers = [("authorization", f"Bearer {token}")] if token else []
     stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
@@ -78,6 +75,8 @@ def assert_gets_only_health(channel, methods, *words, headers=()):
     assert stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=PATIENCE).live
     assert stub.ServerReady(service_pb2.ServerReadyRequest(), timeout=PATIENCE).ready
     for method in methods:
+        if over_http() and method.rpartition("/")[2] not in ROUTES:
+            continue
         if not method.startswith("/grpc.health") and not method.endswith(("/ServerLive", "/ServerReady")):
             with fails("UNAUTHENTICATED", *words):
                 channel.unary_unary(method)(b"", metadata=headers, timeout=PATIENCE)
@@ -85,7 +84,7 @@ def assert_gets_only_health(channel, methods, *words, headers=()):
 
 def test_tls_serves_tritonclient_and_gives_plain_text_only_health(model, ours, methods):
     with Server(model, args=ours.tls_flags) as server:
-        with triton.InferenceServerClient(server.target, ssl=True, root_certificates=ours.ca) as client:
+        with Server.client_class(server.target, ssl=True, root_certificates=ours.ca) as client:
             # Many TLS records, so that a missed flush would show.
             sums = infer(client, "counter", ONE, steps=20_000)["sum"]
         assert_same(sums[0, -1], f32([20_000, 20_000]))
@@ -124,6 +123,7 @@ def test_unix_socket_needs_no_encryption_but_still_the_certificate(model, ours, 
             assert works(address) != mutual
 
 
+@grpc_only
 def test_health_takes_only_small_requests_from_strangers(model):
     with Server(model) as server, connect(server.target) as channel, fails("RESOURCE_EXHAUSTED"):
         next(health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(service="x" * 2000)))
@@ -166,6 +166,7 @@ def test_tokens_reload_and_an_emptied_file_opens_nothing(model, tmp_path):
         assert not works(server.target, token="old")
 
 
+@grpc_only
 def test_command_line_clients_bring_their_credentials(model, ours, theirs, tmp_path):
     (tokens := tmp_path / "tokens").write_text("secret\n")
     with Server(model, args=[*ours.mutual_tls_flags, "--token-file", tokens]) as server:
@@ -186,6 +187,7 @@ def test_command_line_clients_bring_their_credentials(model, ours, theirs, tmp_p
         assert run("health", "--target", server.target, env=inherited).returncode == 0
 
 
+@grpc_only
 def test_bad_files_stop_start_up_with_the_flag_and_the_cause(model, ours, theirs, tmp_path):
     (spaced := tmp_path / "spaced").write_text("good\nBearer bad\n")
     (empty := tmp_path / "empty").write_text("\n")

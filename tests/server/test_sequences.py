@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from harness import wait_until
 from torch import nn
+from transports import both_transports
 
 from server.calls import (
     Answer,
@@ -21,6 +22,8 @@ from server.folders import write_model
 from server.gauges import batches_run, steady
 from server.programs import Counter, Fragile
 from server.wire import Wire, request
+
+pytestmark = both_transports
 
 ONE = {"add": f32([[1, 10]])}
 

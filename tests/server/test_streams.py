@@ -7,6 +7,7 @@ import grpc
 import pytest
 import tritonclient.grpc.aio as triton_aio
 from harness import PATIENCE, doubling, wait_until
+from transports import both_transports
 
 from server.calls import Sequence, arguments, assert_names, assert_same, f32, fails, i64, infer, pipeline
 from server.folders import write_model
@@ -129,6 +130,7 @@ def test_triton_grpc_error_false_keeps_errors_in_messages(wire):
     assert_names(failure.error, "nobody")
 
 
+@both_transports
 @pytest.mark.parametrize("how", ["cancel", "disconnect", "deadline"])
 def test_lost_stream_stops_rollouts_that_have_nothing_to_send_yet(server, wire, how):
     batches = batches_run(server, "counter")
@@ -150,6 +152,7 @@ def wait_for_pause(server, model, since):
     return int(steady(lambda: batches_run(server, model), pause=0.3) - since)
 
 
+@both_transports
 def test_unread_stream_pauses_only_its_own_rollout_and_loses_no_step(server, client, wire):
     batches = batches_run(server, "clock")
     with grows_less_than(server, 64 * MIB):
@@ -166,6 +169,7 @@ def test_unread_stream_pauses_only_its_own_rollout_and_loses_no_step(server, cli
     stream.cancel()
 
 
+@both_transports
 def test_stream_that_nobody_reads_is_aborted_after_stall_timeout(server, wire):
     batches = batches_run(server, "touchy")
     stream = wire.stream(request("touchy", steps=50_000), headers=STATUS_ERRORS)
@@ -175,6 +179,7 @@ def test_stream_that_nobody_reads_is_aborted_after_stall_timeout(server, wire):
         stream.finish()
 
 
+@both_transports
 def test_sequence_outlives_a_stall_and_the_error_says_where_it_stands(server, client, wire):
     sequence = Sequence(client, "touchy", "stalled")
     sequence()

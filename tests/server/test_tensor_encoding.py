@@ -5,6 +5,7 @@ import pytest
 import tritonclient.grpc as triton
 from harness import Server, run
 from torch import nn
+from transports import both_transports, grpc_only
 from tritonclient.utils import np_to_triton_dtype
 
 from server.calls import arguments, assert_same, f32, fails, i64, infer, normal, pipeline, streamed
@@ -12,6 +13,8 @@ from server.folders import write_model
 from server.gauges import MIB, batches_run
 from server.programs import DTYPES, Clock, Counter, Echo, Reverse
 from server.wire import request
+
+pytestmark = both_transports
 
 ONE = {"add": f32([[1, 10]])}
 
@@ -92,6 +95,7 @@ def test_typed_value_too_wide_for_its_datatype_is_refused(wire, dtype, field, va
         wire.infer(typed(dtype, field, [0, value, 0]))
 
 
+@grpc_only
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_floats_are_raw_only(wire, dtype):
     with fails("INVALID_ARGUMENT", "x"):
@@ -202,6 +206,7 @@ def random_rows(mebibytes):
     return np.frombuffer(np.random.default_rng(1).bytes(mebibytes * MIB), np.uint8).reshape(mebibytes, MIB)
 
 
+@grpc_only
 @pytest.mark.parametrize("mebibytes", [8, 64])
 def test_large_tensors_pass_unary_and_streamed(client, mebibytes):
     x = random_rows(mebibytes)
@@ -214,6 +219,7 @@ def infer_from_the_command_line(server, x, folder):
     return run("infer", "wide", "--target", server.target, "-i", "x=x.npy", "--save", "y.npy", cwd=folder)
 
 
+@grpc_only
 @pytest.mark.parametrize("mebibytes", [8, 64])
 def test_large_tensors_pass_through_the_infer_command(server, tmp_path, mebibytes):
     x = random_rows(mebibytes)
@@ -239,6 +245,7 @@ def test_streamed_request_over_max_message_is_told_the_flag(narrow):
     assert "--max-message" in error.message()
 
 
+@grpc_only
 def test_infer_command_passes_on_the_name_of_the_flag(narrow, tmp_path):
     result = infer_from_the_command_line(narrow, random_rows(3), tmp_path)
     assert result.returncode == 1

@@ -11,6 +11,7 @@ import pytest
 from harness import Server
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+from transports import both_transports
 
 from server.calls import assert_names, f32, fails, infer
 from server.folders import write_model
@@ -95,6 +96,7 @@ def exported(model, collector, **variables):
     return received
 
 
+@both_transports
 @pytest.mark.parametrize(
     ("collector", "variables", "service"),
     [

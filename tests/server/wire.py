@@ -2,14 +2,13 @@
 
 import queue
 
-import grpc
+import transports
 from harness import PATIENCE
+from rest.messages import PARAMETER_FIELDS
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype
 
 from server.calls import Answer
-
-_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 STATUS_ERRORS = (("triton_grpc_error", "true"),)
 
@@ -22,7 +21,7 @@ def request(model, inputs=None, outputs=(), id="", version="", **parameters):
     for name in outputs:
         message.outputs.add(name=name)
     for key, value in parameters.items():
-        setattr(message.parameters[key], _FIELDS[type(value)], value)
+        setattr(message.parameters[key], PARAMETER_FIELDS[type(value)], value)
     return message
 
 
@@ -32,11 +31,10 @@ class Wire:
     def __init__(self, server):
         options = [
             ("grpc.max_receive_message_length", -1),
-            ("grpc.use_local_subchannel_pool", 1),
             # A window that grows would let this side swallow much of a stream that it isn't reading.
             ("grpc.http2.bdp_probe", 0),
         ]
-        self.channel = grpc.insecure_channel(server.target, options)
+        self.channel = transports.channel(server.target, options=options)
         self.stub = service_pb2_grpc.GRPCInferenceServiceStub(self.channel)
 
     def __enter__(self):

@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from transports import both_transports, grpc_only
 
 from text.calls import EXTRAS, GREEDY, Answer, Stream, complete, inputs, refused, streamed, tensor, triton
 from text.folders import AB, BEGIN, CONTEXT, DE, END, RARE, VOCAB_SIZE
+
+pytestmark = both_transports
 
 SCRIPT = [ord("x"), AB, ord("c"), DE, END]
 
@@ -122,6 +125,7 @@ def test_logprobs_hold_the_top_and_the_chosen_and_add_up(client):
     assert answer["cumulative_logprob"] == pytest.approx(sum(entry["logprob"] for entry in chosen), abs=1e-3)
 
 
+@grpc_only
 def test_text_requests_overtake_each_other_and_an_error_leaves_the_stream_open(client):
     with Stream(client) as stream:
         stream.send("scripted", "#", {"max_tokens": 60000})

@@ -30,6 +30,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("transport", ["grpc", "http"], indirect=True)
 
 
+def pytest_collection_modifyitems(items):
+    """For a `grpc_only` on one of a test's parameters."""
+
+    def is_exempt(item):
+        return item.get_closest_marker("grpc_only") and item.callspec.params.get("transport") == "http"
+
+    items[:] = [item for item in items if not (hasattr(item, "callspec") and is_exempt(item))]
+
+
 @pytest.fixture(autouse=True)
 def transport(request):
     """The name of the transport that this test's clients use. See transports.py."""

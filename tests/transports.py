@@ -1,7 +1,7 @@
 """Runs a test over gRPC and again over HTTP.
 
 Mark a test or a file with `both_transports`. While it runs over HTTP, `Server.client()`, `Wire` and
-`channel()` make each call in its REST form. `grpc_only` takes one test out of a marked file.
+`channel()` make each call in its REST form. `grpc_only` takes one test or parameter out again.
 """
 
 import grpc

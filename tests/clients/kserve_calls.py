@@ -1,9 +1,9 @@
 """Run by kserve's own Python with a server's address. Prints the answers as JSON."""
 
 import asyncio
+import functools
 import json
 import sys
-import functools
 import types
 
 import grpc

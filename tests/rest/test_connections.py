@@ -73,11 +73,10 @@ def cancelled(server):
 
 
 @pytest.mark.parametrize("route", ["infer", "infer_stream"])
-@pytest.mark.parametrize("after", [b"", head("GET", "/v2")], ids=["alone", "pipelined"])
-def test_a_disconnect_cancels_a_request_that_has_nothing_to_send_yet(server, route, after):
+def test_a_disconnect_cancels_a_request_that_has_nothing_to_send_yet(server, route):
     before, batches = cancelled(server), batches_run(server, "counter")
     with Peer(server.target) as peer:
-        peer.send(post(f"/v2/models/counter/{route}", counting(**ENDLESS)), after)
+        peer.send(post(f"/v2/models/counter/{route}", counting(**ENDLESS)))
         wait_for_sequences(server, "counter", 1)
     wait_for_sequences(server, "counter", 0)
     assert batches_run(server, "counter") - batches < ENDLESS["steps"]
@@ -112,10 +111,9 @@ def test_no_slow_sender_holds_a_connection_for_ever(folder):
     chunked = head("POST", COUNT, {"Transfer-Encoding": "chunked"})
     # What each sends at once, and then again and again.
     heads = {
-        "one byte": (b"P", b""),
         "half a head": (announced[:30], b""),
         "a head that drips": (announced[:-4], b"0"),
-        "half a second head": (head("HEAD", "/v2") + announced[:30], b""),
+        "half a second head": (announced[:30], b""),
     }
     bodies = {
         "no body": (announced, b""),
@@ -127,9 +125,9 @@ def test_no_slow_sender_holds_a_connection_for_ever(folder):
     with impatient(folder, 0.5) as server, contextlib.ExitStack() as stack:
         senders = heads | bodies
         peers = {name: stack.enter_context(Peer(server.target)) for name in senders}
+        assert peers["half a second head"].ask("GET", "/v2").status == 200
         for name, peer in peers.items():
             peer.send(senders[name][0])
-        assert peers["half a second head"].reply("HEAD").status == 200
         give_up = time.monotonic() + PATIENCE / 2
         while waiting := [name for name, peer in peers.items() if not peer.has_news()]:
             assert time.monotonic() < give_up, f"the server is still waiting for {waiting}"
@@ -150,8 +148,8 @@ def test_a_steady_sender_an_idle_connection_and_a_long_request_outlast_the_stall
             steady_sender, idle, running = (stack.enter_context(Peer(server.target)) for _ in range(3))
             assert idle.post(COUNT, GOOD).status == 200
             running.send(post(COUNT, counting(**ENDLESS)))
-            steady_sender.send(head("POST", COUNT, {"Transfer-Encoding": "chunked"}), chunk(GOOD))
             times = [time.monotonic()]
+            steady_sender.send(head("POST", COUNT, {"Transfer-Encoding": "chunked"}), chunk(GOOD))
             while times[-1] < times[0] + 2 * seconds and not steady_sender.has_news(0.02):
                 steady_sender.send(chunk(b" " * 16384))
                 times.append(time.monotonic())

@@ -133,7 +133,19 @@ CASES = {name: ("INVALID_ARGUMENT", *case) for name, case in INVALID.items()} | 
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+# JSON has no typed contents, and its flags may be 0 or 1.
+PROTOBUF_ONLY = [
+    "spare raw entry",
+    "raw beside typed",
+    "raw and typed at once",
+    "wrong typed field",
+    "flag that is no bool",
+]
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=grpc_only) if c in PROTOBUF_ONLY else c for c in CASES]
+)
 def test_bad_request_gets_a_status_that_names_the_cause(wire, case):
     status, message, *words = CASES[case]
     with fails(status, *words):

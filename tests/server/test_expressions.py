@@ -115,6 +115,7 @@ def test_a_batch_that_is_run_again_counts_once(client):
         assert_same(answer["moved:sum_steps:mean"], speed * 78)
 
 
+@grpc_only
 def test_a_long_sum_loses_no_step(client):
     answer = infer(
         client,

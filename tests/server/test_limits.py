@@ -151,10 +151,13 @@ def test_cancelling_a_burst_of_new_calls_does_not_cost_the_connection(server):
 
 @contextlib.contextmanager
 def stalled_sender(server, size=7 * MIB):
-    """On a stream, which waits for room rather than be refused."""
+    """Over gRPC it is on a stream, which waits for room rather than be refused."""
     with http1.Peer(server.target) if over_http() else Peer(server) as peer:
         if over_http():
-            peer.send(http1.head("POST", "/v2/models/length/infer_stream", {"Content-Length": size}))
+            # The server asks for the body once it has room for it.
+            headers = {"Content-Length": size, "Expect": "100-continue"}
+            peer.send(http1.head("POST", "/v2/models/length/infer", headers))
+            assert peer.socket.recv(100).startswith(b"HTTP/1.1 100")
         else:
             peer.send(http2.call(1, "ModelStreamInfer"), http2.announce(1, size))
         yield peer
@@ -178,6 +181,8 @@ def test_half_sent_message_holds_room_only_against_messages_that_do_not_fit_besi
                 refusal_on_arrival(wire).result()
             wait_for_empty_queue(cramped)
             assert wire.infer(sized(500_000))["y"] == 500_000
+            if over_http():  # Only a gRPC stream waits for room.
+                return
             patient = wire.stream(sized(1, id="small"), sized(2 * MIB, id="large"))
             assert patient.read().id == "small"
         assert [(answer.id, answer["y"]) for answer in patient.finish()] == [("large", 2 * MIB)]

@@ -26,7 +26,8 @@ def models(folder, gate):
     write_model(folder / "plain", Counter(), max_batch=4, max_wait="2ms")
     write_model(folder / "sequence", Counter(), advertise="sequence", idle_timeout="90s")
     write_model(folder / "decoupled", Counter(), advertise="decoupled")
-    write_model(folder / "counted", Fragile(), max_batch=4)
+    for transport in ("grpc", "http"):
+        write_model(folder / f"counted-{transport}", Fragile(), max_batch=4)
     write_model(folder / "measured", Counter(), max_batch=4)
     write_model(folder / "walk", Walk())
     write_model(folder / "echo", Echo())
@@ -45,6 +46,7 @@ def test_server_metadata_names_the_server_and_its_extensions(client):
     assert metadata.name == "stepserve"
     assert re.match(r"\d+\.\d+\.\d+", metadata.version)
     assert set(metadata.extensions) == {
+        "binary_tensor_data",
         "classification",
         "sequence",
         "schedule_policy",
@@ -138,19 +140,21 @@ def test_extensions_left_out_are_unimplemented(client, call):
         getattr(client, call)(client_timeout=PATIENCE)
 
 
-def test_statistics_count_rows_batches_and_requests(client):
+def test_statistics_count_rows_batches_and_requests(client, transport):
+    counted = f"counted-{transport}"
+
     def statistics():
-        (model,) = client.get_inference_statistics("counted").model_stats
+        (model,) = client.get_inference_statistics(counted).model_stats
         return model
 
     assert (statistics().inference_count, statistics().last_inference) == (0, 0)
     began_ms = int(time.time() * 1000)
-    infer(client, "counted", {"poison": i64([0] * 3)})
-    infer(client, "counted", {"poison": i64([0] * 2)}, steps=10)
-    streamed(client, "counted", {"poison": i64([0])}, steps=5)
+    infer(client, counted, {"poison": i64([0] * 3)})
+    infer(client, counted, {"poison": i64([0] * 2)}, steps=10)
+    streamed(client, counted, {"poison": i64([0])}, steps=5)
     model = steady(statistics)
     assert (model.name, model.version, model.inference_count, model.execution_count) == (
-        "counted",
+        counted,
         "1",
         6,
         16,
@@ -164,7 +168,7 @@ def test_statistics_count_rows_batches_and_requests(client):
     assert times.fail.count == 0
 
     with fails("INTERNAL"):
-        infer(client, "counted", {"poison": i64([13])})
+        infer(client, counted, {"poison": i64([13])})
     model = steady(statistics)
     times = model.inference_stats
     assert (model.inference_count, times.success.count, times.fail.count) == (6, 3, 1)
@@ -189,6 +193,7 @@ def test_memory_metrics_are_by_device_and_in_order(server):
     assert active <= reserved
 
 
+@grpc_only
 def test_batch_size_is_a_histogram_of_rows_per_step(server, client):
     infer(client, "measured", {"add": f32([[1, 1]] * 4)}, steps=5)
     infer(client, "measured", ONE, steps=2)

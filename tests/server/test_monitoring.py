@@ -32,9 +32,14 @@ def models(folder, gate):
     gate.write_model(folder / "gate")
 
 
-@pytest.fixture(scope="module")
-def server_args():
-    return ["--admin", "--max-message", "1MiB", "--access-log"]
+@pytest.fixture
+def server(models, folder):
+    """One for each test, since they count from nothing."""
+    with Server(
+        folder, args=["--device", "cpu", "--admin", "--max-message", "1MiB", "--access-log"]
+    ) as server:
+        yield server
+        server.assert_sound()
 
 
 def by_version(server, name, model, **labels):

@@ -172,7 +172,9 @@ def test_classification_of_wide_rows_equals_a_sort_and_is_bounded(client):
         classes(client, "echo", x, 10**9)
 
 
-@pytest.mark.parametrize("where", ["inputs", "outputs", "parameters", "strings"])
+@pytest.mark.parametrize(
+    "where", ["inputs", "outputs", "parameters", pytest.param("strings", marks=grpc_only)]
+)
 def test_message_of_countless_tiny_parts_is_refused_before_it_is_decoded(wire, where):
     message = request("echo")
     tensor = message.inputs.add()

@@ -11,6 +11,8 @@ from grpc import StatusCode
 from harness import PATIENCE
 from tritonclient.grpc import service_pb2_grpc
 
+from soak import json_client
+
 # An error within a stream has no status, so a refusal is known by its words.
 FULL_QUEUE = "the queue is full"
 RETRY_SECONDS = 0.02
@@ -64,8 +66,8 @@ def copied(message):
 class Client:
     """Each kind of case has a method, which gives each request's responses, or None for one refused."""
 
-    def __init__(self, channel, outcomes):
-        self.stub, self.outcomes = stub(channel), outcomes
+    def __init__(self, channel, session, outcomes):
+        self.stub, self.session, self.outcomes = stub(channel), session, outcomes
         self._sequence_ids = itertools.count(1)
 
     async def run_solo(self, case):
@@ -100,6 +102,9 @@ class Client:
 
     async def unary(self, requests):
         return [await self.infer(message) for message in requests]
+
+    async def posts(self, requests):
+        return [await json_client.send(self.session, post, self.outcomes) for post in requests]
 
     async def sequence(self, requests):
         """Once it has begun it resends what is refused, which `expect_position` shows to be safe."""

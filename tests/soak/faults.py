@@ -14,6 +14,7 @@ from server.wire import STATUS_ERRORS, request
 from tritonclient.grpc import service_pb2
 
 from soak.client import RETRY_SECONDS, connect, contents, copied, stub
+from soak.json_faults import JsonFaults
 
 ONE = {"add": f32([[1, 1]])}
 RELOADED = ("rollouts", "sequences", "fields", "llama")
@@ -90,6 +91,7 @@ class FaultInjector:
             ]
             for kind in ("unary", "stream")
         )
+        self._json = JsonFaults(target, client, cases, rng)
         self._malformed = itertools.cycle(malformed_requests())
         self._reloaded = itertools.cycle(RELOADED)
         self._numbers = itertools.count(1)
@@ -114,6 +116,9 @@ class FaultInjector:
             repeat(self.send_malformed, 0.1),
             repeat(self.reload, 3),
             repeat(self.use_long_lived_stream, 0.05),
+            repeat(self._json.send_bad_body, 0.1),
+            repeat(self._json.leave_early, 0.5),
+            repeat(self._json.leave_a_stream, 0.5),
         )
         await self._long_lived.done_writing()
         async for message in iter_rest(self._long_lived):

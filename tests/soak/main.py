@@ -25,6 +25,7 @@ from server.gauges import steady
 
 from soak.client import Client, Outcomes, connect
 from soak.faults import FaultInjector
+from soak.json_client import open_session
 from soak.load import Load
 from soak.models import draw_cases, write_models
 from soak.monitor import Monitor
@@ -84,8 +85,8 @@ async def overload(load, monitor, figures):
 
 async def soak(server, monitor, outcomes, figures, seed):
     cases, rng = draw_cases(seed), random.Random(seed)
-    async with connect(server.target) as channel:
-        client = Client(channel, outcomes)
+    async with connect(server.target) as channel, open_session(server.target) as session:
+        client = Client(channel, session, outcomes)
         for case in cases:
             await client.run_solo(case)
         figures.baseline_bytes = steady(server.active_bytes)

@@ -1,6 +1,7 @@
 """The soak's models, and a seeded pool of requests for them."""
 
 import random
+import string
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,8 @@ from server.programs import Clock, Counter, Fragile
 from server.wire import request
 from text import calls, folders
 from torch import nn
+
+from soak.json_client import Post
 
 WIDTH = 128
 CASES_OF_EACH_KIND = 32
@@ -114,6 +117,28 @@ def draw_cases(seed):
             for turn in range(4)
         ]
 
+    def rest(route):
+        rows = rng.randint(1, 4)
+        key = {
+            "name": "key",
+            "datatype": "FP32",
+            "shape": [rows, WIDTH],
+            "data": rng.choices(range(251), k=rows * WIDTH),
+        }
+        parameters = {"steps": rng.randint(12, 36), "every": 6}
+        return Post("rollouts", f"/v2/models/rollouts/{route}", {"inputs": [key], "parameters": parameters})
+
+    def openai():
+        words = "".join(rng.choices(string.ascii_lowercase + " ", k=rng.randint(32, 256)))
+        path, prompt = rng.choice(
+            [
+                ("/v1/completions", {"prompt": words}),
+                ("/v1/chat/completions", {"messages": [{"role": "user", "content": words}]}),
+            ]
+        )
+        sampling = {"max_tokens": rng.randint(16, 48), "seed": rng.randrange(2**32), "ignore_eos": True}
+        return Post("llama", path, {"model": "llama", **prompt, **sampling, "stream": rng.random() < 0.5})
+
     kinds = [
         lambda: Case("unary", [rollout()]),
         lambda: Case("unary", [text(False)]),
@@ -122,5 +147,7 @@ def draw_cases(seed):
         lambda: Case(
             "unary", [stir("fields", rng.randint(1, 3), rng.randint(4, 12), seed=rng.randrange(2**32))]
         ),
+        lambda: Case("posts", [rest(rng.choice(["infer", "infer_stream"]))]),
+        lambda: Case("posts", [openai()]),
     ]
     return [make() for make in kinds for _ in range(CASES_OF_EACH_KIND)]

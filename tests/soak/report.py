@@ -16,6 +16,9 @@ EVENTS = (
     "dropped connections",
     "stalled readers",
     "malformed",
+    "bad bodies",
+    "half-sent requests",
+    "HTTP disconnects",
     "reloads",
     "batches out of memory",
     "preemptions",
@@ -23,7 +26,7 @@ EVENTS = (
     "recording files",
 )
 # The server may have finished these before it heard that their client had gone.
-ABANDONED = ("cancelled", "past their deadline", "dropped connections")
+ABANDONED = ("cancelled", "past their deadline", "dropped connections", "HTTP disconnects")
 
 
 @dataclass

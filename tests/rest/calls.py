@@ -92,10 +92,15 @@ class Call(grpc.RpcError):
         except Exception as error:
             self._end(StatusCode.UNKNOWN, repr(error), fault=error)
 
-    def run(self, exchange):
-        with self._ending_on_error():
-            self._result = exchange(self)
-            self._end(StatusCode.OK, "")
+    def start(self, exchange):
+        """Runs it on another thread, and ends with its result."""
+
+        def run():
+            with self._ending_on_error():
+                self._result = exchange()
+                self._end(StatusCode.OK, "")
+
+        threading.Thread(target=run, daemon=True).start()
 
     def _end(self, code, details, fault=None):
         with self._lock:

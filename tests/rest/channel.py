@@ -1,11 +1,10 @@
 """A stand-in for a gRPC channel, which makes each call in its REST form. Generated stubs work over it."""
 
 import gzip
-import http.client
 import json
 import socket
-import threading
 import zlib
+from http.client import HTTPConnection, HTTPSConnection
 from urllib.parse import quote
 
 import grpc
@@ -41,13 +40,11 @@ COMPRESSIONS = {grpc.Compression.Gzip: ("gzip", gzip), grpc.Compression.Deflate:
 def connect(target, tls=None):
     """An open `HTTPConnection` to `HOST:PORT` or `unix:PATH`. `tls` is an `SSLContext`."""
     if target.startswith("unix:"):
-        connection = http.client.HTTPConnection("localhost")
+        connection = HTTPConnection("localhost")
         connection.sock = socket.socket(socket.AF_UNIX)
         connection.sock.connect(target.removeprefix("unix:"))
     else:
-        connection = (
-            http.client.HTTPSConnection(target, context=tls) if tls else http.client.HTTPConnection(target)
-        )
+        connection = HTTPSConnection(target, context=tls) if tls else HTTPConnection(target)
         connection.connect()
     connection.auto_open = False
     return connection
@@ -106,9 +103,7 @@ class Method:
         if isinstance(request, bytes):
             request = getattr(service_pb2, f"{self._name.replace('Stream', '')}Request").FromString(request)
         written, call = self._write(request, metadata, compression), Call(self._channel, timeout)
-        threading.Thread(
-            target=call.run, args=[lambda call: self._read(call, call.send(*written))], daemon=True
-        ).start()
+        call.start(lambda: self._read(call, call.send(*written)))
         return call
 
     def _write(self, message, metadata, compression):
@@ -122,12 +117,10 @@ class Method:
         if compression in COMPRESSIONS:
             headers["Content-Encoding"], library = COMPRESSIONS[compression]
             body = library.compress(body, 1)
-        name, version = (
-            getattr(message, f"model_{key}", getattr(message, key, "")) for key in ("name", "version")
-        )
-        model = (f"/{quote(name, safe='')}" if name else "") + (
-            f"/versions/{quote(version)}" if version else ""
-        )
+        model = ""
+        for key, prefix in [("name", "/"), ("version", "/versions/")]:
+            if value := getattr(message, f"model_{key}", getattr(message, key, "")):
+                model += prefix + quote(value, safe="")
         return *route.format(model=model).split(), body, headers | dict(metadata or ())
 
     def _read(self, call, response):
@@ -135,8 +128,7 @@ class Method:
             return read_body(call.body(response), response.headers[JSON_LENGTH])
         if self._name.endswith(("Live", "Ready", "Check")):
             body = call.read(response)
-            # Only a model can be unknown.
-            if response.status not in (200, 503, 404 if self._name == "ModelReady" else 503):
+            if response.status not in (200, 503) and (self._name, response.status) != ("ModelReady", 404):
                 raise Refusal(*read_error(response.status, response.headers, body))
             if self._name == "Check":
                 return HealthCheckResponse(status="SERVING" if response.status == 200 else "NOT_SERVING")
@@ -145,6 +137,5 @@ class Method:
             fields = json.loads(call.body(response) or "{}")
             if wrapper := {"ModelConfig": "config", "RepositoryIndex": "models"}.get(self._name):
                 fields = {wrapper: fields}
-        return json_format.ParseDict(
-            fields, getattr(service_pb2, f"{self._name}Response")(), ignore_unknown_fields=True
-        )
+        message = getattr(service_pb2, f"{self._name}Response")()
+        return json_format.ParseDict(fields, message, ignore_unknown_fields=True)

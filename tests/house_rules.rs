@@ -36,6 +36,7 @@ const CONFINED: &[(&str, &[&str])] = &[
     ("tch::", &["torch", "program", "llm", "audit"]),
     ("std::arch::", &["sys", "kernels"]),
     ("tokenizers::", &["text"]),
+    ("llguidance::", &["text"]),
     ("minijinja::", &["text"]),
     ("ureq::", &["telemetry", "registry"]),
     ("crossbeam_channel::", &["worker"]),

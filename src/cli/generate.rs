@@ -6,8 +6,9 @@ use std::time::Instant;
 use clap::Args;
 
 use super::{CommandError, Target, print};
+use crate::wire::proto::v1::constraint::Kind;
 use crate::wire::proto::v1::generate_request::Input;
-use crate::wire::proto::v1::{Chat, ChatMessage, FinishReason, GenerateRequest, GenerateResponse, Sampling};
+use crate::wire::proto::v1::{Chat, ChatMessage, Constraint, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 
 /// Stream text from a language model to the terminal
 #[derive(Args)]
@@ -32,6 +33,15 @@ pub struct Generate {
     /// Variables for the chat template, such as '{"enable_thinking": false}'. Implies --chat
     #[arg(long, value_name = "JSON")]
     template_kwargs: Option<String>,
+    /// Make the text JSON that follows this schema, such as '{"type": "object"}'
+    #[arg(long, value_name = "JSON", group = "constraint")]
+    json_schema: Option<String>,
+    /// Make the whole text match this regular expression
+    #[arg(long, value_name = "PATTERN", group = "constraint", allow_hyphen_values = true)]
+    regex: Option<String>,
+    /// Make the text follow this grammar, in llguidance's dialect of Lark
+    #[arg(long, value_name = "GRAMMAR", group = "constraint")]
+    lark: Option<String>,
     /// Afterwards, print the token counts, speed and seed to standard error
     #[arg(long)]
     stats: bool,
@@ -88,7 +98,9 @@ impl Generate {
             Input::Prompt(prompt)
         };
         let (model, sampling) = (self.model.unwrap_or_default(), Some(self.sampling.into()));
-        let request = GenerateRequest { model, input: Some(input), sampling, ..Default::default() };
+        let kind = self.json_schema.map(Kind::JsonSchema).or(self.regex.map(Kind::Regex)).or(self.lark.map(Kind::Lark));
+        let constraint = kind.map(|kind| Constraint { kind: Some(kind) });
+        let request = GenerateRequest { model, input: Some(input), sampling, constraint, ..Default::default() };
 
         let (sent, mut first_token) = (Instant::now(), None);
         let mut responses = client.generate(request).await?;

@@ -60,6 +60,7 @@ pub fn sample(rng: &mut Rng) -> Vec<u8> {
         let value = match key {
             "stop" => json!(["\n", "é"]),
             "stop_token_ids" => json!([edgy(rng), edgy(rng)]),
+            "logit_bias" => json!({edgy(rng).to_string(): edgy(rng)}),
             "ignore_eos" | "skip_special_tokens" | "include_stop_str_in_output" => rng.bool().into(),
             "max_tokens" | "min_tokens" | "top_k" | "seed" | "logprobs" | "n" => edgy(rng).into(),
             _ => pick(rng, &[0.0, 1e-45, 0.1, 0.5, 0.999_999_9, 1.0, 2.0, 3e38]).into(),

@@ -1,32 +1,28 @@
 //! Runs one language model on the worker: the token scheduler's decisions, carried out.
 
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use super::live::{LiveRequests, Sampled};
 use super::model::{Backend, ModelError, Segment};
 use super::reserved_memory::ReservedMemory;
-use super::sampling::Scratch;
-use super::task::Task;
-use super::{GeneratedToken, LanguageModel, TextJob, TextSubmission};
+use super::{LanguageModel, TextJob};
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
 use crate::memory::Purpose;
-use crate::schedule::{Chunk, Overdue, RequestKey, TokenScheduler};
+use crate::schedule::{AnswerKey, Chunk, Overdue, RequestKey, TokenScheduler};
 use crate::telemetry::{TextMetrics, Timing, note_batch};
 use crate::torch::Fault;
-use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch};
+use crate::worker::{Context, Executor, ExecutorStatus, Fatal, Launch, Wakeup};
 
 /// How often a cache that is below its full size looks for room. It polls, since no one event says that memory is free.
 const GROWTH_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct TextExecutor {
     model: Arc<LanguageModel>,
-    scheduler: TokenScheduler<Task>,
+    live: LiveRequests,
     backend: Box<dyn Backend>,
-    scratch: Scratch,
-    metrics: TextMetrics,
     /// When the cache may next try to grow. `None` once this version has been replaced.
     grow_at: Option<Instant>,
     /// Dropped after `backend`, so that the memory is free before the ledger says so.
@@ -36,25 +32,23 @@ pub struct TextExecutor {
 impl Executor for TextExecutor {
     type Job = TextJob;
 
-    fn submit(&mut self, mut job: TextJob, context: &mut Context) {
-        let (prompt, TextSubmission { rank, start_by, .. }) =
-            (mem::take(&mut job.submission.prompt), &job.submission);
-        let key = self.scheduler.submit(prompt, *rank, *start_by, Task::new(job));
-        self.task(key).replier.bind(key);
+    fn submit(&mut self, job: TextJob, context: &mut Context) {
+        let key = self.live.add(job);
         self.notice(key, context);
     }
 
+    fn bind(&mut self, wakeup: Wakeup) {
+        self.live.wakeup = wakeup;
+    }
+
     fn notice(&mut self, key: RequestKey, context: &mut Context) {
-        let Some(task) = self.scheduler.get_mut(key) else { return };
-        if task.replier.is_closed() {
-            self.cancel(key, context.now);
-        } else if task.replier.has_room() {
-            self.scheduler.resume(key);
-        }
+        self.live.notice(key, context.now);
     }
 
     fn poll(&mut self, context: &mut Context) -> ExecutorStatus {
-        while let Some((key, overdue)) = self.scheduler.overdue(context.now) {
+        let sampled = self.live.sample_unmasked();
+        self.emit(sampled, context);
+        while let Some((key, overdue)) = self.live.scheduler.overdue(context.now) {
             let error = match overdue {
                 Overdue::Start => Error::timed_out(),
                 Overdue::Reader => Error::Aborted(format!(
@@ -62,24 +56,27 @@ impl Executor for TextExecutor {
                     self.model.settings.stall_timeout
                 )),
             };
-            self.finish(key, Err(error), context.now);
+            self.live.finish(self.request_of(key), Err(error), context.now);
         }
         let grow_at = self.grow_cache(context);
         ExecutorStatus {
-            next_step: self.scheduler.can_step().then_some(context.now),
-            next_deadline: self.scheduler.next_deadline().into_iter().chain(grow_at).min(),
-            has_requests: !self.scheduler.is_empty(),
-            empty: self.scheduler.is_empty(),
+            next_step: self.live.scheduler.can_step().then_some(context.now),
+            next_deadline: self.live.scheduler.next_deadline().into_iter().chain(grow_at).min(),
+            has_requests: !self.live.scheduler.is_empty(),
+            empty: self.live.scheduler.is_empty(),
         }
     }
 
     fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal> {
-        let chunks = self.scheduler.plan();
-        if let Some(gone) = chunks.iter().find(|chunk| !self.task(chunk.key).replier.may_step()) {
-            self.cancel(gone.key, context.now);
-            return Ok(Launch::Complete);
+        let chunks = self.live.scheduler.plan();
+        for chunk in &chunks {
+            let request = self.request_of(chunk.key);
+            if !self.live.tasks[request].replier.may_step() {
+                self.live.cancel(request, context.now);
+                return Ok(Launch::Complete);
+            }
         }
-        self.publish_metrics();
+        self.live.publish_metrics();
         self.run(&chunks, context).map(|()| Launch::Complete)
     }
 
@@ -101,25 +98,25 @@ impl Executor for TextExecutor {
     }
 
     fn abort(&mut self, reason: &str, context: &mut Context) {
-        for key in self.scheduler.keys().collect::<Vec<_>>() {
-            let error = Error::stopping(self.task(key).last_token.is_some(), reason);
-            self.finish(key, Err(error), context.now);
+        for key in self.live.tasks.keys().collect::<Vec<_>>() {
+            let error = Error::stopping(self.live.tasks[key].has_tokens, reason);
+            self.live.finish(key, Err(error), context.now);
         }
     }
 
     #[cfg(test)]
     fn audit(&self, _: &mut crate::schedule::Recount) {
-        self.scheduler.audit(self.model.limits.current().pages);
+        self.live.scheduler.audit(self.model.limits.current().pages);
     }
 }
 
 /// A planned step, as a back end takes it.
 pub(super) fn segments<'a, T>(scheduler: &'a TokenScheduler<T>, chunks: &[Chunk]) -> Vec<Segment<'a>> {
-    let segment = |Chunk { key, positions, samples }: &Chunk| Segment {
-        tokens: &scheduler.tokens(*key)[positions.clone()],
-        start: positions.start,
-        pages: scheduler.pages(*key),
-        wants_logits: *samples,
+    let segment = |chunk: &Chunk| Segment {
+        tokens: &scheduler.tokens(chunk.key)[chunk.positions.clone()],
+        start: chunk.positions.start,
+        pages: scheduler.pages(chunk.key),
+        logit_rows: chunk.logit_rows(),
     };
     chunks.iter().map(segment).collect()
 }
@@ -131,15 +128,13 @@ impl TextExecutor {
         memory: ReservedMemory,
         metrics: TextMetrics,
     ) -> Self {
-        let (scheduler, scratch) = (TokenScheduler::new(model.limits.current()), Scratch::default());
-        let mut executor =
-            Self { model, scheduler, backend, scratch, metrics, grow_at: Some(Instant::now()), memory };
-        executor.publish_metrics();
-        executor
+        let mut live = LiveRequests::new(model.clone(), metrics);
+        live.publish_metrics();
+        Self { model, live, backend, grow_at: Some(Instant::now()), memory }
     }
 
-    fn task(&mut self, key: RequestKey) -> &mut Task {
-        self.scheduler.get_mut(key).expect("the scheduler names only live requests")
+    fn request_of(&self, key: AnswerKey) -> RequestKey {
+        self.live.request_of(key).expect("the scheduler names only live choices")
     }
 
     /// Returns when to try again, if the cache is still below its full size.
@@ -164,70 +159,42 @@ impl TextExecutor {
 
     fn cache_resized(&mut self, pages: usize) {
         self.memory.set_pages(pages);
-        self.scheduler.resize(pages);
-        self.publish_metrics();
+        self.live.scheduler.resize(pages);
+        self.live.publish_metrics();
         let (model, kv_tokens) = (&self.model, self.model.limits.cache_tokens());
         tracing::info!(model = model.name, version = model.number, kv_tokens, "resized the KV cache");
     }
 
     fn run(&mut self, chunks: &[Chunk], context: &mut Context) -> Result<(), Fatal> {
+        if chunks.is_empty() {
+            return Ok(());
+        }
         let (began, refusals) = (context.now, self.model.device.memory().refusals);
         let tokens = chunks.iter().map(|chunk| chunk.positions.len()).sum();
         note_batch(&self.model.name, self.model.number, chunks.len(), [[tokens]]);
-        let logits = match self.backend.forward(&segments(&self.scheduler, chunks)) {
+        let logits = match self.backend.forward(&segments(&self.live.scheduler, chunks)) {
             Ok(logits) => logits,
             Err(error) => return self.recover(chunks, error, refusals, context),
         };
         context.read_clock();
         let computed = context.now;
-        let mut rows = logits.chunks_exact_mut(self.model.vocab_size);
-        let sample = |chunk: &Chunk| {
-            let task = self.scheduler.get_mut(chunk.key).filter(|_| chunk.samples)?;
-            Some(task.next_token(rows.next().expect("there is a row for each that asked"), &mut self.scratch))
-        };
-        let sampled: Vec<_> = chunks.iter().map(sample).collect();
+        let sampled = self.live.commit(chunks, logits);
         context.read_clock();
 
         self.model.metrics.stepped(&self.model.statistics, chunks.len(), context.now - began);
-        self.metrics.stepped(tokens);
+        self.live.metrics.stepped(tokens);
         let timing =
             Timing { program: computed - began, output: context.now - computed, ..Timing::default() };
-        for chunk in chunks {
-            self.scheduler.commit(chunk);
-            let task = self.task(chunk.key);
-            task.first_step.get_or_insert(began);
-            task.timing += timing;
-        }
-        self.publish_metrics();
-        for (chunk, generated) in chunks.iter().zip(sampled) {
-            match generated {
-                Some(Ok(generated)) => {
-                    self.emit(chunk.key, generated, context.now);
-                    context.traffic_at = context.now;
-                }
-                Some(Err(error)) => self.finish(chunk.key, Err(error), context.now),
-                None => {}
-            }
-        }
+        self.live.add_timing(chunks, began, timing);
+        self.live.publish_metrics();
+        self.emit(sampled, context);
         Ok(())
     }
 
-    /// Sends a new token, and lines up the next step unless it was the last.
-    fn emit(&mut self, key: RequestKey, generated: GeneratedToken, now: Instant) {
-        let task = self.task(key);
-        let (previous, arrived) = (task.last_token.replace(now), task.submission.arrived);
-        match previous {
-            None => self.metrics.first_token(now.saturating_duration_since(arrived)),
-            Some(previous) => self.metrics.later_token(now - previous),
-        }
-        if generated.finish.is_some() {
-            return self.finish(key, Ok(generated), now);
-        }
-        self.scheduler.push(key, generated.token);
-        let replier = &mut self.task(key).replier;
-        replier.send(Ok(generated));
-        if !replier.has_room() {
-            self.scheduler.pause(key, now + self.model.settings.stall_timeout);
+    fn emit(&mut self, sampled: Vec<Sampled>, context: &mut Context) {
+        for token in sampled {
+            self.live.emit(token, context.now);
+            context.traffic_at = context.now;
         }
     }
 
@@ -248,14 +215,15 @@ impl TextExecutor {
         self.model.metrics.out_of_memory.inc_by(out_of_memory.into());
         context.wants_memory |= out_of_memory;
         if chunks.len() > 1 {
-            return chunks.chunks(chunks.len().div_ceil(2)).try_for_each(|half| self.run(half, context));
+            return chunks.chunks(chunks.len().div_ceil(2)).try_for_each(|half| {
+                // A choice in the first half may have failed, and ended the others of its request.
+                let is_live = |chunk: &&Chunk| self.live.request_of(chunk.key).is_some();
+                self.run(&half.iter().filter(is_live).cloned().collect::<Vec<_>>(), context)
+            });
         }
-        let Some(Chunk { key, positions, .. }) = chunks.first() else { return Ok(()) };
+        let (request, positions) = (self.request_of(chunks[0].key), &chunks[0].positions);
         let error = match positions.len() {
-            2.. if out_of_memory => {
-                let positions = positions.start..positions.start + positions.len() / 2;
-                return self.run(&[Chunk { key: *key, positions, samples: false }], context);
-            }
+            2.. if out_of_memory => return self.run(&[chunks[0].first_half()], context),
             _ if out_of_memory && !self.memory_may_return(context) => {
                 let (limit, position) = (show_size(memory.limit_bytes), positions.start);
                 Error::TooLarge(format!(
@@ -267,7 +235,7 @@ impl TextExecutor {
                 let limit = show_size(memory.limit_bytes);
                 let message =
                     format!("out of memory: one token does not fit what is free of the {limit} of --memory");
-                Error::interrupted(self.task(*key).last_token.is_some(), message)
+                Error::interrupted(self.live.tasks[request].has_tokens, message)
             }
             _ => {
                 tracing::warn!(
@@ -280,7 +248,7 @@ impl TextExecutor {
             }
         };
         context.read_clock();
-        self.finish(*key, Err(error), context.now);
+        self.live.finish(request, Err(error), context.now);
         Ok(())
     }
 
@@ -290,29 +258,5 @@ impl TextExecutor {
         let held_bytes =
             context.budget.held_bytes() + self.model.device.ledger().total_bytes(Purpose::Graphs);
         is_in_a_reload || held_bytes > 0 || context.is_beside_a_load()
-    }
-
-    fn cancel(&mut self, key: RequestKey, now: Instant) {
-        let error = self.task(key).replier.cancellation_error();
-        self.finish(key, Err(error), now);
-    }
-
-    /// Every request ends here. Pages and metrics are updated before the client hears, so it never sees stale ones.
-    fn finish(&mut self, key: RequestKey, outcome: Result<GeneratedToken>, now: Instant) {
-        let Task { submission, replier, timing, first_step, .. } = self.scheduler.finish(key);
-        self.publish_metrics();
-        let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
-        let timing = Timing { queue: since_arrival(first_step.unwrap_or(now)), ..timing };
-        let counted = outcome.as_ref().map(|_| (1, timing));
-        self.model.metrics.count_request(&self.model.statistics, counted, since_arrival(now));
-        replier.finish(outcome, now, self.model.settings.stall_timeout);
-    }
-
-    fn publish_metrics(&mut self) {
-        self.metrics.publish(
-            &self.model.limits.current(),
-            self.scheduler.usage(),
-            self.scheduler.take_counts(),
-        );
     }
 }

@@ -2,15 +2,15 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use super::TextSettings;
 use super::model::Checkpoint;
 use super::reserved_memory::CacheLimits;
 use crate::api::{Fingerprint, Result, invalid};
 use crate::telemetry::{ModelMetrics, Statistics};
-use crate::text::{TOOL_TEMPLATE_FILE, Tokenizer};
+use crate::text::{GrammarCompiler, TOOL_TEMPLATE_FILE, Tokenizer};
 use crate::torch::Device;
 
 /// With the weights, these decide a model's answers.
@@ -34,6 +34,8 @@ pub struct LanguageModel {
     pub vocab_size: usize,
     pub name: String,
     pub device: Device,
+    /// Built for the first request that has a constraint.
+    pub(super) grammars: OnceLock<Result<GrammarCompiler>>,
     pub(super) settings: TextSettings,
     pub(super) limits: Arc<CacheLimits>,
     pub context_tokens: usize,

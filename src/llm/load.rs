@@ -85,6 +85,7 @@ impl VersionLoader {
             name: name.to_owned(),
             fingerprint: LanguageModel::fingerprint_of(folder, &checkpoint)?,
             context_tokens: checkpoint.context_tokens(),
+            grammars: Default::default(),
             number,
             tokenizer,
             device,
@@ -173,7 +174,7 @@ fn warm(
     let pages: Vec<u32> = (0..).take(tokens.len().div_ceil(limits.page_tokens)).collect();
     for start in [0, tokens.len() - 1] {
         note_batch(name, number, 1, [[tokens.len() - start]]);
-        backend.forward(&[Segment { tokens: &tokens[start..], start, pages: &pages, wants_logits: true }])?;
+        backend.forward(&[Segment { tokens: &tokens[start..], start, pages: &pages, logit_rows: 1 }])?;
     }
     Ok(())
 }

@@ -3,12 +3,16 @@
 //! `load` makes a `LanguageModel`, while any old version still holds its memory. `sizing` chooses the size of its KV
 //! cache, and `reserved_memory` charges the device for it.
 //!
-//! A `request` is checked and tokenized off the worker, and becomes a `task`. The `executor` puts the tasks'
-//! tokens through the `model`, and `sampling` turns each row of logits into the next `GeneratedToken` of an answer.
+//! A `request` is checked and tokenized off the worker, and becomes a `task` with a `choice` for each answer. The
+//! `executor` puts their tokens through the `model`. `live` gives each row of logits to its choice, where `sampling` turns it
+//! into a `GeneratedToken`, among those that any constraint's `masks` allow.
 
+mod choice;
 mod executor;
 mod language_model;
+mod live;
 mod load;
+mod masks;
 pub(crate) mod model;
 mod request;
 mod reserved_memory;
@@ -20,10 +24,12 @@ mod task;
 #[cfg(test)]
 mod tests;
 
+pub use choice::{GeneratedToken, PromptToken};
 pub use executor::TextExecutor;
 pub use language_model::{LanguageModel, is_language_model};
 pub use load::VersionLoader;
+pub use masks::start_mask_threads;
 pub use request::{Prompt, TextRequest};
 pub use sampling::{Finish, Logprob, SamplingParams};
 pub use sizing::{BackendChoice, TextSettings};
-pub use task::{GeneratedToken, TextJob, TextSubmission};
+pub use task::{TextJob, TextSubmission};

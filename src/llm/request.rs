@@ -3,11 +3,13 @@
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
 
-use super::sampling::Sampler;
+use super::choice::Choice;
+use super::masks::Masks;
+use super::sampling::{Sampler, choice_seed};
 use super::{LanguageModel, SamplingParams, TextSubmission};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, draw_seed, invalid};
-use crate::text::{Chat, TextStream};
+use crate::text::{Chat, Constraint, GrammarCompiler, TextStream};
 use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 
 /// A prompt up to this size is prepared in less time than a change of thread would cost.
@@ -16,6 +18,10 @@ const QUICK_BYTES: usize = 512;
 const TOKENIZER_EXPANSION: usize = 400;
 /// One logprob in a response, apart from its token's text.
 const LOGPROB_BYTES: usize = 80;
+/// One of `logit_bias`, in its map.
+const BIAS_BYTES: usize = 24;
+/// What a matcher keeps for each token that it has passed.
+const MATCHER_TOKEN_BYTES: usize = 512;
 
 #[derive(Debug)]
 pub enum Prompt {
@@ -42,6 +48,7 @@ impl Prompt {
 pub struct TextRequest {
     pub prompt: Prompt,
     pub sampling: SamplingParams,
+    pub constraint: Option<Constraint>,
     /// In place of `sampling.max_tokens`, as many as fit.
     pub open_ended: bool,
     pub cumulative_logprob: bool,
@@ -61,8 +68,9 @@ impl TextRequest {
 
     /// Whether [`LanguageModel::prepare`] may run on a thread that has others to serve.
     pub fn is_quick(&self) -> bool {
-        let stop_bytes: usize = self.sampling.stop.iter().map(String::len).sum();
+        let stop_bytes = self.sampling.stop.iter().map(String::len).sum::<usize>();
         match &self.prompt {
+            _ if self.sampling.n > 1 => false,
             Prompt::Text(text) => text.len() + stop_bytes <= QUICK_BYTES,
             Prompt::Tokens(_) => stop_bytes <= QUICK_BYTES && !self.echo,
             Prompt::Chat(_) | Prompt::Rendered(_) => false,
@@ -88,7 +96,9 @@ impl LanguageModel {
 
     /// The checks that need no tokenizer. Returns the host memory that the request holds until it is answered.
     pub fn check_and_size(&self, request: &TextRequest) -> Result<usize> {
-        let TextRequest { prompt, sampling, .. } = request;
+        let TextRequest { prompt, sampling, constraint, .. } = request;
+        sampling.validate_n()?;
+        constraint.iter().try_for_each(Constraint::check_size)?;
         let (context, token_bytes) = (self.context_tokens, self.tokenizer.longest_token_bytes());
         // A hopeless text is not worth the tokenizer's memory.
         let text_bytes = prompt.text_bytes();
@@ -108,22 +118,42 @@ impl LanguageModel {
             )));
         }
         let new_tokens = if request.open_ended { context } else { sampling.max_tokens.min(context) };
-        let logprobs = sampling.logprobs.map_or(0, |top| top.min(self.vocab_size) + 1);
-        let piece_bytes = size_of::<u32>() + token_bytes + logprobs * (LOGPROB_BYTES + token_bytes);
+        let piece_bytes = self.piece_bytes(sampling.logprobs);
         let message_bytes = if request.streams { piece_bytes } else { new_tokens * piece_bytes + text_bytes };
-        if message_bytes > self.settings.max_message_bytes {
-            return Err(Error::TooLarge(format!(
-                "a response could reach {}, and --max-message is {}; \
-                 stream it, or lower `max_tokens` or `logprobs`",
-                show_size(message_bytes),
-                show_size(self.settings.max_message_bytes)
-            )));
-        }
+        self.check_message(message_bytes, "stream it, or lower `max_tokens` or `logprobs`")?;
         let prompt_tokens = if let Prompt::Tokens(tokens) = prompt { tokens.len() } else { text_bytes };
         let sequence_bytes = size_of::<u32>() * context.min(prompt_tokens + new_tokens);
-        let unread_bytes = (new_tokens * (piece_bytes + MESSAGE_OVERHEAD_BYTES)).min(WINDOW_BYTES);
+        let queued_bytes = piece_bytes + MESSAGE_OVERHEAD_BYTES;
+        // Each further choice of a step may send its token into a window that is full.
+        let unread_bytes =
+            (sampling.n * new_tokens * queued_bytes).min(WINDOW_BYTES + (sampling.n - 1) * queued_bytes);
         let stop_bytes: usize = sampling.stop.iter().map(String::len).sum();
-        Ok(text_bytes + stop_bytes + sequence_bytes + unread_bytes + message_bytes)
+        // A constrained choice keeps a row of logits while its mask is late.
+        let matcher_bytes = constraint.as_ref().map_or(0, |_| {
+            self.vocab_size * size_of::<f32>()
+                + new_tokens.min(self.limits.cache_tokens()) * MATCHER_TOKEN_BYTES
+        });
+        let choice_bytes =
+            stop_bytes + sampling.logit_bias.len() * BIAS_BYTES + sequence_bytes + matcher_bytes;
+        let source_bytes = text_bytes + constraint.as_ref().map_or(0, Constraint::bytes);
+        Ok(source_bytes + sampling.n * choice_bytes + unread_bytes + message_bytes)
+    }
+
+    /// The most that a token takes in a response, with the logprobs of `top` others.
+    fn piece_bytes(&self, top: Option<usize>) -> usize {
+        let (logprobs, token_bytes) =
+            (top.map_or(0, |top| top.min(self.vocab_size) + 1), self.tokenizer.longest_token_bytes());
+        size_of::<u32>() + token_bytes + logprobs * (LOGPROB_BYTES + token_bytes)
+    }
+
+    fn check_message(&self, bytes: usize, advice: &str) -> Result<()> {
+        if bytes <= self.settings.max_message_bytes {
+            return Ok(());
+        }
+        let (bytes, limit) = (show_size(bytes), show_size(self.settings.max_message_bytes));
+        Err(Error::TooLarge(format!(
+            "a response could reach {bytes}, and --max-message is {limit}; {advice}"
+        )))
     }
 
     /// Puts a chat through its template. The text may be far longer than the chat, so it is checked again.
@@ -138,7 +168,8 @@ impl LanguageModel {
     /// Tokenizes a request that has passed [`Self::check_and_size`], and refuses what can never run.
     pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<TextSubmission> {
         let request = self.render(request)?;
-        let TextRequest { prompt, mut sampling, open_ended, echo, .. } = request;
+        let mut held_bytes = self.check_and_size(&request)?;
+        let TextRequest { prompt, mut sampling, constraint, open_ended, echo, .. } = request;
         // A tokenizer may have added tokens that the model lacks.
         let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i64::from));
         let (tokens, text) = match prompt {
@@ -156,20 +187,50 @@ impl LanguageModel {
         sampling.validate(self.vocab_size)?;
         self.check_length(tokens.len(), sampling.max_tokens, open_ended)?;
 
+        if sampling.prompt_logprobs.is_some() {
+            let prompt_bytes = tokens.len() * self.piece_bytes(sampling.prompt_logprobs);
+            let message_bytes = prompt_bytes + self.piece_bytes(sampling.logprobs);
+            self.check_message(message_bytes, "shorten the prompt, or lower `prompt_logprobs`")?;
+            held_bytes += prompt_bytes;
+        }
+
         let seed = sampling.seed.unwrap_or_else(draw_seed);
-        let sampler = Sampler::new(&sampling, seed, &tokens, self.tokenizer.eos_ids());
+        let choice = |index| {
+            let sampler =
+                Sampler::new(&sampling, choice_seed(seed, index), &tokens, self.tokenizer.eos_ids());
+            let mut text = TextStream::new(self.tokenizer.clone(), &tokens, sampling.text_options());
+            if constraint.is_some() {
+                text.keep_leading_space();
+            }
+            Choice::new(index, sampler.with_cumulative_logprob(request.cumulative_logprob), text)
+        };
         let prompt_text =
             || text.unwrap_or_else(|| self.tokenizer.decode(&tokens, sampling.skip_special_tokens));
         Ok(TextSubmission {
-            sampler: sampler.with_cumulative_logprob(request.cumulative_logprob),
-            text: TextStream::new(self.tokenizer.clone(), &tokens, sampling.text_options()),
+            choices: (0..sampling.n).map(choice).collect(),
+            prompt_logprobs: sampling.prompt_logprobs,
             echo: echo.then(prompt_text).unwrap_or_default(),
             rank: request.priority.into(),
             start_by: request.timeout.and_then(|timeout| arrived.checked_add(timeout)),
             prompt: tokens,
             seed,
             arrived,
+            held_bytes,
+            constraint,
+            grammar_bytes: 0,
         })
+    }
+
+    /// Compiles a request's constraint. That may take seconds, and needs a very large stack.
+    pub fn constrain(&self, mut submission: TextSubmission) -> Result<TextSubmission> {
+        let Some(constraint) = submission.constraint.take() else { return Ok(submission) };
+        let compiler = self.grammars.get_or_init(|| GrammarCompiler::new(&self.tokenizer, self.vocab_size));
+        let (matcher, first_mask) = compiler.as_ref().map_err(Error::clone)?.compile(&constraint)?;
+        submission.grammar_bytes = first_mask.grammar_bytes;
+        for (choice, masks) in submission.choices.iter_mut().zip(Masks::for_choices(matcher, first_mask)) {
+            choice.masks = Some(masks);
+        }
+        Ok(submission)
     }
 
     fn check_length(&self, prompt_tokens: usize, max_tokens: usize, open_ended: bool) -> Result<()> {

@@ -196,7 +196,11 @@ fn texts(recorded: &str, got: &str) -> String {
 
 fn piece(recorded: &GenerateResponse, got: &GenerateResponse, tolerance: Tolerance) -> Option<Difference> {
     let floats = |piece: &GenerateResponse| -> Vec<f32> {
-        piece.logprobs.iter().map(|entry| entry.logprob).chain(piece.cumulative_logprob).collect()
+        let prompt = piece.prompt_logprobs.iter().flat_map(|token| &token.logprobs);
+        prompt.chain(&piece.logprobs).map(|entry| entry.logprob).chain(piece.cumulative_logprob).collect()
+    };
+    let scored = |piece: &GenerateResponse| -> Vec<_> {
+        piece.prompt_logprobs.iter().map(|token| token.token_id).collect()
     };
     let far =
         floats(recorded).into_iter().zip(floats(got)).find(|&(a, b)| !tolerance.allows(a.into(), b.into()));
@@ -208,10 +212,16 @@ fn piece(recorded: &GenerateResponse, got: &GenerateResponse, tolerance: Toleran
         ("text", texts(&recorded.text, &got.text))
     } else if recorded.finish_reason != got.finish_reason {
         ("finish_reason", format!("recorded {:?}, got {:?}", recorded.finish_reason(), got.finish_reason()))
+    } else if recorded.tool_calls != got.tool_calls {
+        ("tool_calls", texts(&format!("{:?}", recorded.tool_calls), &format!("{:?}", got.tool_calls)))
+    } else if scored(recorded) != scored(got) {
+        ("prompt_logprobs", "they are of other tokens than were recorded".into())
     } else {
         let (was, is) = far?;
         size = size.min((is - was).abs().into());
         ("logprobs", format!("differs by {}: recorded {was}, got {is}", (is - was).abs()))
     };
-    Some((format!("output `{name}`, step {}: {what}", recorded.generated_tokens.saturating_sub(1)), size))
+    let choice = if recorded.index > 0 { format!(" of choice {}", recorded.index) } else { String::new() };
+    let step = recorded.generated_tokens.saturating_sub(1);
+    Some((format!("output `{name}`{choice}, step {step}: {what}"), size))
 }

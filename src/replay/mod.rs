@@ -7,6 +7,7 @@ mod amend;
 mod catalog;
 mod compare;
 mod count;
+mod counterparts;
 mod engine;
 pub(crate) mod input;
 pub(crate) mod job;

@@ -9,7 +9,8 @@ use tokio::task::coop::consume_budget;
 use super::amend;
 use super::compare::{self, Tolerance};
 use super::count::Count;
-use super::job::{Expected, Job, read_response};
+use super::counterparts::Counterparts;
+use super::job::{Expected, Job};
 use super::lost_outputs;
 use super::pace::Speed;
 use super::server::Server;
@@ -87,6 +88,7 @@ impl Player<'_> {
             recorded.filter(|recorded| recorded.cancel_after.is_some()).map(|recorded| recorded.count);
         let comparable = recorded.filter(|recorded| !matches!(recorded.expected, Expected::Unknown));
         let mut answer = self.server.send(amend::outgoing(job, self.first_id), job.delivery);
+        let mut counterparts = Counterparts::new(comparable.map_or(&[], |recorded| &recorded.responses));
         let mut previous = None;
         while let Some(next) = answer.next().await {
             let mut response = match next {
@@ -99,11 +101,11 @@ impl Player<'_> {
                 self.measurements.borrow_mut().gap(&job.model, now - previous);
             }
             count.add(job, &response);
-            let stored = comparable.and_then(|recorded| recorded.responses.get(*received));
             // A rollout drifts, so its largest difference may come long after its first.
             if outcome.largest_difference != Some(f64::INFINITY)
-                && let Some((stored, tolerance)) = stored.zip(self.tolerance)
-                && let Some((words, size)) = match read_response(stored) {
+                && let Some(tolerance) = self.tolerance
+ && let Some(recorded) = counterparts.next(&response)
+                && let Some((words, size)) = match recorded {
                     Ok(recorded) => {
                         let as_then = lost_outputs::remove(job, &recorded, &response);
                         compare::difference(job, &recorded, as_then.as_ref().unwrap_or(&response), tolerance)

@@ -28,4 +28,4 @@ pub use budget::{Demand, Refusal, Room, StateBudget};
 pub use fair_share::{DeviceTime, FairShare};
 pub use request::{Rank, RequestKey};
 pub use scheduler::{Action, Arrival, IdleState, Scheduler};
-pub use tokens::{CacheUsage, Chunk, Overdue, TokenCounts, TokenLimits, TokenScheduler};
+pub use tokens::{AnswerKey, CacheUsage, Chunk, Overdue, TokenCounts, TokenLimits, TokenScheduler};

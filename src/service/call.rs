@@ -228,7 +228,7 @@ impl Call {
             }
             ResponseSource::Text(pieces, encoder) => {
                 while let Poll::Ready(piece) = pieces.poll_next(context)? {
-                    let last = piece.finish.is_some();
+                    let last = piece.last;
                     if let Some(message) = encoder.add(piece, &self.envelope) {
                         return Poll::Ready(Ok(Response { message, last }));
                     }

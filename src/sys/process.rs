@@ -1,4 +1,4 @@
-//! Loading code into this process, and how processes end.
+//! Loading code into this process, its threads' priority, and how processes end.
 
 use std::error::Error;
 use std::io::Write;
@@ -32,4 +32,10 @@ pub fn describe_exit(status: ExitStatus) -> String {
         Some(_) => format!("crashed with {}", status.to_string().replace("signal: ", "signal ")),
         None => format!("exited with {}", status.code().unwrap_or_default()),
     }
+}
+
+/// Makes the calling thread give way to the others when cores are short. It cannot be undone.
+pub fn lower_thread_priority() {
+    // SAFETY: `nice` has no preconditions. On Linux it affects only this thread, and a failure changes nothing.
+    unsafe { libc::nice(10) };
 }

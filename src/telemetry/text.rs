@@ -94,6 +94,11 @@ impl TextMetrics {
         self.first_token_seconds.observe(since_arrival.as_secs_f64());
     }
 
+    /// It came with its request's first token, which has been timed.
+    pub fn first_token_of_another_choice(&self) {
+        self.generated_tokens.inc();
+    }
+
     pub fn later_token(&self, since_previous: Duration) {
         self.generated_tokens.inc();
         self.token_gap_seconds.observe(since_previous.as_secs_f64());

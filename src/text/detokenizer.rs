@@ -6,7 +6,7 @@ pub struct Detokenizer {
     skip_special_tokens: bool,
     never_skipped: Vec<u32>,
     /// No token has left text yet, so SentencePiece's leading space is still to be dropped.
-    at_start: bool,
+    pub at_start: bool,
     /// The first bytes of a character whose rest may follow: at most three between calls.
     unfinished: Vec<u8>,
 }

@@ -1,9 +1,10 @@
-//! Text on either side of a language model: the tokenizer, chat templates, streaming decode and stop strings.
+//! Text on either side of a language model: the tokenizer, chat templates, grammars, streaming decode and stop strings.
 
 mod chat;
 mod config;
 mod conversation;
 mod detokenizer;
+mod grammar;
 mod jinja;
 mod json;
 mod stop;
@@ -16,5 +17,6 @@ pub mod tools;
 
 pub use chat::TOOL_TEMPLATE_FILE;
 pub use conversation::{Chat, ChatMessage, ChatTools};
+pub use grammar::{Constraint, GrammarCompiler, Matcher, TokenMask};
 pub use stream::{TextOptions, TextStream};
 pub use tokenizer::Tokenizer;

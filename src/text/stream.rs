@@ -43,6 +43,11 @@ impl TextStream {
         }
     }
 
+    /// For a text that is matched against a grammar, which sees its first word's space even after an empty prompt.
+    pub fn keep_leading_space(&mut self) {
+        self.detokenizer.at_start = false;
+    }
+
     /// Appends to `out` the text that is now certain. True means that a stop string has ended the text:
     /// the first to be complete, wherever the tokens' edges fall.
     pub fn push(&mut self, token: u32, out: &mut String) -> bool {

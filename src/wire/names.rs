@@ -21,7 +21,7 @@ pub const PARAMETERS: [&str; 16] = [
 ];
 
 /// Other servers' words for what changes a text, with ours where there is one.
-const FOREIGN: [(&str, Option<&str>); 10] = [
+const FOREIGN: [(&str, Option<&str>); 9] = [
     ("max_new_tokens", Some("max_tokens")),
     ("max_completion_tokens", Some("max_tokens")),
     ("max_output_tokens", Some("max_tokens")),
@@ -29,7 +29,6 @@ const FOREIGN: [(&str, Option<&str>); 10] = [
     ("stop_sequences", Some("stop")),
     ("do_sample", Some("temperature")),
     ("best_of", None),
-    ("logit_bias", None),
     ("num_beams", None),
     ("response_format", None),
 ];

@@ -184,7 +184,7 @@ impl Permit {
     }
 
     /// Covers an answer of `bytes` beside the request.
-    pub(super) fn cover_answer(&self, bytes: usize) -> Result<()> {
+    pub fn cover_answer(&self, bytes: usize) -> Result<()> {
         let bytes = bytes.saturating_add(self.request_bytes);
         self.memory.grow_to(bytes)?;
         self.grow(bytes, 0).map_err(Error::Unavailable)

@@ -77,7 +77,7 @@ pub trait Operations {
         [x, queries]
     }
 
-    /// The last row of each segment that wants logits, in order.
+    /// The rows that want logits, in order.
     fn wanted_rows(&mut self, x: Self::Rows) -> Result<Self::Rows, Self::Error>;
 
     /// `head(x)`, in f32.

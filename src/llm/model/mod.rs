@@ -38,7 +38,7 @@ pub use crate::kernels::PAGE_TOKENS;
 /// A loaded model and its cache.
 pub trait Backend: Send {
     /// Runs one step, which adds every segment's tokens to the cache. Returns a row of
-    /// [`Checkpoint::vocab_size`] logits for each segment that wants them, in order.
+    /// [`Checkpoint::vocab_size`] logits for each token that wants them, in order.
     ///
     /// Only the slots of the given tokens are written, so a step that failed can be run again.
     fn forward(&mut self, segments: &[Segment]) -> Result<&mut [f32], ModelError>;
@@ -73,7 +73,7 @@ impl BackendKind {
 #[derive(Clone, Copy, Debug)]
 pub struct StepLimits {
     pub tokens: usize,
-    /// Segments that want logits.
+    /// Tokens that want logits.
     pub logit_rows: usize,
 }
 

@@ -16,8 +16,8 @@ pub struct Segment<'a> {
     /// The sequence's pages in order, covering `start + tokens.len()` tokens. Slots past those may hold
     /// anything. Sequences may share pages, so long as a step writes to each slot only once.
     pub pages: &'a [u32],
-    /// Whether to compute the logits that follow the last token.
-    pub wants_logits: bool,
+    /// For how many tokens, counted from the last, to compute the logits that follow them.
+    pub logit_rows: usize,
 }
 
 impl Segment<'_> {
@@ -34,6 +34,13 @@ impl Segment<'_> {
         let end = self.start.saturating_add(self.tokens.len());
         if self.tokens.is_empty() {
             return Err("it has no tokens".into());
+        }
+        if self.logit_rows > self.tokens.len() {
+            return Err(format!(
+                "{} tokens cannot give {} rows of logits",
+                self.tokens.len(),
+                self.logit_rows
+            ));
         }
         if let Some(token) = self.tokens.iter().find(|&&token| token as usize >= vocab_size) {
             return Err(format!("expected token ids below {vocab_size}, got {token}"));
@@ -57,8 +64,8 @@ pub fn check(
     architecture: &Architecture,
     capacity: Capacity,
 ) -> Result<(), ModelError> {
-    let tokens = segments.iter().map(|segment| segment.tokens.len()).sum();
-    let logit_rows = segments.iter().filter(|segment| segment.wants_logits).count();
+    let tokens: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
+    let logit_rows = segments.iter().map(|segment| segment.logit_rows).sum();
     for (what, got, most) in
         [("tokens", tokens, capacity.step.tokens), ("rows of logits", logit_rows, capacity.step.logit_rows)]
     {

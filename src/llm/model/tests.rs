@@ -59,16 +59,11 @@ fn final_logits(backend: &mut dyn Backend, seed: Option<u64>) -> Vec<f32> {
         for &i in &batch {
             let most = if seed.is_some() { [1, 1, 5, 23][rng.usize(..4)] } else { LENGTHS[i] };
             let (start, end) = (done[i], LENGTHS[i].min(done[i] + most));
-            let wants_logits = end == LENGTHS[i] || rng.bool();
-            segments.push(Segment {
-                tokens: &sequences[i][start..end],
-                start,
-                pages: pages[i],
-                wants_logits,
-            });
+            let logit_rows = usize::from(end == LENGTHS[i] || rng.bool());
+            segments.push(Segment { tokens: &sequences[i][start..end], start, pages: pages[i], logit_rows });
             done[i] = end;
         }
-        let wanted = batch.iter().zip(&segments).filter(|(_, segment)| segment.wants_logits);
+        let wanted = batch.iter().zip(&segments).filter(|(_, segment)| segment.logit_rows > 0);
         for ((&i, _), row) in wanted.zip(backend.forward(&segments).unwrap().chunks(VOCAB_SIZE)) {
             logits[i] = row.to_vec();
         }
@@ -115,7 +110,7 @@ fn a_cache_that_grows_and_shrinks_keeps_the_pages_that_remain() {
     let tokens = [7; PAGE_TOKENS + 2];
     for kind in [BackendKind::Tuned { threads: 1 }, BackendKind::Portable(Device::Cpu)] {
         let mut backend = model.load(kind, Capacity { pages: 2, ..CAPACITY }).unwrap();
-        let whole = Segment { tokens: &tokens, start: 0, pages: &[1, 0], wants_logits: true };
+        let whole = Segment { tokens: &tokens, start: 0, pages: &[1, 0], logit_rows: 1 };
         let expected = backend.forward(&[whole]).unwrap().to_vec();
         for pages in [3000, 3] {
             backend.resize_cache(pages as usize).unwrap();
@@ -201,7 +196,7 @@ fn damaged_checkpoints_are_refused_with_file_and_cause() {
 #[test]
 fn invalid_steps_are_errors_and_empty_ones_are_not() {
     let (_, model) = every_family().next().unwrap();
-    let valid = Segment { tokens: &[1], start: 0, pages: &[0], wants_logits: false };
+    let valid = Segment { tokens: &[1], start: 0, pages: &[0], logit_rows: 0 };
     for kind in [BackendKind::Tuned { threads: 1 }, BackendKind::Portable(Device::Cpu)] {
         let mut backend = model.load(kind, CAPACITY).unwrap();
         for segments in [
@@ -210,7 +205,7 @@ fn invalid_steps_are_errors_and_empty_ones_are_not() {
             &[Segment { start: PAGE_TOKENS, ..valid }],
             &[Segment { start: CONTEXT_TOKENS, pages: &[0; 9], ..valid }],
             &[Segment { pages: &[CAPACITY.pages as u32], ..valid }],
-            &[Segment { wants_logits: true, ..valid }; 5],
+            &[Segment { logit_rows: 1, ..valid }; 5],
         ] {
             assert!(matches!(backend.forward(segments), Err(ModelError::Step(_))), "{segments:?}");
         }

@@ -12,6 +12,11 @@ pub fn uniform(seed: u64, index: u64) -> f64 {
     (bits >> 11) as f64 / (1u64 << 53) as f64
 }
 
+/// The seed of one of a request's choices. The first has the request's own.
+pub fn choice_seed(seed: u64, choice: usize) -> u64 {
+    if choice == 0 { seed } else { mix(mix(seed) ^ mix(choice as u64)) }
+}
+
 /// The token at `fraction` of the way through the weights, in order of id. `None` if all are 0.
 pub fn pick(weights: &[f32], fraction: f64, block_sums: &mut Vec<f32>) -> Option<usize> {
     block_sums.clear();

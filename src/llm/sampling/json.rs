@@ -1,6 +1,7 @@
 //! Sampling parameters from a JSON object. Common clients send numbers and bools as strings.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
@@ -9,7 +10,7 @@ use crate::api::{Error, Result, invalid, quoted, unknown_name};
 
 impl SamplingParams {
     /// Every key that [`Self::from_json`] takes.
-    pub const KEYS: [&str; 17] = [
+    pub const KEYS: [&str; 18] = [
         "max_tokens",
         "min_tokens",
         "temperature",
@@ -27,6 +28,7 @@ impl SamplingParams {
         "include_stop_str_in_output",
         "logprobs",
         "n",
+        "logit_bias",
     ];
 
     /// Parses and validates. A null leaves the default.
@@ -63,12 +65,8 @@ impl SamplingParams {
             "skip_special_tokens" => self.skip_special_tokens = flag(value)?,
             "include_stop_str_in_output" => self.include_stop_str_in_output = flag(value)?,
             "logprobs" => self.logprobs = Some(count(value, 0)?),
-            "n" => match integer(value)? {
-                1 => {}
-                n => {
-                    return Err(invalid!("only 1 is supported, got {n}: send a request for each completion"));
-                }
-            },
+            "n" => self.n = count(value, 1)?,
+            "logit_bias" => self.logit_bias = biases(value)?,
             _ => unreachable!("each of `KEYS` has an arm"),
         }
         Ok(())
@@ -142,6 +140,17 @@ fn token_ids(value: &Value, vocab_size: usize) -> Result<Vec<u32>> {
     items(inside.as_ref().unwrap_or(value)).iter().map(as_id).collect()
 }
 
+/// An object whose keys are token ids.
+fn biases(value: &Value) -> Result<BTreeMap<u32, f32>> {
+    let inside: Option<Value> = value.as_str().and_then(|text| serde_json::from_str(text).ok());
+    let object = inside.as_ref().unwrap_or(value).as_object().ok_or_else(|| expected("an object", value))?;
+    let entry = |(key, bias): (&String, &Value)| {
+        let id = key.parse().map_err(|_| invalid!("expected token ids as keys, got {}", quoted(key)))?;
+        Ok((id, number(bias)?))
+    };
+    object.iter().map(entry).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -176,7 +185,7 @@ mod tests {
     fn every_key_takes_null_and_refuses_an_object() {
         for key in SamplingParams::KEYS {
             assert_eq!(parse(json!({key: null})), Ok(SamplingParams::default()));
-            assert!(parse(json!({key: {}})).unwrap_err().to_string().contains(key));
+            assert!(parse(json!({key: {"a": 1}})).unwrap_err().to_string().contains(key));
         }
     }
 
@@ -184,7 +193,9 @@ mod tests {
     fn refusals_give_the_name_and_the_numbers() {
         for (json, message) in [
             (json!({"best_of": 2}), "unknown sampling parameter `best_of`"),
-            (json!({"n": 2}), "`n`: only 1 is supported, got 2"),
+            (json!({"n": 129}), "`n`: expected 1 to 128, got 129"),
+            (json!({"logit_bias": {"100": 1}}), "`logit_bias`: expected token ids from 0 to 99, got 100"),
+            (json!({"logit_bias": {"7": 101}}), "`logit_bias`: expected -100 to 100 for token 7, got 101"),
             (json!({"max_tokens": 0}), "`max_tokens`: expected at least 1, got 0"),
             (json!({"max_tokens": 1.5}), "`max_tokens`: expected an integer, got `1.5`"),
             (json!({"max_tokens": u64::MAX}), "`max_tokens`: expected at most 4294967295"),

@@ -11,6 +11,7 @@ mod select;
 #[cfg(test)]
 mod tests;
 
+pub use draw::choice_seed;
 pub use logprobs::Logprob;
 pub use params::SamplingParams;
 pub use sampler::{Finish, Sample, Sampler, Scratch};

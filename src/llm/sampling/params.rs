@@ -1,5 +1,6 @@
 //! What a request may say about sampling, and the limits on it.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use crate::api::{Result, invalid};
@@ -7,11 +8,14 @@ use crate::text::TextOptions;
 
 // Each of these costs the worker time at every token.
 const MAX_LOGPROBS: usize = 100;
+const MAX_PROMPT_LOGPROBS: usize = 20;
+const MAX_CHOICES: usize = 128;
+const MAX_BIASES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 const MAX_STOP_TOKEN_IDS: usize = 1024;
 
-/// They apply in this order: penalties, `min_tokens`, `temperature`, `top_k`, `top_p`, `min_p`.
+/// They apply in this order: `logit_bias`, penalties, any constraint, `min_tokens`, `temperature`, `top_k`, `top_p`, `min_p`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct SamplingParams {
     pub max_tokens: usize,
@@ -37,6 +41,12 @@ pub struct SamplingParams {
     pub include_stop_str_in_output: bool,
     /// How many of the likeliest tokens to report beside the chosen one.
     pub logprobs: Option<usize>,
+    /// The same for each token of the prompt.
+    pub prompt_logprobs: Option<usize>,
+    /// How many answers to make.
+    pub n: usize,
+    /// Added to these tokens' logits.
+    pub logit_bias: BTreeMap<u32, f32>,
 }
 
 impl Default for SamplingParams {
@@ -59,6 +69,9 @@ impl Default for SamplingParams {
             never_skipped: Vec::new(),
             include_stop_str_in_output: false,
             logprobs: None,
+            prompt_logprobs: None,
+            n: 1,
+            logit_bias: BTreeMap::new(),
         }
     }
 }
@@ -90,7 +103,31 @@ impl SamplingParams {
         }
         let logprobs = self.logprobs.unwrap_or(0);
         check("logprobs", logprobs, logprobs <= MAX_LOGPROBS, format_args!("0 to {MAX_LOGPROBS}"))?;
+        let top = self.prompt_logprobs.unwrap_or(0);
+        check(
+            "prompt_logprobs",
+            top,
+            top <= MAX_PROMPT_LOGPROBS,
+            format_args!("0 to {MAX_PROMPT_LOGPROBS}"),
+        )?;
+        self.validate_n()?;
+        self.validate_biases(vocab_size)?;
         self.validate_stops(vocab_size)
+    }
+
+    pub fn validate_n(&self) -> Result<()> {
+        check("n", self.n, (1..=MAX_CHOICES).contains(&self.n), format_args!("1 to {MAX_CHOICES}"))
+    }
+
+    fn validate_biases(&self, vocab_size: usize) -> Result<()> {
+        let (count, last) = (self.logit_bias.len(), vocab_size.saturating_sub(1));
+        check("logit_bias", count, count <= MAX_BIASES, format_args!("at most {MAX_BIASES} tokens"))?;
+        for (&id, bias) in &self.logit_bias {
+            check("logit_bias", id, (id as usize) < vocab_size, format_args!("token ids from 0 to {last}"))?;
+            let is_in_range = (-100.0..=100.0).contains(bias);
+            check("logit_bias", bias, is_in_range, format_args!("-100 to 100 for token {id}"))?;
+        }
+        Ok(())
     }
 
     fn validate_stops(&self, vocab_size: usize) -> Result<()> {

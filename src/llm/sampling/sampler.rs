@@ -1,11 +1,14 @@
 //! Turns one request's logits into tokens.
 
+use std::mem;
+
 use super::logprobs::{LogSoftmax, Logprob};
 use super::penalties::Penalties;
 use super::select::Candidate;
 use super::{SamplingParams, draw, filter};
 use crate::api::{Error, Result};
 use crate::kernels::logits::{argmax, into_weights};
+use crate::text::TokenMask;
 
 /// Buffers that all samplers of a thread share. They carry nothing from one call to the next.
 #[derive(Default)]
@@ -13,6 +16,14 @@ pub struct Scratch {
     raw_logits: Vec<f32>,
     candidates: Vec<Candidate>,
     block_sums: Vec<f32>,
+}
+
+impl Scratch {
+    /// The log-probabilities of `token` and of the `top` likeliest. It overwrites `logits`.
+    pub fn score(&mut self, logits: &mut [f32], token: u32, top: usize) -> Vec<Logprob> {
+        filter::sanitize(logits);
+        LogSoftmax::new(logits).report(token, top, &mut self.candidates)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,7 +55,7 @@ pub struct Sample {
 pub struct Sampler {
     params: SamplingParams,
     seed: u64,
-    stop_ids: Vec<u32>,
+    eos_ids: Vec<u32>,
     penalties: Option<Penalties>,
     generated_tokens: usize,
     /// `None` unless it was asked for.
@@ -54,11 +65,10 @@ pub struct Sampler {
 impl Sampler {
     /// `params` must be valid. `seed` is the one in `params`, or else one that the caller drew.
     pub fn new(params: &SamplingParams, seed: u64, prompt: &[u32], eos_ids: &[u32]) -> Self {
-        let eos_ids = if params.ignore_eos { &[] } else { eos_ids };
         Self {
             params: params.clone(),
             seed,
-            stop_ids: [eos_ids, &params.stop_token_ids].concat(),
+            eos_ids: eos_ids.to_vec(),
             penalties: Penalties::new(params, prompt),
             generated_tokens: 0,
             cumulative_logprob: params.logprobs.map(|_| 0.0),
@@ -75,26 +85,42 @@ impl Sampler {
         self.cumulative_logprob.map(|sum| sum as f32)
     }
 
-    /// Overwrites `logits`. NaN counts as minus infinity; it fails, changing nothing, when no token is left.
+    #[cfg(any(test, fuzzing))]
     pub fn sample(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<Sample> {
+        self.sample_among(None, logits, scratch)
+    }
+
+    /// Overwrites `logits`. NaN counts as minus infinity; it fails, changing nothing, when no token is left.
+    pub fn sample_among(
+        &mut self,
+        mask: Option<&TokenMask>,
+        logits: &mut [f32],
+        scratch: &mut Scratch,
+    ) -> Result<Sample> {
         if self.cumulative_logprob.is_some() {
             scratch.raw_logits.clear();
             scratch.raw_logits.extend_from_slice(logits);
             filter::sanitize(&mut scratch.raw_logits);
         }
+        for (&token, bias) in &self.params.logit_bias {
+            logits[token as usize] += bias;
+        }
         if let Some(penalties) = &self.penalties {
             penalties.apply(logits);
         }
-        for &id in self.masked_ids() {
-            if let Some(logit) = logits.get_mut(id as usize) {
-                *logit = f32::NEG_INFINITY;
-            }
+        if let Some(mask) = mask {
+            mask.apply(logits);
         }
+        self.put_off_the_end(logits, mask.is_some());
         let token = self.choose(logits, scratch).ok_or_else(|| {
             Error::Internal("no token can be chosen: every logit is NaN, minus infinity or masked".into())
         })?;
 
         let mut sample = self.accept(token as u32);
+        // Nothing may follow the end of a constrained text, whatever `ignore_eos` says.
+        if mask.is_some() && self.eos_ids.contains(&sample.token) {
+            sample.finish = Some(Finish::Stop);
+        }
         if let Some(sum) = &mut self.cumulative_logprob {
             let log_softmax = LogSoftmax::new(&scratch.raw_logits);
             *sum += f64::from(log_softmax.logprob(sample.token));
@@ -111,7 +137,8 @@ impl Sampler {
         if let Some(penalties) = &mut self.penalties {
             penalties.record(token);
         }
-        let finish = if self.stop_ids.contains(&token) {
+        let is_eos = !self.params.ignore_eos && self.eos_ids.contains(&token);
+        let finish = if is_eos || self.params.stop_token_ids.contains(&token) {
             Some(Finish::Stop)
         } else {
             (self.generated_tokens >= self.params.max_tokens).then_some(Finish::Length)
@@ -123,8 +150,21 @@ impl Sampler {
         self.params.temperature == 0.0 || self.params.top_k == 1
     }
 
-    fn masked_ids(&self) -> &[u32] {
-        if self.generated_tokens < self.params.min_tokens { &self.stop_ids } else { &[] }
+    /// Rules out the tokens that would end the text too early, unless a constraint allows no other.
+    fn put_off_the_end(&self, logits: &mut [f32], is_constrained: bool) {
+        let is_early = self.generated_tokens < self.params.min_tokens;
+        let holds_eos = if self.params.ignore_eos { is_constrained } else { is_early };
+        let ids = self
+            .eos_ids
+            .iter()
+            .filter(|_| holds_eos)
+            .chain(self.params.stop_token_ids.iter().filter(|_| is_early));
+        let rule_out = |&id: &u32| Some((id, mem::replace(logits.get_mut(id as usize)?, f32::NEG_INFINITY)));
+        let before: Vec<_> = ids.filter_map(rule_out).collect();
+        if is_constrained && !before.is_empty() && !logits.iter().any(|&logit| logit > f32::NEG_INFINITY) {
+            // Backwards, since an id may be listed twice.
+            before.into_iter().rev().for_each(|(id, logit)| logits[id as usize] = logit);
+        }
     }
 
     fn choose(&self, logits: &mut [f32], scratch: &mut Scratch) -> Option<usize> {

@@ -3,32 +3,30 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::toy::{POISON, TOKEN_BYTES, ToyBackend, VOCAB_SIZE, logit_after};
-use crate::api::Error;
+use super::client::{Client, EVERY_THIRD_IS_1, STALL_TIMEOUT};
+use super::toy::{POISON, TOKEN_BYTES, ToyBackend, VOCAB_SIZE};
+use crate::llm::masks::compute_queued_masks;
 use crate::llm::model::{BackendKind, Footprint};
 use crate::llm::reserved_memory::{CacheLimits, ReservedMemory};
 use crate::llm::{
-    BackendChoice, Finish, GeneratedToken, LanguageModel, Prompt, SamplingParams, TextExecutor, TextJob,
-    TextRequest, TextSettings,
+    BackendChoice, LanguageModel, Prompt, SamplingParams, TextExecutor, TextJob, TextRequest, TextSettings,
 };
 use crate::memory::Purpose;
 use crate::schedule::TokenLimits;
 use crate::telemetry::{Metrics, Statistics};
-use crate::text::Tokenizer;
+use crate::text::{Constraint, Tokenizer};
 use crate::torch::{Device, HostCharge};
-use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, ReplyItem, ReplyReceiver, WINDOW_BYTES};
+use crate::worker::reply::{MESSAGE_OVERHEAD_BYTES, WINDOW_BYTES};
 use crate::worker::simulation::{NOW, simulated_worker};
 use crate::worker::{ExecutorHandle, QueueBudget, Turn, Worker, WorkerLoop};
 
 pub const MEMORY_BYTES: usize = 1 << 20;
 const FOOTPRINT: Footprint = Footprint { weight_bytes: 5000, scratch_bytes: 300, page_bytes: 32 << 10 };
 const TICK: Duration = Duration::from_micros(500);
-const STALL_TIMEOUT: Duration = Duration::from_millis(30);
 
 pub struct Simulation {
     rng: Rng,
@@ -71,6 +69,7 @@ impl Simulation {
                 stall_timeout: STALL_TIMEOUT,
                 max_message_bytes: usize::MAX,
             },
+            grammars: Default::default(),
             tokenizer,
             device,
         });
@@ -107,6 +106,7 @@ impl Simulation {
                     self.neighbour = HostCharge::new(bytes).zip(Some(bytes));
                 }
                 (36..40, _) => self.neighbour = None,
+                (40..80, _) => compute_queued_masks(),
                 _ => {}
             }
             self.turn();
@@ -123,12 +123,17 @@ impl Simulation {
             tokens[at] = POISON;
         }
         let max_tokens = rng.usize(1..=context_tokens - tokens.len());
+        let n = if rng.u8(..3) == 0 { rng.usize(2..5) } else { 1 };
+        let (is_scored, is_constrained) = (rng.u8(..4) == 0, rng.u8(..4) == 0);
         let request = TextRequest {
+            constraint: is_constrained.then(|| Constraint::Lark(EVERY_THIRD_IS_1.into())),
             prompt: Prompt::Tokens(tokens.clone()),
             sampling: SamplingParams {
                 max_tokens,
                 temperature: 0.0,
                 logprobs: Some(0),
+                prompt_logprobs: is_scored.then_some(0),
+                n,
                 ..Default::default()
             },
             priority: NonZeroU64::new(rng.u64(..3)),
@@ -138,7 +143,8 @@ impl Simulation {
             echo: false,
             streams: true,
         };
-        let (mut submission, reads_slowly) = (self.model.prepare(request, NOW.get()).unwrap(), rng.bool());
+        let submission = self.model.prepare(request, NOW.get()).unwrap();
+        let (mut submission, reads_slowly) = (self.model.constrain(submission).unwrap(), rng.bool());
         if reads_slowly {
             // The first token's text is so large that a few more fill the reply channel.
             submission.echo = "x".repeat(WINDOW_BYTES - rng.usize(..5) * MESSAGE_OVERHEAD_BYTES);
@@ -149,8 +155,10 @@ impl Simulation {
             .submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
         self.clients.push(Client {
             answers: answers.unwrap(),
-            prompt_tokens: tokens.len(),
-            tokens,
+            prompt: tokens,
+            choices: vec![Vec::new(); n],
+            is_scored,
+            is_constrained,
             max_tokens,
             start_by,
             reads_slowly,
@@ -191,82 +199,16 @@ impl Simulation {
     fn finish(mut self) {
         self.neighbour = None;
         self.clients.iter_mut().for_each(|client| client.reads_slowly = false);
-        assert!((0..5000).any(|_| !self.turn() && self.clients.is_empty()), "it never came to rest");
+        let is_at_rest = |_| {
+            compute_queued_masks();
+            !self.turn() && self.clients.is_empty()
+        };
+        assert!((0..20_000).any(is_at_rest), "it never came to rest");
         assert!(!self.worker.holds_work());
         assert_eq!((self.model.limits.bytes_to_grow(), self.queue.held_bytes()), (0, 0));
         drop(self.executor);
         self.worker_loop.turn().unwrap();
         let device = self.model.device;
         assert_eq!((device.ledger().loaded_bytes(), device.memory().active_bytes), (0, 0));
-    }
-}
-
-/// A request that has not ended, and what would excuse its failure.
-struct Client {
-    answers: ReplyReceiver<GeneratedToken>,
-    /// The prompt, and then what it has read.
-    tokens: Vec<u32>,
-    prompt_tokens: usize,
-    max_tokens: usize,
-    start_by: Option<Instant>,
-    reads_slowly: bool,
-    last_read: Instant,
-    lacked_memory: bool,
-}
-
-impl Client {
-    fn withdraw(&mut self) {
-        if self.answers.withdraw() {
-            self.start_by = Some(NOW.get());
-        }
-    }
-
-    /// Takes and checks all that has been sent. False once the request has ended.
-    fn read(&mut self) -> bool {
-        let mut unread_bytes = 0;
-        while let Poll::Ready(event) = self.answers.poll_next(&mut Context::from_waker(Waker::noop())) {
-            let generated = match event {
-                Ok(generated) => generated,
-                Err(error) => {
-                    assert!(self.excuses(&error, unread_bytes), "{:?} failed: {error}", self.tokens);
-                    return false;
-                }
-            };
-            assert!(unread_bytes < WINDOW_BYTES, "it stepped for a reader that had fallen behind");
-            unread_bytes += generated.bytes() + MESSAGE_OVERHEAD_BYTES;
-            self.accept(&generated);
-            if generated.is_last() {
-                return false;
-            }
-        }
-        self.last_read = NOW.get();
-        true
-    }
-
-    fn accept(&mut self, generated: &GeneratedToken) {
-        let logit = logit_after(&self.tokens);
-        let logprob = -(-logit.abs()).exp().ln_1p();
-        let is_right = generated.token == u32::from(logit > 0.0)
-            && (generated.logprobs[0].logprob - logprob).abs() < 1e-5;
-        assert!(
-            is_right && !self.tokens.contains(&POISON),
-            "{:?} is wrong after {:?}",
-            generated.logprobs,
-            self.tokens
-        );
-        self.tokens.push(generated.token);
-        let is_last = self.tokens.len() == self.prompt_tokens + self.max_tokens;
-        assert_eq!(generated.finish, is_last.then_some(Finish::Length));
-    }
-
-    fn excuses(&self, error: &Error, unread_bytes: usize) -> bool {
-        let (now, has_tokens) = (NOW.get(), self.tokens.len() > self.prompt_tokens);
-        let stalled = unread_bytes >= WINDOW_BYTES && now - self.last_read >= STALL_TIMEOUT;
-        match error {
-            Error::Internal(_) => self.tokens.contains(&POISON),
-            Error::TooLarge(_) => self.lacked_memory,
-            Error::Aborted(_) => stalled,
-            _ => *error == Error::timed_out() && !has_tokens && self.start_by.is_some_and(|due| due <= now),
-        }
     }
 }

@@ -1,20 +1,29 @@
 //! Seeded simulations of a language model without its transport. The real worker loop, executor, token scheduler,
 //! ledger and allocator run a `toy` back end with a cramped cache, on a simulated clock.
 //!
-//! The `driver` plays the clients, checks each token that they get, and audits the books after every turn.
+//! The `driver` makes requests, computes masks late, and audits the books after every turn. Each `client` checks the
+//! tokens that it gets.
 
+mod client;
 mod driver;
 mod toy;
 
+use std::sync::Arc;
+
 use self::driver::{MEMORY_BYTES, Simulation};
+use self::toy::POISON;
 use crate::telemetry::Metrics;
-use crate::text::testing::sentencepiece;
+use crate::text::Tokenizer;
+use crate::text::testing::{folder, sentencepiece_json};
 use crate::worker::simulation::{in_own_process, seeds};
 
 #[test]
 fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
     in_own_process(MEMORY_BYTES, |device| {
-        let (metrics, tokenizer) = (Metrics::default(), sentencepiece());
+        let (json, config) = (sentencepiece_json().to_string(), format!(r#"{{"eos_token_id": {POISON}}}"#));
+        let tokenizer =
+            Tokenizer::load(folder(&[("tokenizer.json", &json), ("config.json", &config)]).path());
+        let (metrics, tokenizer) = (Metrics::default(), Arc::new(tokenizer.unwrap()));
         for seed in seeds(100) {
             Simulation::new(device, &metrics, tokenizer.clone(), seed).run(300);
         }

@@ -40,6 +40,7 @@ impl Backend for ToyBackend {
         let TokenLimits { step_tokens, step_rows, page_tokens, .. } = self.limits;
         let tokens: usize = segments.iter().map(|segment| segment.tokens.len()).sum();
         assert!((1..=step_rows).contains(&segments.len()) && tokens <= step_tokens);
+        assert!(segments.iter().map(|segment| segment.logit_rows).sum::<usize>() <= step_rows);
         let _working = Tensor::f_empty([(tokens * TOKEN_BYTES) as i64], (Kind::Uint8, Device::Cpu))?;
 
         let slot =
@@ -57,14 +58,14 @@ impl Backend for ToyBackend {
         }
         // Read after every write, so that two segments that were given one slot show.
         self.logits.clear();
-        for &Segment { tokens, start, pages, wants_logits } in segments {
+        for &Segment { tokens, start, pages, logit_rows } in segments {
             let history = &self.cache[slot(pages, start + tokens.len() - 1)];
             assert_eq!(history.get(start..), Some(tokens), "a sequence reads another's tokens");
             for at in 0..history.len() {
                 assert_eq!(self.cache[slot(pages, at)], history[..=at], "a sequence reads another's tokens");
             }
-            if wants_logits {
-                self.logits.extend([0.0, logit_after(history), f32::NEG_INFINITY]);
+            for end in history.len() + 1 - logit_rows..=history.len() {
+                self.logits.extend([0.0, logit_after(&history[..end]), f32::NEG_INFINITY]);
             }
         }
         Ok(&mut self.logits)

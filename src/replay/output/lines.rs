@@ -1,5 +1,6 @@
 //! Results as JSON Lines: one line for each request.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 
@@ -9,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{EarlierResult, Format, unwritable};
 use crate::api::{DType, Delivery, Result, invalid};
+use crate::replay::counterparts::choice;
 use crate::replay::play::Played;
 use crate::wire::AnyResponse;
 use crate::wire::json;
@@ -85,7 +87,14 @@ fn line(Played { job, outcome, responses, status, difference, .. }: &Played) -> 
         line["id"] = job.id().into();
     }
     if job.is_text && !responses.is_empty() {
-        line["text"] = responses.iter().filter_map(|(_, response)| text(response)).collect::<String>().into();
+        let mut texts = BTreeMap::from([(0, String::new())]);
+        for (_, response) in responses {
+            texts.entry(choice(response)).or_default().extend(text(response));
+        }
+        line["text"] = texts[&0].as_str().into();
+        if texts.len() > 1 {
+            line["texts"] = texts.into_values().collect();
+        }
         line["input_tokens"] = outcome.input_tokens.into();
         line["output_tokens"] = outcome.output_tokens.into();
     }

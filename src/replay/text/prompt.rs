@@ -43,7 +43,9 @@ fn sampling_value(key: &str, json: &str) -> Result<Value> {
         "max_tokens" | "min_tokens" | "top_k" | "logprobs" | "n" => integer::<i64>(json).map(Value::from),
         "seed" => integer::<i64>(json).map(Value::from).or_else(|_| integer::<u64>(json).map(Value::from)),
         "ignore_eos" | "skip_special_tokens" | "include_stop_str_in_output" => flag(json).map(Value::from),
-        "stop" | "stop_token_ids" => serde_json::from_str(json).map_err(|error| invalid!("{error}")),
+        "stop" | "stop_token_ids" | "logit_bias" => {
+            serde_json::from_str(json).map_err(|error| invalid!("{error}"))
+        }
         _ => number(json).map(Value::from),
     }
 }

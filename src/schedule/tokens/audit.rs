@@ -13,11 +13,17 @@ impl<T> TokenScheduler<T> {
             deadlines.len(),
             sequences.values().filter(|sequence| sequence.deadline.is_some()).count()
         );
-        assert_eq!(self.can_step(), sequences.values().any(|sequence| !sequence.paused));
+        let is_held_up =
+            self.runnable().next().is_none() && running.values().any(|&key| sequences[key].awaits_token);
+        let is_wanted = sequences.values().any(|sequence| sequence.wants_step());
+        assert!(self.can_step() == is_wanted || is_wanted && is_held_up);
         for sequence in sequences.values() {
             assert_eq!(running.contains_key(&sequence.order), !sequence.pages.is_empty());
-            assert_eq!(waiting.contains_key(&sequence.order), sequence.pages.is_empty() && !sequence.paused);
-            assert!(sequence.uncomputed_tokens() > 0);
+            assert_eq!(
+                waiting.contains_key(&sequence.order),
+                sequence.pages.is_empty() && sequence.wants_step()
+            );
+            assert!(sequence.uncomputed_tokens() > 0 || sequence.awaits_token);
             assert!(sequence.computed <= sequence.pages.len() * limits.page_tokens);
         }
     }
@@ -26,10 +32,15 @@ impl<T> TokenScheduler<T> {
         self.audit(self.limits.pages);
         assert_eq!(self.can_step(), !chunks.is_empty());
         assert!(chunks.len() <= self.limits.step_rows);
+        assert!(chunks.iter().map(Chunk::logit_rows).sum::<usize>() <= self.limits.step_rows);
         assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= self.limits.step_tokens);
-        for Chunk { key, positions, samples } in chunks {
+        for Chunk { key, positions, scores, samples } in chunks {
             let sequence = &self.sequences[*key];
-            assert!(!sequence.paused && positions.start == sequence.computed);
+            assert!(sequence.wants_step() && positions.start == sequence.computed);
+            assert!(
+                scores.is_empty()
+                    || scores.start >= positions.start && scores.end + usize::from(*samples) == positions.end
+            );
             assert_eq!(*samples, positions.end == sequence.tokens.len());
         }
     }

@@ -8,24 +8,27 @@
 
 #[cfg(test)]
 mod audit;
+mod chunk;
 mod page_pool;
+mod sequence;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
-use std::ops::Range;
 use std::time::Instant;
 
+pub use chunk::{AnswerKey, Chunk};
 use page_pool::PagePool;
+use sequence::{QueueOrder, Sequence};
 use slotmap::SlotMap;
 
-use super::{Rank, RequestKey};
+use super::Rank;
 
 #[derive(Debug, Clone, Copy)]
 pub struct TokenLimits {
     pub step_tokens: usize,
-    /// Sequences in a step. At most `step_tokens`, so that decoding rows always leave a prompt something.
+    /// Sequences in a step, and its rows of logits. At most `step_tokens`, so that decoding rows always leave a prompt something.
     pub step_rows: usize,
     pub page_tokens: usize,
     pub pages: usize,
@@ -37,15 +40,6 @@ impl TokenLimits {
     pub fn cache_tokens(&self) -> usize {
         self.pages * self.page_tokens
     }
-}
-
-/// One sequence's part of a step.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Chunk {
-    pub key: RequestKey,
-    pub positions: Range<usize>,
-    /// It reaches the last known token, so its logits choose the next.
-    pub samples: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,37 +68,18 @@ pub struct CacheUsage {
     pub idle_pages: usize,
 }
 
-/// Priority, and then the number of the arrival. The smaller goes first.
-type QueueOrder = (Rank, u64);
-
-struct Sequence<T> {
-    task: T,
-    order: QueueOrder,
-    tokens: Vec<u32>,
-    computed: usize,
-    pages: Vec<u32>,
-    /// Some of it has been computed, if only before a preemption.
-    begun: bool,
-    paused: bool,
-    deadline: Option<Instant>,
-}
-
-impl<T> Sequence<T> {
-    fn uncomputed_tokens(&self) -> usize {
-        self.tokens.len() - self.computed
-    }
-}
-
 pub struct TokenScheduler<T> {
     limits: TokenLimits,
-    sequences: SlotMap<RequestKey, Sequence<T>>,
+    sequences: SlotMap<AnswerKey, Sequence<T>>,
     /// Those that hold pages.
-    running: BTreeMap<QueueOrder, RequestKey>,
-    /// Those that want pages. A paused sequence that was preempted is in neither map.
-    waiting: BTreeMap<QueueOrder, RequestKey>,
-    deadlines: BTreeSet<(Instant, RequestKey)>,
+    running: BTreeMap<QueueOrder, AnswerKey>,
+    /// Those that want pages. One that holds none and wants no step is in neither map.
+    waiting: BTreeMap<QueueOrder, AnswerKey>,
+    deadlines: BTreeSet<(Instant, AnswerKey)>,
     pool: PagePool,
     arrivals: u64,
+    /// The last plan was empty, and nothing has changed since. Sequences that await a token hold the pages.
+    is_blocked: bool,
     counts: TokenCounts,
 }
 
@@ -113,27 +88,32 @@ impl<T> TokenScheduler<T> {
         assert!((1..=limits.step_tokens).contains(&limits.step_rows));
         let (sequences, running, waiting, deadlines, counts) = Default::default();
         let pool = PagePool::new(limits.pages, limits.idle_pages);
-        Self { limits, sequences, running, waiting, deadlines, pool, arrivals: 0, counts }
+        Self { limits, sequences, running, waiting, deadlines, pool, arrivals: 0, is_blocked: false, counts }
     }
 
     /// The caller has refused a sequence that could outgrow [`TokenLimits::cache_tokens`].
-    pub fn submit(&mut self, prompt: Vec<u32>, rank: Rank, start_by: Option<Instant>, task: T) -> RequestKey {
+    pub fn submit(&mut self, prompt: Vec<u32>, rank: Rank, start_by: Option<Instant>, task: T) -> AnswerKey {
         assert!((1..=self.limits.cache_tokens()).contains(&prompt.len()), "a prompt fits the cache");
         self.arrivals += 1;
-        let order = (rank, self.arrivals);
-        let key = self.sequences.insert(Sequence {
-            task,
-            order,
-            tokens: prompt,
-            computed: 0,
-            pages: Vec::new(),
-            begun: false,
-            paused: false,
-            deadline: None,
-        });
-        self.waiting.insert(order, key);
+        let order = (rank, self.arrivals, 0);
+        let key = self.sequences.insert(Sequence::new(task, order, prompt));
+        self.requeue(key);
         self.set_deadline(key, start_by);
         key
+    }
+
+    /// Asks for the logits of every token of a prompt that has just been submitted.
+    pub fn score_prompt(&mut self, key: AnswerKey) {
+        let sequence = &mut self.sequences[key];
+        sequence.unscored = 0..sequence.tokens.len() - 1;
+    }
+
+    /// A copy of a sequence that awaits its token, to be pushed another. It finds their full pages in the prefix cache.
+    pub fn fork(&mut self, key: AnswerKey, task: T) -> AnswerKey {
+        self.arrivals += 1;
+        let Sequence { order: (rank, arrival, _), tokens, .. } = &self.sequences[key];
+        let fork = Sequence::new(task, (*rank, *arrival, self.arrivals), tokens.clone());
+        self.sequences.insert(Sequence { begun: true, awaits_token: true, ..fork })
     }
 
     /// The next step: a token for each decoding sequence, and prompts in the rest of the budget.
@@ -143,26 +123,26 @@ impl<T> TokenScheduler<T> {
         self.admit_waiting();
         let mut rows: Vec<_> = self.runnable().take(self.limits.step_rows).collect();
         rows.sort_by_key(|(_, sequence)| sequence.uncomputed_tokens() > 1);
-        let mut budget = self.limits.step_tokens;
+        let (mut tokens, mut logit_rows) = (self.limits.step_tokens, self.limits.step_rows);
         let chunks = rows.into_iter().map_while(|(key, sequence)| {
-            let (start, tokens) = (sequence.computed, sequence.uncomputed_tokens().min(budget));
-            budget -= tokens;
-            (tokens > 0).then(|| Chunk {
-                key,
-                positions: start..start + tokens,
-                samples: tokens == sequence.uncomputed_tokens(),
-            })
+            let chunk = sequence.next_chunk(key, tokens, logit_rows)?;
+            tokens -= chunk.positions.len();
+            logit_rows -= chunk.logit_rows();
+            Some(chunk)
         });
         let chunks: Vec<_> = chunks.collect();
+        self.is_blocked = chunks.is_empty();
         #[cfg(test)]
         self.audit_plan(&chunks);
         chunks
     }
 
     /// The chunk is in the cache. If it `samples`, the caller goes on to [`Self::push`] or [`Self::finish`].
-    pub fn commit(&mut self, Chunk { key, positions, .. }: &Chunk) {
+    /// Other steps may come first.
+    pub fn commit(&mut self, Chunk { key, positions, scores, samples }: &Chunk) {
         let (sequence, size) = (&mut self.sequences[*key], self.limits.page_tokens);
-        sequence.computed = positions.end;
+        (sequence.computed, sequence.awaits_token) = (positions.end, *samples);
+        sequence.unscored.start += scores.len();
         for index in positions.start / size..positions.end / size {
             let (before, tokens) = (sequence.pages[..index].last(), &sequence.tokens[index * size..][..size]);
             sequence.pages[index] = self.pool.cache_full_page(sequence.pages[index], before.copied(), tokens);
@@ -174,42 +154,44 @@ impl<T> TokenScheduler<T> {
         }
     }
 
-    pub fn push(&mut self, key: RequestKey, token: u32) {
-        let tokens = &mut self.sequences[key].tokens;
+    pub fn push(&mut self, key: AnswerKey, token: u32) {
+        let Sequence { tokens, awaits_token, .. } = &mut self.sequences[key];
         assert!(tokens.len() < self.limits.cache_tokens(), "a sequence fits the cache");
         tokens.push(token);
+        *awaits_token = false;
+        self.requeue(key);
     }
 
-    /// Leaves a sequence that has just stepped out of steps. It keeps its pages until another needs them.
-    pub fn pause(&mut self, key: RequestKey, give_up: Instant) {
-        self.sequences[key].paused = true;
-        self.set_deadline(key, Some(give_up));
+    /// Leaves a sequence that has begun out of steps. It keeps its pages until another needs them.
+    pub fn pause(&mut self, key: AnswerKey, give_up: Instant) {
+        if !mem::replace(&mut self.sequences[key].paused, true) {
+            self.requeue(key);
+            self.set_deadline(key, Some(give_up));
+        }
     }
 
-    pub fn resume(&mut self, key: RequestKey) {
-        let sequence = &mut self.sequences[key];
-        if mem::take(&mut sequence.paused) {
-            if !self.running.contains_key(&sequence.order) {
-                self.waiting.insert(sequence.order, key);
-            }
+    pub fn resume(&mut self, key: AnswerKey) {
+        if mem::take(&mut self.sequences[key].paused) {
+            self.requeue(key);
             self.set_deadline(key, None);
         }
     }
 
     /// Removes a sequence, whatever the reason, and frees its pages.
-    pub fn finish(&mut self, key: RequestKey) -> T {
+    pub fn finish(&mut self, key: AnswerKey) -> T {
         self.set_deadline(key, None);
         let sequence = self.sequences.remove(key).expect("a sequence finishes once");
         self.running.remove(&sequence.order);
         self.waiting.remove(&sequence.order);
         self.pool.release(&sequence.pages);
+        self.is_blocked = false;
         sequence.task
     }
 
     /// Changes the cache's size, between two steps. No sequence may outgrow the new one. If that cuts off a page
     /// that has been used, the whole cache is forgotten, and running sequences are computed again.
     pub fn resize(&mut self, pages: usize) {
-        self.limits.pages = pages;
+        (self.limits.pages, self.is_blocked) = (pages, false);
         if self.pool.has_used_beyond(pages) {
             while let Some((_, &key)) = self.running.first_key_value() {
                 self.preempt(key);
@@ -220,7 +202,7 @@ impl<T> TokenScheduler<T> {
     }
 
     /// A sequence whose deadline has passed, for the caller to finish.
-    pub fn overdue(&self, now: Instant) -> Option<(RequestKey, Overdue)> {
+    pub fn overdue(&self, now: Instant) -> Option<(AnswerKey, Overdue)> {
         let &(_, key) = self.deadlines.first().filter(|&&(due, _)| due <= now)?;
         Some((key, if self.sequences[key].paused { Overdue::Reader } else { Overdue::Start }))
     }
@@ -229,29 +211,29 @@ impl<T> TokenScheduler<T> {
         self.deadlines.first().map(|&(due, _)| due)
     }
 
-    /// Whether [`Self::plan`] would return anything.
+    /// Whether [`Self::plan`] may return anything.
     pub fn can_step(&self) -> bool {
-        !self.waiting.is_empty() || self.runnable().next().is_some()
+        !self.is_blocked && (!self.waiting.is_empty() || self.runnable().next().is_some())
     }
 
     pub fn is_empty(&self) -> bool {
         self.sequences.is_empty()
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = RequestKey> {
-        self.sequences.keys()
+    pub fn get(&self, key: AnswerKey) -> Option<&T> {
+        self.sequences.get(key).map(|sequence| &sequence.task)
     }
 
-    pub fn get_mut(&mut self, key: RequestKey) -> Option<&mut T> {
+    pub fn get_mut(&mut self, key: AnswerKey) -> Option<&mut T> {
         self.sequences.get_mut(key).map(|sequence| &mut sequence.task)
     }
 
     /// The prompt, and all that was pushed after it.
-    pub fn tokens(&self, key: RequestKey) -> &[u32] {
+    pub fn tokens(&self, key: AnswerKey) -> &[u32] {
         &self.sequences[key].tokens
     }
 
-    pub fn pages(&self, key: RequestKey) -> &[u32] {
+    pub fn pages(&self, key: AnswerKey) -> &[u32] {
         &self.sequences[key].pages
     }
 
@@ -267,9 +249,12 @@ impl<T> TokenScheduler<T> {
         mem::take(&mut self.counts)
     }
 
-    /// Those that hold pages and are not paused, in order.
-    fn runnable(&self) -> impl Iterator<Item = (RequestKey, &Sequence<T>)> {
-        self.running.values().map(|&key| (key, &self.sequences[key])).filter(|(_, sequence)| !sequence.paused)
+    /// Those that hold pages and want a step, in order.
+    fn runnable(&self) -> impl Iterator<Item = (AnswerKey, &Sequence<T>)> {
+        self.running
+            .values()
+            .map(|&key| (key, &self.sequences[key]))
+            .filter(|(_, sequence)| sequence.wants_step())
     }
 
     fn missing_pages(&self, sequence: &Sequence<T>) -> usize {
@@ -305,10 +290,10 @@ impl<T> TokenScheduler<T> {
         }
     }
 
-    fn share_prefix(&mut self, key: RequestKey) {
+    fn share_prefix(&mut self, key: AnswerKey) {
+        let shareable = self.sequences[key].first_logits();
         let Sequence { tokens, pages, computed, .. } = &mut self.sequences[key];
-        // The last token is always computed, for its logits.
-        for tokens in tokens[..tokens.len() - 1].chunks_exact(self.limits.page_tokens) {
+        for tokens in tokens[..shareable].chunks_exact(self.limits.page_tokens) {
             let Some(page) = self.pool.share(pages.last().copied(), tokens) else { return };
             pages.push(page);
             *computed += tokens.len();
@@ -316,7 +301,7 @@ impl<T> TokenScheduler<T> {
     }
 
     /// Gives a sequence pages for all its known tokens. If too few are free, it preempts paused and later sequences.
-    fn allocate_pages(&mut self, key: RequestKey) -> bool {
+    fn allocate_pages(&mut self, key: AnswerKey) -> bool {
         let (order, missing) = (self.sequences[key].order, self.missing_pages(&self.sequences[key]));
         while self.pool.available() < missing {
             let paused = self.running.values().rfind(|&&other| self.sequences[other].paused);
@@ -329,23 +314,31 @@ impl<T> TokenScheduler<T> {
     }
 
     /// Its full pages stay cached, so it recomputes only those that are evicted before it is admitted again.
-    fn preempt(&mut self, key: RequestKey) {
+    fn preempt(&mut self, key: AnswerKey) {
         self.release_pages(key);
-        let Sequence { order, paused, .. } = self.sequences[key];
-        self.running.remove(&order);
-        if !paused {
-            self.waiting.insert(order, key);
-        }
+        self.running.remove(&self.sequences[key].order);
+        self.requeue(key);
         self.counts.preemptions += 1;
     }
 
-    fn release_pages(&mut self, key: RequestKey) {
+    /// Brings `waiting` up to date with a change in the sequence.
+    fn requeue(&mut self, key: AnswerKey) {
+        let sequence = &self.sequences[key];
+        if sequence.wants_step() && sequence.pages.is_empty() {
+            self.waiting.insert(sequence.order, key);
+        } else {
+            self.waiting.remove(&sequence.order);
+        }
+        self.is_blocked = false;
+    }
+
+    fn release_pages(&mut self, key: AnswerKey) {
         let sequence = &mut self.sequences[key];
         self.pool.release(&mem::take(&mut sequence.pages));
         sequence.computed = 0;
     }
 
-    fn set_deadline(&mut self, key: RequestKey, deadline: Option<Instant>) {
+    fn set_deadline(&mut self, key: AnswerKey, deadline: Option<Instant>) {
         if let Some(old) = mem::replace(&mut self.sequences[key].deadline, deadline) {
             self.deadlines.remove(&(old, key));
         }

@@ -1,4 +1,5 @@
 use std::num::NonZeroU64;
+use std::ops::Range;
 use std::time::Duration;
 
 use super::*;
@@ -9,11 +10,11 @@ fn scheduler(step_tokens: usize, pages: usize) -> TokenScheduler<()> {
 }
 
 /// A priority of 0 is none.
-fn submit(scheduler: &mut TokenScheduler<()>, prompt: Range<u32>, priority: u64) -> RequestKey {
+fn submit(scheduler: &mut TokenScheduler<()>, prompt: Range<u32>, priority: u64) -> AnswerKey {
     scheduler.submit(prompt.collect(), NonZeroU64::new(priority).into(), None, ())
 }
 
-fn step(scheduler: &mut TokenScheduler<()>) -> Vec<(RequestKey, Range<usize>)> {
+fn step(scheduler: &mut TokenScheduler<()>) -> Vec<(AnswerKey, Range<usize>)> {
     let chunks = scheduler.plan();
     for chunk in &chunks {
         scheduler.commit(chunk);

@@ -1,5 +1,6 @@
 //! Takes a request from its message to its worker's inbox: decodes it, checks it, and finds room for it.
 
+mod grammar;
 mod steps;
 mod text;
 

@@ -6,6 +6,7 @@ use std::time::Instant;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
+use super::grammar;
 use crate::api::units::show_size;
 use crate::api::{Error, Result};
 use crate::llm::{GeneratedToken, LanguageModel, Prompt, TextRequest, TextSubmission};
@@ -43,6 +44,9 @@ pub fn admit(
         let waiting = language.model.metrics.wait();
         let submission =
             tokenize(language.model.clone(), request, (&host, allowed_bytes), arrived, start_by).await?;
+        let submission = grammar::compile(language.model.clone(), submission, host.empty()).await?;
+        // Only now are the sizes of the prompt and the grammar known.
+        permit.cover_answer(submission.bytes())?;
         let encoder = Encoder::new(form, language.model.clone(), &submission).with_calls(calls);
         Ok((language.submit(submission, permit, waiting)?, encoder))
     }))

@@ -10,7 +10,7 @@ use crate::api::{DType, Number, Result, Tensor, invalid, quoted};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::model_infer_response::InferOutputTensor;
 use crate::wire::proto::inference::{InferParameter, InferTensorContents, ModelInferResponse};
-use crate::wire::proto::v1::GenerateResponse;
+use crate::wire::proto::v1::{GenerateResponse, Logprob, PromptToken, ToolCallPart};
 
 /// `data` is flat. JSON has no NaN or infinity, so they become null, "inf" and "-inf", as `infer` writes them.
 pub fn write(response: &ModelInferResponse) -> Result<Value> {
@@ -105,18 +105,36 @@ fn add_parameters(object: &mut Value, parameters: &BTreeMap<String, InferParamet
     }
 }
 
-/// The protocol has no REST form of `Generate`, so these are the message's own fields.
+/// The protocol has no REST form of `Generate`, so these are the message's own fields. The last three are left out
+/// when they are 0 or empty.
 pub fn write_piece(piece: &GenerateResponse) -> Value {
-    let logprobs = piece.logprobs.iter().map(|entry| {
-        json!({"token_id": entry.token_id, "text": entry.text, "logprob": entry.logprob, "rank": entry.rank})
-    });
-    json!({
+    let logprobs = |entries: &[Logprob]| -> Value {
+        let entry = |Logprob { token_id, text, logprob, rank }: &Logprob| {
+            json!({"token_id": token_id, "text": text, "logprob": logprob, "rank": rank})
+        };
+        entries.iter().map(entry).collect()
+    };
+    let mut body = json!({
         "text": piece.text,
         "token_id": piece.token_id,
         "finish_reason": piece.finish_reason().as_str_name(),
         "seed": piece.seed,
-        "logprobs": logprobs.collect::<Value>(),
-    })
+        "logprobs": logprobs(&piece.logprobs),
+    });
+    if piece.index > 0 {
+        body["index"] = piece.index.into();
+    }
+    if !piece.prompt_logprobs.is_empty() {
+        let token = |token: &PromptToken| json!({"token_id": token.token_id, "logprobs": logprobs(&token.logprobs)});
+        body["prompt_logprobs"] = piece.prompt_logprobs.iter().map(token).collect();
+    }
+    if !piece.tool_calls.is_empty() {
+        let part = |ToolCallPart { index, id, name, arguments }: &ToolCallPart| {
+            json!({"index": index, "id": id, "name": name, "arguments": arguments})
+        };
+        body["tool_calls"] = piece.tool_calls.iter().map(part).collect();
+    }
+    body
 }
 
 #[cfg(test)]

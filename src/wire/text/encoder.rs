@@ -26,7 +26,8 @@ pub struct Encoder {
 impl Encoder {
     pub fn new(form: Form, model: Arc<LanguageModel>, submission: &TextSubmission) -> Self {
         let (seed, prompt_tokens) = (submission.seed, submission.prompt.len());
-        let generation = Generation { model, seed, prompt_tokens, generated_tokens: 0 };
+        let generation =
+            Generation { model, seed, prompt_tokens, generated_tokens: vec![0; submission.choice_count()] };
         Self { form, generation, gathered: Gathered::default(), calls: None }
     }
 
@@ -37,7 +38,7 @@ impl Encoder {
     /// `None` for a piece that is kept for a later response. It refuses nothing, since the request may already have been
     /// counted as a success.
     pub fn add(&mut self, piece: GeneratedToken, envelope: &Envelope) -> Option<AnyResponse> {
-        self.generation.generated_tokens += 1;
+        self.generation.generated_tokens[piece.index] += 1;
         let Form::Tensors(wanted) = self.form else {
             let mut response = generate::response(&self.generation, piece);
             if let Some(calls) = &mut self.calls {

@@ -8,8 +8,11 @@ use serde_json::{Map, Value};
 use super::outputs::Generation;
 use super::tools;
 use crate::api::{Result, invalid};
-use crate::llm::{Finish, GeneratedToken, LanguageModel, Logprob, Prompt, SamplingParams, TextRequest};
-use crate::text::{Chat, ChatMessage};
+use crate::llm::{
+    Finish, GeneratedToken, LanguageModel, Logprob, Prompt, PromptToken, SamplingParams, TextRequest,
+};
+use crate::text::{Chat, ChatMessage, Constraint};
+use crate::wire::proto::v1::constraint::Kind;
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{self, FinishReason, GenerateRequest, GenerateResponse, Sampling};
 
@@ -34,6 +37,11 @@ pub fn request(model: &LanguageModel, mut message: GenerateRequest) -> Result<Te
         prompt,
         open_ended: sampling.max_tokens.is_none(),
         sampling: SamplingParams { never_skipped, ..parameters(sampling) },
+        constraint: message.constraint.and_then(|constraint| constraint.kind).map(|kind| match kind {
+            Kind::JsonSchema(json) => Constraint::JsonSchema(json),
+            Kind::Regex(regex) => Constraint::Regex(regex),
+            Kind::Lark(lark) => Constraint::Lark(lark),
+        }),
         cumulative_logprob: false,
         echo: false,
         streams: true,
@@ -63,6 +71,9 @@ fn parameters(sampling: Sampling) -> SamplingParams {
         never_skipped: default.never_skipped,
         include_stop_str_in_output: sampling.include_stop_str_in_output,
         logprobs: sampling.logprobs.map(|top| top as usize),
+        prompt_logprobs: sampling.prompt_logprobs.map(|top| top as usize),
+        n: sampling.n.max(1) as usize,
+        logit_bias: sampling.logit_bias,
     }
 }
 
@@ -89,7 +100,10 @@ pub fn sampling(mut keys: Map<String, Value>) -> Result<Sampling> {
         skip_special_tokens: Some(given.skip_special_tokens),
         include_stop_str_in_output: given.include_stop_str_in_output,
         logprobs: given.logprobs.map(|top| top as u32),
-        ..Default::default()
+        // 0 means 1, and keeps the fingerprints of results that `replay` wrote before there were choices.
+        n: if given.n == 1 { 0 } else { given.n as u32 },
+        logit_bias: given.logit_bias,
+        prompt_logprobs: None,
     })
 }
 
@@ -99,6 +113,10 @@ pub(super) fn response(generation: &Generation, piece: GeneratedToken) -> Genera
         text: generation.model.tokenizer.token_text(token),
         logprob,
         rank,
+    };
+    let prompt_token = |PromptToken { token, logprobs }| v1::PromptToken {
+        token_id: token,
+        logprobs: logprobs.into_iter().map(logprob).collect(),
     };
     let finish_reason = match piece.finish {
         None => FinishReason::Unspecified,
@@ -111,9 +129,11 @@ pub(super) fn response(generation: &Generation, piece: GeneratedToken) -> Genera
         finish_reason: finish_reason.into(),
         seed: generation.seed,
         prompt_tokens: generation.prompt_tokens as u32,
-        generated_tokens: generation.generated_tokens as u32,
+        generated_tokens: generation.generated_tokens[piece.index] as u32,
         logprobs: piece.logprobs.into_iter().map(logprob).collect(),
         cumulative_logprob: piece.cumulative_logprob,
+        index: piece.index as u32,
+        prompt_logprobs: piece.prompt_logprobs.into_iter().map(prompt_token).collect(),
         ..Default::default()
     }
 }

@@ -85,6 +85,11 @@ fn read(
         None => parameters,
     };
     let sampling = SamplingParams::from_json(&keys, model.vocab_size)?;
+    if let n @ 2.. = sampling.n {
+        return Err(invalid!(
+            "sampling parameter `n`: only 1 is supported, got {n}: use `Generate` for several choices"
+        ));
+    }
     let stream = inputs.flag("stream").unwrap_or(false);
     let echo = !inputs.flag("exclude_input_in_output").unwrap_or(stream);
     if stream && echo {
@@ -104,6 +109,7 @@ fn read(
     let request = TextRequest {
         prompt,
         sampling,
+        constraint: None,
         open_ended: false,
         cumulative_logprob,
         echo,

@@ -13,7 +13,8 @@ pub struct Generation {
     pub model: Arc<LanguageModel>,
     pub seed: u64,
     pub prompt_tokens: usize,
-    pub generated_tokens: usize,
+    /// By each choice, so far.
+    pub generated_tokens: Vec<usize>,
 }
 
 /// Which outputs go with `text_output`, and how often.
@@ -95,7 +96,7 @@ impl Gathered {
         Message {
             members: None,
             version: generation.model.number,
-            step: (generation.generated_tokens - self.tokens.len()) as u64,
+            step: (generation.generated_tokens[0] - self.tokens.len()) as u64,
             position: None,
             sequence_status: None,
             seed: generation.seed,

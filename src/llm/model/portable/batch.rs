@@ -37,17 +37,17 @@ impl Batch {
         order.sort_by_key(|&index| (segments[index].tokens.len(), std::cmp::Reverse(segments[index].start)));
         let sorted: Vec<Segment> = order.iter().map(|&index| segments[index]).collect();
 
-        let (mut last_rows, mut rows) = (vec![0; segments.len()], 0);
+        let (mut ends, mut rows) = (vec![0; segments.len()], 0);
         for index in order {
             rows += segments[index].tokens.len();
-            last_rows[index] = rows - 1;
+            ends[index] = rows;
         }
-        let wanted = segments.iter().zip(last_rows).filter(|(segment, _)| segment.wants_logits);
+        let wanted = segments.iter().zip(ends).flat_map(|(segment, end)| end - segment.logit_rows..end);
         let mut batch = Self {
             tokens: upload(sorted.iter().flat_map(|s| s.tokens).map(|&token| token as usize), device)?,
             positions: upload(sorted.iter().flat_map(Segment::positions), device)?,
             slots: upload(sorted.iter().flat_map(|s| s.positions().map(|at| slot_index(s, at))), device)?,
-            wanted_rows: upload(wanted.map(|(_, row)| row), device)?,
+            wanted_rows: upload(wanted, device)?,
             groups: Vec::new(),
         };
 

@@ -16,7 +16,7 @@ fn decoding_rows_attend_in_as_few_calls_as_their_own_lengths_allow() {
     let calls = |starts: &[usize]| {
         let segments: Vec<_> = starts
             .iter()
-            .map(|&start| Segment { tokens: &[1], start, pages: &pages, wants_logits: true })
+            .map(|&start| Segment { tokens: &[1], start, pages: &pages, logit_rows: 1 })
             .collect();
         Batch::new(&segments, &model.architecture, Device::Cpu).unwrap().groups.len()
     };
@@ -45,11 +45,10 @@ fn long_row_among_short_ones_gets_the_logits_that_each_gets_alone_beside_a_row_o
     let pool: Vec<u32> = (0..).take(11 * PAGES_EACH).collect();
     let mut pages = pool.chunks(PAGES_EACH);
     // Its past was never written.
-    let mut decoding =
-        vec![Segment { tokens: &[1], start: 20, pages: pages.next().unwrap(), wants_logits: false }];
+    let mut decoding = vec![Segment { tokens: &[1], start: 20, pages: pages.next().unwrap(), logit_rows: 0 }];
     let mut alone = Vec::new();
     for (row, (start, pages)) in starts.into_iter().zip(pages).enumerate() {
-        let whole = Segment { tokens: &tokens[row..][..=start], start: 0, pages, wants_logits: true };
+        let whole = Segment { tokens: &tokens[row..][..=start], start: 0, pages, logit_rows: 1 };
         alone.extend_from_slice(portable.forward(&[whole]).unwrap());
         decoding.push(Segment { tokens: &whole.tokens[start..], start, ..whole });
     }

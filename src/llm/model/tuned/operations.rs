@@ -209,21 +209,19 @@ impl<'a> Operations for TunedOps<'a> {
 
     fn drop_unwanted_rows_early(&mut self, x: Self::Rows, queries: Self::Rows) -> [Self::Rows; 2] {
         let a = self.architecture;
-        let wanted = self.segments.iter().filter(|segment| segment.wants_logits);
+        let wanted = self.segments.iter().filter(|segment| segment.logit_rows > 0);
         self.queries.clear();
         self.queries.extend(wanted.map(|segment| {
             let end = segment.positions().end;
-            Queries { positions: end - 1..end, pages: segment.pages }
+            Queries { positions: end - segment.logit_rows..end, pages: segment.pages }
         }));
-        self.row_count = self.queries.len();
+        self.row_count = self.segments.iter().map(|segment| segment.logit_rows).sum();
         [(x, a.hidden_width), (queries, a.qkv_width())].map(|(mut rows, width)| {
             let (mut end, mut kept) = (0, 0);
             for segment in self.segments {
                 end += segment.tokens.len() * width;
-                if segment.wants_logits {
-                    rows.copy_within(end - width..end, kept);
-                    kept += width;
-                }
+                rows.copy_within(end - segment.logit_rows * width..end, kept);
+                kept += segment.logit_rows * width;
             }
             RefMut::map(rows, |rows| &mut rows[..kept])
         })

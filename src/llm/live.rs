@@ -1,0 +1,206 @@
+//! The executor's live requests: their choices in the scheduler, the tokens that logits give them, and how they end.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Instant;
+
+use slotmap::SlotMap;
+
+use super::choice::{Choice, GeneratedToken, PromptToken};
+use super::language_model::LanguageModel;
+use super::sampling::Scratch;
+use super::task::{Task, TextJob, TextSubmission};
+use crate::api::Result;
+use crate::schedule::{AnswerKey, Chunk, RequestKey, TokenScheduler};
+use crate::telemetry::{TextMetrics, Timing};
+use crate::worker::Wakeup;
+
+pub(super) struct Answer {
+    pub request: RequestKey,
+    choice: Choice,
+}
+
+/// A choice's next token, which has yet to be sent.
+pub(super) type Sampled = (AnswerKey, Result<GeneratedToken>);
+
+pub(super) struct LiveRequests {
+    model: Arc<LanguageModel>,
+    pub scheduler: TokenScheduler<Answer>,
+    pub tasks: SlotMap<RequestKey, Task>,
+    /// Logits that were ready before their masks. Those choices sit steps out meanwhile.
+    unmasked: Vec<(AnswerKey, Vec<f32>)>,
+    pub wakeup: Wakeup,
+    scratch: Scratch,
+    pub metrics: TextMetrics,
+    steps: u64,
+}
+
+impl LiveRequests {
+    pub fn new(model: Arc<LanguageModel>, metrics: TextMetrics) -> Self {
+        let scheduler = TokenScheduler::new(model.limits.current());
+        let (tasks, unmasked, wakeup, scratch, steps) = Default::default();
+        Self { model, scheduler, tasks, unmasked, wakeup, scratch, metrics, steps }
+    }
+
+    pub fn add(&mut self, job: TextJob) -> RequestKey {
+        let request = self.tasks.insert(Task::new(job));
+        let Task { submission, replier, answers, prompt_logprobs, .. } = &mut self.tasks[request];
+        let TextSubmission { prompt, rank, start_by, choices, constraint, .. } = submission;
+        assert!(constraint.is_none(), "a constraint is compiled before its request is queued");
+        let (first, answer) = (prompt[0], Answer { request, choice: choices.remove(0) });
+        let key = self.scheduler.submit(mem::take(prompt), *rank, *start_by, answer);
+        if submission.prompt_logprobs.is_some() {
+            self.scheduler.score_prompt(key);
+            prompt_logprobs.push(PromptToken { token: first, logprobs: Vec::new() });
+        }
+        answers.push(key);
+        replier.bind(request);
+        request
+    }
+
+    /// `None` once that choice has ended, as it does when another of its request fails.
+    pub fn request_of(&self, key: AnswerKey) -> Option<RequestKey> {
+        self.scheduler.get(key).map(|answer| answer.request)
+    }
+
+    /// Takes in a step that has been computed.
+    pub fn commit(&mut self, chunks: &[Chunk], logits: &mut [f32]) -> Vec<Sampled> {
+        let (mut rows, mut sampled) = (logits.chunks_exact_mut(self.model.vocab_size), Vec::new());
+        let mut next_row = || rows.next().expect("there is a row for each that asked");
+        for chunk in chunks {
+            self.scheduler.commit(chunk);
+            let request = self.request_of(chunk.key).expect("a step holds only live choices");
+            let task = &mut self.tasks[request];
+            for position in chunk.scores.clone() {
+                let (token, top) =
+                    (self.scheduler.tokens(chunk.key)[position + 1], task.submission.prompt_logprobs);
+                let logprobs = self.scratch.score(next_row(), token, top.unwrap_or_default());
+                task.prompt_logprobs.push(PromptToken { token, logprobs });
+            }
+            if !chunk.samples {
+                continue;
+            }
+            // Every choice draws its first token from the prompt's logits.
+            let others = mem::take(&mut task.submission.choices).into_iter();
+            let forks: Vec<_> =
+                others.map(|choice| self.scheduler.fork(chunk.key, Answer { request, choice })).collect();
+            task.answers.extend(&forks);
+            let row = next_row();
+            let original = if forks.is_empty() { Vec::new() } else { row.to_vec() };
+            sampled.extend(self.sample(chunk.key, row));
+            for fork in forks {
+                row.copy_from_slice(&original);
+                sampled.extend(self.sample(fork, row));
+            }
+        }
+        sampled
+    }
+
+    /// Adds a step that has just been committed to each of its requests, once.
+    pub fn add_timing(&mut self, chunks: &[Chunk], began: Instant, timing: Timing) {
+        self.steps += 1;
+        for request in chunks.iter().filter_map(|chunk| Some(self.scheduler.get(chunk.key)?.request)) {
+            let task = &mut self.tasks[request];
+            task.first_step.get_or_insert(began);
+            if mem::replace(&mut task.timed_step, self.steps) != self.steps {
+                task.timing += timing;
+            }
+        }
+    }
+
+    /// The tokens of those choices whose late masks have come.
+    pub fn sample_unmasked(&mut self) -> Vec<Sampled> {
+        let is_ready = |(key, _): &mut (AnswerKey, _)| {
+            self.scheduler.get(*key).is_none_or(|answer| answer.choice.can_sample(&self.wakeup))
+        };
+        let ready: Vec<_> = self.unmasked.extract_if(.., is_ready).collect();
+        ready.into_iter().filter_map(|(key, mut logits)| self.sample(key, &mut logits)).collect()
+    }
+
+    fn sample(&mut self, key: AnswerKey, logits: &mut [f32]) -> Option<Sampled> {
+        let choice = &mut self.scheduler.get_mut(key)?.choice;
+        if !choice.can_sample(&self.wakeup) {
+            self.unmasked.push((key, logits.to_vec()));
+            return None;
+        }
+        Some((key, choice.next_token(logits, &mut self.scratch)))
+    }
+
+    /// Sends a new token, and lines up its choice's next step unless it was the last.
+    pub fn emit(&mut self, (key, generated): Sampled, now: Instant) {
+        let Some(Answer { request, choice }) = self.scheduler.get_mut(key) else { return };
+        let (request, task) = (*request, &mut self.tasks[*request]);
+        let mut generated = match generated.and_then(|token| charge_grammar(task, choice).map(|()| token)) {
+            Ok(generated) => generated,
+            Err(error) => return self.finish(request, Err(error), now),
+        };
+        match (mem::replace(&mut task.has_tokens, true), choice.last_token.replace(now)) {
+            (false, _) => {
+                generated.text.insert_str(0, &mem::take(&mut task.submission.echo));
+                generated.prompt_logprobs = mem::take(&mut task.prompt_logprobs);
+                self.metrics.first_token(now.saturating_duration_since(task.submission.arrived));
+            }
+            (true, None) => self.metrics.first_token_of_another_choice(),
+            (true, Some(previous)) => self.metrics.later_token(now - previous),
+        }
+        if generated.finish.is_none() {
+            choice.masks.iter().for_each(|masks| masks.advance(generated.token));
+            self.scheduler.push(key, generated.token);
+        } else if task.answers.len() > 1 {
+            task.answers.retain(|&other| other != key);
+            self.scheduler.finish(key);
+        } else {
+            return self.finish(request, Ok(GeneratedToken { last: true, ..generated }), now);
+        }
+        task.replier.send(Ok(generated));
+        if !task.replier.has_room() {
+            let give_up = now + self.model.settings.stall_timeout;
+            task.answers.iter().for_each(|&key| self.scheduler.pause(key, give_up));
+        }
+    }
+
+    /// The client has gone, or has caught up on its reading.
+    pub fn notice(&mut self, request: RequestKey, now: Instant) {
+        let Some(task) = self.tasks.get_mut(request) else { return };
+        if task.replier.is_closed() {
+            self.cancel(request, now);
+        } else if task.replier.has_room() {
+            task.answers.iter().for_each(|&key| self.scheduler.resume(key));
+        }
+    }
+
+    pub fn cancel(&mut self, request: RequestKey, now: Instant) {
+        let error = self.tasks[request].replier.cancellation_error();
+        self.finish(request, Err(error), now);
+    }
+
+    /// Every request ends here. Pages and metrics are updated before the client hears, so it never sees stale ones.
+    pub fn finish(&mut self, request: RequestKey, outcome: Result<GeneratedToken>, now: Instant) {
+        let Task { submission, replier, answers, timing, first_step, .. } =
+            self.tasks.remove(request).expect("a request finishes once");
+        answers.into_iter().for_each(|key| drop(self.scheduler.finish(key)));
+        self.publish_metrics();
+        let since_arrival = |time: Instant| time.saturating_duration_since(submission.arrived);
+        let timing = Timing { queue: since_arrival(first_step.unwrap_or(now)), ..timing };
+        let counted = outcome.as_ref().map(|_| (1, timing));
+        self.model.metrics.count_request(&self.model.statistics, counted, since_arrival(now));
+        replier.finish(outcome, now, self.model.settings.stall_timeout);
+    }
+
+    pub fn publish_metrics(&mut self) {
+        self.metrics.publish(
+            &self.model.limits.current(),
+            self.scheduler.usage(),
+            self.scheduler.take_counts(),
+        );
+    }
+}
+
+/// A grammar's tables grow as it is used.
+fn charge_grammar(task: &mut Task, choice: &Choice) -> Result<()> {
+    if choice.grammar_bytes <= task.submission.grammar_bytes {
+        return Ok(());
+    }
+    task.submission.grammar_bytes = choice.grammar_bytes;
+    task.replier.reserve(task.submission.bytes(), task.has_tokens)
+}

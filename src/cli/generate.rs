@@ -8,7 +8,9 @@ use clap::Args;
 use super::{CommandError, Target, print};
 use crate::wire::proto::v1::constraint::Kind;
 use crate::wire::proto::v1::generate_request::Input;
-use crate::wire::proto::v1::{Chat, ChatMessage, Constraint, FinishReason, GenerateRequest, GenerateResponse, Sampling};
+use crate::wire::proto::v1::{
+    Chat, ChatMessage, Constraint, FinishReason, GenerateRequest, GenerateResponse, Sampling,
+};
 
 /// Stream text from a language model to the terminal
 #[derive(Args)]
@@ -98,9 +100,14 @@ impl Generate {
             Input::Prompt(prompt)
         };
         let (model, sampling) = (self.model.unwrap_or_default(), Some(self.sampling.into()));
-        let kind = self.json_schema.map(Kind::JsonSchema).or(self.regex.map(Kind::Regex)).or(self.lark.map(Kind::Lark));
+        let kind = self
+            .json_schema
+            .map(Kind::JsonSchema)
+            .or(self.regex.map(Kind::Regex))
+            .or(self.lark.map(Kind::Lark));
         let constraint = kind.map(|kind| Constraint { kind: Some(kind) });
-        let request = GenerateRequest { model, input: Some(input), sampling, constraint, ..Default::default() };
+        let request =
+            GenerateRequest { model, input: Some(input), sampling, constraint, ..Default::default() };
 
         let (sent, mut first_token) = (Instant::now(), None);
         let mut responses = client.generate(request).await?;

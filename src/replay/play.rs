@@ -104,7 +104,7 @@ impl Player<'_> {
             // A rollout drifts, so its largest difference may come long after its first.
             if outcome.largest_difference != Some(f64::INFINITY)
                 && let Some(tolerance) = self.tolerance
- && let Some(recorded) = counterparts.next(&response)
+                && let Some(recorded) = counterparts.next(&response)
                 && let Some((words, size)) = match recorded {
                     Ok(recorded) => {
                         let as_then = lost_outputs::remove(job, &recorded, &response);

@@ -19,7 +19,7 @@ pub use crash::{SignalStack, report_crashes, thread_name};
 pub use environment::spinning_is_set_by_user;
 pub use limits::Limits;
 pub use memory::{resident_bytes, trim_heaps, trim_rust_heap};
-pub use shared_memory::SharedFile;
 pub use process::{describe_exit, exit, load_library, lower_thread_priority};
+pub use shared_memory::SharedFile;
 pub use signals::{StopSignal, StopSignals, survive_file_size_limit};
 pub use temporary::TemporaryFolder;

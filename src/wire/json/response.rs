@@ -109,9 +109,7 @@ fn add_parameters(object: &mut Value, parameters: &BTreeMap<String, InferParamet
 /// when they are 0 or empty.
 pub fn write_piece(piece: &GenerateResponse) -> Value {
     let logprobs = |entries: &[Logprob]| -> Value {
-        let entry = |Logprob { token_id, text, logprob, rank }: &Logprob| {
-            json!({"token_id": token_id, "text": text, "logprob": logprob, "rank": rank})
-        };
+        let entry = |Logprob { token_id, text, logprob, rank }: &Logprob| json!({"token_id": token_id, "text": text, "logprob": logprob, "rank": rank});
         entries.iter().map(entry).collect()
     };
     let mut body = json!({
@@ -125,13 +123,12 @@ pub fn write_piece(piece: &GenerateResponse) -> Value {
         body["index"] = piece.index.into();
     }
     if !piece.prompt_logprobs.is_empty() {
-        let token = |token: &PromptToken| json!({"token_id": token.token_id, "logprobs": logprobs(&token.logprobs)});
+        let token =
+            |token: &PromptToken| json!({"token_id": token.token_id, "logprobs": logprobs(&token.logprobs)});
         body["prompt_logprobs"] = piece.prompt_logprobs.iter().map(token).collect();
     }
     if !piece.tool_calls.is_empty() {
-        let part = |ToolCallPart { index, id, name, arguments }: &ToolCallPart| {
-            json!({"index": index, "id": id, "name": name, "arguments": arguments})
-        };
+        let part = |ToolCallPart { index, id, name, arguments }: &ToolCallPart| json!({"index": index, "id": id, "name": name, "arguments": arguments});
         body["tool_calls"] = piece.tool_calls.iter().map(part).collect();
     }
     body

@@ -59,10 +59,15 @@ impl Exchange {
 
     /// Dropping the call cancels it, as happens when the client disconnects.
     pub async fn call(&mut self, request: Received, delivery: Delivery) -> Result<Box<Call>> {
-        let parent = headers::parent_span(&self.head.headers);
-        let origin = Origin { client: Some(self.caller.client.clone()), ..Origin::new(delivery, parent) };
-        self.has_call = true;
+        let origin = self.origin(delivery);
         Call::start(&self.service, request, &origin).await
+    }
+
+    /// For a route that starts its calls itself.
+    pub fn origin(&mut self, delivery: Delivery) -> Origin {
+        let parent = headers::parent_span(&self.head.headers);
+        self.has_call = true;
+        Origin { client: Some(self.caller.client.clone()), ..Origin::new(delivery, parent) }
     }
 
     /// Gives a line in the access log to a request for a model that never reached the service.
@@ -79,7 +84,11 @@ impl Exchange {
     }
 
     pub fn json_response(&self, body: &impl Serialize) -> Response {
-        let body = serde_json::to_vec(body).expect("its keys are strings");
+        self.written_response(serde_json::to_string(body).expect("its keys are strings"))
+    }
+
+    /// For a body that is JSON already.
+    pub fn written_response(&self, body: String) -> Response {
         send::with_type(send::JSON, self.counter(Delivery::Unary)(body.into()).into())
     }
 

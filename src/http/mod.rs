@@ -3,6 +3,7 @@
 mod exchange;
 mod failure;
 mod guard;
+mod openai;
 mod receive;
 mod rest;
 mod router;

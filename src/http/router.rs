@@ -12,13 +12,14 @@ use percent_encoding::percent_decode_str;
 use super::exchange::Exchange;
 use super::failure::Failure;
 use super::guard::{self, Guard};
-use super::{Response, rest};
+use super::{Response, openai, rest};
 use crate::api::{Error, invalid, quoted};
 use crate::net::{Caller, Frontend, Handler, Reach};
 use crate::service::Service;
 
 enum Route {
     Rest(rest::Route),
+    OpenAi(openai::Route),
 }
 
 impl Route {
@@ -27,32 +28,39 @@ impl Route {
             ["v2", path @ ..] => rest::Route::of(path)
                 .filter(|route| method != Method::POST || !route.is_guess())
                 .map(Self::Rest),
-            _ => None,
+            _ => openai::Route::of(path).map(Self::OpenAi),
         }
     }
 
     fn method(&self) -> Method {
         match self {
             Self::Rest(route) => route.method(),
+            Self::OpenAi(route) => route.method(),
         }
     }
 
     fn runs_model(&self) -> bool {
         match self {
             Self::Rest(route) => route.runs_model(),
+            Self::OpenAi(route) => route.runs_model(),
         }
     }
 
     async fn answer(self, exchange: &mut Exchange) -> Result<Response, Failure> {
         match self {
             Self::Rest(route) => rest::answer(route, exchange).await,
+            Self::OpenAi(route) => Ok(openai::answer(route, exchange).await),
         }
     }
 }
 
 /// In the form of the API that the path belongs to, even if it names none of its routes.
-fn error_response(_path: &[&str], failure: &Failure) -> Response {
-    failure.response(&rest::error_body(failure))
+fn error_response(path: &[&str], failure: &Failure) -> Response {
+    if openai::owns(path) {
+        openai::error_response(failure)
+    } else {
+        failure.response(&rest::error_body(failure))
+    }
 }
 
 pub struct Router {

@@ -10,6 +10,7 @@ mod order;
 mod read;
 mod record;
 mod shared_memory;
+mod tokenize;
 pub mod wait;
 mod warning_log;
 

@@ -7,6 +7,7 @@ pub mod encode;
 pub mod json;
 mod messages;
 pub mod names;
+pub mod openai;
 pub mod proto;
 pub mod protobuf;
 pub mod shared_memory;

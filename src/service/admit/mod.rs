@@ -2,7 +2,7 @@
 
 mod grammar;
 mod steps;
-mod text;
+pub(super) mod text;
 
 use std::time::{Duration, Instant};
 

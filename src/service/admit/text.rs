@@ -33,8 +33,8 @@ pub fn admit(
     start_by: Option<Instant>,
 ) -> Result<(usize, impl Future<Output = Result<Queued>> + use<>)> {
     let held_bytes = language.model.check_and_size(&request)?;
-    let allowed_bytes = registry.queue_budget.limit_bytes().max(MIN_TOKENIZING_BYTES);
-    check_tokenizing(&request, allowed_bytes)?;
+    let allowed_bytes = allowed_tokenizing_bytes(registry);
+    check_tokenizing(request.tokenizing_bytes(), allowed_bytes)?;
     if registry.state() == ServerState::Draining {
         return Err(Error::draining());
     }
@@ -52,13 +52,17 @@ pub fn admit(
     }))
 }
 
-fn check_tokenizing(request: &TextRequest, allowed_bytes: usize) -> Result<()> {
-    if request.tokenizing_bytes() <= allowed_bytes {
+pub fn allowed_tokenizing_bytes(registry: &Registry) -> usize {
+    registry.queue_budget.limit_bytes().max(MIN_TOKENIZING_BYTES)
+}
+
+pub fn check_tokenizing(bytes: usize, allowed_bytes: usize) -> Result<()> {
+    if bytes <= allowed_bytes {
         return Ok(());
     }
     Err(Error::TooLarge(format!(
         "tokenizing the prompt would take about {}, and --max-queue allows {}",
-        show_size(request.tokenizing_bytes()),
+        show_size(bytes),
         show_size(allowed_bytes)
     )))
 }
@@ -76,21 +80,22 @@ async fn tokenize(
     if matches!(request.prompt, Prompt::Chat(_)) {
         // Only its text shows how much memory the tokenizer needs.
         let model = model.clone();
-        request = in_turn(request, host.empty(), start_by, move |request| model.render(request)).await?;
-        check_tokenizing(&request, allowed_bytes)?;
+        request = in_turn(request.tokenizing_bytes(), host.empty(), start_by, move || model.render(request))
+            .await?;
+        check_tokenizing(request.tokenizing_bytes(), allowed_bytes)?;
     }
-    in_turn(request, host.empty(), start_by, move |request| model.prepare(request, arrived)).await
+    in_turn(request.tokenizing_bytes(), host.empty(), start_by, move || model.prepare(request, arrived)).await
 }
 
-/// Does `work` on a thread of its own, once there is memory for it.
-async fn in_turn<T: Send + 'static>(
-    request: TextRequest,
+/// Does `work` on a thread of its own, once there are `bytes` of memory for it.
+pub async fn in_turn<T: Send + 'static>(
+    bytes: usize,
     memory: HostReservation,
     start_by: Option<Instant>,
-    work: impl FnOnce(TextRequest) -> Result<T> + Send + 'static,
+    work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     let take_turn = async || TOKENIZERS.acquire().await.expect("it is never closed");
-    let (mut turn, bytes) = (take_turn().await, request.tokenizing_bytes());
+    let mut turn = take_turn().await;
     if memory.grow_to(bytes).is_err() {
         // Shorter prompts may have room meanwhile.
         drop(turn);
@@ -99,6 +104,6 @@ async fn in_turn<T: Send + 'static>(
         turn = take_turn().await;
     }
     // The turn and the memory go with the work, which a cancelled call cannot stop.
-    let prepared = spawn_blocking(move || (work(request), turn, memory).0).await;
+    let prepared = spawn_blocking(move || (work(), turn, memory).0).await;
     prepared.unwrap_or_else(|_| Err(Error::Internal("the tokenizer failed; see the server's log".into())))
 }

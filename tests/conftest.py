@@ -15,7 +15,17 @@ with mock.patch.dict(os.environ, OMP_WAIT_POLICY="PASSIVE"):
 
 # Here, since the folders import each other's helpers.
 pytest.register_assert_rewrite(
-    "harness", "clients", "deploy", "durable", "hub", "packages", "replay", "rest", "server", "text"
+    "harness",
+    "clients",
+    "deploy",
+    "durable",
+    "hub",
+    "openai_api",
+    "packages",
+    "replay",
+    "rest",
+    "server",
+    "text",
 )
 
 from harness import Server  # noqa: E402

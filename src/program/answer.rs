@@ -11,7 +11,8 @@ use super::summary::Cells;
 use crate::api::{DType, Result, Shape, Tensor, invalid, quoted};
 use crate::torch::{HostRows, Rows};
 
-/// One output, laid out as `[rows, capacity, ...]` and zero wherever nothing was written.
+/// One output, laid out as `[rows, capacity, ...]` and zero wherever nothing was written. Where cells come in
+/// order, `data` only has room for those to come, so that they are not zeroed first.
 struct Column {
     /// Its index among the requested outputs, and among the program's.
     wanted: usize,
@@ -36,7 +37,8 @@ impl Column {
     /// The waiting outputs go in the first slot, since the message has no step yet.
     fn lay_out(&mut self, shape: Shape, cell_bytes: usize, capacity: usize) {
         (self.shape, self.cell_bytes, self.waiting_bytes) = (Some(shape), cell_bytes, 0);
-        self.data = vec![0; cell_bytes * self.rows * capacity];
+        let (bytes, comes_in_order) = (cell_bytes * self.rows * capacity, self.rows == 1 || capacity == 1);
+        self.data = if comes_in_order { Vec::with_capacity(bytes) } else { vec![0; bytes] };
         for (row, value) in std::mem::take(&mut self.waiting) {
             self.write_padded(row * capacity, &value);
         }
@@ -68,7 +70,12 @@ impl Column {
     }
 
     fn write(&mut self, cell: usize, bytes: &[u8]) {
-        self.data[cell * self.cell_bytes..][..self.cell_bytes].copy_from_slice(bytes);
+        let start = cell * self.cell_bytes;
+        if start < self.data.len() {
+            return self.data[start..][..self.cell_bytes].copy_from_slice(bytes);
+        }
+        self.data.resize(start, 0);
+        self.data.extend_from_slice(bytes);
     }
 
     fn write_padded(&mut self, cell: usize, value: &Tensor) {
@@ -121,7 +128,7 @@ impl Answer {
     }
 
     pub fn allocated_bytes(&self) -> usize {
-        self.columns.iter().map(|column| column.data.len() + column.waiting_bytes).sum()
+        self.columns.iter().map(|column| column.data.capacity() + column.waiting_bytes).sum()
     }
 
     /// The most that it holds while it takes in a step of these outputs.
@@ -234,6 +241,7 @@ impl Answer {
         let (mut data, cell_shape) =
             (std::mem::take(&mut column.data), column.shape.take().unwrap_or_default());
         let (stride, used) = (capacity * column.cell_bytes, filled * column.cell_bytes);
+        data.resize(column.rows.saturating_sub(1) * stride + used, 0);
         for row in (1..column.rows).filter(|_| used < stride) {
             data.copy_within(row * stride..row * stride + used, row * used);
         }

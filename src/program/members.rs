@@ -9,6 +9,9 @@ use super::version::Version;
 use crate::api::DType;
 use crate::torch::{Fault, RowGroup, RowSource, Rows};
 
+/// Copying less than this takes about as long as avoiding it.
+const LEAST_BORROWED_BYTES: usize = 128 << 10;
+
 /// A rollout, and which of its live rows are in the batch.
 pub type Member = (Box<Rollout>, Range<usize>);
 
@@ -134,6 +137,24 @@ impl<'a> BatchRows<'a> {
             sources.push(value.source);
         }
         Ok(Values::Rows { dtype: input.signature.dtype, shape: shape.unwrap_or_default(), sources })
+    }
+
+    /// A batch of `count` rows that is one request's own bytes, where the program can do with that.
+    pub fn borrow(&self, index: usize, values: &Values<'_>, count: usize) -> Result<Option<Rows>, Fault> {
+        let ([(rollout, _)], input) = (self.members, &self.version.function(self.stage).1.inputs[index])
+        else {
+            return Ok(None);
+        };
+        let may_borrow = count * values.row_bytes() >= LEAST_BORROWED_BYTES
+            && count == self.count()
+            && self.version.run_settings.device.is_cpu()
+            && input.read_only
+            && !self.version.may_keep_inputs
+            && !self.keep(index, false);
+        let given = rollout.given_now(index).filter(|_| may_borrow);
+        let data =
+            given.and_then(|given| given.adjacent(self.owners.iter().map(|owner| owner.row), rollout.step));
+        data.map_or(Ok(None), |data| Rows::borrowing(data, values.dtype(), count, values.shape()))
     }
 
     /// Whether anything will read their state after this step.

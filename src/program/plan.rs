@@ -2,6 +2,8 @@
 
 use std::num::NonZeroU64;
 
+use bytes::Bytes;
+
 use super::extent::Extent;
 use super::requested::{self, RequestedOutput, Source};
 use super::spec::{Init, Input, Manifest, Stage};
@@ -40,9 +42,20 @@ impl SentInput {
 
     /// `row` counts every member.
     pub fn row(&self, row: usize, step: u64) -> &[u8] {
+        &self.tensor.data()[self.index(row, step) * self.row_bytes..][..self.row_bytes]
+    }
+
+    /// These rows' values with no copy, if each follows the one before it.
+    pub fn adjacent(&self, mut rows: impl Iterator<Item = usize>, step: u64) -> Option<Bytes> {
+        let first = self.index(rows.next()?, step);
+        let end =
+            rows.try_fold(first + 1, |next, row| (self.index(row, step) == next).then_some(next + 1))?;
+        Some(self.tensor.clone().into_data().slice(first * self.row_bytes..end * self.row_bytes))
+    }
+
+    fn index(&self, row: usize, step: u64) -> usize {
         let (row, steps_axis) = (row / self.sharing, 1 + usize::from(self.per_member));
-        let index = if self.per_step { row * self.tensor.shape()[steps_axis] + step as usize } else { row };
-        &self.tensor.data()[index * self.row_bytes..][..self.row_bytes]
+        if self.per_step { row * self.tensor.shape()[steps_axis] + step as usize } else { row }
     }
 }
 

@@ -85,7 +85,8 @@ fn launch_uncaptured(
         if stage == Stage::Hold && !members.keep(input, false) {
             continue;
         }
-        let mut rows = values.gather(version, count)?;
+        let mut rows =
+            members.borrow(input, values, count)?.map_or_else(|| values.gather(version, count), Ok)?;
         usage.reused_bytes += if rows.is_exclusive() { 0 } else { rows.bytes() };
         if members.keep(input, rows.is_exclusive()) {
             let group = version.store.adopt(rows.hand_over(), real_rows)?;

@@ -41,6 +41,8 @@ pub struct Version {
     pub start: Option<Program>,
     /// Each input's `init` value on the device. Sequences read it until they have a value of their own.
     pub(super) initial: Vec<Option<Row>>,
+    /// A program may hold on to an input, which must then be memory that the allocator counts.
+    pub(super) may_keep_inputs: bool,
     pub mode: Mode,
     /// Batches are padded up to this. By default `torch.export` rules a batch of one out.
     pub min_rows: usize,
@@ -130,6 +132,7 @@ impl Version {
             step,
             start,
             initial,
+            may_keep_inputs: effects.iter().flatten().any(|effects| effects.changes_attributes),
             mode: Mode::Inference,
             min_rows: 1,
         })

@@ -2,13 +2,16 @@
 //!
 //! On a GPU every copy is queued and none is waited for, and those to and from the host go through pinned memory.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::{ptr, slice};
 
+use bytes::Bytes;
 use smallvec::SmallVec;
 use tch::{Kind, TchError, Tensor};
 
 use super::allocator::HostBytes;
+use super::block::ALIGNMENT;
 use super::{Device, Fault, Output, shim};
 use crate::api::{DType, Number, Shape};
 
@@ -145,6 +148,34 @@ impl Rows {
         let bytes = unsafe { Tensor::from_ptr(handle) };
         let tensor = bytes.f_view_dtype(kind(dtype)?)?.f_view(&sizes(count, shape)[..])?;
         Ok(Self::wrap(tensor, tch::Device::Cpu, dtype, count, shape.into()))
+    }
+
+    /// A batch on the CPU that is these very bytes, so nothing may write into it. `None` unless they are aligned as
+    /// libtorch's own would be, since kernels may round differently otherwise.
+    pub fn borrowing(
+        data: Bytes,
+        dtype: DType,
+        count: usize,
+        shape: &[usize],
+    ) -> Result<Option<Self>, Fault> {
+        unsafe extern "C" fn release(owner: *mut c_void) {
+            // SAFETY: it is the box below, which libtorch releases once.
+            drop(unsafe { Box::from_raw(owner.cast::<Bytes>()) });
+        }
+        let (start, length, mut handle) = (data.as_ptr(), data.len(), ptr::null_mut());
+        if !start.addr().is_multiple_of(ALIGNMENT) {
+            return Ok(None);
+        }
+        let owner = Box::into_raw(Box::new(data)).cast();
+        // SAFETY: `owner` keeps the bytes where they are until it is released.
+        unsafe { shim::stepserve_borrow(start, length, owner, release, &mut handle) }.check()?;
+        // SAFETY: the shim gives up its new handle.
+        let bytes = unsafe { Tensor::from_ptr(handle) };
+        let tensor = bytes.f_view_dtype(kind(dtype)?)?.f_view(&sizes(count, shape)[..])?;
+        Ok(Some(Self {
+            exclusive: false,
+            ..Self::wrap(tensor, tch::Device::Cpu, dtype, count, shape.into())
+        }))
     }
 
     /// A new batch, all of whose bytes `write` sets.

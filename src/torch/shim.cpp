@@ -4,6 +4,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/record_function.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
@@ -258,6 +259,15 @@ uint64_t stepserve_observe_training() noexcept {
 TrainingLayers stepserve_stop_observing(uint64_t observer) noexcept {
   at::removeCallback(observer);
   return seen_training;
+}
+
+// `release` is called with `owner` when the last tensor that uses the bytes has gone.
+char* stepserve_borrow(const uint8_t* start, size_t bytes, void* owner, void (*release)(void*), at::Tensor** tensor) {
+  return guarded([&] {
+    const int64_t sizes[] = {static_cast<int64_t>(bytes)};
+    auto maker = at::for_blob(const_cast<uint8_t*>(start), sizes);
+    *tensor = new at::Tensor(maker.context(owner, release).options(at::TensorOptions(at::kByte)).make_tensor());
+  });
 }
 
 char* stepserve_copy_each(const at::Tensor* const* targets, const at::Tensor* const* sources, size_t count) {

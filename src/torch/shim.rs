@@ -108,6 +108,13 @@ unsafe extern "C" {
     ) -> ShimResult;
     pub safe fn stepserve_observe_training() -> u64;
     pub safe fn stepserve_stop_observing(observer: u64) -> TrainingLayers;
+    pub fn stepserve_borrow(
+        start: *const u8,
+        bytes: usize,
+        owner: *mut c_void,
+        release: unsafe extern "C" fn(*mut c_void),
+        tensor: &mut *mut C_tensor,
+    ) -> ShimResult;
     pub fn stepserve_copy_each(
         targets: *const *const C_tensor,
         sources: *const *const C_tensor,

@@ -8,8 +8,7 @@ spec:
     prometheus.kserve.io/path: /metrics
   supportedModelFormats:
     - { name: stepserve, version: "1", autoSelect: true, priority: 1 }
-  # `v2` would promise REST.
-  protocolVersions: [grpc-v2]
+  protocolVersions: [v2, grpc-v2]
   containers:
     - name: kserve-container
       image: stepserve
@@ -21,7 +20,7 @@ spec:
         - { name: STEPSERVE_METRICS, value: "0.0.0.0:8002" }
         - { name: STEPSERVE_LOG_FORMAT, value: json }
         - { name: TMPDIR, value: /tmp }
-      # KServe routes to the first port, and this name makes that route HTTP/2.
+      # KServe routes to the first port, and this name makes that route HTTP/2, which carries both gRPC and REST.
       ports:
         - { name: h2c, containerPort: 9000, protocol: TCP }
       # KServe's default is a TCP connect, which passes before the model has loaded.

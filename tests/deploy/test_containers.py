@@ -1,12 +1,17 @@
 """The binary, started as each manifest starts it."""
 
+import os
+
+import numpy as np
 import psutil
 import pytest
 import torch
 import tritonclient.grpc as triton
+import tritonclient.http as rest
 from harness import PATIENCE
-from server.calls import assert_close, fails, infer, normal
+from server.calls import assert_close, assert_same, f32, fails, infer, normal
 from server.compilable import Gru
+from server.regions import Region
 
 from deploy.node import PROBES, Pod
 
@@ -63,6 +68,52 @@ def test_a_killed_sidecar_comes_back_on_the_socket_that_it_left(cluster, node):
     assert (pod.app.mounts["/run/stepserve"] / "grpc.sock").is_socket()
     with pod.server.running():
         assert "counter" in pod.app.execute("stepserve", "status").stdout
+
+
+def test_an_application_passes_tensors_to_its_sidecar_through_shared_memory(cluster, node):
+    found = cluster.pods("sidecar-shared-memory")[0]
+    pod = Pod(node, found)
+    assert pod.server.mounts["/dev/shm"] == pod.app.mounts["/dev/shm"]
+    (mount,) = pod.app.spec["volumeMounts"]
+    (volume,) = (volume for volume in found["spec"]["volumes"] if volume["name"] == mount["name"])
+    assert volume["emptyDir"]["medium"] == "Memory"
+    assert not any("runAsUser" in each.spec["securityContext"] for each in (pod.server, pod.app))
+    with (
+        pod.server.running() as server,
+        triton.InferenceServerClient(pod.app.env["STEPSERVE_TARGET"]) as client,
+    ):
+        region = Region(client, 16)
+        os.chown(region.path, psutil.Process(server.process.pid).uids().real, -1)
+        with region:
+            client.infer(
+                "counter", [region.input("add", f32([[1, 2]]))], outputs=[region.output("sum", 8, 8)]
+            )
+            assert_same(region.read(np.float32, [2], 8), f32([1, 2]))
+        if os.geteuid() == 0:
+            assert_regions_of_another_user_are_explained(client)
+
+
+def assert_regions_of_another_user_are_explained(client):
+    region = Region(client, 16)
+    with fails("INVALID_ARGUMENT", "same user"):
+        client.register_system_shared_memory(region.name, region.key, 16)
+    region.path.chmod(0o644)
+    with region:
+        add = region.input("add", f32([[1, 2]]))
+        assert_same(client.infer("counter", [add]).as_numpy("sum"), f32([[1, 2]]))
+        with fails("INVALID_ARGUMENT", "`sum`", "only read"):
+            client.infer("counter", [add], outputs=[region.output("sum", 8, 8)])
+
+
+def test_kserves_port_answers_http_probes_and_rest(cluster, node):
+    pod = Pod(node, cluster.pods("kserve")[0])
+    (port,) = pod.server.spec["ports"]
+    x = rest.InferInput("x", [2, 8], "FP32").set_data_from_numpy(normal(0, 2, 8))
+    with pod.server.running(), rest.InferenceServerClient(pod.address(port["containerPort"])) as client:
+        assert client.is_server_live() and client.is_server_ready()
+        assert client.infer("gru", [x]).as_numpy("y").shape[0] == 2
+        with pytest.raises(rest.InferenceServerException, match="--allow-origin"):
+            client.infer("gru", [x], headers={"Origin": "https://example.com"})
 
 
 def test_the_tls_overlay_gives_nothing_to_a_client_in_plain_text(cluster, node):

@@ -8,6 +8,7 @@ mod receive;
 mod rest;
 mod router;
 mod send;
+mod shared_memory;
 
 pub use guard::{AllowedHost, AllowedOrigin, Guard};
 pub use router::Router;

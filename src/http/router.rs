@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use super::exchange::Exchange;
 use super::failure::Failure;
 use super::guard::{self, Guard};
-use super::{Response, openai, rest};
+use super::{Response, openai, rest, shared_memory};
 use crate::api::{Error, invalid, quoted};
 use crate::net::{Caller, Frontend, Handler, Reach};
 use crate::service::Service;
@@ -20,11 +20,15 @@ use crate::service::Service;
 enum Route {
     Rest(rest::Route),
     OpenAi(openai::Route),
+    SharedMemory(shared_memory::Route),
 }
 
 impl Route {
     fn of(path: &[&str], method: &Method) -> Option<Self> {
         match path {
+            ["v2", "systemsharedmemory" | "cudasharedmemory", ..] => {
+                shared_memory::Route::of(&path[1..]).map(Self::SharedMemory)
+            }
             ["v2", path @ ..] => rest::Route::of(path)
                 .filter(|route| method != Method::POST || !route.is_guess())
                 .map(Self::Rest),
@@ -36,6 +40,7 @@ impl Route {
         match self {
             Self::Rest(route) => route.method(),
             Self::OpenAi(route) => route.method(),
+            Self::SharedMemory(route) => route.method(),
         }
     }
 
@@ -43,6 +48,7 @@ impl Route {
         match self {
             Self::Rest(route) => route.runs_model(),
             Self::OpenAi(route) => route.runs_model(),
+            Self::SharedMemory(_) => false,
         }
     }
 
@@ -50,6 +56,7 @@ impl Route {
         match self {
             Self::Rest(route) => rest::answer(route, exchange).await,
             Self::OpenAi(route) => Ok(openai::answer(route, exchange).await),
+            Self::SharedMemory(route) => route.answer(exchange).await,
         }
     }
 }

@@ -9,8 +9,12 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use bytes::Bytes;
+
 /// Where `shm_open` keeps its objects.
 const FOLDER: &str = "/dev/shm";
+/// libtorch's, so that a step can use what was read where it is.
+const ALIGNMENT: usize = 64;
 
 pub struct SharedFile {
     file: File,
@@ -49,12 +53,14 @@ impl SharedFile {
     }
 
     /// The buffer is not zeroed first, as `read_exact_at` would need.
-    pub fn read(&self, offset: u64, bytes: usize) -> io::Result<Vec<u8>> {
-        let mut data = Vec::<u8>::with_capacity(bytes);
-        while data.len() < bytes {
-            let (filled, spare) = (data.len(), data.spare_capacity_mut().as_mut_ptr());
+    pub fn read(&self, offset: u64, bytes: usize) -> io::Result<Bytes> {
+        let mut data = Vec::<u8>::with_capacity(bytes + ALIGNMENT);
+        let padding = data.as_ptr().addr().wrapping_neg() % ALIGNMENT;
+        data.resize(padding, 0);
+        while data.len() < padding + bytes {
+            let (filled, spare) = (data.len() - padding, data.spare_capacity_mut().as_mut_ptr());
             let from = offset.saturating_add(filled as u64).try_into().map_err(io::Error::other)?;
-            // SAFETY: the vector has room for `bytes`, of which `spare` points to the last `bytes - filled`.
+            // SAFETY: the vector has room for at least `bytes - filled` more at `spare`.
             let read = unsafe { libc::pread(self.file.as_raw_fd(), spare.cast(), bytes - filled, from) };
             match usize::try_from(read).map_err(|_| io::Error::last_os_error()) {
                 Ok(0) => {
@@ -62,12 +68,12 @@ impl SharedFile {
                     return Err(io::Error::other("its file shrank while it was read"));
                 }
                 // SAFETY: the kernel has written that many more.
-                Ok(read) => unsafe { data.set_len(filled + read) },
+                Ok(read) => unsafe { data.set_len(padding + filled + read) },
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
         }
-        Ok(data)
+        Ok(Bytes::from(data).slice(padding..))
     }
 
     /// Refuses to write past the end. A file that shrinks during the write grows back, but no further than it was.

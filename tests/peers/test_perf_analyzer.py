@@ -54,7 +54,7 @@ def server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Server]:
         (models / advertise).mkdir()
         program.save(models / advertise / "model.pt")
         (models / advertise / "model.toml").write_text(MANIFEST.format(advertise=advertise))
-    with Server(models) as running:
+    with Server(models, args=["--shared-memory"]) as running:
         yield running
 
 
@@ -140,3 +140,11 @@ def test_a_rollout_streams_a_response_for_each_returned_step(
     [experiment] = json.loads(profile.read_text())["experiments"]
     responses = [len(request["response_timestamps"]) for request in experiment["requests"]]
     assert set(responses) == {steps // every}
+
+
+@pytest.mark.parametrize(("model", "flags"), [("plain", ["-b", 3]), ("sequence", STREAMING)])
+def test_tensors_pass_through_shared_memory(server: Server, model: str, flags: list[object]) -> None:
+    run = analyze(server, model, *counted(4), "--shared-memory", "system", *flags)
+    assert 0 < run.reported("Request count") <= run.succeeded and run.succeeded >= REQUESTS
+    assert "Unable to" not in run.output
+    assert not server.client().get_system_shared_memory_status().regions

@@ -13,7 +13,6 @@ use super::exchange::Exchange;
 use super::failure::Failure;
 use super::{Response, send};
 use crate::api::{Delivery, Result};
-use crate::wire::describe;
 use crate::wire::json::fields::{Fields, flag};
 use crate::wire::json::{self, body};
 
@@ -26,7 +25,7 @@ pub async fn answer(route: Route, exchange: &mut Exchange) -> Result<Response, F
     let body = match route {
         Route::Live => return Ok(probe(json!({}), "live", service.is_live())),
         Route::Ready => return Ok(probe(json!({}), "ready", service.is_ready())),
-        Route::Server => json::describe::server(&describe::server()),
+        Route::Server => json::describe::server(&service.describe()),
         Route::Models => {
             let mut names: Vec<_> = service.index(true).into_iter().map(|row| row.name).collect();
             names.dedup();

@@ -66,9 +66,7 @@ impl SharedInputs {
         for (name, part) in &self.outputs {
             part.check_writable().map_err(|why| refusal("output", name, why))?;
         }
-        let read = |(name, part): &(String, Part)| {
-            part.read().map(Into::into).map_err(|why| refusal("input", name, why))
-        };
+        let read = |(name, part): &(String, Part)| part.read().map_err(|why| refusal("input", name, why));
         shared_memory::inline(request, self.inputs.iter().map(read).collect::<Result<_>>()?)?;
         Ok((SharedOutputs::new(self.outputs, host.clone()), self.permit))
     }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -136,7 +137,7 @@ impl Part {
         Some(front)
     }
 
-    pub fn read(&self) -> Result<Vec<u8>, String> {
+    pub fn read(&self) -> Result<Bytes, String> {
         self.region.file.read(self.start(), self.bytes as usize).map_err(|error| self.explain(error))
     }
 

@@ -6,6 +6,7 @@ pub mod fields;
 pub mod inputs;
 pub mod measure;
 pub mod pieces;
+pub mod regions;
 pub mod request;
 pub mod response;
 mod values;

@@ -112,13 +112,10 @@ impl AsyncRead for Connection {
     }
 }
 
+/// It does not claim vectored writes, on purpose. With them, h2 makes a system call for each frame of 256 bytes
+/// or more. Without, it joins frames of up to 1 KiB, so a batch's small answers leave in one write.
+/// HTTP/1 is told to use them regardless.
 impl AsyncWrite for Connection {
-    /// With vectored writes, h2 makes a system call for each frame of 256 bytes or more. Without, it joins frames of up
-    /// to 1 KiB, so a batch's small answers leave in one write. HTTP/1 needs them, or it copies each tensor.
-    fn is_write_vectored(&self) -> bool {
-        self.protocol == Protocol::Http1
-    }
-
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

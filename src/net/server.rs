@@ -63,7 +63,8 @@ impl Frontend {
     /// Serves until `phase` is `Closing`. Each connection holds a receiver of it for as long as it is open.
     pub async fn serve(&self, listener: Listener, handler: impl Handler, phase: watch::Receiver<Phase>) {
         let mut http = Builder::new(TokioExecutor::new());
-        http.http1().max_buf_size(HTTP1_BUFFER_BYTES);
+        // Without vectored writes, hyper copies each answer into a buffer that no budget counts.
+        http.http1().max_buf_size(HTTP1_BUFFER_BYTES).writev(true);
         http.http2()
             .max_concurrent_streams(MAX_STREAMS_PER_CONNECTION)
             // At h2's default, a client that cancels 21 new calls at once loses its connection.

@@ -176,7 +176,8 @@ def test_with_a_schema_the_answer_is_a_call_or_follows_it(say, model):
 
 def test_template_that_knows_tools_is_given_them_with_ids_that_it_accepts(prompt):
     text = prompt("hermes", HISTORY)
-    assert json.dumps(TOOLS[1]) in text and "[tool]call_1 Rain" in text and "<tool_response>" not in text
+    assert json.dumps(tool("now", description="", parameters={"type": "object", "properties": {}})) in text
+    assert "[tool]call_1 Rain" in text and "<tool_response>" not in text
     for options in ({}, {"tools": None}):
         assert re.search(
             r"(?s)\[CALL_ID\]([a-zA-Z0-9]{9})\[ARGS\].*\[tool\]\1 ", prompt("mistral", HISTORY, **options)
@@ -198,7 +199,8 @@ def test_template_without_a_system_role_gets_tools_from_the_user(prompt):
 
 def test_earlier_calls_are_kept_in_a_chat_without_tools(prompt):
     assert prompt("plain", HISTORY, tools=None) == f"user] {HISTORY_AS_TEXT}"
-    assert "<tool_call>weather(" in prompt("unknown", HISTORY, tools=None)
+    written_by_template = prompt("unknown", [*HELLO, {**HISTORY[1], "content": ""}], tools=None)
+    assert "<tool_call>weather(" in written_by_template
 
 
 def defining(*tools, **fields):

@@ -36,6 +36,20 @@ pub fn tidy(messages: &mut [Json], format: CallFormat) {
     }
 }
 
+/// OpenAI's form may leave out keys that some templates read unchecked.
+pub fn complete(tools: &mut Json) {
+    let functions = tools.as_array_mut().into_iter().flatten().map(|tool| &mut tool["function"]);
+    for function in functions {
+        for (key, empty) in
+            [("description", json!("")), ("parameters", json!({"type": "object", "properties": {}}))]
+        {
+            if function[key].is_null() {
+                function[key] = empty;
+            }
+        }
+    }
+}
+
 /// Calls become the assistant's text, and results the user's, in the Hermes form.
 pub fn write_as_text(messages: &mut Vec<Json>) -> Result<()> {
     let mut follows_result = false;

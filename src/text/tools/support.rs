@@ -62,7 +62,8 @@ impl TemplateSupport {
         let is_direct = variables.get("tools").is_some_and(|tools| !tools.is_null());
         let Some(Json::Array(messages)) = variables.get_mut("messages") else { return Ok(()) };
         match (self.native, tools) {
-            (Some(format), Some(tools)) => {
+            (Some(format), Some(mut tools)) => {
+                history::complete(&mut tools);
                 history::tidy(messages, format);
                 variables.insert("tools".into(), tools);
             }

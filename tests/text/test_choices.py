@@ -71,7 +71,8 @@ def test_choices_that_take_turns_in_a_small_cache_verify_against_a_large_one(fol
         small.wait_for_exit()
     with Typed(server) as typed:
         roomy = typed.generate(**request)
-    assert by_choice(pieces) == by_choice(roomy)
+    # Each connection has message classes of its own, which never compare equal.
+    assert str(by_choice(pieces)) == str(by_choice(roomy))
     assert [piece.index for piece in pieces] != [piece.index for piece in roomy]
 
     [recording] = tmp_path.rglob("*.mcap")

@@ -100,6 +100,31 @@ fn a_slow_reader_keeps_nobody_waiting_and_loses_nothing() {
 }
 
 #[test]
+fn a_sequence_that_awaits_its_token_sits_steps_out_and_keeps_its_pages() {
+    let mut scheduler = scheduler(16, 3);
+    let late = submit(&mut scheduler, 0..6, 0);
+    scheduler.plan().iter().for_each(|chunk| scheduler.commit(chunk));
+    let short = submit(&mut scheduler, 10..12, 0);
+    assert_eq!(step(&mut scheduler), [(short, 0..2)]);
+    scheduler.finish(short);
+    submit(&mut scheduler, 20..26, 0);
+    assert!(step(&mut scheduler).is_empty() && !scheduler.can_step());
+    scheduler.push(late, 999);
+    assert_eq!(step(&mut scheduler), [(late, 6..7)]);
+}
+
+#[test]
+fn a_scored_prompt_skips_the_cache_and_gets_the_rows_of_logits_that_decoding_leaves() {
+    let mut scheduler = scheduler(16, 100);
+    let stream = submit(&mut scheduler, 0..6, 0);
+    step(&mut scheduler);
+    let scored = submit(&mut scheduler, 0..6, 0);
+    scheduler.score_prompt(scored);
+    assert_eq!(step(&mut scheduler), [(stream, 6..7), (scored, 0..3)]);
+    assert_eq!(scheduler.plan()[1], Chunk { key: scored, positions: 3..6, scores: 3..5, samples: true });
+}
+
+#[test]
 fn deadlines_fire_on_the_tick_and_only_while_they_apply() {
     let (mut scheduler, due) = (scheduler(2, 100), Instant::now() + Duration::from_secs(1));
     let key = scheduler.submit(vec![1, 2], None.into(), Some(due), ());

@@ -4,24 +4,33 @@
 mod expression;
 mod manifest;
 mod npy;
+mod openai;
 mod replay;
 mod request;
+mod rest;
 mod sampling;
 #[cfg(test)]
 mod tests;
+mod tool_calls;
 
 use fastrand::Rng;
 
 pub use self::expression::EXPRESSION;
 pub use self::manifest::MANIFEST;
 pub use self::npy::NPY;
+pub use self::openai::OPENAI;
 pub use self::replay::REPLAY;
 pub use self::request::REQUEST;
+pub use self::rest::REST;
 pub use self::sampling::SAMPLING;
+pub use self::tool_calls::TOOL_CALLS;
 use crate::api::{DType, Error, Number, Result, Shape, Tensor};
+use crate::wire::json::measure::{self, Parsed};
 
 /// Inputs are a few KiB, so this is passed only by trusting a size that one states.
 const MAX_HELD_BYTES: u64 = 16 << 20;
+/// What parsing any body takes, and is not reserved for.
+const SMALL_BODY_BYTES: usize = 16 << 10;
 
 pub struct Target {
     /// Panics where a property fails, and passes on the parser's refusal.
@@ -49,6 +58,17 @@ impl Target {
     pub fn sample(&self, seed: u64) -> Vec<u8> {
         (self.sample)(&mut Rng::with_seed(seed))
     }
+}
+
+/// Parses a body as its route does, and within the memory that its route reserves.
+fn parse_json<T>(json: &[u8], parsed: Parsed, parse: impl FnOnce() -> Result<T>) -> Result<T> {
+    let (reserved_bytes, mut outcome) = (measure::parsing_bytes(json, parsed)?, None);
+    let held_bytes = allocation_counter::measure(|| outcome = Some(parse())).bytes_max as usize;
+    assert!(
+        held_bytes <= reserved_bytes + SMALL_BODY_BYTES,
+        "{reserved_bytes} were reserved for {held_bytes}"
+    );
+    outcome.expect("it has been parsed")
 }
 
 /// A refusal must fit a log line and a gRPC header, whatever it quotes.

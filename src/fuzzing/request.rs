@@ -7,7 +7,9 @@ use fastrand::Rng;
 use prost::Message;
 use serde_json::json;
 
-use super::{Target, assert_one_line, assert_whole, edgy, manifest, pick, sampling, zeros_and_ones};
+use super::{
+    Target, assert_one_line, assert_whole, edgy, manifest, pick, sampling, tool_calls, zeros_and_ones,
+};
 use crate::api::{DType, Delivery, Result, Tensor, invalid};
 use crate::kernels::WeightType;
 use crate::llm::model::testing::{CONTEXT_TOKENS, VOCAB_SIZE, config, folder};
@@ -20,10 +22,12 @@ use crate::torch::Device;
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
 use crate::wire::proto::inference::{InferTensorContents, ModelInferRequest};
+use crate::wire::proto::v1::constraint::Kind;
 use crate::wire::proto::v1::generate_request::Input;
-use crate::wire::proto::v1::{Chat, ChatMessage, GenerateRequest, Sampling, TokenIds};
+use crate::wire::proto::v1::{Chat, ChatMessage, Constraint, GenerateRequest, Sampling, TokenIds, Tools};
 use crate::wire::protobuf::{self, RequestType};
-use crate::wire::{AnyRequest, decode, text};
+use crate::wire::shared_memory::{self, Location};
+use crate::wire::{AnyRequest, decode, encode, text};
 
 pub const REQUEST: Target = Target { check, sample };
 
@@ -31,7 +35,7 @@ const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 static STEP_MODEL: LazyLock<Manifest> = LazyLock::new(|| manifest::read(manifest::ROLLOUT).unwrap());
 
-static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
+pub static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
     let folder = folder(&config("gpt2", json!({})), WeightType::F32, 1);
     std::fs::write(folder.path().join("tokenizer.json"), byte_level_json().to_string()).unwrap();
     std::fs::write(folder.path().join("chat_template.jinja"), "{{ messages[0].n }}{{ tools | tojson }}")
@@ -68,7 +72,8 @@ fn check(input: &[u8]) -> Result<()> {
     checked.inspect_err(assert_one_line)
 }
 
-fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
+pub fn check_steps(mut message: ModelInferRequest, delivery: Delivery) -> Result<()> {
+    inline_regions(&mut message)?;
     let (_, decoded) = decode::request(message, delivery);
     let request = decoded.request?;
     request.inputs.iter().for_each(|(_, tensor)| assert_whole(tensor));
@@ -97,14 +102,28 @@ fn check_steps(message: ModelInferRequest, delivery: Delivery) -> Result<()> {
     Ok(())
 }
 
-fn check_text(request: TextRequest) -> Result<()> {
+/// Every region is one of zeros, as long as a message.
+fn inline_regions(message: &mut ModelInferRequest) -> Result<()> {
+    let (mut shared, mut left) = (Vec::new(), MAX_MESSAGE_BYTES as u64);
+    for input in &message.inputs {
+        let Some(Location { bytes, .. }) = Location::of(&input.parameters)? else { continue };
+        left = left.checked_sub(bytes).ok_or_else(|| invalid!("its regions are too large"))?;
+        shared.push(vec![0; bytes as usize].into());
+    }
+    shared_memory::inline(message, shared)?;
+    assert!(!shared_memory::is_used(message));
+    Ok(())
+}
+
+pub fn check_text(request: TextRequest) -> Result<()> {
     LANGUAGE_MODEL.check_and_size(&request)?;
     // The tokenizer is not ours, and would take nearly all the time.
     if matches!(request.prompt, Prompt::Tokens(_)) {
         let new_tokens = if request.open_ended { 1 } else { request.sampling.max_tokens };
+        let biased = Vec::from_iter(request.sampling.logit_bias.keys().copied());
         let prompt = LANGUAGE_MODEL.prepare(request, Instant::now())?.prompt;
         assert!(!prompt.is_empty() && new_tokens > 0 && prompt.len() + new_tokens <= CONTEXT_TOKENS);
-        assert!(prompt.iter().all(|&token| (token as usize) < VOCAB_SIZE));
+        assert!(prompt.iter().chain(&biased).all(|&token| (token as usize) < VOCAB_SIZE));
     }
     Ok(())
 }
@@ -112,7 +131,7 @@ fn check_text(request: TextRequest) -> Result<()> {
 fn sample(rng: &mut Rng) -> Vec<u8> {
     let call = rng.u8(..4);
     let message = match call {
-        0 | 1 => steps(rng).encode_to_vec(),
+        0 | 1 => move_to_regions(steps(rng), rng).encode_to_vec(),
         2 => text_tensors(rng).encode_to_vec(),
         _ => generate(rng).encode_to_vec(),
     };
@@ -156,6 +175,18 @@ pub fn steps(rng: &mut Rng) -> ModelInferRequest {
     request
 }
 
+fn move_to_regions(mut request: ModelInferRequest, rng: &mut Rng) -> ModelInferRequest {
+    let mut inputs = request.inputs.iter_mut();
+    request.raw_input_contents.retain(|data| {
+        let (input, stays) = (inputs.next().unwrap(), rng.u8(..4) > 0);
+        let region = encode::parameter("shared_memory_region", Choice::StringParam("a".into()));
+        let size = encode::parameter("shared_memory_byte_size", Choice::Int64Param(data.len() as i64));
+        input.parameters.extend([region, size].into_iter().filter(|_| !stays));
+        stays
+    });
+    request
+}
+
 fn move_to_typed_fields(request: &mut ModelInferRequest) {
     let tensors = request.tensors().unwrap();
     for (input, (_, tensor)) in request.inputs.iter_mut().zip(tensors) {
@@ -195,6 +226,9 @@ pub fn generate(rng: &mut Rng) -> GenerateRequest {
         temperature: Some(rng.f32()),
         logprobs: rng.bool().then(|| edgy(rng) as u32),
         stop: vec!["\n".into()],
+        n: edgy(rng) as u32,
+        logit_bias: (0..rng.u8(..3)).map(|_| (edgy(rng) as u32, pick(rng, &[-100.0, 0.5, 1e3]))).collect(),
+        prompt_logprobs: rng.bool().then(|| edgy(rng) as u32),
         ..Default::default()
     };
     let extra_json = r#"{"content": null, "n": [1.5, -2]}"#.into();
@@ -202,9 +236,20 @@ pub fn generate(rng: &mut Rng) -> GenerateRequest {
     let chat = Input::Chat(Chat {
         messages,
         template_kwargs_json: r#"{"tools": [{"a": true}]}"#.into(),
-        tools: None,
+        tools: rng.bool().then(|| Tools {
+            definitions_json: tool_calls::definitions().to_string(),
+            choice: rng.i32(0..3),
+            name: pick(rng, &["", "", "f"]).into(),
+            single_call: rng.bool(),
+        }),
     });
+    let kinds = [
+        Kind::JsonSchema(json!({"type": "array", "items": {"$ref": "#"}}).to_string()),
+        Kind::Regex("[a-c]+".into()),
+        Kind::Lark(r#"start: "a" | "b""#.into()),
+    ];
     GenerateRequest {
+        constraint: rng.bool().then(|| Constraint { kind: Some(pick(rng, &kinds)) }),
         input: Some(pick(rng, &[Input::TokenIds(TokenIds { ids }), Input::Prompt("Café".into()), chat])),
         sampling: Some(sampling),
         queue_timeout_microseconds: edgy(rng),

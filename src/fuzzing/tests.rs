@@ -72,3 +72,18 @@ fn any_npy_file_is_refused_in_one_line_or_survives_a_round_trip() {
 fn any_replay_file_is_refused_in_one_line_or_read_in_order() {
     exercise(&REPLAY, include_str!("../../fuzz/dictionaries/replay.dict"));
 }
+
+#[test]
+fn any_rest_body_is_refused_in_one_line_or_fits_its_model() {
+    exercise(&REST, include_str!("../../fuzz/dictionaries/rest.dict"));
+}
+
+#[test]
+fn any_openai_body_is_refused_in_one_line_or_answered_in_json() {
+    exercise(&OPENAI, include_str!("../../fuzz/dictionaries/openai.dict"));
+}
+
+#[test]
+fn any_answer_has_the_same_tool_calls_however_it_is_split() {
+    exercise(&TOOL_CALLS, include_str!("../../fuzz/dictionaries/tool_calls.dict"));
+}

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import tokenizers
 import transformers
 from harness import Server
 from server.folders import write_model
@@ -23,6 +24,20 @@ MIRROR = """{{ {
 } | tojson }}"""
 
 
+def write_sentencepiece(folder):
+    """It puts a token and a space in front of a text."""
+    names = ["<s>", "▁", "a", "é", "▁a"]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE({name: id for id, name in enumerate(names)}, [("▁", "a")])
+    )
+    inner.pre_tokenizer, inner.decoder = (
+        tokenizers.pre_tokenizers.Metaspace(),
+        tokenizers.decoders.Metaspace(),
+    )
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>").save_pretrained(folder)
+
+
 @pytest.fixture(scope="package")
 def folder(tmp_path_factory):
     folder, families = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("families")
@@ -35,13 +50,14 @@ def folder(tmp_path_factory):
         shutil.copytree(folder / "random", folder / name)
         (folder / name / "generation_config.json").write_text(json.dumps(config))
     (folder / "greedy/chat_template.jinja").write_text(MIRROR)
+    write_sentencepiece(shutil.copytree(folder / "random", folder / "spaced"))
     write_model(folder / "counter", Counter())
     return folder
 
 
 @pytest.fixture(scope="package")
 def server(folder):
-    with Server(folder, args=["--device", "cpu", "--memory", "2GiB"]) as server:
+    with Server(folder, args=["--device", "cpu", "--memory", "2GiB", "--max-queue", "128MiB"]) as server:
         yield server
         server.assert_sound()
 

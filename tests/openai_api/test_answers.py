@@ -72,6 +72,7 @@ def test_defaults_come_from_the_generation_config_on_these_routes_alone(api, typ
     assert completed("advised", temperature=1, top_k=-1, repetition_penalty=1) == generated("random")
     assert generated("advised") == generated("random")
     assert completed("greedy") == generated("random", temperature=0) == completed("random", top_p=0)
+    assert completed("advised", do_sample=False, repetition_penalty=1) == completed("greedy")
     assert completed("greedy", temperature=1) == generated("random")
 
 
@@ -146,6 +147,9 @@ def test_offsets_count_characters_and_parts_of_them_keep_distinct_names(api):
     assert "".join(part.text for part in streamed) == choice.text
     assert [place for part in streamed for place in part.logprobs.text_offset] == choice.logprobs.text_offset
 
+    given = api.complete("spaced", "aé a", echo=True, logprobs=0, max_tokens=0).choices[0].logprobs
+    assert (given.tokens, given.text_offset) == (["<s>", " a", "é", " a"], [0, 0, 1, 2])
+
     # Random bytes are often no character at all.
     choice = api.complete(logprobs=0, seed=1, max_tokens=60, ignore_eos=True).choices[0]
     assert "\ufffd" in choice.text
@@ -205,11 +209,12 @@ class Paint(pydantic.BaseModel):
 
 
 def test_parse_and_stream_helpers_give_the_asked_type(api):
-    keys = {"model": "random", "messages": HELLO, "response_format": Paint, "seed": 2}
-    parsed = api.client.chat.completions.parse(**keys).choices[0].message.parsed
-    assert isinstance(parsed, Paint)
+    keys = {"model": "random", "messages": HELLO, "response_format": Paint, "seed": 2, "n": 3}
+    parsed = api.client.chat.completions.parse(**keys).choices
+    assert [type(choice.message.parsed) for choice in parsed] == [Paint] * 3
     with api.client.chat.completions.stream(**keys) as stream:
-        assert stream.get_final_completion().choices[0].message.parsed == parsed
+        streamed = stream.get_final_completion().choices
+    assert [choice.message.parsed for choice in streamed] == [choice.message.parsed for choice in parsed]
 
 
 @pytest.mark.parametrize(

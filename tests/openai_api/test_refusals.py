@@ -15,7 +15,15 @@ from openai_api.calls import HELLO, refused, strictly
 
 def test_language_models_are_listed_and_named(api, guarded):
     listed = [strictly(Model, body) for body in api.client.get("/models", cast_to=object)["data"]]
-    assert [model.id for model in listed] == ["advised", "greedy", "hermes", "poisoned", "random", "scripted"]
+    assert [model.id for model in listed] == [
+        "advised",
+        "greedy",
+        "hermes",
+        "poisoned",
+        "random",
+        "scripted",
+        "spaced",
+    ]
     assert api.client.models.retrieve("random").max_model_len == 1024
     assert guarded.client.models.retrieve("org/tiny").id == "org/tiny"
     assert guarded.client.get("/models/org/tiny", cast_to=object)["id"] == "org/tiny"
@@ -134,7 +142,7 @@ def test_a_whole_answer_is_bounded_and_a_stream_is_not(guarded):
 
 def test_tokenizing_is_bounded_as_a_prompt_is(api):
     with refused(413, "tokenizing", "--max-queue"):
-        api.post("/tokenize", model="random", prompt="a" * (8 << 20))
+        api.post("/tokenize", model="random", prompt="a" * (1 << 20))
     with refused(400, "0 to 260, got 261 at index 1"):
         api.post("/detokenize", model="random", tokens=[1, 261])
 

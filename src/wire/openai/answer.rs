@@ -114,7 +114,6 @@ impl Answer {
     pub fn add(&mut self, prompt: usize, response: GenerateResponse) -> Result<String> {
         let mut events = String::with_capacity(if self.form.stream { EVENT_BYTES } else { 0 });
         let index = self.index(prompt, &response);
-        self.completion_tokens += u64::from(self.form.generates);
         let mut choice = match self.choices.remove(&index) {
             Some(choice) => {
                 self.choice_bytes -= choice.bytes();
@@ -122,6 +121,7 @@ impl Answer {
             }
             None => self.begin_choice(prompt, &response, &mut events),
         };
+        self.completion_tokens += u64::from(self.form.generates);
         choice.add(&self.tokenizer, &self.form, response);
         if self.form.stream && !choice.is_empty() {
             self.write_event(&mut events, self.form.continuous_usage, |out| {
@@ -174,6 +174,9 @@ impl Answer {
         let opening = prompt.opening.take().inspect(|opening| self.opening_bytes -= opening.bytes());
         let opening = opening.unwrap_or_else(|| {
             self.prompt_tokens += u64::from(response.prompt_tokens);
+            if self.form.stream && self.form.route == Route::Chat {
+                self.write_roles(events);
+            }
             let echo = match prompt.echo.take() {
                 Some(Input::Prompt(text)) => text,
                 Some(Input::TokenIds(tokens)) => self.tokenizer.decode(&tokens.ids, false),
@@ -186,14 +189,18 @@ impl Answer {
             self.opening_bytes += opening.bytes();
             self.prompts.insert(number, Prompt { opening: Some(opening.clone()), ..prompt });
         }
-        if self.form.stream && self.form.route == Route::Chat {
-            // An event of its own, since OpenAI's helper counts the logprobs of the first event twice.
-            let (index, rest) = (self.index(number, response), r#""logprobs":null,"finish_reason":null"#);
+        opening
+    }
+
+    /// OpenAI's stream helper needs the choices to begin in order, and counts any logprobs of the first event twice.
+    fn write_roles(&self, events: &mut String) {
+        const REST: &str =
+            r#""delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null"#;
+        for index in 0..self.form.choices {
             self.write_event(events, self.form.continuous_usage, |out| {
-                _ = write!(out, r#"{{"index":{index},"delta":{{"role":"assistant","content":""}},{rest}}}"#)
+                _ = write!(out, r#"{{"index":{index},{REST}}}"#)
             });
         }
-        opening
     }
 
     fn write_event(&self, out: &mut String, has_usage: bool, write_choice: impl FnOnce(&mut String)) {

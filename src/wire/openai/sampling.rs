@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::keys::{Keys, integer, wrong};
+use super::keys::{Keys, flag, integer, wrong};
 use super::refusal::{Refusal, Result};
 use crate::api::invalid;
 use crate::wire::json::fields;
@@ -37,6 +37,10 @@ impl SamplingKeys {
         let mut given = Map::new();
         for key in KEYS {
             given.extend(keys.take(key, |json| read(key, json))?.map(|value| (key.to_owned(), value)));
+        }
+        // transformers' word for it, which evaluation harnesses pass on.
+        if keys.take("do_sample", flag)? == Some(false) {
+            given.insert("temperature".into(), 0.into());
         }
         Ok(Self(given))
     }

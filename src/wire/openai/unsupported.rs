@@ -50,7 +50,6 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("use_beam_search", &["false"]),
     ("vllm_xargs", &["{}"]),
     // Those of llama.cpp, Ollama and transformers.
-    ("do_sample", &["true"]),
     ("dry_multiplier", &["0"]),
     ("dynatemp_range", &["0"]),
     ("grammar", &["\"\""]),
@@ -63,6 +62,7 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
     ("repeat_penalty", &["1"]),
     ("tfs_z", &["1"]),
     ("top_a", &["0"]),
+    ("top_n_sigma", &["-1", "0"]),
     ("typical_p", &["1"]),
     ("xtc_probability", &["0"]),
 ];

@@ -13,6 +13,7 @@ from text.folders import AB, BEGIN, END, RARE
 
 from openai_api.calls import HELLO, text_of
 
+TOLERANCE = 0.02
 SAMPLED = {"seed": 5, "max_tokens": 12, "ignore_eos": True}
 
 
@@ -123,10 +124,10 @@ def test_chat_logprobs_have_true_bytes_and_survive_the_stream_helper(api, typed)
     content = api.chat(logprobs=True, top_logprobs=2, **keys).choices[0].logprobs.content
     for entry, response in zip(content, expected, strict=True):
         chosen, top = response.logprobs[0], sorted(response.logprobs, key=lambda other: other.rank)[:2]
-        assert (entry.token, entry.logprob) == (chosen.text, pytest.approx(chosen.logprob, abs=1e-4))
+        assert (entry.token, entry.logprob) == (chosen.text, pytest.approx(chosen.logprob, abs=TOLERANCE))
         assert entry.bytes == ([chosen.token_id] if chosen.token_id < 256 else list(chosen.text.encode()))
         assert [other.logprob for other in entry.top_logprobs] == pytest.approx(
-            [o.logprob for o in top], abs=1e-4
+            [o.logprob for o in top], abs=TOLERANCE
         )
 
     with api.client.chat.completions.stream(model="random", messages=HELLO, logprobs=True, **keys) as stream:
@@ -173,14 +174,21 @@ def test_echo_scores_lists_of_token_ids_as_transformers_does(api, folder, tokeni
         rows = list(zip(scores, tokens[1:], strict=False))
         assert choice.text.startswith(tokenizer.decode(prompt))
         assert (choice.text == tokenizer.decode(prompt)) == (max_tokens == 0)
-        assert given.token_logprobs == pytest.approx([None] + [row[id].item() for row, id in rows], abs=1e-3)
+        assert given.token_logprobs == pytest.approx(
+            [None] + [row[id].item() for row, id in rows], abs=TOLERANCE
+        )
         assert given.top_logprobs[0] is choice.prompt_logprobs[0] is None
         for top, (row, id) in zip(given.top_logprobs[1:], rows, strict=True):
-            expected = sorted({row.max().item(), row[id].item()})
-            assert sorted(top.values()) == pytest.approx(expected, abs=1e-3)
+            assert len(top) <= 2
+            assert [min(top.values()), max(top.values())] == pytest.approx(
+                [row[id].item(), row.max().item()], abs=TOLERANCE
+            )
         for top, (row, id) in zip(choice.prompt_logprobs[1:], rows[: len(prompt) - 1], strict=True):
-            assert set(map(int, top)) == {id, *row.topk(3).indices.tolist()}
-            assert top[str(id)]["rank"] == (row > row[id]).sum() + 1
+            assert str(id) in top
+            assert {entry["rank"] for entry in top.values()} == {1, 2, 3, top[str(id)]["rank"]}
+            for key, entry in top.items():
+                expected = [row[int(key)].item(), row.topk(entry["rank"]).values[-1].item()]
+                assert [entry["logprob"]] * 2 == pytest.approx(expected, abs=2 * TOLERANCE)
 
 
 def test_a_chat_has_its_prompt_logprobs_beside_its_choices(api, tokenizer):

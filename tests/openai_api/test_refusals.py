@@ -5,12 +5,13 @@ import json
 
 import openai
 import pytest
-from harness import wait_until
+from harness import Server, wait_until
 from openai.types import Model
+from server.memory_limit import limited_to, peak_bytes
 from text.calls import counting
 from text.folders import POISON
 
-from openai_api.calls import HELLO, refused, strictly
+from openai_api.calls import HELLO, Api, refused, strictly
 
 
 def test_language_models_are_listed_and_named(api, guarded):
@@ -61,7 +62,7 @@ BAD_CHATS = [
     ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "guided_regex"),
     ({"guided_grammar": 'root ::= "a"'}, "guided_grammar"),
     ({"structured_outputs": {"whitespace_pattern": " "}}, "structured_outputs"),
-    ({"logit_bias": {"7": 101}}, "logit_bias.7"),
+    ({"logit_bias": {"7": 101}}, "logit_bias"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
     ({"stream": True, "prompt_logprobs": 1}, "prompt_logprobs"),
@@ -138,6 +139,17 @@ def test_a_whole_answer_is_bounded_and_a_stream_is_not(guarded):
     assert len(guarded.complete(stream=True, **keys)) == 80
     with refused(413, "the answer has reached"):
         guarded.post("/tokenize", prompt="z" * 30_000)
+
+
+def test_a_whole_answer_counts_in_the_hosts_memory(folder, tmp_path):
+    """Each choice repeats the prompt's logprobs, so a small request asks for about 300 MB."""
+    limit, args = 640 << 20, ["--device", "cpu", "--max-message", "1GiB", "--kv-tokens", 4096]
+    with Server(folder / "random", args=args, env=limited_to(limit, tmp_path)) as server:
+        keys = {"prompt": [1] * 200, "echo": True, "logprobs": 100, "prompt_logprobs": 100, "max_tokens": 0}
+        with refused(413, "writing the answer", "host memory"):
+            Api(server).complete(n=128, **keys)
+        assert peak_bytes(server) < limit
+        assert len(Api(server).complete(**keys).choices) == 1
 
 
 def test_tokenizing_is_bounded_as_a_prompt_is(api):

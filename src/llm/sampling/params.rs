@@ -7,9 +7,9 @@ use crate::api::{Result, invalid};
 use crate::text::TextOptions;
 
 // Each of these costs the worker time at every token.
-const MAX_LOGPROBS: usize = 100;
+pub const MAX_LOGPROBS: usize = 100;
 const MAX_PROMPT_LOGPROBS: usize = 20;
-const MAX_CHOICES: usize = 128;
+pub const MAX_CHOICES: usize = 128;
 const MAX_BIASES: usize = 1024;
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;

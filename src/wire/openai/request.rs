@@ -5,16 +5,15 @@ use serde_json::{Map, Value};
 
 use super::keys::{Keys, flag, integer, list, string, token_ids, wrong};
 use super::refusal::{Refusal, Result};
-use super::sampling::{self, SamplingKeys};
+use super::sampling::SamplingKeys;
 use super::{constraint, messages, unsupported};
 use crate::api::invalid;
+use crate::llm::{MAX_CHOICES, MAX_LOGPROBS};
 use crate::wire::json::fields;
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{GenerateRequest, Sampling, TokenIds};
 
 const MAX_PROMPTS: usize = 2048;
-const MAX_CHOICES: u32 = 128;
-const MAX_LOGPROBS: u32 = 100;
 /// OpenAI's default for plain completions. A chat goes on for as long as it has room.
 const COMPLETION_TOKENS: u32 = 16;
 
@@ -81,8 +80,7 @@ impl Request {
         let form = take_form(keys, route, max_tokens != Some(0))?;
         let sampling = Sampling {
             max_tokens: max_tokens.map(|tokens| tokens.max(1)),
-            n: if form.choices == 1 { 0 } else { form.choices },
-            logit_bias: keys.take("logit_bias", sampling::logit_bias)?.unwrap_or_default(),
+            n: form.choices,
             logprobs: form.logprobs,
             prompt_logprobs: form.prompt_logprobs.max(form.logprobs.filter(|_| form.echo)),
             ..Default::default()
@@ -107,15 +105,14 @@ impl Request {
     /// `defaults` are the model's, for the sampling keys that the request left out.
     pub fn with_defaults(self, defaults: &Map<String, Value>) -> Result<Requests> {
         let Self { mut form, prompts, sampling_keys, mut shared } = self;
-        let Sampling { max_tokens, n, logit_bias, logprobs, prompt_logprobs, .. } =
-            shared.sampling.unwrap_or_default();
+        let Sampling { max_tokens, n, logprobs, prompt_logprobs, .. } = shared.sampling.unwrap_or_default();
         let rest = sampling_keys.with_defaults(defaults)?;
         if let Some(most) = max_tokens.filter(|&most| most < rest.min_tokens) {
             let error = invalid!("expected at most `max_tokens` ({most}), got {}", rest.min_tokens);
             return Err(Refusal::of("min_tokens", error));
         }
         form.skip_special_tokens = rest.skip_special_tokens != Some(false);
-        shared.sampling = Some(Sampling { max_tokens, n, logit_bias, logprobs, prompt_logprobs, ..rest });
+        shared.sampling = Some(Sampling { max_tokens, n, logprobs, prompt_logprobs, ..rest });
         Ok(Requests { form, prompts: prompts.into_iter(), shared })
     }
 }
@@ -166,7 +163,7 @@ fn take_max_tokens(keys: &mut Keys, route: Route) -> Result<Option<u32>> {
 }
 
 fn take_form(keys: &mut Keys, route: Route, generates: bool) -> Result<Form> {
-    let count = integer(0..=MAX_LOGPROBS);
+    let count = integer(0..=MAX_LOGPROBS as u32);
     let logprobs = match route {
         Route::Completions => {
             keys.take("logprobs", |json| (json != "false").then(|| count(json)).transpose())?.flatten()
@@ -188,7 +185,7 @@ fn take_form(keys: &mut Keys, route: Route, generates: bool) -> Result<Form> {
     if stream && prompt_logprobs.is_some() {
         return Err(Refusal::of("prompt_logprobs", invalid!("it cannot be used together with `stream`")));
     }
-    let choices = keys.take("n", integer(1..=MAX_CHOICES))?.unwrap_or(1);
+    let choices = keys.take("n", integer(1..=MAX_CHOICES as u32))?.unwrap_or(1);
     // The best n of n are all of them.
     keys.take("best_of", integer(choices..=choices)).map_err(|_| {
         Refusal::of("best_of", invalid!("only the same value as `n` ({choices}) is supported"))

@@ -2,14 +2,13 @@
 
 use serde_json::{Map, Value};
 
-use super::keys::{Keys, flag, integer, wrong};
-use super::refusal::{Refusal, Result};
+use super::keys::{Keys, flag, wrong};
+use super::refusal::Result;
 use crate::api::invalid;
-use crate::wire::json::fields;
 use crate::wire::proto::v1::Sampling;
 use crate::wire::text::generate;
 
-pub const KEYS: [&str; 14] = [
+pub const KEYS: [&str; 15] = [
     "min_tokens",
     "temperature",
     "top_p",
@@ -18,6 +17,7 @@ pub const KEYS: [&str; 14] = [
     "repetition_penalty",
     "presence_penalty",
     "frequency_penalty",
+    "logit_bias",
     "seed",
     "stop",
     "stop_token_ids",
@@ -74,16 +74,4 @@ fn read(key: &str, json: &str) -> Result<Value> {
 
 fn check(key: &str, value: &Value) -> Result<Sampling> {
     Ok(generate::sampling(Map::from_iter([(key.to_owned(), value.clone())]))?)
-}
-
-/// An object whose keys are token ids.
-pub fn logit_bias<M: FromIterator<(u32, f32)>>(json: &str) -> Result<M> {
-    let entry = |(token, bias): (&str, &str)| {
-        let token = integer(0..=u32::MAX)(token)?;
-        match fields::number(bias) {
-            Ok(bias) if bias.abs() <= 100.0 => Ok((token, bias as f32)),
-            _ => wrong("-100 to 100", bias).map_err(|refusal: Refusal| refusal.within(&token.to_string())),
-        }
-    };
-    Keys::parse(json)?.rest().map(entry).collect()
 }

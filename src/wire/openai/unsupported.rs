@@ -68,9 +68,8 @@ const UNSUPPORTED: &[(&str, &[&str])] = &[
 ];
 
 /// Beside the sampling keys, those whose loss by a misspelling would change the answer.
-const SUPPORTED: [&str; 12] = [
+const SUPPORTED: [&str; 11] = [
     "chat_template_kwargs",
-    "logit_bias",
     "logprobs",
     "max_completion_tokens",
     "max_tokens",

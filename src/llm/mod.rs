@@ -30,6 +30,6 @@ pub use language_model::{LanguageModel, is_language_model};
 pub use load::VersionLoader;
 pub use masks::start_mask_threads;
 pub use request::{Prompt, TextRequest};
-pub use sampling::{Finish, Logprob, MAX_CHOICES, MAX_LOGPROBS, SamplingParams};
+pub use sampling::{Finish, Logprob, MAX_CHOICES, MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, SamplingParams};
 pub use sizing::{BackendChoice, TextSettings};
 pub use task::{TextJob, TextSubmission};

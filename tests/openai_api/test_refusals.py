@@ -79,6 +79,7 @@ BAD_CHATS = [
 BAD_COMPLETIONS = [
     ({"suffix": "x"}, "suffix"),
     ({"logprobs": 101}, "logprobs"),
+    ({"logprobs": 21, "echo": True}, "logprobs"),
     ({"prompt": [[1], [2, -3]]}, "prompt[1][1]"),
     ({"prompt": ["a"] * 2049}, "prompt"),
     ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
@@ -142,10 +143,10 @@ def test_a_whole_answer_is_bounded_and_a_stream_is_not(guarded):
 
 
 def test_a_whole_answer_counts_in_the_hosts_memory(folder, tmp_path):
-    """Each choice repeats the prompt's logprobs, so a small request asks for about 300 MB."""
+    """Each choice repeats the prompt's logprobs, so a small request asks for over 200 MB."""
     limit, args = 640 << 20, ["--device", "cpu", "--max-message", "1GiB", "--kv-tokens", 4096]
     with Server(folder / "random", args=args, env=limited_to(limit, tmp_path)) as server:
-        keys = {"prompt": [1] * 200, "echo": True, "logprobs": 100, "prompt_logprobs": 100, "max_tokens": 0}
+        keys = {"prompt": [1] * 1000, "echo": True, "logprobs": 20, "prompt_logprobs": 20, "max_tokens": 0}
         with refused(413, "writing the answer", "host memory"):
             Api(server).complete(n=128, **keys)
         assert peak_bytes(server) < limit

@@ -13,5 +13,5 @@ mod tests;
 
 pub use draw::choice_seed;
 pub use logprobs::Logprob;
-pub use params::{MAX_CHOICES, MAX_LOGPROBS, SamplingParams};
+pub use params::{MAX_CHOICES, MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, SamplingParams};
 pub use sampler::{Finish, Sample, Sampler, Scratch};

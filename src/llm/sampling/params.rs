@@ -8,7 +8,7 @@ use crate::text::TextOptions;
 
 // Each of these costs the worker time at every token.
 pub const MAX_LOGPROBS: usize = 100;
-const MAX_PROMPT_LOGPROBS: usize = 20;
+pub const MAX_PROMPT_LOGPROBS: usize = 20;
 pub const MAX_CHOICES: usize = 128;
 const MAX_BIASES: usize = 1024;
 const MAX_STOPS: usize = 64;

@@ -8,7 +8,7 @@ use super::refusal::{Refusal, Result};
 use super::sampling::SamplingKeys;
 use super::{constraint, messages, unsupported};
 use crate::api::invalid;
-use crate::llm::{MAX_CHOICES, MAX_LOGPROBS};
+use crate::llm::{MAX_CHOICES, MAX_LOGPROBS, MAX_PROMPT_LOGPROBS};
 use crate::wire::json::fields;
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{GenerateRequest, Sampling, TokenIds};
@@ -163,7 +163,8 @@ fn take_max_tokens(keys: &mut Keys, route: Route) -> Result<Option<u32>> {
 }
 
 fn take_form(keys: &mut Keys, route: Route, generates: bool) -> Result<Form> {
-    let count = integer(0..=MAX_LOGPROBS as u32);
+    let echo = route == Route::Completions && keys.is_set("echo")?;
+    let count = integer(0..=if echo { MAX_PROMPT_LOGPROBS } else { MAX_LOGPROBS } as u32);
     let logprobs = match route {
         Route::Completions => {
             keys.take("logprobs", |json| (json != "false").then(|| count(json)).transpose())?.flatten()
@@ -181,7 +182,7 @@ fn take_form(keys: &mut Keys, route: Route, generates: bool) -> Result<Form> {
         Ok((options.is_set("include_usage")?, options.is_set("continuous_usage_stats")?))
     })?;
     let (include_usage, continuous_usage) = usage.unwrap_or_default();
-    let prompt_logprobs = keys.take("prompt_logprobs", &count)?;
+    let prompt_logprobs = keys.take("prompt_logprobs", integer(0..=MAX_PROMPT_LOGPROBS as u32))?;
     if stream && prompt_logprobs.is_some() {
         return Err(Refusal::of("prompt_logprobs", invalid!("it cannot be used together with `stream`")));
     }
@@ -196,7 +197,7 @@ fn take_form(keys: &mut Keys, route: Route, generates: bool) -> Result<Form> {
         include_usage,
         continuous_usage: include_usage && continuous_usage,
         choices,
-        echo: route == Route::Completions && keys.is_set("echo")?,
+        echo,
         generates,
         logprobs,
         prompt_logprobs,

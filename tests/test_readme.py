@@ -38,7 +38,7 @@ def paste(blocks, folder):
     (folder / "bin").mkdir()
     (folder / "bin/stepserve").symlink_to(BINARY)
 
-    # An address of this test's own. While it is bound and not listening, only a server that names it can have it.
+    # While a port is bound and not listening, only a server that names it can have it.
     reserved = socket.socket()
     reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reserved.bind(("127.0.0.1", 0))

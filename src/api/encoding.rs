@@ -48,13 +48,13 @@ pub fn is_spreadsheet_error(cell: &str) -> bool {
     is_too_narrow || is_capitals && (name.contains(['!', '?', '/']) || ["NV", "GETTING_DATA"].contains(&name))
 }
 
-/// Replaces `NaN` and `Infinity`, which Python's `json` writes although JSON does not allow them.
-pub fn without_python_numbers(line: &str) -> String {
-    const WORDS: [(&str, &str); 3] = [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
+/// Replaces `NaN` with `nan`, and quotes `Infinity`. Python's `json` writes both, although JSON does not allow them.
+pub fn without_python_numbers(line: &str, nan: &str) -> String {
+    let words = [("NaN", nan), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
     let (mut valid, mut rest) = (String::with_capacity(line.len()), line);
     let (mut in_string, mut escaped) = (false, false);
     while let Some(character) = rest.chars().next() {
-        if !in_string && let Some((word, json)) = WORDS.iter().find(|(word, _)| rest.starts_with(word)) {
+        if !in_string && let Some((word, json)) = words.iter().find(|(word, _)| rest.starts_with(word)) {
             valid += json;
             rest = &rest[word.len()..];
             continue;

@@ -15,6 +15,7 @@ use super::{Response, send};
 use crate::api::{Delivery, Error, Result};
 use crate::net::{Caller, Frontend, SMALL_BYTES, headers};
 use crate::service::{Call, Origin, Received, Service, wait};
+use crate::wire::AnyRequest;
 use crate::wire::json::measure::{self, Parsed};
 
 /// A byte of JSON takes about as long to read or write as so many of protobuf.
@@ -59,7 +60,10 @@ impl Exchange {
 
     /// Dropping the call cancels it, as happens when the client disconnects.
     pub async fn call(&mut self, request: Received, delivery: Delivery) -> Result<Box<Call>> {
-        let origin = self.origin(delivery);
+        // A recording tells a streamed call for tensors from a unary one by this number alone.
+        let is_stream = delivery == Delivery::Stream && matches!(request.message, AnyRequest::Infer(_));
+        let stream = if is_stream { self.service.number_stream() } else { 0 };
+        let origin = Origin { stream, ..self.origin(delivery) };
         Call::start(&self.service, request, &origin).await
     }
 

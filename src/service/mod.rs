@@ -73,6 +73,11 @@ impl Service {
         self.settings.regions.as_ref().ok_or_else(off)
     }
 
+    /// For [`Origin::stream`].
+    pub fn number_stream(&self) -> u64 {
+        self.settings.recorder.as_deref().map_or(0, Recorder::number_stream)
+    }
+
     /// A probe reads the server's state directly, and never queues.
     pub fn is_live(&self) -> bool {
         self.registry.workers.is_running() && self.registry.workers.step_age() < self.registry.stuck_after

@@ -18,7 +18,6 @@ use tokio::time::timeout;
 use super::Service;
 use super::call::{Call, Origin, Received, Response, is_end};
 use crate::api::{Error, Result, SequenceId};
-use crate::recording::Recorder;
 use crate::wire::proto::inference::ModelStreamInferResponse;
 use crate::wire::{AnyResponse, encode};
 use crate::worker::reply::LastRead;
@@ -81,7 +80,7 @@ impl<E: From<Error> + Send + 'static> OrderedCalls<E> {
         fail_fast: bool,
     ) -> Self {
         let most_open_bytes = MAX_OPEN_BYTES.min(service.registry.queue_budget.limit_bytes() / 4);
-        let stream = service.settings.recorder.as_deref().map_or(0, Recorder::number_stream);
+        let stream = service.number_stream();
         let source = Box::new((requests, service, Origin { stream, ..origin }));
         let calls = try_unfold(source, |mut source| async move {
             let (requests, service, origin) = &mut *source;

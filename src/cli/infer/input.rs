@@ -87,7 +87,7 @@ fn decode(bytes: Vec<u8>) -> Result<String> {
 }
 
 fn read_json(text: &str) -> Result<Vec<(Option<String>, RawInput)>> {
-    let json = encoding::without_python_numbers(text.trim());
+    let json = encoding::without_python_numbers(text.trim(), "null");
     serde_json::from_str::<IgnoredAny>(&json).map_err(|error| invalid!("it is not JSON: {error}"))?;
     if !json.starts_with('{') {
         return Ok(vec![(None, RawInput::Json(json))]);

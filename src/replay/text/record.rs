@@ -34,7 +34,7 @@ pub fn read(line: &[u8], number: u64, prompts: &mut PromptGenerator) -> Result<E
     let mut fields: Fields = match serde_json::from_str(line) {
         Ok(fields) => fields,
         Err(error) => {
-            mended = without_python_numbers(line);
+            mended = without_python_numbers(line, "null");
             serde_json::from_str(&mended).map_err(|_| not_json(line, &error))?
         }
     };

@@ -37,7 +37,8 @@ pub fn text(json: &[u8]) -> Result<Cow<'_, str>> {
     let text = str::from_utf8(json).map_err(|error| invalid!("the body is not JSON in UTF-8: {error}"))?;
     let text = text.trim_start_matches('\u{feff}');
     let has_python_numbers = Measure::of(json).has_python_numbers;
-    Ok(if has_python_numbers { without_python_numbers(text).into() } else { text.into() })
+    // As null, a parameter would be dropped unnoticed.
+    Ok(if has_python_numbers { without_python_numbers(text, "\"nan\"").into() } else { text.into() })
 }
 
 /// The members of a body's object.

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use tokio::sync::{Semaphore, oneshot};
-use tokio::time::timeout_at;
+use tokio::time::{timeout, timeout_at};
 
-use crate::api::{Error, Result};
+use crate::api::{Error, Result, invalid};
 use crate::llm::{LanguageModel, TextSubmission, start_mask_threads};
 use crate::memory::HostReservation;
 use crate::service::wait;
@@ -16,6 +17,8 @@ use crate::sys::lower_thread_priority;
 const STACK_BYTES: usize = 1 << 30;
 /// About how many times its size a constraint takes in memory while it is compiled.
 const EXPANSION: usize = 200;
+/// For a turn, and again for the work. llguidance's own limits miss some regular expressions that take minutes.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Large constraints have turns of their own, so that a small one never waits for them.
 const SMALL_BYTES: usize = 16 << 10;
@@ -34,7 +37,8 @@ pub async fn compile(
     let start_by = submission.start_by;
     let compiled = async move {
         let turns = if bytes <= SMALL_BYTES { &SMALL_TURNS } else { &LARGE_TURNS };
-        let turn = turns.acquire().await.expect("it is never closed");
+        let busy = |_| Error::Unavailable(format!("other constraints were being compiled for {PATIENCE:?}"));
+        let turn = timeout(PATIENCE, turns.acquire()).await.map_err(busy)?.expect("it is never closed");
         wait::for_memory(&memory, bytes * EXPANSION)
             .await
             .map_err(|error| error.about("compiling the constraint"))?;
@@ -51,7 +55,8 @@ pub async fn compile(
             Error::Unavailable(format!("cannot start a thread for the constraint: {error}"))
         })?;
         let failed = |_| Err(Error::Internal("compiling the constraint failed; see the server's log".into()));
-        outcome.await.unwrap_or_else(failed)
+        let slow = |_| invalid!("the constraint is too complex: it was not compiled within {PATIENCE:?}");
+        timeout(PATIENCE, outcome).await.map_err(slow)?.unwrap_or_else(failed)
     };
     match start_by {
         Some(due) => timeout_at(due.into(), compiled).await.unwrap_or_else(|_| Err(Error::timed_out())),

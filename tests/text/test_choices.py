@@ -39,7 +39,9 @@ def cramped(folder, *args):
 @pytest.mark.parametrize("length", [96, 101])
 def test_choices_compute_their_prompt_once_and_are_one_request(server, typed, length):
     with counting(server, "random") as risen:
-        choices = by_choice(typed.generate(**ask(some_ids(length, f"n{length}"), n=5, max_tokens=4, **RANDOM)))
+        choices = by_choice(
+            typed.generate(**ask(some_ids(length, f"n{length}"), n=5, max_tokens=4, **RANDOM))
+        )
         assert risen("batch_tokens_sum") == length + 4 * (length % 16) + 5 * 3
         assert (risen("prompt_tokens_total"), risen("generated_tokens_total")) == (length, 20)
         assert risen("requests_total") == risen("time_to_first_token_seconds_count") == 1
@@ -64,7 +66,8 @@ def test_cancelling_ends_every_choice(server, typed):
 
 def test_choices_that_take_turns_in_a_small_cache_verify_against_a_large_one(folder, server, tmp_path):
     request = ask(some_ids(40, "turns"), n=6, max_tokens=70, prompt_logprobs=1, **RANDOM)
-    with cramped(folder, "--record", tmp_path / "recorded") as (small, typed):
+    recording = tmp_path / "recorded.mcap"
+    with cramped(folder, "--record", recording) as (small, typed):
         pieces = typed.generate(**request)
         assert small.metric("stepserve_preemptions_total", model="random") > 0
         small.terminate()
@@ -75,7 +78,6 @@ def test_choices_that_take_turns_in_a_small_cache_verify_against_a_large_one(fol
     assert str(by_choice(pieces)) == str(by_choice(roomy))
     assert [piece.index for piece in pieces] != [piece.index for piece in roomy]
 
-    [recording] = tmp_path.rglob("*.mcap")
     assert [len(exchange.responses) for exchange in exchanges(recording)] == [420]
     replay(recording, "--target", server.target, "--verify", "--output", tmp_path / "results.jsonl")
     [result] = read_lines(tmp_path / "results.jsonl")
@@ -103,7 +105,9 @@ def test_logit_bias_moves_the_choice_and_not_the_logprobs(typed, client):
 def test_replay_lines_take_a_bias_and_a_chat_takes_choices(server, tmp_path):
     keys = {"model": "random", "max_tokens": 3, "logit_bias": {ord("q"): 100}}
     lines = [{"prompt": "a", **keys}, {"messages": [{"role": "user", "content": "a"}], "n": 2, **keys}]
-    replay(write_lines(tmp_path / "jobs", lines), "--target", server.target, "--output", tmp_path / "out.jsonl")
+    replay(
+        write_lines(tmp_path / "jobs", lines), "--target", server.target, "--output", tmp_path / "out.jsonl"
+    )
     prompt, chat = read_lines(tmp_path / "out.jsonl")
     assert (prompt["text"], "texts" in prompt, chat["texts"]) == ("qqq", False, ["qqq", "qqq"])
 
@@ -128,7 +132,9 @@ def test_the_tensor_form_has_one_choice(client):
 
 
 @pytest.mark.parametrize("backend", TOLERANCE)
-def test_prompt_logprobs_match_transformers_in_chunks_from_the_cache_and_after_preemption(folder, gate, backend):
+def test_prompt_logprobs_match_transformers_in_chunks_from_the_cache_and_after_preemption(
+    folder, gate, backend
+):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder / "random")
     stem = some_ids(90, "scored")
     prompts = [stem, stem[:1], stem[:2], stem[:48], stem]
@@ -136,7 +142,9 @@ def test_prompt_logprobs_match_transformers_in_chunks_from_the_cache_and_after_p
     with cramped(folder, "--backend", backend, "--max-message", "100KiB") as (server, typed):
         with Wire(server) as wire, gate.worker_busy(wire):
             calls = [typed.begin(**ask(prompt, **sampling)) for prompt in prompts]
-            wait_until(lambda: server.metric("stepserve_requests_waiting", model="random") == 5, "all to arrive")
+            wait_until(
+                lambda: server.metric("stepserve_requests_waiting", model="random") == 5, "all to arrive"
+            )
         answers = [list(call) for call in calls]
         assert server.metric("stepserve_preemptions_total", model="random") > 0
         with refused("RESOURCE_EXHAUSTED", "--max-message", "`prompt_logprobs`"):

@@ -58,7 +58,9 @@ def test_every_choice_follows_the_schema_and_ends(typed):
 
 def test_a_model_that_loves_whitespace_still_ends_its_json(typed):
     schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2}
-    for choice in answers(typed, {"json_schema": json.dumps(schema)}, logit_bias=dict.fromkeys(b" \t\n\r", 100)):
+    for choice in answers(
+        typed, {"json_schema": json.dumps(schema)}, logit_bias=dict.fromkeys(b" \t\n\r", 100)
+    ):
         assert (json.loads(text(choice)), choice[-1].finish_reason) == ([None, None], STOP)
 
 
@@ -151,7 +153,9 @@ def test_a_long_chain_of_rules_does_not_overflow_the_stack(typed):
     assert text(choice) == "x"
 
 
-@pytest.mark.parametrize("flag", [("--json-schema", '{"const": 12}'), ("--regex", "12"), ("--lark", 'start: "12"')])
+@pytest.mark.parametrize(
+    "flag", [("--json-schema", '{"const": 12}'), ("--regex", "12"), ("--lark", 'start: "12"')]
+)
 def test_the_command_takes_a_constraint(server, flag):
     result = run("generate", "a", "--model", "random", "--target", server.target, *flag)
     assert (result.returncode, result.stdout) == (0, "12\n"), result.stderr

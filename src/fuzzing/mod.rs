@@ -30,7 +30,7 @@ use crate::wire::json::measure::{self, Parsed};
 /// Inputs are a few KiB, so this is passed only by trusting a size that one states.
 const MAX_HELD_BYTES: u64 = 16 << 20;
 /// What parsing any body takes, and is not reserved for.
-const SMALL_BODY_BYTES: usize = 16 << 10;
+const SMALL_BODY_BYTES: usize = 4 << 10;
 
 pub struct Target {
     /// Panics where a property fails, and passes on the parser's refusal.

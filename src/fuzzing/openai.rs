@@ -101,7 +101,7 @@ fn sample(rng: &mut Rng) -> Vec<u8> {
     match route {
         0 => body = json!({"tokens": [edgy(rng), edgy(rng)]}),
         1 => body = pick(rng, &[json!({"prompt": "Café"}), json!({"messages": messages()})]),
-        _ if route % 2 == 0 => {
+        _ if route.is_multiple_of(2) => {
             body["prompt"] = pick(rng, &[json!("Café"), json!(["a", "b"]), json!([1, 2]), json!([[1], [2]])]);
             options.extend([("echo", true.into()), ("prompt_logprobs", edgy(rng).into())]);
         }

@@ -70,7 +70,7 @@ fn sample(rng: &mut Rng) -> Vec<u8> {
             false => format!(r#"{{"parameters": {arguments}, "name": "{name}"}}"#),
         };
         text += &match FORMATS[usize::from(format % 4)] {
-            CallFormat::Hermes => format!("<tool_call>\n{object}\n</tool_call>\n"),
+            CallFormat::Hermes | CallFormat::Described => format!("<tool_call>\n{object}\n</tool_call>\n"),
             CallFormat::Llama => format!("{}{object}", pick(rng, &["", "<|python_tag|>"])),
             CallFormat::MistralList => format!("[TOOL_CALLS][{object}]"),
             CallFormat::MistralNamed { .. } => {

@@ -14,6 +14,8 @@ pub const ID_LENGTH: usize = 9;
 pub enum CallFormat {
     /// `<tool_call>{"name": "f", "arguments": {}}</tool_call>`, which Qwen writes too.
     Hermes,
+    /// The same, from a model that knows it only from the description in its prompt.
+    Described,
     /// `{"name": "f", "parameters": {}}`, at the start of a line or after `<|python_tag|>`.
     Llama,
     /// `[TOOL_CALLS][{"name": "f", "arguments": {}}]`
@@ -26,7 +28,7 @@ impl CallFormat {
     /// What a vocabulary may hold as special tokens.
     pub fn markers(self) -> &'static [&'static str] {
         match self {
-            Self::Hermes => &[HERMES_OPEN, HERMES_CLOSE],
+            Self::Hermes | Self::Described => &[HERMES_OPEN, HERMES_CLOSE],
             Self::Llama => &[LLAMA_OPEN],
             Self::MistralList | Self::MistralNamed { .. } => &[MISTRAL_OPEN, MISTRAL_ID, MISTRAL_ARGUMENTS],
         }
@@ -38,7 +40,7 @@ impl CallFormat {
 
     pub(super) fn closer(self) -> Option<&'static str> {
         match self {
-            Self::Hermes => Some(HERMES_CLOSE),
+            Self::Hermes | Self::Described => Some(HERMES_CLOSE),
             Self::Llama => None,
             Self::MistralList | Self::MistralNamed { .. } => Some("]"),
         }

@@ -38,9 +38,11 @@ impl CallGrammar<'_> {
     fn rules(&self, tools: Definitions) -> String {
         let more = |rule: &str| if self.single_call { String::new() } else { format!("({rule})*") };
         let calls = match self.format {
-            CallFormat::Hermes => {
+            CallFormat::Hermes | CallFormat::Described => {
+                // An untrained model writes a newline to go on in prose. That must not commit it to another call.
+                let next = if self.format == CallFormat::Hermes { r#""\n" tagged"# } else { "tagged" };
                 let (open, close) = (self.marker(HERMES_OPEN), self.marker(HERMES_CLOSE));
-                format!("tagged {}\ntagged: {open} \"\\n\" call \"\\n\" {close}", more(r#""\n" tagged"#))
+                format!("tagged {}\ntagged: {open} \"\\n\" call \"\\n\" {close}", more(next))
             }
             // Its templates refuse a turn with several calls.
             CallFormat::Llama => "call".into(),

@@ -98,7 +98,10 @@ fn with_calls(message: &Json, calls: &Json) -> Result<String> {
         let got = quoted(&calls.to_string());
         invalid!("`tool_calls`: expected a list of objects, each with a `function.name`, got {got}")
     };
-    let mut parts = Vec::from_iter(Some(text_of(message)?).filter(|text| !text.is_empty()));
+    let mut text = text_of(message)?;
+    if !text.is_empty() && calls.get(0).is_some() {
+        text.push('\n');
+    }
     for call in calls.as_array().ok_or_else(wrong)? {
         let function = call.get("function").unwrap_or(call);
         let name = function.get("name").filter(|name| name.is_string()).ok_or_else(wrong)?;
@@ -107,10 +110,9 @@ fn with_calls(message: &Json, calls: &Json) -> Result<String> {
             Json::String(json) => json.clone(),
             value => spaced(value),
         };
-        parts
-            .push(format!("{HERMES_OPEN}\n{{\"name\": {name}, \"arguments\": {arguments}}}\n{HERMES_CLOSE}"));
+        text += &format!("{HERMES_OPEN}\n{{\"name\": {name}, \"arguments\": {arguments}}}\n{HERMES_CLOSE}");
     }
-    Ok(parts.join("\n"))
+    Ok(text)
 }
 
 fn text_of(message: &Json) -> Result<String> {

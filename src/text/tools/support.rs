@@ -53,7 +53,7 @@ impl TemplateSupport {
 
     /// How the model is shown calls, and so how it will write them.
     pub fn format(self) -> CallFormat {
-        self.native.unwrap_or(CallFormat::Hermes)
+        self.native.unwrap_or(CallFormat::Described)
     }
 
     /// Puts `tools` among a chat's variables, and sees that the template loses neither them nor earlier calls.

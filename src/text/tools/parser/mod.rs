@@ -3,15 +3,15 @@
 //! What may begin a call is held back until a tool's name and the start of its arguments have come. From there on it
 //! is a call. If anything else comes first, all that was held is text.
 
+mod head;
+
 use std::collections::HashSet;
 use std::mem;
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
-
+use self::head::Verdict;
 use crate::text::tools::definitions::MAX_NAME_BYTES;
-use crate::text::tools::format::{CallFormat, MISTRAL_ARGUMENTS, MISTRAL_ID};
+use crate::text::tools::format::CallFormat;
 use crate::text::tools::nesting::Nesting;
 
 /// Only arguments that come before their tool's name get near this.
@@ -76,19 +76,6 @@ enum Last {
     Call,
     Newline,
     OtherText,
-}
-
-/// It refuses unknown and repeated keys, so an object is read only a few times before it is settled.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Head<'a> {
-    name: Option<String>,
-    #[serde(borrow, alias = "parameters")]
-    arguments: Option<&'a RawValue>,
-    #[serde(rename = "type")]
-    _kind: Option<String>,
-    #[serde(rename = "id")]
-    _id: Option<String>,
 }
 
 pub struct CallParser {
@@ -193,43 +180,21 @@ impl CallParser {
     }
 
     fn end_bare_name(&mut self, start: usize) -> bool {
-        let head = self.held[start..].trim_end();
-        let head = head.strip_suffix(MISTRAL_ARGUMENTS).unwrap_or(head);
-        let name = head.split_once(MISTRAL_ID).map_or(head, |(name, _)| name).trim_end();
-        let Some(name) = self.syntax.names.get(name).cloned() else { return false };
-        self.begin_call(name, "{", State::Arguments { nesting: Nesting::IN_OBJECT, in_object: false });
-        true
+        let name = self.syntax.names.get(head::bare_name(&self.held[start..])).cloned();
+        name.is_some_and(|name| self.begin_arguments(name, false))
     }
 
     fn take_head(&mut self, start: usize, mut nesting: Nesting, marked: bool, next: char) -> bool {
         let is_outermost = nesting.depth == 1;
         if nesting.push(next) && is_outermost && !next.is_whitespace() && next != ',' {
-            // What would make a whole object of it.
-            let ending = match next {
-                ':' => ":null}",
-                '{' => "{}}",
-                '}' => "}",
-                _ => return false,
-            };
-            let object = format!("{}{ending}", &self.held[start..]);
-            let Ok(Head { name, arguments, .. }) = serde_json::from_str(&object) else { return false };
-            let arguments = arguments.map(RawValue::get).or(marked.then_some("{}"));
-            match (next, name, arguments.filter(|arguments| arguments.starts_with('{'))) {
-                (_, Some(name), _) if !self.syntax.names.contains(&name) => return false,
-                ('{', Some(name), _) => {
-                    self.begin_call(
-                        name,
-                        "{",
-                        State::Arguments { nesting: Nesting::IN_OBJECT, in_object: true },
-                    );
+            match head::judge(&self.held[start..], next, marked, &self.syntax.names) {
+                Verdict::Undecided => {}
+                Verdict::Text => return false,
+                Verdict::Begins(name) => return self.begin_arguments(name, true),
+                Verdict::Whole { name, arguments } => {
+                    self.begin_call(name, &arguments, State::Text);
                     return true;
                 }
-                ('}', Some(name), Some(arguments)) => {
-                    self.begin_call(name, arguments, State::Text);
-                    return true;
-                }
-                ('}', ..) => return false,
-                _ => {}
             }
         }
         self.held.push(next);
@@ -263,6 +228,12 @@ impl CallParser {
             self.state = State::Text;
         }
         next == '}'
+    }
+
+    /// Takes their opening brace.
+    fn begin_arguments(&mut self, name: String, in_object: bool) -> bool {
+        self.begin_call(name, "{", State::Arguments { nesting: Nesting::IN_OBJECT, in_object });
+        true
     }
 
     fn begin_call(&mut self, name: String, arguments: &str, state: State) {

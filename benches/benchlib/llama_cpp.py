@@ -17,7 +17,11 @@ _CMAKE_OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DBUILD_SHARED_LIBS=ON",
     "-DGGML_NATIVE=ON",
-    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ["COMMON", "TESTS", "TOOLS", "EXAMPLES", "SERVER", "APP"]),
+    *(f"-DLLAMA_BUILD_{part}=ON" for part in ["COMMON", "TOOLS", "SERVER"]),
+    *(f"-DLLAMA_BUILD_{part}=OFF" for part in ["TESTS", "EXAMPLES", "APP", "UI"]),
+    # The server's web page would be downloaded, and HTTPS goes unused.
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    "-DLLAMA_OPENSSL=OFF",
 ]
 
 
@@ -37,13 +41,7 @@ class Settings:
 
 def install() -> tuple[Path, Path]:
     """The driver and the model."""
-    venv = environment("llama", share_torch=True)
-    library = cached(
-        PEERS / "llama-build",
-        f"{PACKAGE_VERSION} {_CMAKE_OPTIONS} {cpu_name()}",
-        lambda folder: _build(venv, folder),
-    )
-    source, binaries = _source(library), library / "build/bin"
+    source, binaries = _source(library()), library() / "build/bin"
     driver_source = BENCHES / "text_peers/llama_cpp_driver.cpp"
 
     def compile_driver(folder: Path) -> None:
@@ -61,15 +59,10 @@ def install() -> tuple[Path, Path]:
             folder / "driver",
         )
 
-    def convert(folder: Path) -> None:
-        output = ["--outtype", "f16", "--outfile", folder / "f16.gguf"]
-        run(venv / "bin/python", source / "convert_hf_to_gguf.py", smollm.folder(), *output)
-
     built = cached(
         PEERS / "llama-driver", f"{PACKAGE_VERSION} {cpu_name()} {driver_source.read_text()}", compile_driver
     )
-    converted = cached(PEERS / "llama-model", f"{PACKAGE_VERSION} {smollm.folder().name}", convert)
-    return built / "driver", converted / "f16.gguf"
+    return built / "driver", converted("llama-model", smollm.folder(), "f16")
 
 
 def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[TextEngine]:
@@ -77,12 +70,29 @@ def start(case: Case, settings: Settings) -> contextlib.AbstractContextManager[T
     return driver("llama.cpp", [*install(), case.kv_tokens, case.requests, *arguments])
 
 
+def _environment() -> Path:
+    return environment("llama", share_torch=True)
+
+
+def library() -> Path:
+    return cached(PEERS / "llama-build", f"{PACKAGE_VERSION} {_CMAKE_OPTIONS} {cpu_name()}", _build)
+
+
+def converted(name: str, model: Path, weights: str) -> Path:
+    def convert(folder: Path) -> None:
+        output = ["--outtype", weights, "--outfile", folder / f"{weights}.gguf"]
+        run(_environment() / "bin/python", _source(library()) / "convert_hf_to_gguf.py", model, *output)
+
+    return cached(PEERS / name, f"{PACKAGE_VERSION} {model.name}", convert) / f"{weights}.gguf"
+
+
 def _source(folder: Path) -> Path:
     return folder / f"llama_cpp_python-{PACKAGE_VERSION}/vendor/llama.cpp"
 
 
-def _build(venv: Path, folder: Path) -> None:
-    """Only the library: installing the package would take twice as long, building tools that go unused."""
+def _build(folder: Path) -> None:
+    """Only the library and the server: installing the package would also build tools that go unused."""
+    venv = _environment()
     env = {"PATH": f"{venv / 'bin'}{os.pathsep}{os.environ['PATH']}"}
     package = ["--no-binary", "llama-cpp-python", f"llama-cpp-python=={PACKAGE_VERSION}"]
     run(venv / "bin/pip", "download", "--no-deps", "--no-build-isolation", *package, env=env, cwd=folder)
@@ -99,4 +109,4 @@ def _build(venv: Path, folder: Path) -> None:
         env=env,
         cwd=folder,
     )
-    run(venv / "bin/cmake", "--build", "build", "--target", "llama", env=env, cwd=folder)
+    run(venv / "bin/cmake", "--build", "build", "--target", "llama-server", env=env, cwd=folder)

@@ -1,6 +1,7 @@
 """Servers of the Open Inference Protocol on loopback, all started and timed in the same way."""
 
 import contextlib
+import http.client
 import json
 import socket
 import time
@@ -31,6 +32,19 @@ class Server:
     @property
     def version(self) -> str:
         return str(self.client.get_server_metadata().version)
+
+    def metric(self, name: str) -> float:
+        """The sum of the samples that stepserve has of a metric."""
+        command = self.child.process.args
+        assert isinstance(command, list)
+        with contextlib.closing(
+            http.client.HTTPConnection(command[command.index("--metrics") + 1])
+        ) as connection:
+            connection.request("GET", "/metrics")
+            lines = connection.getresponse().read().decode().splitlines()
+        if not (values := [float(line.split()[-1]) for line in lines if line.startswith(f"{name}{{")]):
+            raise BenchError(f"stepserve has no metric {name}")
+        return sum(values)
 
     def ask(self, subcommand: str) -> Any:
         """The JSON that `stepserve SUBCOMMAND` prints about this server."""

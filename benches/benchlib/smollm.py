@@ -50,9 +50,9 @@ class Generation:
 
 
 @functools.cache
-def folder() -> Path:
+def folder(repository: str = REPOSITORY) -> Path:
     return Path(
-        huggingface_hub.snapshot_download(REPOSITORY, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        huggingface_hub.snapshot_download(repository, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     )
 
 

@@ -11,6 +11,7 @@
 # make dist          a relocatable archive in target/dist; add DEVICE=cuda for the CUDA libraries
 # make test-gpu      one file in target/dist that tests the server on a CUDA host, run here first
 # make test-examples models from silero-vad, neuraloperator, PyTorch Geometric and diffusers, against their libraries
+# make test-langchain LangChain's standard tests of a chat model, through the OpenAI routes
 # make test-install  cargo install, pip install and the oldest PyTorch, which are too slow for `make test`
 #
 # PyTorch goes into .venv, unless you name one that you have:
@@ -45,11 +46,11 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 BINARY := target/release/stepserve
 
 .PHONY: run build build-checked test lint lint-rust lint-python bench simulate soak fuzz memcheck wheel dist
-.PHONY: test-rust test-gpu test-examples test-install libtorch
+.PHONY: test-rust test-gpu test-examples test-langchain test-install libtorch
 .DELETE_ON_ERROR:
 
 # These test the binary that users get, where the harness would take the checked one.
-memcheck test-examples test-install: export STEPSERVE_BINARY ?= $(CURDIR)/$(BINARY)
+memcheck test-examples test-langchain test-install: export STEPSERVE_BINARY ?= $(CURDIR)/$(BINARY)
 
 run: build $(VENV)/.examples
 	$(PY) examples/demo.py $(BINARY) models
@@ -80,7 +81,7 @@ lint-python: $(VENV)/.tests
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	@status=0; for bench in steps rollouts map state shared_memory text replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+	@status=0; for bench in steps rollouts map state shared_memory text chat replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
 # Make prints the command, and with it the seed.
 STEPSERVE_SIMULATION_SEED ?= $(shell shuf -i 0-4294967295 -n 1)
@@ -124,11 +125,19 @@ LIBRARIES := $(or $(OTHER),target/)libraries
 test-examples: build $(LIBRARIES)/.installed
 	$(LIBRARIES)/bin/python -m pytest tests/python/slow_libraries.py
 
-$(LIBRARIES)/.installed: $(VENV)/.tests examples/libraries/requirements.txt
-	$(PY) -m venv $(LIBRARIES)
+# The model is fetched first, since the tests may connect only to this machine.
+LANGCHAIN := $(or $(OTHER),target/)langchain
+test-langchain: build $(LANGCHAIN)/.installed
+	$(PY) -c 'import huggingface_hub as hub; hub.snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"])'
+	$(LANGCHAIN)/bin/python -m pytest tests/langchain_suite/slow_chat_model.py --asyncio-mode auto --allow-hosts 127.0.0.1
+
+$(LIBRARIES)/.installed: examples/libraries/requirements.txt
+$(LANGCHAIN)/.installed: tests/langchain_suite/requirements.txt
+$(LIBRARIES)/.installed $(LANGCHAIN)/.installed: $(VENV)/.tests
+	$(PY) -m venv $(@D)
 	$(PY) -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
-	  > "$$($(LIBRARIES)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-	$(LIBRARIES)/bin/python -m pip install --quiet --disable-pip-version-check -r examples/libraries/requirements.txt
+	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -r $(filter %.txt,$^)
 	@touch $@
 
 # The oldest PyTorch goes ahead of the venv's own for the tests that depend most on the release.

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use hyper::body::Incoming;
 use serde::Serialize;
+use tokio::task::yield_now;
 
 use super::failure::Failure;
 use super::receive::RequestBody;
@@ -87,6 +88,20 @@ impl Exchange {
         move |bytes| budget.count_until_sent(bytes, delivery, &caller.slot)
     }
 
+    /// Counts each piece likewise. Writing a large one takes a while, so probes and other calls get a turn after it.
+    pub fn pieces<S: Stream<Item = Bytes> + Send>(
+        &self,
+        pieces: S,
+        delivery: Delivery,
+    ) -> impl Stream<Item = Bytes> + Send + use<S> {
+        pieces.map(self.counter(delivery)).then(|piece| async move {
+            if piece.len() > SMALL_BYTES {
+                yield_now().await;
+            }
+            piece
+        })
+    }
+
     pub fn json_response(&self, body: &impl Serialize) -> Response {
         self.written_response(serde_json::to_string(body).expect("its keys are strings"))
     }
@@ -98,7 +113,7 @@ impl Exchange {
 
     /// Server-sent events, as from [`send::event`]. Each is taken only when the client has read enough of the last.
     pub fn events(&self, events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
-        let mut response = send::streamed("text/event-stream", events.map(self.counter(Delivery::Stream)));
+        let mut response = send::streamed("text/event-stream", self.pieces(events, Delivery::Stream));
         response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
         // Or nginx holds them back.
         response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));

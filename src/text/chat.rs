@@ -45,10 +45,11 @@ impl ChatTemplates {
 
     pub fn render(&self, chat: &Chat) -> Result<String> {
         let mut variables = chat.variables()?;
-        let tools =
-            chat.tools.as_ref().map(|tools| json::parse(&tools.definitions_json, "list")).transpose()?;
+        let tools = chat.tool_definitions().map(|list| json::parse(list, "list")).transpose()?;
         let has_calls = |message: &Json| message.get("tool_calls").is_some();
-        if tools.is_some() || variables["messages"].as_array().is_some_and(|all| all.iter().any(has_calls)) {
+        let has_history = || variables["messages"].as_array().is_some_and(|all| all.iter().any(has_calls));
+        // Without `tools`, a chat gets exactly what transformers makes of it.
+        if tools.is_some() || chat.tools.is_some() && has_history() {
             self.tool_support().adapt(&mut variables, tools)?;
         }
         self.render_variables(variables)

@@ -53,6 +53,10 @@ impl Chat {
         self.messages.iter().map(of).sum::<usize>() + self.template_kwargs_json.len() + tools
     }
 
+    pub(super) fn tool_definitions(&self) -> Option<&str> {
+        self.tools.as_ref().map(|tools| tools.definitions_json.as_str()).filter(|list| !list.is_empty())
+    }
+
     pub(super) fn variables(&self) -> Result<Object> {
         if self.messages.is_empty() {
             return Err(invalid!("`messages`: expected at least 1, got 0"));
@@ -60,7 +64,7 @@ impl Chat {
         let mut variables = object(&self.template_kwargs_json)
             .and_then(check_variables)
             .map_err(|error| error.about("`template_kwargs_json`"))?;
-        if self.tools.is_some() && variables.get("tools").is_some_and(|tools| !tools.is_null()) {
+        if self.tool_definitions().is_some() && variables.get("tools").is_some_and(|tools| !tools.is_null()) {
             return Err(invalid!("`template_kwargs_json`: `tools` would replace the chat's own; remove it"));
         }
         let messages = self.messages.iter().enumerate().map(|(index, message)| {

@@ -27,6 +27,13 @@ pub enum Constraint {
     Lark(String),
 }
 
+pub(super) fn check_size(bytes: usize) -> Result<()> {
+    match bytes {
+        ..=MAX_CONSTRAINT_BYTES => Ok(()),
+        _ => Err(invalid!("expected at most {MAX_CONSTRAINT_BYTES} bytes, got {bytes}")),
+    }
+}
+
 impl Constraint {
     pub fn bytes(&self) -> usize {
         let (Self::JsonSchema(source) | Self::Regex(source) | Self::Lark(source)) = self;
@@ -34,12 +41,7 @@ impl Constraint {
     }
 
     pub fn check_size(&self) -> Result<()> {
-        match self.bytes() {
-            ..=MAX_CONSTRAINT_BYTES => Ok(()),
-            bytes => {
-                Err(invalid!("expected at most {MAX_CONSTRAINT_BYTES} bytes, got {bytes}").about(self.name()))
-            }
-        }
+        check_size(self.bytes()).map_err(|error| error.about(self.name()))
     }
 
     fn name(&self) -> &'static str {

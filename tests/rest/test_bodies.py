@@ -129,6 +129,12 @@ def test_a_body_may_be_as_large_as_the_limit_and_no_larger(server):
             assert_names(peer.post(COUNT, pack(GOOD.ljust(8 * MIB + 1)), headers).error(413), "--max-message")
 
 
+def test_tensors_may_not_outgrow_the_limit_that_their_text_fits(peer):
+    count = MIB + 1
+    wide = {"name": "x", "datatype": "FP64", "shape": [1, count], "data": [0] * count}
+    assert_names(peer.post(COUNT, json.dumps({"inputs": [wide]}).encode()).error(413), 8 * count)
+
+
 @pytest.mark.parametrize("length", [8 * MIB + 1, 2**62])
 def test_a_length_past_the_limit_is_refused_before_the_body_comes(peer, length):
     assert_names(peer.ask("POST", COUNT, {"Content-Length": length}).error(413), "--max-message")

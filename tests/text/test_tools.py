@@ -178,7 +178,7 @@ def test_template_that_knows_tools_is_given_them_with_ids_that_it_accepts(prompt
     text = prompt("hermes", HISTORY)
     assert json.dumps(tool("now", description="", parameters={"type": "object", "properties": {}})) in text
     assert "[tool]call_1 Rain" in text and "<tool_response>" not in text
-    for options in ({}, {"tools": None}):
+    for options in ({}, {"tools": []}):
         assert re.search(
             r"(?s)\[CALL_ID\]([a-zA-Z0-9]{9})\[ARGS\].*\[tool\]\1 ", prompt("mistral", HISTORY, **options)
         )
@@ -197,9 +197,10 @@ def test_template_without_a_system_role_gets_tools_from_the_user(prompt):
     assert text.startswith("user] You can use these tools") and text.endswith(f"\n\n{HISTORY_AS_TEXT}")
 
 
-def test_earlier_calls_are_kept_in_a_chat_without_tools(prompt):
-    assert prompt("plain", HISTORY, tools=None) == f"user] {HISTORY_AS_TEXT}"
-    written_by_template = prompt("unknown", [*HELLO, {**HISTORY[1], "content": ""}], tools=None)
+def test_earlier_calls_are_kept_in_a_chat_whose_list_of_tools_is_empty(prompt):
+    assert "<tool_call>" not in prompt("plain", [*HELLO, {**HISTORY[1], "content": ""}], tools=None)
+    assert prompt("plain", HISTORY, tools=[]) == f"user] {HISTORY_AS_TEXT}"
+    written_by_template = prompt("unknown", [*HELLO, {**HISTORY[1], "content": ""}], tools=[])
     assert "<tool_call>weather(" in written_by_template
 
 
@@ -223,7 +224,7 @@ def defining(*tools, **fields):
         (defining(tool("weather"), choice=2, name="wether"), ["wether", "weather"]),
         (defining(tool("f", parameters={"$ref": "#/$defs/Absent"}), choice=2), ["Absent"]),
         ({**defining(tool("f")), "template_kwargs_json": '{"tools": []}'}, ["`tools` would replace"]),
-        ({"messages": [{"extra_json": '{"tool_calls": [1]}'}]}, ["`messages[0]`", "`function.name`"]),
+        ({**defining(), "messages": [{"extra_json": '{"tool_calls": [1]}'}]}, ["`messages[0]`", "`function.name`"]),
     ],
 )
 def test_bad_tools_are_named(typed, chat, words):

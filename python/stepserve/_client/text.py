@@ -123,7 +123,7 @@ def set_tools(
     choice: str | Mapping[str, Any],
     parallel_calls: bool,
 ) -> None:
-    if not tools and choice in ("auto", "none"):
+    if tools is None and choice in ("auto", "none"):
         return
     if not message.chat.messages:
         raise ValueError("tools: only a prompt of chat messages can have tools")

@@ -30,11 +30,11 @@ pub async fn unary(exchange: &mut Exchange, name: String, version: String) -> Re
         (json.tensor_bytes() * JSON_COST, tensors.iter().map(Bytes::len).sum::<usize>());
     if tensors.is_empty() && json.tensor_bytes() > SMALL_BYTES {
         // Its length is known only once it has been written.
-        return Ok(send::streamed(send::JSON, stream::iter(json)));
+        return Ok(send::streamed(send::JSON, exchange.pieces(stream::iter(json), Delivery::Unary)));
     }
 
     let (json_bytes, json) = if json.tensor_bytes() <= SMALL_BYTES {
-        let whole = exchange.counter(Delivery::Unary)(json.collect::<Vec<_>>().concat().into());
+        let whole = Bytes::from(json.collect::<Vec<_>>().concat());
         (whole.len(), stream::iter([whole]).left_stream())
     } else {
         let measure =
@@ -45,7 +45,8 @@ pub async fn unary(exchange: &mut Exchange, name: String, version: String) -> Re
         true => (send::JSON, None),
         false => ("application/octet-stream", Some(json_bytes)),
     };
-    let mut response = send::streamed(content_type, json.chain(stream::iter(tensors)));
+    let body = exchange.pieces(json, Delivery::Unary).chain(stream::iter(tensors));
+    let mut response = send::streamed(content_type, body);
     response.headers_mut().insert(header::CONTENT_LENGTH, (json_bytes + tensor_bytes).into());
     if let Some(length) = json_length {
         response.headers_mut().insert(JSON_LENGTH, length.into());
@@ -90,6 +91,10 @@ async fn start(
     (request.model_name, request.model_version) = (name, version);
     // Its tensors may be larger than their text.
     let size = size.max(request.raw_input_contents.iter().map(Bytes::len).sum());
+    let budget = &exchange.frontend.messages;
+    if size > budget.max_message_bytes {
+        return Err(budget.too_large(&format!("its tensors have {size} bytes")).into());
+    }
     let received = Received { message: AnyRequest::Infer(request), size, memory, lease };
     Ok((exchange.call(received, delivery).await?, binary))
 }

@@ -34,6 +34,11 @@ impl CallFormat {
         }
     }
 
+    /// Llama's templates refuse a turn with several calls, so a client could not send such an answer back.
+    pub fn has_parallel_calls(self) -> bool {
+        self != Self::Llama
+    }
+
     pub(super) fn opener(self) -> &'static str {
         self.markers()[0]
     }

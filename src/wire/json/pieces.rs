@@ -1,5 +1,5 @@
 //! A REST response's JSON, written a piece at a time as it is sent. So a large tensor's text, which is several times
-//! its size, takes no memory, and no response has to be refused after its step has committed.
+//! its size, is never held whole, and no response has to be refused after its step has committed.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -11,10 +11,11 @@ use serde_json::Value;
 use super::body::BinaryOutputs;
 use super::response;
 use crate::api::{DType, Number, Tensor};
+use crate::wire::decode::REGION;
 use crate::wire::proto::inference::ModelInferResponse;
 
-/// A piece ends once it has this much.
-const PIECE_BYTES: usize = 32 << 10;
+/// A piece ends once it has this much, which is enough to count as a large message while it waits to be sent.
+const PIECE_BYTES: usize = 80 << 10;
 /// Elements are written so many at a time.
 const RUN: usize = 256;
 
@@ -38,7 +39,7 @@ impl JsonPieces {
         for (index, output) in response.outputs.iter().enumerate() {
             text.extend((index > 0).then_some(b','));
             let (mut described, data) = (response::output_head(output), raw.next().unwrap_or_default());
-            if output.parameters.contains_key("shared_memory_region") {
+            if output.parameters.contains_key(REGION) {
                 write(&mut text, &described);
             } else if binary.has(&output.name) {
                 described["parameters"]["binary_data_size"] = data.len().into();
@@ -144,7 +145,7 @@ mod tests {
             response.raw_output_contents.push(tensor.unwrap().into_data());
         }
         let pieces: Vec<_> = JsonPieces::new(response.clone(), &BinaryOutputs::default()).0.collect();
-        assert!(pieces.len() > 10 && pieces.iter().all(|piece| piece.len() < 2 * PIECE_BYTES));
+        assert!(pieces.len() > 5 && pieces.iter().all(|piece| piece.len() < 2 * PIECE_BYTES));
         let written: Value = serde_json::from_slice(&pieces.concat()).unwrap();
         let expected = response::write(&response).unwrap();
         // A number that lies halfway between two shortest spellings may get either.

@@ -80,9 +80,8 @@ pub(super) fn input(json: &str, binary: &mut Bytes) -> Result<(InferInputTensor,
         let dtype = fields.require(&["datatype"], datatype)?;
         let shape = fields.require(&["shape"], shape)?;
         let mut parameters = fields.take(&["parameters"], parameters)?.unwrap_or_default();
-        let elsewhere = ["binary_data_size", "shared_memory_region"]
-            .into_iter()
-            .find(|key| parameters.contains_key(*key));
+        let elsewhere =
+            ["binary_data_size", decode::REGION].into_iter().find(|key| parameters.contains_key(*key));
         let data = match elsewhere {
             None => Some(fields.require(&["data"], |json| values::read(json, dtype, &shape))?.into()),
             Some(key) if fields.peek("data").is_some() => {

@@ -17,7 +17,7 @@ pub fn take_chat(keys: &mut Keys) -> Result<Chat> {
         messages if messages.is_empty() => wrong("at least one message", json),
         messages => Ok(messages),
     })?;
-    Ok(Chat { messages, template_kwargs_json: take_variables(keys)?, tools: tools::take(keys)? })
+    Ok(Chat { messages, template_kwargs_json: take_variables(keys)?, tools: Some(tools::take(keys)?) })
 }
 
 /// As in vLLM, a few keys of the request are variables too, and `chat_template_kwargs` overrides them.

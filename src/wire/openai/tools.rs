@@ -23,7 +23,7 @@ enum Only {
     Allowed(Vec<String>),
 }
 
-pub fn take(keys: &mut Keys) -> Result<Option<Tools>> {
+pub fn take(keys: &mut Keys) -> Result<Tools> {
     let mut tools =
         keys.take("tools", |json| list(json, |tool| Ok((name(tool)?, tool))))?.unwrap_or_default();
     let Choice { mode, only } = keys.take("tool_choice", choice)?.unwrap_or_default();
@@ -49,12 +49,13 @@ pub fn take(keys: &mut Keys) -> Result<Option<Tools>> {
         ));
     }
     let definitions: Vec<_> = tools.into_iter().map(|(_, json)| json).collect();
-    Ok((!definitions.is_empty()).then(|| Tools {
+    // Even an empty list keeps a chat's earlier calls from being lost.
+    Ok(Tools {
         definitions_json: format!("[{}]", definitions.join(",")),
         choice: mode.into(),
         name: if let Only::Named(name) = only { name } else { String::new() },
         single_call,
-    }))
+    })
 }
 
 /// That of `{"type": "function", "function": {"name": ...}}`.

@@ -36,13 +36,14 @@ pub fn take(tokenizer: &Tokenizer, message: &mut GenerateRequest) -> Result<Opti
         }
     }
     if tools.is_empty() {
-        return Ok(None);
+        return Ok(Some(ChatTools { definitions_json: String::new(), calls: None }));
     }
     if choice == ToolChoice::None {
         return Ok(Some(ChatTools { definitions_json, calls: None }));
     }
 
-    let (format, single_call) = (tokenizer.call_format(), single_call || !name.is_empty());
+    let format = tokenizer.call_format();
+    let single_call = single_call || !name.is_empty() || !format.has_parallel_calls();
     let syntax = CallSyntax { format, names: tools.names().map(String::from).collect(), single_call };
     let grammar = CallGrammar { format, single_call, marker_token: &|marker| tokenizer.added_token(marker) };
     let lark = match message.constraint.take().and_then(|constraint| constraint.kind) {

@@ -224,7 +224,10 @@ def defining(*tools, **fields):
         (defining(tool("weather"), choice=2, name="wether"), ["wether", "weather"]),
         (defining(tool("f", parameters={"$ref": "#/$defs/Absent"}), choice=2), ["Absent"]),
         ({**defining(tool("f")), "template_kwargs_json": '{"tools": []}'}, ["`tools` would replace"]),
-        ({**defining(), "messages": [{"extra_json": '{"tool_calls": [1]}'}]}, ["`messages[0]`", "`function.name`"]),
+        (
+            {**defining(), "messages": [{"extra_json": '{"tool_calls": [1]}'}]},
+            ["`messages[0]`", "`function.name`"],
+        ),
     ],
 )
 def test_bad_tools_are_named(typed, chat, words):

@@ -15,6 +15,9 @@ use crate::schedule::{AnswerKey, Chunk, RequestKey, TokenScheduler};
 use crate::telemetry::{TextMetrics, Timing};
 use crate::worker::Wakeup;
 
+/// What a matcher keeps for each token that it has passed.
+pub(super) const MATCHER_TOKEN_BYTES: usize = 512;
+
 pub(super) struct Answer {
     pub request: RequestKey,
     choice: Choice,
@@ -196,11 +199,12 @@ impl LiveRequests {
     }
 }
 
-/// A grammar's tables grow as it is used.
+/// A matcher grows with each token, and its grammar's tables grow as they are used.
 fn charge_grammar(task: &mut Task, choice: &Choice) -> Result<()> {
-    if choice.grammar_bytes <= task.submission.grammar_bytes {
+    if choice.masks.is_none() {
         return Ok(());
     }
-    task.submission.grammar_bytes = choice.grammar_bytes;
+    task.submission.held_bytes += MATCHER_TOKEN_BYTES;
+    task.submission.grammar_bytes = task.submission.grammar_bytes.max(choice.grammar_bytes);
     task.replier.reserve(task.submission.bytes(), task.has_tokens)
 }

@@ -9,6 +9,7 @@
 
 mod choice;
 mod executor;
+mod lanes;
 mod language_model;
 mod live;
 mod load;

@@ -20,8 +20,6 @@ const TOKENIZER_EXPANSION: usize = 400;
 const LOGPROB_BYTES: usize = 80;
 /// One of `logit_bias`, in its map.
 const BIAS_BYTES: usize = 24;
-/// What a matcher keeps for each token that it has passed.
-const MATCHER_TOKEN_BYTES: usize = 512;
 
 #[derive(Debug)]
 pub enum Prompt {
@@ -129,12 +127,8 @@ impl LanguageModel {
             (sampling.n * new_tokens * queued_bytes).min(WINDOW_BYTES + (sampling.n - 1) * queued_bytes);
         let stop_bytes: usize = sampling.stop.iter().map(String::len).sum();
         // A constrained choice keeps a row of logits while its mask is late.
-        let matcher_bytes = constraint.as_ref().map_or(0, |_| {
-            self.vocab_size * size_of::<f32>()
-                + new_tokens.min(self.limits.cache_tokens()) * MATCHER_TOKEN_BYTES
-        });
-        let choice_bytes =
-            stop_bytes + sampling.logit_bias.len() * BIAS_BYTES + sequence_bytes + matcher_bytes;
+        let row_bytes = constraint.as_ref().map_or(0, |_| self.vocab_size * size_of::<f32>());
+        let choice_bytes = stop_bytes + sampling.logit_bias.len() * BIAS_BYTES + sequence_bytes + row_bytes;
         let source_bytes = text_bytes + constraint.as_ref().map_or(0, Constraint::bytes);
         Ok(source_bytes + sampling.n * choice_bytes + unread_bytes + message_bytes)
     }

@@ -13,7 +13,7 @@ pub struct TextSubmission {
     pub prompt: Vec<u32>,
     pub seed: u64,
     pub start_by: Option<Instant>,
-    /// The host memory that it holds until it is answered, apart from its compiled grammar.
+    /// The host memory that it holds until it is answered, apart from its compiled grammar. Matchers add to it as they go.
     pub held_bytes: usize,
     /// It must go through [`LanguageModel::constrain`](super::LanguageModel::constrain) while this is set.
     pub constraint: Option<Constraint>,

@@ -273,6 +273,13 @@ def test_tool_calls_are_the_same_whole_and_streamed_and_can_be_sent_back(api):
     assert f"[tool]{ids[0]} Rain" in prompt
 
 
+def test_a_call_that_was_cut_short_can_be_sent_back(api):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Os'}}
+    history = [*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]
+    tokens = api.post("/tokenize", model="hermes", messages=history)["tokens"]
+    assert json.dumps('{"city": "Os') in api.post("/detokenize", model="hermes", tokens=tokens)["prompt"]
+
+
 def test_tool_choice(api):
     def choice(**keys):
         return api.chat(**{**CALLING, **CUE, "max_tokens": 200, **keys}).choices[0]

@@ -44,7 +44,7 @@ def user(content):
     return {"messages": [*HELLO, {"role": "user", "content": content}]}
 
 
-BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{oops"}}
+BAD_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": 7}}
 BAD_CHATS = [
     ({"messages": []}, "messages"),
     ({"messages": None}, "messages"),

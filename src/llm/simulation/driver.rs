@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use super::client::{Client, EVERY_THIRD_IS_1, STALL_TIMEOUT};
 use super::toy::{POISON, TOKEN_BYTES, ToyBackend, VOCAB_SIZE};
+use crate::llm::live::MATCHER_TOKEN_BYTES;
 use crate::llm::masks::compute_queued_masks;
 use crate::llm::model::{BackendKind, Footprint};
 use crate::llm::reserved_memory::{CacheLimits, ReservedMemory};
@@ -111,6 +112,42 @@ impl Simulation {
             }
             self.turn();
         }
+        self.finish();
+    }
+
+    /// A constraint costs the same on admission however long the answer may be, and then more with each token.
+    pub fn check_charges_of_a_constraint(mut self) {
+        let request = |max_tokens, is_constrained: bool| TextRequest {
+            constraint: is_constrained.then(|| Constraint::Lark(EVERY_THIRD_IS_1.into())),
+            prompt: Prompt::Tokens(vec![0]),
+            sampling: SamplingParams { max_tokens, ..Default::default() },
+            priority: None,
+            timeout: None,
+            open_ended: false,
+            cumulative_logprob: false,
+            echo: false,
+            streams: true,
+        };
+        let most = self.model.context_tokens - 1;
+        let size =
+            |tokens, is_constrained| self.model.check_and_size(&request(tokens, is_constrained)).unwrap();
+        assert_eq!(size(most, true) - size(most, false), size(1, true) - size(1, false));
+
+        let mut long = request(most, true);
+        long.sampling.min_tokens = most;
+        let submission = self.model.constrain(self.model.prepare(long, NOW.get()).unwrap()).unwrap();
+        let (admitted, permit) = (submission.bytes(), self.queue.admit(0).unwrap());
+        let answers = self
+            .executor
+            .submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
+        let held = (0..4 * most).map(|_| {
+            compute_queued_masks();
+            self.turn();
+            self.queue.held_bytes()
+        });
+        let grown = held.max().unwrap().saturating_sub(admitted);
+        assert!(grown >= (most - 1) * MATCHER_TOKEN_BYTES, "{most} tokens were charged {grown} bytes");
+        drop(answers);
         self.finish();
     }
 

@@ -24,6 +24,7 @@ fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
         let tokenizer =
             Tokenizer::load(folder(&[("tokenizer.json", &json), ("config.json", &config)]).path());
         let (metrics, tokenizer) = (Metrics::default(), Arc::new(tokenizer.unwrap()));
+        Simulation::new(device, &metrics, tokenizer.clone(), 1).check_charges_of_a_constraint();
         for seed in seeds(100) {
             Simulation::new(device, &metrics, tokenizer.clone(), seed).run(300);
         }

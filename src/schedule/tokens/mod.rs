@@ -4,7 +4,8 @@
 //! two. A prompt, a token just sampled and the work lost to a preemption are all such gaps.
 //!
 //! Sequences are ordered by priority and then arrival. One that lacks pages preempts those after it, so the
-//! first sequence always finishes.
+//! first sequence always finishes. Only a request's surplus, its choices beyond a share of the rows, steps out of order:
+//! it gets what all the others leave.
 
 #[cfg(test)]
 mod audit;
@@ -24,6 +25,9 @@ use sequence::{QueueOrder, Sequence};
 use slotmap::SlotMap;
 
 use super::Rank;
+
+/// A step has room for the shares of this many requests.
+const SHARES: usize = 4;
 
 #[derive(Debug, Clone, Copy)]
 pub struct TokenLimits {
@@ -121,16 +125,19 @@ impl<T> TokenScheduler<T> {
     pub fn plan(&mut self) -> Vec<Chunk> {
         self.grow_running();
         self.admit_waiting();
-        let mut rows: Vec<_> = self.runnable().take(self.limits.step_rows).collect();
-        rows.sort_by_key(|(_, sequence)| sequence.uncomputed_tokens() > 1);
+        let mut rows: Vec<_> = self.with_surplus().collect();
+        rows.sort_by_key(|&(.., is_surplus)| is_surplus);
+        rows.truncate(self.limits.step_rows);
+        rows.sort_by_key(|&(_, sequence, is_surplus)| (is_surplus, sequence.uncomputed_tokens() > 1));
         let (mut tokens, mut logit_rows) = (self.limits.step_tokens, self.limits.step_rows);
-        let chunks = rows.into_iter().map_while(|(key, sequence)| {
+        let chunks = rows.into_iter().map_while(|(key, sequence, _)| {
             let chunk = sequence.next_chunk(key, tokens, logit_rows)?;
             tokens -= chunk.positions.len();
             logit_rows -= chunk.logit_rows();
             Some(chunk)
         });
-        let chunks: Vec<_> = chunks.collect();
+        let mut chunks: Vec<_> = chunks.collect();
+        chunks.sort_by_key(|chunk| self.sequences[chunk.key].uncomputed_tokens() > 1);
         self.is_blocked = chunks.is_empty();
         #[cfg(test)]
         self.audit_plan(&chunks);
@@ -257,6 +264,16 @@ impl<T> TokenScheduler<T> {
             .filter(|(_, sequence)| sequence.wants_step())
     }
 
+    /// The runnable ones, each with whether earlier choices of its request have used up their share of the rows.
+    fn with_surplus(&self) -> impl Iterator<Item = (AnswerKey, &Sequence<T>, bool)> {
+        let (share, mut request, mut rows) = (self.limits.step_rows.div_ceil(SHARES), None, 0);
+        self.runnable().map(move |(key, sequence)| {
+            let (_, arrival, _) = sequence.order;
+            rows = if request.replace(arrival) == Some(arrival) { rows + 1 } else { 1 };
+            (key, sequence, rows > share)
+        })
+    }
+
     fn missing_pages(&self, sequence: &Sequence<T>) -> usize {
         sequence.tokens.len().div_ceil(self.limits.page_tokens) - sequence.pages.len()
     }
@@ -275,9 +292,10 @@ impl<T> TokenScheduler<T> {
     /// Admits a sequence only if this step has budget left for it. By then it can share the prompts ahead of it.
     fn admit_waiting(&mut self) {
         while let Some((&order, &key)) = self.waiting.first_key_value() {
-            let ahead = self.runnable().take_while(|(_, sequence)| sequence.order < order);
+            let ahead = self.with_surplus().take_while(|(_, sequence, _)| sequence.order < order);
             let (rows, tokens) = ahead
-                .fold((0, 0), |(rows, tokens), (_, other)| (rows + 1, tokens + other.uncomputed_tokens()));
+                .filter(|&(.., is_surplus)| !is_surplus)
+                .fold((0, 0), |(rows, tokens), (_, other, _)| (rows + 1, tokens + other.uncomputed_tokens()));
             if rows >= self.limits.step_rows || tokens >= self.limits.step_tokens {
                 return;
             }

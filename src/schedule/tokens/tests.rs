@@ -86,6 +86,19 @@ fn an_urgent_request_takes_the_pages_or_the_row_of_a_lesser_one() {
 }
 
 #[test]
+fn many_choices_fill_a_step_but_make_room_for_a_later_request() {
+    let mut scheduler = scheduler(8, 100);
+    let first = submit(&mut scheduler, 0..4, 0);
+    scheduler.plan().iter().for_each(|chunk| scheduler.commit(chunk));
+    let forks = [(); 5].map(|()| scheduler.fork(first, ()));
+    forks.iter().chain([&first]).for_each(|&key| scheduler.push(key, 999));
+    assert_eq!(step(&mut scheduler).len(), 4);
+    let later = submit(&mut scheduler, 10..17, 0);
+    assert_eq!(step(&mut scheduler), [(first, 5..6), (later, 0..7)]);
+    assert_eq!(step(&mut scheduler), [(first, 6..7), (later, 7..8), (forks[0], 5..6), (forks[1], 5..6)]);
+}
+
+#[test]
 fn a_slow_reader_keeps_nobody_waiting_and_loses_nothing() {
     let mut scheduler = scheduler(16, 2);
     let slow = submit(&mut scheduler, 0..6, 1);

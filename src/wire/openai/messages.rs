@@ -86,11 +86,12 @@ fn tool_call(json: &str) -> Result<String> {
     })
 }
 
+/// A string that holds no object stays a string: an answer may have been cut short in the middle of a call.
 fn arguments(json: &str) -> Result<String> {
     let text = string(json).unwrap_or_else(|_| json.into());
     match serde_json::from_str::<&RawValue>(&text).map(RawValue::get) {
         _ if matches!(text.trim(), "" | "null") => Ok("{}".into()),
         Ok(json) if json.starts_with('{') => Ok(json.into()),
-        _ => wrong("a JSON object in a string", &text),
+        _ => string(json).map(|_| json.into()),
     }
 }

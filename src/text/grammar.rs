@@ -27,21 +27,23 @@ pub enum Constraint {
     Lark(String),
 }
 
-pub(super) fn check_size(bytes: usize) -> Result<()> {
-    match bytes {
-        ..=MAX_CONSTRAINT_BYTES => Ok(()),
-        _ => Err(invalid!("expected at most {MAX_CONSTRAINT_BYTES} bytes, got {bytes}")),
-    }
-}
-
 impl Constraint {
-    pub fn bytes(&self) -> usize {
+    pub fn source(&self) -> &str {
         let (Self::JsonSchema(source) | Self::Regex(source) | Self::Lark(source)) = self;
-        source.len()
+        source
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.source().len()
     }
 
     pub fn check_size(&self) -> Result<()> {
-        check_size(self.bytes()).map_err(|error| error.about(self.name()))
+        match self.bytes() {
+            ..=MAX_CONSTRAINT_BYTES => Ok(()),
+            bytes => {
+                Err(invalid!("expected at most {MAX_CONSTRAINT_BYTES} bytes, got {bytes}").about(self.name()))
+            }
+        }
     }
 
     fn name(&self) -> &'static str {

@@ -8,7 +8,6 @@ use super::format::{
 };
 use crate::api::{Result, invalid, quoted};
 use crate::text::config::Object;
-use crate::text::grammar::check_size;
 
 /// Beside any of these, `properties` need not list every argument.
 const WIDENING_KEYWORDS: [&str; 7] =
@@ -28,7 +27,6 @@ impl CallGrammar<'_> {
 
     /// Either calls, or JSON that follows `schema`.
     pub fn calls_or_json(&self, tools: Definitions, schema: &str) -> Result<String> {
-        check_size(schema.len()).map_err(|error| error.about("the JSON Schema"))?;
         let schema = match crate::text::json::parse(schema, "Schema")? {
             Json::Object(schema) => schema,
             Json::Bool(true) => Object::new(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::api::{Result, invalid};
 use crate::llm::Prompt;
 use crate::text::tools::{CallGrammar, CallParser, CallPart, CallSyntax, Definitions, call_id};
-use crate::text::{ChatTools, Tokenizer};
+use crate::text::{self, ChatTools, Tokenizer};
 use crate::wire::proto::v1::constraint::Kind;
 use crate::wire::proto::v1::generate_request::Input;
 use crate::wire::proto::v1::{
@@ -51,7 +51,9 @@ pub fn take(tokenizer: &Tokenizer, message: &mut GenerateRequest) -> Result<Opti
         _ if choice == ToolChoice::Required => Some(grammar.calls(tools)),
         None => None,
         Some(Kind::JsonSchema(schema)) => {
-            Some(grammar.calls_or_json(tools, &schema).map_err(|error| error.about("`constraint`"))?)
+            let schema = text::Constraint::JsonSchema(schema);
+            schema.check_size()?;
+            Some(grammar.calls_or_json(tools, schema.source()).map_err(|error| error.about("`constraint`"))?)
         }
         Some(_) => {
             return Err(invalid!(

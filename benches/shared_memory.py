@@ -75,8 +75,8 @@ def measure_all(server: Server, unix: str, rounds: int, seconds: float) -> dict[
 
 def main() -> int:
     parser = Parser(description=__doc__)
-    parser.add_rounds(5)
-    parser.add_seconds(1.0)
+    parser.add_rounds(7)
+    parser.add_seconds(1.5)
     parser.add_server_flags()
     options = parser.parse_args()
 

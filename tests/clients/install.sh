@@ -13,6 +13,7 @@ system_packages() {
     libguava-java libnetty-java libperfmark-java libgeronimo-annotation-1.3-spec-java)
   command -v javac > /dev/null || wanted+=(default-jdk-headless)
   command -v npm > /dev/null || wanted+=(npm)
+  command -v curl > /dev/null || wanted+=(curl)
   dpkg --status "${wanted[@]}" &> /dev/null && return
   apt-get update -qq
   DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends -o DPkg::Lock::Timeout=600 \

@@ -240,3 +240,9 @@ def test_only_a_schema_can_constrain_a_model_that_may_call(typed):
         typed.generate(
             model="plain", chat={"messages": HELLO, **defining(tool("f"))}, constraint={"regex": "a"}
         )
+
+
+def test_schema_beside_tools_is_bounded_before_it_is_parsed(typed):
+    chat, unparsable = {"messages": HELLO, **defining(tool("f"))}, "[" * (2**19 + 1)
+    with refused("INVALID_ARGUMENT", "JSON Schema", "at most 524288 bytes"):
+        typed.generate(model="plain", chat=chat, constraint={"json_schema": unparsable})

@@ -41,7 +41,8 @@ class ToolCallPart:
         index: Which of the answer's calls it belongs to.
         id: The call's id in its first part, and empty after that.
         name: The tool's name, likewise.
-        arguments: Joined in order, a call's parts are a JSON object.
+        arguments: Joined in order, a call's parts are its arguments as the model wrote them. They are
+            sure to be valid JSON only if the call was required, and was not cut short.
     """
 
     index: int

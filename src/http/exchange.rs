@@ -15,8 +15,7 @@ use super::receive::RequestBody;
 use super::{Response, send};
 use crate::api::{Delivery, Error, Result};
 use crate::net::{Caller, Frontend, SMALL_BYTES, headers};
-use crate::service::{Call, Origin, Received, Service, wait};
-use crate::wire::AnyRequest;
+use crate::service::{Origin, Received, Service, wait};
 use crate::wire::json::measure::{self, Parsed};
 
 /// A byte of JSON takes about as long to read or write as so many of protobuf.
@@ -59,16 +58,7 @@ impl Exchange {
         self.body.read(&self.head, &self.frontend.messages).await
     }
 
-    /// Dropping the call cancels it, as happens when the client disconnects.
-    pub async fn call(&mut self, request: Received, delivery: Delivery) -> Result<Box<Call>> {
-        // A recording tells a streamed call for tensors from a unary one by this number alone.
-        let is_stream = delivery == Delivery::Stream && matches!(request.message, AnyRequest::Infer(_));
-        let stream = if is_stream { self.service.number_stream() } else { 0 };
-        let origin = Origin { stream, ..self.origin(delivery) };
-        Call::start(&self.service, request, &origin).await
-    }
-
-    /// For a route that starts its calls itself.
+    /// For the calls that a route is about to start. A client that disconnects drops them, which cancels them.
     pub fn origin(&mut self, delivery: Delivery) -> Origin {
         let parent = headers::parent_span(&self.head.headers);
         self.has_call = true;

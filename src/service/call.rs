@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, Stream, TryFutureExt, stream};
+use futures_util::{FutureExt, Stream, TryFutureExt, TryStreamExt, stream};
 use tokio::task::coop::poll_proceed;
 use tokio::time::{Sleep, sleep};
 use tracing::Span;
@@ -154,12 +154,17 @@ impl Call {
     }
 
     pub fn responses(self: Box<Self>) -> impl Stream<Item = Result<AnyResponse>> + Unpin {
+        self.flagged_responses().map_ok(|response| response.message)
+    }
+
+    /// Each says whether it is the last.
+    pub fn flagged_responses(self: Box<Self>) -> impl Stream<Item = Result<Response>> + Unpin {
         let mut open = Some(self);
         stream::poll_fn(move |context| {
             let Some(call) = &mut open else { return Poll::Ready(None) };
             let response = ready!(call.poll_response(context));
             open.take_if(|_| is_end(&response));
-            Poll::Ready(Some(response.map(|response| response.message)))
+            Poll::Ready(Some(response))
         })
     }
 

@@ -25,7 +25,7 @@ const MAX_TEXT_BYTES: usize = 1 << 20;
 pub(super) const REGION: &str = "shared_memory_region";
 pub(super) const BYTE_SIZE: &str = "shared_memory_byte_size";
 
-type Parameters = BTreeMap<String, InferParameter>;
+pub(super) type Parameters = BTreeMap<String, InferParameter>;
 
 /// A decoded request. Its version and sequence are known even when the rest of it is malformed.
 pub struct InferRequest {

@@ -51,10 +51,14 @@ pub fn error_subject(id: &str) -> Option<String> {
     (!id.is_empty()).then(|| format!("request {}", quoted(id)))
 }
 
-/// The flag goes on every message: Triton's C++ client takes its absence as true.
-pub fn streamed(mut response: ModelInferResponse, last: bool) -> ModelStreamInferResponse {
+/// The flag goes on every message of a stream: Triton's C++ client takes its absence as true.
+pub fn flagged(mut response: ModelInferResponse, last: bool) -> ModelInferResponse {
     response.parameters.extend([parameter(FINAL_FLAG, Choice::BoolParam(last))]);
-    ModelStreamInferResponse { error_message: String::new(), infer_response: Some(response) }
+    response
+}
+
+pub fn streamed(response: ModelInferResponse, last: bool) -> ModelStreamInferResponse {
+    ModelStreamInferResponse { error_message: String::new(), infer_response: Some(flagged(response, last)) }
 }
 
 pub fn streamed_error(envelope: &Envelope, error: &Error) -> ModelStreamInferResponse {

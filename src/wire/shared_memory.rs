@@ -1,18 +1,14 @@
 //! The parameters with which a tensor names shared memory in place of its bytes.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 
-use super::decode::{self, BYTE_SIZE, REGION};
+use super::decode::{self, BYTE_SIZE, Parameters, REGION};
 use super::encode::parameter;
 use super::proto::inference::infer_parameter::ParameterChoice as Choice;
-use super::proto::inference::{InferParameter, InferTensorContents, ModelInferRequest, ModelInferResponse};
+use super::proto::inference::{InferTensorContents, ModelInferRequest, ModelInferResponse};
 use crate::api::{Error, Result, invalid, quoted};
 
 const OFFSET: &str = "shared_memory_offset";
-
-type Parameters = BTreeMap<String, InferParameter>;
 
 /// A part of a region, as a client has named it.
 pub struct Location<'a> {

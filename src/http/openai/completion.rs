@@ -34,7 +34,7 @@ pub async fn answer(route: Route, exchange: &mut Exchange, now_seconds: u64) -> 
             // The service refuses it too, and so traces and records it.
             let first = request.with_defaults(&Default::default())?.next().unwrap_or_default();
             let received = Received { message: AnyRequest::Generate(first), size, memory, lease: None };
-            _ = exchange.call(received, Delivery::Unary).await?.queued().await;
+            _ = Call::start(&service, received, &exchange.origin(Delivery::Unary)).await?.queued().await;
             return Err(Refusal::from_lookup(error).into());
         }
     };

@@ -1,7 +1,5 @@
 //! `infer` and `infer_stream`.
 
-use std::future::poll_fn;
-
 use axum::http::header;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
@@ -12,7 +10,7 @@ use crate::http::exchange::{Exchange, JSON_COST, parse_body};
 use crate::http::failure::Failure;
 use crate::http::{Response, send};
 use crate::net::SMALL_BYTES;
-use crate::service::{self, Call, Received, wait};
+use crate::service::{self, Call, Origin, Received, wait};
 use crate::wire::json::body::{self, BinaryOutputs};
 use crate::wire::json::measure::Parsed;
 use crate::wire::json::pieces::JsonPieces;
@@ -21,10 +19,11 @@ use crate::wire::{AnyRequest, AnyResponse, encode};
 
 /// In both directions, the length of the JSON that binary tensors follow.
 const JSON_LENGTH: &str = "inference-header-content-length";
+const ENDS: &str = "a call ends with a response or an error";
 
 pub async fn unary(exchange: &mut Exchange, name: String, version: String) -> Result<Response, Failure> {
-    let (mut call, binary) = start(exchange, name, version, Delivery::Unary).await?;
-    let response = next(&mut call).await?.message;
+    let (call, binary) = start(exchange, name, version, Delivery::Unary).await?;
+    let response = call.responses().next().await.expect(ENDS)?;
     let (json, tensors) = JsonPieces::new(counted(response, &exchange.counter(Delivery::Unary)), &binary);
     let (work_bytes, tensor_bytes) =
         (json.tensor_bytes() * JSON_COST, tensors.iter().map(Bytes::len).sum::<usize>());
@@ -56,19 +55,12 @@ pub async fn unary(exchange: &mut Exchange, name: String, version: String) -> Re
 
 /// The status waits for the first response, so that a request which changed nothing can say so with a 503.
 pub async fn stream(exchange: &mut Exchange, name: String, version: String) -> Result<Response, Failure> {
-    let (mut call, _) = start(exchange, name, version, Delivery::Stream).await?;
-    let first = next(&mut call).await?;
-    let rest = stream::unfold((!first.last).then_some(call), async |call| {
-        let mut call = call?;
-        let response = next(&mut call).await;
-        let goes_on = response.as_ref().is_ok_and(|response| !response.last);
-        Some((response, goes_on.then_some(call)))
-    });
+    let mut rest = start(exchange, name, version, Delivery::Stream).await?.0.flagged_responses();
+    let first = rest.next().await.expect(ENDS)?;
     let count = exchange.counter(Delivery::Stream);
     let events = stream::iter([Ok(first)]).chain(rest).flat_map(move |response| match response {
         Ok(service::Response { message, last }) => {
-            let response =
-                encode::streamed(counted(message, &count), last).infer_response.unwrap_or_default();
+            let response = encode::flagged(counted(message, &count), last);
             let (json, _) = JsonPieces::new(response, &BinaryOutputs::default());
             stream::iter(json.between("data: ", "\n\n")).left_stream()
         }
@@ -96,7 +88,10 @@ async fn start(
         return Err(budget.too_large(&format!("its tensors have {size} bytes")).into());
     }
     let received = Received { message: AnyRequest::Infer(request), size, memory, lease };
-    Ok((exchange.call(received, delivery).await?, binary))
+    // A recording tells a streamed call from a unary one by this number alone.
+    let stream = if delivery == Delivery::Stream { exchange.service.number_stream() } else { 0 };
+    let origin = Origin { stream, ..exchange.origin(delivery) };
+    Ok((Call::start(&exchange.service, received, &origin).await?, binary))
 }
 
 fn json_length(exchange: &Exchange, body_bytes: usize) -> Result<usize> {
@@ -109,10 +104,6 @@ fn json_length(exchange: &Exchange, body_bytes: usize) -> Result<usize> {
             quoted(&header)
         )
     })
-}
-
-async fn next(call: &mut Call) -> Result<service::Response> {
-    poll_fn(|context| call.poll_response(context)).await
 }
 
 fn counted(response: AnyResponse, count: &impl Fn(Bytes) -> Bytes) -> ModelInferResponse {

@@ -7,10 +7,10 @@ use serde::de::IgnoredAny;
 
 use super::fields::{Fields, list, string};
 use super::measure::Measure;
-use super::request::{self, Parameters};
+use super::request;
 use crate::api::encoding::without_python_numbers;
 use crate::api::{Result, invalid, quoted};
-use crate::wire::decode;
+use crate::wire::decode::{self, Parameters};
 use crate::wire::proto::inference::ModelInferRequest;
 use crate::wire::proto::inference::model_infer_request::InferRequestedOutputTensor;
 use crate::wire::protobuf::{MAX_PARTS, copy_small_share, too_many};

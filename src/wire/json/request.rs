@@ -1,7 +1,5 @@
 //! The protocol's REST request body as its gRPC message.
 
-use std::collections::BTreeMap;
-
 use bytes::Bytes;
 
 use super::fields::{Fields, expected, flag, integer, list, number, string};
@@ -9,13 +7,11 @@ use super::inputs::{self, LabelledInput};
 use super::values;
 use crate::api::{DType, Error, Result, TensorInfo, invalid, quoted, unknown_name};
 use crate::llm::SamplingParams;
-use crate::wire::decode;
+use crate::wire::decode::{self, Parameters};
 use crate::wire::names::{PARAMETERS, same_name};
 use crate::wire::proto::inference::infer_parameter::ParameterChoice as Choice;
 use crate::wire::proto::inference::model_infer_request::{InferInputTensor, InferRequestedOutputTensor};
 use crate::wire::proto::inference::{InferParameter, ModelInferRequest};
-
-pub(super) type Parameters = BTreeMap<String, InferParameter>;
 
 /// `None` when the object has neither inputs nor parameters. A model may need only one of the two.
 pub fn read(fields: &mut Fields) -> Result<Option<ModelInferRequest>> {

@@ -1,6 +1,6 @@
 //! A request for completions, as a `GenerateRequest` for each of its prompts.
 
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
 
 use super::keys::{Keys, flag, integer, list, string, token_ids, wrong};
@@ -150,7 +150,7 @@ fn prompts(json: &str) -> Result<Vec<Input>> {
     if !json.strip_prefix('[').is_some_and(|items| items.trim_start().starts_with(['"', '['])) {
         return Ok(vec![prompt(json)?]);
     }
-    match serde_json::from_str::<Vec<&RawValue>>(json).map_or(0, |items| items.len()) {
+    match serde_json::from_str::<Vec<IgnoredAny>>(json).map_or(0, |items| items.len()) {
         ..=MAX_PROMPTS => list(json, prompt),
         count => Err(invalid!("expected at most {MAX_PROMPTS} prompts, got {count}").into()),
     }

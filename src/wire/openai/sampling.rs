@@ -5,37 +5,26 @@ use serde_json::{Map, Value};
 use super::keys::{Keys, flag, wrong};
 use super::refusal::Result;
 use crate::api::invalid;
+use crate::llm::SamplingParams;
 use crate::wire::proto::v1::Sampling;
 use crate::wire::text::generate;
 
-pub const KEYS: [&str; 15] = [
-    "min_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "logit_bias",
-    "seed",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "skip_special_tokens",
-    "include_stop_str_in_output",
-];
+/// The rest of the engine's keys also decide the answer's form, and are read with that.
+pub fn shared_keys() -> impl Iterator<Item = &'static str> {
+    SamplingParams::KEYS.into_iter().filter(|key| !["max_tokens", "logprobs", "n"].contains(key))
+}
+
 /// Each of those values becomes a tree, which is many times its size.
 const MAX_VALUE_BYTES: usize = 128 << 10;
 
-/// Those of [`KEYS`] that a request gave, each of them valid.
+/// Those of [`shared_keys`] that a request gave, each of them valid.
 #[derive(Debug)]
 pub struct SamplingKeys(Map<String, Value>);
 
 impl SamplingKeys {
     pub fn take(keys: &mut Keys) -> Result<Self> {
         let mut given = Map::new();
-        for key in KEYS {
+        for key in shared_keys() {
             given.extend(keys.take(key, |json| read(key, json))?.map(|value| (key.to_owned(), value)));
         }
         // transformers' word for it, which evaluation harnesses pass on.

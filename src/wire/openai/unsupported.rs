@@ -87,7 +87,7 @@ pub fn refuse(keys: &Keys) -> Result<()> {
     if count > MAX_OTHER_KEYS {
         return Err(invalid!("expected at most {MAX_OTHER_KEYS} unknown keys, got {count}").into());
     }
-    let supported = [&SUPPORTED[..], &sampling::KEYS].concat();
+    let supported: Vec<_> = SUPPORTED.into_iter().chain(sampling::shared_keys()).collect();
     for (key, json) in keys.rest().filter(|(key, _)| key.len() <= SHORT_BYTES) {
         let error = match UNSUPPORTED.iter().find(|&&(name, _)| name == key) {
             Some((_, harmless)) if harmless.iter().any(|value| is_same(json, value)) => continue,

@@ -12,6 +12,7 @@ mod cli;
 mod client;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod gguf;
 mod grpc;
 mod http;
 mod kernels;

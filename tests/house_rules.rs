@@ -12,6 +12,7 @@ const LAYERS: &[&[&str]] = &[
     &["schedule"],
     &["torch"],
     &["kernels"],
+    &["gguf"],
     &["text"],
     &["telemetry"],
     &["store"],

@@ -66,6 +66,9 @@ enum CudaGraphs {
 #[derive(Args)]
 #[command(next_help_heading = "Language models")]
 struct TextFlags {
+    /// Quantise weights as they load, to q8_0 or q4_0. It saves memory and time on the tuned back end
+    #[arg(long, env = "STEPSERVE_QUANTIZE", value_name = "TYPE")]
+    quantize: Option<kernels::Quantization>,
     /// The size of each model's KV cache [default: a share of --memory]
     #[arg(long, env = "STEPSERVE_KV_TOKENS", value_name = "N")]
     kv_tokens: Option<NonZeroUsize>,
@@ -111,12 +114,13 @@ impl EngineFlags {
         let max_message_bytes = self.max_message.min(u32::MAX as usize);
         let run_settings =
             RunSettings { device, max_message_bytes, cuda_graphs: self.cuda_graphs == CudaGraphs::Auto };
-        let TextFlags { kv_tokens, step_tokens } = self.text;
+        let TextFlags { quantize, kv_tokens, step_tokens } = self.text;
         if matches!(self.backend, BackendChoice::Portable) {
             kernels::leave_programs_alone();
         }
         let text = TextSettings {
             backend: self.backend,
+            quantization: quantize,
             kv_tokens,
             step_tokens,
             stall_timeout: self.stall_timeout,

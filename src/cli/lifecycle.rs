@@ -229,6 +229,7 @@ mod tests {
         let worker = Workers::spawn(&[device], settings, move |_| _ = stopped.send(())).unwrap();
         let text = TextSettings {
             backend: BackendChoice::Auto,
+            quantization: None,
             step_tokens: None,
             kv_tokens: None,
             stall_timeout: long,

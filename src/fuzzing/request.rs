@@ -42,6 +42,7 @@ pub static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
         .unwrap();
     let settings = TextSettings {
         backend: BackendChoice::Auto,
+        quantization: None,
         step_tokens: Some(2),
         kv_tokens: CONTEXT_TOKENS.try_into().ok(),
         stall_timeout: Duration::from_secs(1),

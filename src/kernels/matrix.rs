@@ -1,11 +1,13 @@
-//! Weights packed for products: panels of [`LANES`] outputs, in the precision they were stored in.
+//! Weights packed for products: panels of [`LANES`] outputs, in the form they were stored in.
 
 use half::{bf16, f16};
 
-use super::element::{Element, WeightType};
+use super::element::Element;
 use super::memory::{Arena, Buffer};
+use super::quantized::Panels;
 use super::simd::LANES;
 use super::tile::Panel;
+use super::weight_type::WeightType;
 
 /// The weights of a linear layer, or an embedding table with a row for each output.
 pub struct Matrix {
@@ -14,20 +16,22 @@ pub struct Matrix {
     pub(super) inputs: usize,
 }
 
-/// `[panel][input][lane]`, with the last panel padded by zeros.
+/// Floats are `[panel][input][lane]`, with the last panel padded by zeros.
 pub(super) enum Values {
     F32(Buffer<f32>),
     F16(Buffer<f16>),
     Bf16(Buffer<bf16>),
+    Quantized(Panels),
 }
 
-/// Evaluates `$body` with `$values` bound to the buffer of whichever precision.
+/// Evaluates `$body` with `$values` bound to the buffer of whichever float, or else `$quantized`.
 macro_rules! with_values {
-    ($from:expr, |$values:ident| $body:expr) => {
+    ($from:expr, |$values:ident| $body:expr, |$panels:ident| $quantized:expr) => {
         match $from {
             Values::F32($values) => $body,
             Values::F16($values) => $body,
             Values::Bf16($values) => $body,
+            Values::Quantized($panels) => $quantized,
         }
     };
 }
@@ -36,7 +40,7 @@ pub(super) use with_values;
 impl Matrix {
     /// What such a matrix takes from its arena.
     pub fn bytes(weight_type: WeightType, outputs: usize, inputs: usize) -> usize {
-        Arena::footprint(outputs.next_multiple_of(LANES) * inputs * weight_type.bytes())
+        Arena::footprint(outputs.next_multiple_of(LANES) * weight_type.bytes(inputs))
     }
 
     pub fn zeroed(arena: &mut Arena, weight_type: WeightType, outputs: usize, inputs: usize) -> Self {
@@ -45,11 +49,12 @@ impl Matrix {
             WeightType::F32 => Values::F32(arena.take(len)),
             WeightType::F16 => Values::F16(arena.take(len)),
             WeightType::Bf16 => Values::Bf16(arena.take(len)),
+            _ => Values::Quantized(Panels::zeroed(arena, weight_type, outputs, inputs)),
         };
         Self { values, outputs, inputs }
     }
 
-    /// Sets one output's weights from little-endian values of the matrix's type.
+    /// Sets one output's weights from little-endian blocks of the matrix's type.
     pub fn set_row(&mut self, output: usize, bytes: &[u8]) {
         fn set<E: Element>(values: &mut [E], inputs: usize, output: usize, bytes: &[u8]) {
             assert_eq!(bytes.len(), inputs * size_of::<E>());
@@ -59,7 +64,8 @@ impl Matrix {
             }
         }
         assert!(output < self.outputs);
-        with_values!(&mut self.values, |values| set(values, self.inputs, output, bytes));
+        with_values!(&mut self.values, |values| set(values, self.inputs, output, bytes), |panels| panels
+            .set_row(output, bytes));
     }
 
     /// Adds one output's weights to `sums`: an embedding lookup, which lets a tied head share the table.
@@ -70,7 +76,8 @@ impl Matrix {
             }
         }
         assert!(output < self.outputs && sums.len() == self.inputs);
-        with_values!(&self.values, |values| add(values, output, sums));
+        with_values!(&self.values, |values| add(values, output, sums), |panels| panels
+            .add_row_to(output, sums));
     }
 }
 

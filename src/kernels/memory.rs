@@ -4,10 +4,25 @@ use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use super::element::Element;
+use half::{bf16, f16};
+
 use crate::torch::memcheck;
 
 pub const CACHE_LINE_BYTES: usize = 64;
+
+/// # Safety
+///
+/// Any bits must be a valid value.
+pub unsafe trait Number {}
+
+// SAFETY: every pattern of a float's or an integer's bits is a value.
+unsafe impl Number for f32 {}
+// SAFETY: as above.
+unsafe impl Number for f16 {}
+// SAFETY: as above.
+unsafe impl Number for bf16 {}
+// SAFETY: as above.
+unsafe impl Number for u32 {}
 
 struct Mapping {
     start: *mut libc::c_void,
@@ -59,7 +74,7 @@ impl Arena {
         lines.saturating_mul(CACHE_LINE_BYTES)
     }
 
-    pub fn take<E: Element>(&mut self, len: usize) -> Buffer<E> {
+    pub fn take<E: Number>(&mut self, len: usize) -> Buffer<E> {
         let free_bytes = self.mapping.bytes.saturating_sub(self.used_bytes);
         assert!(len <= free_bytes / size_of::<E>(), "an arena is sized for all its buffers");
         let (start, bytes) = (self.mapping.start.wrapping_byte_add(self.used_bytes), len * size_of::<E>());
@@ -76,7 +91,7 @@ pub struct Buffer<E> {
     mapping: Arc<Mapping>,
 }
 
-impl<E: Element> Buffer<E> {
+impl<E: Number> Buffer<E> {
     /// A buffer with a mapping to itself.
     pub fn zeroed(len: usize) -> io::Result<Self> {
         Ok(Arena::new(Arena::footprint(len.saturating_mul(size_of::<E>())))?.take(len))

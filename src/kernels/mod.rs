@@ -12,7 +12,9 @@ mod attention;
 #[cfg(target_arch = "x86_64")]
 mod blas;
 mod cache;
+mod convert;
 mod element;
+mod epilogue;
 #[cfg(target_arch = "x86_64")]
 mod linear;
 pub mod logits;
@@ -23,23 +25,26 @@ mod noise;
 mod openmp;
 mod pool;
 mod product;
+mod quantized;
 mod ranks;
 mod rows;
 mod rowwise;
 mod simd;
 mod tile;
+mod weight_type;
 
 pub use attention::Queries;
 pub use cache::{CacheShape, KvCache, PAGE_TOKENS, Slot};
-pub use element::WeightType;
+pub use convert::Quantization;
+pub use epilogue::Epilogue;
 pub use matrix::Matrix;
 pub use memory::{Arena, Buffer};
 pub use noise::{Distribution, GAMMA, MIX_LAST_SHIFT, MIX_ROUNDS, fill_noise, mix, uniform_bits};
-pub use product::Epilogue;
 pub use ranks::{MOST_RANKED_MEMBERS, select_ranks};
 pub use rows::{Rows, RowsMut};
 pub use rowwise::Norm;
 pub use simd::Isa;
+pub use weight_type::WeightType;
 
 /// Leaves all of a step program's arithmetic to libtorch from now on.
 pub fn leave_programs_alone() {
@@ -51,12 +56,13 @@ pub fn leave_programs_alone() {
 pub struct Cpu {
     isa: Isa,
     pool: pool::ThreadPool,
+    rounded: quantized::RoundedInputs,
 }
 
 impl Cpu {
     /// `threads` includes the calling thread.
     pub fn new(isa: Isa, threads: usize) -> std::io::Result<Self> {
-        Ok(Self { isa, pool: pool::ThreadPool::new(threads)? })
+        Ok(Self { isa, pool: pool::ThreadPool::new(threads)?, rounded: Default::default() })
     }
 }
 

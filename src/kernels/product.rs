@@ -1,61 +1,58 @@
-//! Rows times a packed matrix, with the bias and what follows it applied before the sums are stored.
+//! Rows times packed matrices.
 
 use std::hint::black_box;
 use std::ops::Range;
 
 use super::element::Element;
+use super::epilogue::{Epilogue, Output};
 use super::matrix::{Matrix, Values, panel, with_values};
 use super::rows::{Rows, RowsMut};
-use super::simd::{LANES, Simd, Tiled, Vector, dispatch};
+use super::simd::{LANES, Simd, Tiled, dispatch};
 use super::tile::{Prefetch, accumulate, array, even_runs};
-use super::{Cpu, math};
+use super::{Cpu, quantized};
 
 /// A task's panels. They stay in the L2 cache while every row passes over them.
 const TASK_PANELS: usize = 4;
 
-/// What becomes of each result `y = x · W + bias`.
-#[derive(Clone, Copy, Debug)]
-pub enum Epilogue {
-    /// `out = y`
-    Store,
-    /// `out += y`
-    Add,
-    /// `out *= y`
-    Multiply,
-    /// `out = silu(y)`
-    Silu,
-    /// `out = gelu(y)`, by the tanh approximation
-    GeluTanh,
-}
-
 impl Cpu {
-    /// Multiplies each row of `input` by `matrix`, into the same row of `out`.
+    /// An upper bound on what products allocate for inputs of this size.
+    pub fn product_scratch_bytes(rows: usize, width: usize) -> usize {
+        quantized::RoundedInputs::bytes(rows, width)
+    }
+
+    /// Multiplies each row of `input` by `matrices`, whose outputs are laid side by side in the same row of `out`.
     pub fn product(
         &mut self,
         input: &[f32],
-        matrix: &Matrix,
+        matrices: &[Matrix],
         bias: Option<&[f32]>,
         epilogue: Epilogue,
         out: &mut [f32],
     ) {
-        let (input, out) = (Rows::new(input, matrix.inputs), RowsMut::new(out, matrix.outputs));
-        assert_eq!(input.count, out.count);
-        assert!(bias.is_none_or(|bias| bias.len() == out.width));
-        with_values!(&matrix.values, |weights| Product { input, weights, bias, epilogue, out }.run(self));
+        let rows = &RowsMut::new(out, matrices.iter().map(|matrix| matrix.outputs).sum());
+        assert!(bias.is_none_or(|bias| bias.len() == rows.width));
+        let mut first_column = 0;
+        for matrix in matrices {
+            let input = Rows::new(input, matrix.inputs);
+            assert_eq!(input.count, rows.count);
+            let out = Output { rows, bias, epilogue, first_column, width: matrix.outputs };
+            with_values!(&matrix.values, |weights| Product { input, weights, out }.run(self), |panels| {
+                quantized::multiply(self, input, panels, &out)
+            });
+            first_column += matrix.outputs;
+        }
     }
 }
 
 struct Product<'a, E> {
     input: Rows<'a>,
     weights: &'a [E],
-    bias: Option<&'a [f32]>,
-    epilogue: Epilogue,
-    out: RowsMut<'a>,
+    out: Output<'a>,
 }
 
 impl<E: Element> Product<'_, E> {
     fn run(&self, cpu: &mut Cpu) {
-        let (isa, panels) = (cpu.isa, self.out.width.div_ceil(LANES));
+        let (isa, panels) = (cpu.isa, self.out.panels());
         cpu.pool.run(panels.div_ceil(TASK_PANELS), |task| {
             let first = task * TASK_PANELS;
             dispatch!(isa, |simd| self.task(simd, first..panels.min(first + TASK_PANELS)));
@@ -84,25 +81,6 @@ impl<E: Element> Product<'_, E> {
             prefetch_at = prefetch_at.wrapping_add(panels.len() * self.input.width * step_bytes);
         }
     }
-
-    /// Finishes the sums of one row and panel.
-    #[inline(always)]
-    fn store<S: Simd>(&self, simd: S, row: usize, panel: usize, mut y: S::Vector) {
-        let columns = panel * LANES..self.out.width.min((panel + 1) * LANES);
-        if let Some(bias) = self.bias {
-            y = y + simd.load_padded(&bias[columns.clone()], 0.0);
-        }
-        // SAFETY: a panel's columns belong to one task.
-        let out = unsafe { self.out.part(row, columns) };
-        let result = match self.epilogue {
-            Epilogue::Store => y,
-            Epilogue::Add => simd.load_padded(out, 0.0) + y,
-            Epilogue::Multiply => simd.load_padded(out, 0.0) * y,
-            Epilogue::Silu => math::silu(simd, y),
-            Epilogue::GeluTanh => math::gelu_tanh(simd, y),
-        };
-        result.store(out);
-    }
 }
 
 /// A few rows against a task's panels.
@@ -129,7 +107,8 @@ impl<E: Element> Tiled for Tile<'_, E> {
             accumulate(simd, &mut sums, rows, weights, Prefetch { starts, step_bytes });
             for (row, sums) in (first_row..).zip(sums) {
                 for (panel, sum) in (first..panels.end).zip(sums) {
-                    product.store(simd, row, panel, sum);
+                    // SAFETY: a panel belongs to one task.
+                    unsafe { product.out.store(simd, row, panel, sum) }
                 }
             }
         }
@@ -138,6 +117,8 @@ impl<E: Element> Tiled for Tile<'_, E> {
 
 #[cfg(test)]
 mod tests {
+    use std::slice::from_ref;
+
     use half::{bf16, f16};
 
     use super::*;
@@ -154,7 +135,7 @@ mod tests {
         let encode = |value: f32| match weight_type {
             WeightType::F32 => value.to_le_bytes().to_vec(),
             WeightType::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
-            WeightType::Bf16 => bf16::from_f32(value).to_le_bytes().to_vec(),
+            _ => bf16::from_f32(value).to_le_bytes().to_vec(),
         };
         let mut arena = Arena::new(Matrix::bytes(weight_type, outputs, inputs)).unwrap();
         let mut matrix = Matrix::zeroed(&mut arena, weight_type, outputs, inputs);
@@ -181,7 +162,7 @@ mod tests {
                     input.chunks(inputs).flat_map(|x| weights.iter().map(move |w| dot(x, w))).collect();
                 for cpu in &mut cpus {
                     let mut out = vec![f32::NAN; rows * outputs];
-                    cpu.product(&input, &matrix, None, Epilogue::Store, &mut out);
+                    cpu.product(&input, from_ref(&matrix), None, Epilogue::Store, &mut out);
                     assert_eq!(out, expected, "{weight_type:?}, {rows} x {inputs} x {outputs}");
                 }
             }
@@ -207,7 +188,7 @@ mod tests {
                 (0..37).map(|i| formula(5.0 * weights[i][0] + bias[i], before[i])).collect();
             for mut cpu in cpus() {
                 let mut out = before.clone();
-                cpu.product(&[5.0], &matrix, Some(&bias), epilogue, &mut out);
+                cpu.product(&[5.0], from_ref(&matrix), Some(&bias), epilogue, &mut out);
                 assert_close(&out, &expected, 1e-5);
             }
         }

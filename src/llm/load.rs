@@ -54,7 +54,8 @@ impl VersionLoader {
             _ => invalid!("{}: {error}", folder.display()),
         };
 
-        let checkpoint = Checkpoint::open(folder).map_err(refuse)?;
+        let mut checkpoint = Checkpoint::open(folder).map_err(refuse)?;
+        settings.quantization.into_iter().for_each(|quantization| checkpoint.quantize(quantization));
         let tokenizer = Arc::new(Tokenizer::load(folder)?);
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::model::{BackendKind, Footprint, PAGE_TOKENS, StepLimits};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
+use crate::kernels::Quantization;
 use crate::schedule::TokenLimits;
 use crate::torch::Device;
 
@@ -43,6 +44,7 @@ impl FromStr for BackendChoice {
 #[derive(Debug, Clone, Copy)]
 pub struct TextSettings {
     pub backend: BackendChoice,
+    pub quantization: Option<Quantization>,
     pub step_tokens: Option<usize>,
     pub kv_tokens: Option<NonZeroUsize>,
     pub stall_timeout: Duration,
@@ -131,6 +133,7 @@ mod tests {
     fn pages(kv_tokens: usize, free_bytes: usize, sharing_models: usize) -> Result<usize> {
         let settings = TextSettings {
             backend: BackendChoice::Auto,
+            quantization: None,
             step_tokens: None,
             kv_tokens: NonZeroUsize::new(kv_tokens),
             stall_timeout: Duration::ZERO,

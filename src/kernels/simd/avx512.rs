@@ -23,6 +23,10 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512bw");
         Avx2::detect().filter(|_| present).map(Self)
     }
+
+    pub fn narrow(self) -> Avx2 {
+        self.0
+    }
 }
 
 impl Simd for Avx512 {

@@ -32,8 +32,9 @@ use source::WeightSource;
 pub use step::Segment;
 use weights::WeightLayout;
 
-use crate::kernels::Isa;
+use crate::api::Fingerprint;
 pub use crate::kernels::PAGE_TOKENS;
+use crate::kernels::{Isa, Quantization};
 
 /// A loaded model and its cache.
 pub trait Backend: Send {
@@ -113,8 +114,12 @@ impl Checkpoint {
         let source = Box::new(Safetensors::open(folder)?);
         source.untie_stored_head(&mut layout)?;
         layout.tensors().try_for_each(|tensor| source.type_of(tensor).map(drop))?;
-        layout.linears().try_for_each(|linear| source.weight_type(&linear.parts).map(drop))?;
         Ok(Self { architecture, layout, source })
+    }
+
+    /// Has the weights that are stored as floats quantised as they are read.
+    pub fn quantize(&mut self, quantization: Quantization) {
+        self.layout.quantize(quantization);
     }
 
     /// The longest sequence that the model can take.
@@ -124,7 +129,13 @@ impl Checkpoint {
 
     /// Of its weights, once they have been loaded.
     pub fn fingerprint(&self) -> String {
-        self.source.fingerprint()
+        match self.layout.layers[0].qkv.quantization {
+            Some(quantization) => [self.source.fingerprint(), quantization.weight_type().to_string()]
+                .iter()
+                .collect::<Fingerprint>()
+                .finish(),
+            None => self.source.fingerprint(),
+        }
     }
 
     pub fn vocab_size(&self) -> usize {

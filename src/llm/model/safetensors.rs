@@ -123,7 +123,7 @@ impl Safetensors {
             return Err(error(format!("config.json implies the shape {shape:?}, got {:?}", entry.shape)));
         }
         let [start, end] = entry.data_offsets;
-        let bytes = shape.iter().fold(dtype.bytes(), |bytes, &size| bytes.saturating_mul(size));
+        let bytes = shape.iter().fold(dtype.bytes(1), |bytes, &size| bytes.saturating_mul(size));
         if end.checked_sub(start) != Some(bytes as u64) {
             return Err(error(format!("expected {bytes} bytes, got the range {start} to {end}")));
         }
@@ -144,23 +144,14 @@ impl Safetensors {
 }
 
 impl WeightSource for Safetensors {
-    fn weight_type(&self, tensors: &[TensorSpec]) -> Result<WeightType, ModelError> {
-        let expected = self.tensor(&tensors[0])?.dtype;
-        for spec in &tensors[1..] {
-            let StoredTensor { shard, dtype, .. } = self.tensor(spec)?;
-            if dtype != expected {
-                let (name, first) = (&spec.name, &tensors[0].name);
-                let cause = format!("tensor `{name}`: expected {expected:?} like `{first}`, got {dtype:?}");
-                return Err(ModelError::file(&shard.path, cause));
-            }
-        }
-        Ok(expected)
+    fn type_of(&self, tensor: &TensorSpec) -> Result<WeightType, ModelError> {
+        Ok(self.tensor(tensor)?.dtype)
     }
 
     /// It holds only a few rows at a time.
     fn for_each_row(&self, tensor: &TensorSpec, take: &mut dyn FnMut(&[u8])) -> Result<(), ModelError> {
         let stored = self.tensor(tensor)?;
-        let row_bytes = tensor.shape[tensor.shape.len() - 1] * stored.dtype.bytes();
+        let row_bytes = stored.dtype.bytes(tensor.shape[tensor.shape.len() - 1]);
         let mut buffer = vec![0; READ_BYTES.next_multiple_of(row_bytes).min(stored.bytes)];
         let mut fingerprint = Fingerprint::default();
         for offset in (0..stored.bytes).step_by(buffer.len()) {

@@ -47,7 +47,7 @@ pub fn folder(config: &Value, dtype: WeightType, shards: usize) -> TempDir {
             match dtype {
                 WeightType::F32 => data.extend(value.to_le_bytes()),
                 WeightType::F16 => data.extend(f16::from_f32(value).to_le_bytes()),
-                WeightType::Bf16 => data.extend(bf16::from_f32(value).to_le_bytes()),
+                _ => data.extend(bf16::from_f32(value).to_le_bytes()),
             }
         }
         let dtype = format!("{dtype:?}").to_uppercase();

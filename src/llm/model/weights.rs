@@ -1,6 +1,9 @@
 //! The decoder's weights as a tree. In a layout the leaves name stored tensors, and once loaded they hold them.
 
+use std::ops::Range;
+
 use super::ModelError;
+use crate::kernels::Quantization;
 
 /// `L` is a linear layer or an embedding table, and `N` a norm.
 pub struct Weights<L, N> {
@@ -80,6 +83,20 @@ impl WeightLayout {
         layers.chain([&self.embedding]).chain(&self.positions).chain(&self.head)
     }
 
+    /// The embedding and the head keep 8 bits, since rounding them further costs much accuracy for little memory.
+    pub fn quantize(&mut self, quantization: Quantization) {
+        for table in [&mut self.embedding].into_iter().chain(&mut self.head) {
+            table.quantization = Some(Quantization::Q8_0);
+        }
+        for layer in &mut self.layers {
+            let linears = [&mut layer.qkv, &mut layer.attention_out, &mut layer.mlp_in, &mut layer.mlp_out];
+            linears
+                .into_iter()
+                .chain(&mut layer.mlp_gated)
+                .for_each(|linear| linear.quantization = Some(quantization));
+        }
+    }
+
     /// The norms' weights and every bias.
     pub fn vectors(&self) -> impl Iterator<Item = &TensorSpec> {
         let norms = self.layers.iter().flat_map(|layer| {
@@ -120,6 +137,10 @@ pub struct LinearSpec {
     pub transposed: bool,
     pub inputs: usize,
     pub outputs: usize,
+    /// So many of the stored outputs are skipped.
+    pub first_output: usize,
+    /// What floats become as they are read, if the inputs are whole blocks.
+    pub quantization: Option<Quantization>,
 }
 
 impl LinearSpec {
@@ -127,7 +148,13 @@ impl LinearSpec {
     pub fn new(module: &str, inputs: usize, outputs: usize, biased: bool) -> Self {
         let parts = vec![TensorSpec::new(module, "weight", &[outputs, inputs])];
         let biases = biased.then(|| TensorSpec::new(module, "bias", &[outputs])).into_iter().collect();
-        Self { parts, biases, transposed: false, inputs, outputs }
+        Self { parts, biases, transposed: false, inputs, outputs, first_output: 0, quantization: None }
+    }
+
+    /// Takes only some outputs of a single stored matrix.
+    pub fn outputs_in(self, range: Range<usize>) -> Self {
+        assert!(self.parts.len() == 1 && range.end <= self.outputs);
+        Self { first_output: range.start, outputs: range.len(), ..self }
     }
 
     pub fn transposed(mut self) -> Self {

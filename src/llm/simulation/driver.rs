@@ -65,6 +65,7 @@ impl Simulation {
             limits: limits.clone(),
             settings: TextSettings {
                 backend: BackendChoice::Auto,
+                quantization: None,
                 step_tokens: None,
                 kv_tokens: None,
                 stall_timeout: STALL_TIMEOUT,

@@ -39,8 +39,10 @@ pub fn footprint(checkpoint: &Checkpoint, device: Device, step: StepLimits) -> R
     // Fused attention keeps no scores, but each group has a mask, which libtorch widens from bytes.
     let masks = 2 * (a.heads / a.kv_heads) * step.tokens * a.context_tokens;
     let logits = 2 * step.logit_rows.min(step.tokens) * a.vocab_size;
+    let matrices = checkpoint.layout.linears().map(|linear| linear.inputs * linear.outputs);
+    let weights: usize = matrices.chain(checkpoint.layout.vectors().map(TensorSpec::elements)).sum();
     Ok(Footprint {
-        weight_bytes: checkpoint.layout.tensors().map(TensorSpec::elements).sum::<usize>() * element_bytes,
+        weight_bytes: weights * element_bytes,
         scratch_bytes: (activations + gathered + masks) * element_bytes + logits * size_of::<f32>(),
         page_bytes: a.layers() * PAGE_TOKENS * 2 * a.kv_width() * element_bytes,
     })
@@ -48,7 +50,7 @@ pub fn footprint(checkpoint: &Checkpoint, device: Device, step: StepLimits) -> R
 
 /// libtorch's 16-bit products are slow on most CPUs.
 fn compute_kind(checkpoint: &Checkpoint, device: Device) -> Result<Kind, ModelError> {
-    let stored = checkpoint.source.weight_type(&checkpoint.layout.embedding.parts)?;
+    let stored = checkpoint.source.type_of(&checkpoint.layout.embedding.parts[0])?;
     Ok(if device == Device::Cpu { Kind::Float } else { kind_of(stored) })
 }
 

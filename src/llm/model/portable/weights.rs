@@ -6,11 +6,15 @@ use crate::kernels::{Norm, WeightType};
 use crate::llm::model::ModelError;
 use crate::llm::model::source::StoredLinear;
 
+/// Weights go to the device in pieces of about this size, so that the host never holds a whole matrix.
+const UPLOAD_BYTES: usize = 1 << 20;
+
+/// Quantised weights are widened, to a type that no model's activations overflow.
 pub fn kind_of(weight_type: WeightType) -> Kind {
     match weight_type {
         WeightType::F32 => Kind::Float,
         WeightType::F16 => Kind::Half,
-        WeightType::Bf16 => Kind::BFloat16,
+        _ => Kind::BFloat16,
     }
 }
 
@@ -26,17 +30,31 @@ pub struct TorchLinear {
 
 impl TorchLinear {
     pub fn load(stored: StoredLinear, (kind, device): (Kind, Device)) -> Result<Self, ModelError> {
-        let StoredLinear { source, spec, weight_type, bias } = stored;
-        let mut parts = Vec::new();
-        for part in &spec.parts {
-            let shape = [0, 1].map(|axis| part.shape[axis] as i64);
-            // tch trusts the length of these bytes, which `read` checks against the shape.
-            let on_host = Tensor::f_from_data_size(&source.read(part)?, &shape, kind_of(weight_type))?;
-            let matrix = on_host.f_to_device(device)?.f_to_kind(kind)?;
-            parts.push(if spec.transposed { matrix.f_transpose(0, 1)? } else { matrix });
-        }
-        let weight = if let [only] = &parts[..] { only.shallow_clone() } else { Tensor::f_cat(&parts, 0)? };
-        Ok(Self { weight, bias: bias.map(|bias| upload_vector(&bias, (kind, device))).transpose()? })
+        let [outputs, inputs] = [stored.spec.outputs, stored.spec.inputs].map(|size| size as i64);
+        let weight = Tensor::f_empty([outputs, inputs], (kind, device))?;
+        let mut uploaded = 0;
+        let mut upload = |weight_type: WeightType, bytes: &[u8]| {
+            let rows = (bytes.len() / weight_type.bytes(stored.spec.inputs)) as i64;
+            let on_host = match weight_type.is_quantized() {
+                true => Tensor::f_from_slice(&weight_type.decode(bytes))?.f_view([rows, inputs])?,
+                // tch trusts the length of these bytes, from which the shape was worked out.
+                false => Tensor::f_from_data_size(bytes, &[rows, inputs], kind_of(weight_type))?,
+            };
+            uploaded += rows;
+            weight.f_narrow(0, uploaded - rows, rows)?.f_copy_(&on_host.f_to_device(device)?)
+        };
+        let (mut pending, mut outcome) = (Vec::new(), Ok(()));
+        stored.for_each_output(|run, output, weights| {
+            pending.extend_from_slice(weights);
+            if pending.len() >= UPLOAD_BYTES || output + 1 == stored.runs[run].outputs {
+                if outcome.is_ok() {
+                    outcome = upload(stored.runs[run].weight_type, &pending);
+                }
+                pending.clear();
+            }
+        })?;
+        outcome?;
+        Ok(Self { weight, bias: stored.bias.map(|bias| upload_vector(&bias, (kind, device))).transpose()? })
     }
 
     pub fn apply(&self, input: &Tensor) -> Result<Tensor, TchError> {

@@ -4,7 +4,7 @@ mod operations;
 
 use super::architecture::Architecture;
 use super::decoder::Decoder;
-use super::source::StoredLinear;
+use super::source::{Run, StoredLinear};
 use super::weights::{LinearSpec, TensorSpec};
 use super::{Backend, Capacity, Checkpoint, Footprint, ModelError, Segment, StepLimits, step};
 use crate::kernels::{Arena, CacheShape, Cpu, Isa, KvCache, Matrix, Norm};
@@ -21,16 +21,20 @@ pub struct Tuned {
 pub fn footprint(checkpoint: &Checkpoint, threads: usize, step: StepLimits) -> Result<Footprint, ModelError> {
     let vector_elements: usize = checkpoint.layout.vectors().map(TensorSpec::elements).sum();
     let attention_bytes = threads * Cpu::attention_scratch_bytes(checkpoint.context_tokens());
+    let widest = checkpoint.layout.linears().map(|spec| spec.inputs).max().unwrap_or(0);
+    let product_bytes = Cpu::product_scratch_bytes(step.tokens, widest);
     Ok(Footprint {
         weight_bytes: matrix_bytes(checkpoint)? + vector_elements * size_of::<f32>(),
-        scratch_bytes: StepScratch::bytes(&checkpoint.architecture, step) + attention_bytes,
+        scratch_bytes: StepScratch::bytes(&checkpoint.architecture, step) + attention_bytes + product_bytes,
         page_bytes: cache_shape(&checkpoint.architecture).page_bytes(),
     })
 }
 
 fn matrix_bytes(Checkpoint { layout, source, .. }: &Checkpoint) -> Result<usize, ModelError> {
-    let bytes =
-        |spec: &LinearSpec| Ok(Matrix::bytes(source.weight_type(&spec.parts)?, spec.outputs, spec.inputs));
+    let bytes = |spec: &LinearSpec| {
+        let runs = spec.runs(&**source)?;
+        Ok(runs.iter().map(|run| Matrix::bytes(run.weight_type, run.outputs, spec.inputs)).sum::<usize>())
+    };
     layout.linears().map(bytes).sum()
 }
 
@@ -78,18 +82,21 @@ impl Backend for Tuned {
 }
 
 pub struct PackedLinear {
-    matrix: Matrix,
+    /// One for each run of outputs of the same type.
+    matrices: Vec<Matrix>,
     bias: Option<Vec<f32>>,
 }
 
 impl PackedLinear {
     fn load(stored: StoredLinear, arena: &mut Arena) -> Result<Self, ModelError> {
-        let mut matrix = Matrix::zeroed(arena, stored.weight_type, stored.spec.outputs, stored.spec.inputs);
-        let mut output = 0;
-        stored.for_each_output(|weights| {
-            matrix.set_row(output, weights);
-            output += 1;
-        })?;
-        Ok(Self { matrix, bias: stored.bias })
+        let zeroed = |run: &Run| Matrix::zeroed(arena, run.weight_type, run.outputs, stored.spec.inputs);
+        let mut matrices: Vec<_> = stored.runs.iter().map(zeroed).collect();
+        stored.for_each_output(|run, output, weights| matrices[run].set_row(output, weights))?;
+        Ok(Self { matrices, bias: stored.bias })
+    }
+
+    /// For an embedding table, which is one stored matrix.
+    fn add_row_to(&self, row: usize, sums: &mut [f32]) {
+        self.matrices[0].add_row_to(row, sums);
     }
 }

@@ -87,7 +87,7 @@ impl<'a> TunedOps<'a> {
     }
 
     fn product(&mut self, x: &[f32], linear: &PackedLinear, epilogue: Epilogue, out: &mut [f32]) {
-        self.cpu.product(x, &linear.matrix, linear.bias.as_deref(), epilogue, out);
+        self.cpu.product(x, &linear.matrices, linear.bias.as_deref(), epilogue, out);
     }
 }
 
@@ -115,9 +115,9 @@ impl<'a> Operations for TunedOps<'a> {
         let inputs = self.segments.iter().flat_map(|segment| segment.tokens.iter().zip(segment.positions()));
         for (row, (&token, position)) in x.chunks_exact_mut(width).zip(inputs) {
             row.fill(0.0);
-            tokens.matrix.add_row_to(token as usize, row);
+            tokens.add_row_to(token as usize, row);
             if let Some(positions) = positions {
-                positions.matrix.add_row_to(position, row);
+                positions.add_row_to(position, row);
             }
         }
         Ok(x)

@@ -1,0 +1,99 @@
+//! Eight lanes in a 256-bit register.
+
+use std::arch::x86_64::*;
+use std::ops::{BitAnd, BitOr, Mul, Shl, Shr};
+
+use half::f16;
+
+use super::lanes::Lanes;
+use crate::kernels::simd::Avx2;
+
+/// Made only by an [`Avx2`], so it carries the same proof.
+#[derive(Clone, Copy)]
+pub struct Word(__m256i);
+
+/// As for [`Word`].
+#[derive(Clone, Copy)]
+pub struct Float(__m256);
+
+/// Defines methods whose bodies are intrinsics that touch no memory.
+macro_rules! intrinsics {
+    ($(fn $name:ident($this:ident $(, $operand:ident: $type:ty)*) -> $output:ty { $body:expr })*) => {$(
+        #[inline(always)]
+        fn $name($this $(, $operand: $type)*) -> $output {
+            // SAFETY: `self` proves the features.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Lanes for Avx2 {
+    const COUNT: usize = 8;
+
+    type Word = Word;
+    type Float = Float;
+
+    intrinsics! {
+        fn word(self, value: u32) -> Word { Word(_mm256_set1_epi32(value as i32)) }
+        fn float(self, value: f32) -> Float { Float(_mm256_set1_ps(value)) }
+        fn multiply_bytes(self, unsigned: Word, signed: Word) -> Word { Word(_mm256_maddubs_epi16(unsigned.0, signed.0)) }
+        fn add_shorts(self, a: Word, b: Word) -> Word { Word(_mm256_add_epi16(a.0, b.0)) }
+        fn multiply_shorts(self, a: Word, b: Word) -> Word { Word(_mm256_madd_epi16(a.0, b.0)) }
+        fn add(self, a: Word, b: Word) -> Word { Word(_mm256_add_epi32(a.0, b.0)) }
+        fn to_float(self, word: Word) -> Float { Float(_mm256_cvtepi32_ps(word.0)) }
+        fn mul_add(self, a: Float, b: Float, addend: Float) -> Float { Float(_mm256_fmadd_ps(a.0, b.0, addend.0)) }
+        fn byte_to_shorts(self, word: Word, index: usize) -> Word {{
+            let top = (word >> (8 * index)) << 24;
+            Word(_mm256_srai_epi16::<8>((top | top >> 16).0))
+        }}
+    }
+
+    #[inline(always)]
+    fn load_word(self, values: &[u32]) -> Word {
+        // SAFETY: `self` proves the features, and the load reads exactly the slice.
+        Word(unsafe { _mm256_loadu_si256(values[..8].as_ptr().cast()) })
+    }
+
+    #[inline(always)]
+    fn load_half(self, values: &[f16]) -> Float {
+        // SAFETY: as above.
+        Float(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(values[..8].as_ptr().cast())) })
+    }
+
+    #[inline(always)]
+    fn load_float(self, values: &[f32]) -> Float {
+        // SAFETY: as above.
+        Float(unsafe { _mm256_loadu_ps(values[..8].as_ptr()) })
+    }
+
+    #[inline(always)]
+    fn store_float(self, value: Float, out: &mut [f32]) {
+        // SAFETY: `self` proves the features, and the store writes exactly the slice.
+        unsafe { _mm256_storeu_ps(out[..8].as_mut_ptr(), value.0) }
+    }
+}
+
+impl BitAnd<u32> for Word {
+    type Output = Self;
+    intrinsics! { fn bitand(self, mask: u32) -> Self { Self(_mm256_and_si256(self.0, _mm256_set1_epi32(mask as i32))) } }
+}
+
+impl BitOr for Word {
+    type Output = Self;
+    intrinsics! { fn bitor(self, other: Self) -> Self { Self(_mm256_or_si256(self.0, other.0)) } }
+}
+
+impl Shl<usize> for Word {
+    type Output = Self;
+    intrinsics! { fn shl(self, bits: usize) -> Self { Self(_mm256_sllv_epi32(self.0, _mm256_set1_epi32(bits as i32))) } }
+}
+
+impl Shr<usize> for Word {
+    type Output = Self;
+    intrinsics! { fn shr(self, bits: usize) -> Self { Self(_mm256_srlv_epi32(self.0, _mm256_set1_epi32(bits as i32))) } }
+}
+
+impl Mul for Float {
+    type Output = Self;
+    intrinsics! { fn mul(self, other: Self) -> Self { Self(_mm256_mul_ps(self.0, other.0)) } }
+}

@@ -35,6 +35,11 @@ impl ChatTemplates {
                 tool_use.or_else(|| named_in(config, "tool_use")?.as_str().map(|source| Ok(source.into()))),
             ),
         };
+        Self::new(default, tool_use, config)
+    }
+
+    /// `config` names the special tokens.
+    pub fn new(default: Result<String>, tool_use: Option<Result<String>>, config: &Object) -> Self {
         let compile = |source: Result<String>| {
             ChatTemplate::compile(&source?, config).map_err(|error| {
                 Error::Unsupported(format!("the model's chat template cannot be read: {error}"))

@@ -4,6 +4,7 @@ mod chat;
 mod config;
 mod conversation;
 mod detokenizer;
+mod gguf;
 mod grammar;
 mod jinja;
 mod json;

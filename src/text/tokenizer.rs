@@ -1,4 +1,4 @@
-//! A Hugging Face folder's tokenizer.
+//! A model's tokenizer, and how a Hugging Face folder's is loaded.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -41,19 +41,24 @@ impl Tokenizer {
         let named = config::named_tokens(&config).filter(|&(key, _)| key == "eos_token");
         eos_ids.extend(named.filter_map(|(_, name)| inner.token_to_id(name)));
         config::name_missing_tokens(&mut config, &model, |id| inner.id_to_token(id));
-        let token_bytes = TokenBytes::of(inner.get_decoder()).map_err(|error| error.about(path.display()))?;
         let longest_name_bytes = inner.get_vocab(true).keys().map(String::len).max().unwrap_or(0);
+        let chat = ChatTemplates::load(folder, &config);
+        Self::new(inner, longest_name_bytes, chat, eos_ids, config::sampling_defaults(folder)?)
+            .map_err(|error| error.about(path.display()))
+    }
+
+    pub(super) fn new(
+        inner: tokenizers::Tokenizer,
+        longest_name_bytes: usize,
+        chat: ChatTemplates,
+        eos_ids: Vec<u32>,
+        sampling_defaults: Object,
+    ) -> Result<Self> {
+        let token_bytes = TokenBytes::of(inner.get_decoder())?;
         // A byte outside ASCII takes two bytes in a token's name, and up to three as text (U+FFFD). A token can also
         // add a space, and a U+FFFD for a character that the token before it left unfinished.
         let longest_token_bytes = longest_name_bytes * 3 / 2 + 4;
-        Ok(Self {
-            inner,
-            token_bytes,
-            chat: ChatTemplates::load(folder, &config),
-            longest_token_bytes,
-            eos_ids,
-            sampling_defaults: config::sampling_defaults(folder)?,
-        })
+        Ok(Self { inner, token_bytes, chat, longest_token_bytes, eos_ids, sampling_defaults })
     }
 
     /// A long text takes longer than a step, so keep it off the worker thread.

@@ -32,6 +32,17 @@ pub struct Queries<'a> {
     pub pages: &'a [u32],
 }
 
+/// How a query's products with the keys become the scores that softmax takes.
+#[derive(Clone, Copy, Debug)]
+pub struct Scoring {
+    /// A token sees the last `window` tokens, itself included.
+    pub window: Option<usize>,
+    /// Positive.
+    pub scale: f32,
+    /// Turns a scaled score `x` into `cap * tanh(x / cap)`.
+    pub cap: Option<f32>,
+}
+
 impl Cpu {
     /// An upper bound on what attention allocates for each thread.
     pub fn attention_scratch_bytes(context_tokens: usize) -> usize {
@@ -39,12 +50,12 @@ impl Cpu {
     }
 
     /// Attends from each row of `input`, which starts with its query heads, into the same row of `out`.
-    /// `sequences` describes the rows in order. A token sees the last `window` tokens, itself included.
+    /// `sequences` describes the rows in order.
     pub fn attend(
         &mut self,
         cache: &KvCache,
         layer: usize,
-        window: Option<usize>,
+        Scoring { window, scale, cap }: Scoring,
         sequences: &[Queries],
         input: Rows,
         out: RowsMut,
@@ -71,7 +82,8 @@ impl Cpu {
             let (kv_head, (first_row, queries)) = (task / spans.len(), &spans[task % spans.len()]);
             let cache = cache.head(layer, kv_head);
             let heads = kv_head * group..(kv_head + 1) * group;
-            let task = Task { cache, window, heads, queries, first_row: *first_row, input, out: &out };
+            let task =
+                Task { cache, window, scale, cap, heads, queries, first_row: *first_row, input, out: &out };
             SCORES.with_borrow_mut(|scores| dispatch!(isa, |simd| task.run(simd, scores)));
         });
     }
@@ -81,6 +93,8 @@ impl Cpu {
 struct Task<'a> {
     cache: HeadCache<'a>,
     window: usize,
+    scale: f32,
+    cap: Option<f32>,
     heads: Range<usize>,
     queries: &'a Queries<'a>,
     first_row: usize,
@@ -141,11 +155,16 @@ impl Tiled for Tile<'_> {
 
         let mut totals = [0.0; ROWS];
         for ((scores, query), total) in scores.chunks_exact_mut(width).zip(&queries).zip(&mut totals) {
+            let mut scale = task.scale;
+            if let Some(cap) = task.cap {
+                math::soft_cap_in_place(simd, scores, scale, cap);
+                scale = 1.0;
+            }
             // Overwritten and not multiplied, since the slots past a sequence's end may hold NaN.
             scores[..query.from - origin].fill(f32::NEG_INFINITY);
             scores[query.to - origin..].fill(f32::NEG_INFINITY);
             let largest = math::max(simd, scores);
-            *total = math::exp_in_place(simd, scores, largest, (head_dim as f32).sqrt().recip());
+            *total = math::exp_in_place(simd, scores, largest, scale);
         }
 
         let weights = array(|r| &scores[r * width..][..to - origin]);
@@ -237,7 +256,9 @@ mod tests {
     use crate::kernels::{CacheShape, Slot};
 
     /// Attention by its definition, over rows of queries, keys and values.
-    fn reference(rows: &[&[f32]], heads: usize, shape: CacheShape, window: usize) -> Vec<f32> {
+    fn reference(rows: &[&[f32]], heads: usize, shape: CacheShape, scoring: Scoring) -> Vec<f32> {
+        let window = scoring.window.unwrap_or(usize::MAX);
+        let capped = |score: f32| scoring.cap.map_or(score, |cap| cap * (score / cap).tanh());
         let CacheShape { kv_heads, head_dim, .. } = shape;
         let stored = |row: &[f32], head: usize, i: usize| f16::from_f32(row[head * head_dim + i]).to_f32();
         let mut out = Vec::new();
@@ -249,7 +270,7 @@ mod tests {
                     (0..head_dim).map(|i| row[head * head_dim + i] * stored(other, key, i)).sum::<f32>()
                 };
                 let weights: Vec<_> =
-                    seen.iter().map(|other| (dot(other) / (head_dim as f32).sqrt()).exp()).collect();
+                    seen.iter().map(|other| capped(dot(other) * scoring.scale).exp()).collect();
                 out.extend((0..head_dim).map(|i| {
                     let terms = seen
                         .iter()
@@ -266,9 +287,15 @@ mod tests {
     fn attention_matches_its_definition_with_the_same_bits_in_any_chunks() {
         const TOKENS: usize = 75;
         let mut rng = fastrand::Rng::with_seed(1);
-        for (heads, kv_heads, head_dim, window) in
-            [(2, 2, 64, None), (4, 2, 6, None), (3, 1, 40, Some(19)), (7, 1, 17, None), (1, 1, 80, Some(1))]
-        {
+        for (heads, kv_heads, head_dim, window, cap) in [
+            (2, 2, 64, None, None),
+            (4, 2, 6, None, None),
+            (3, 1, 40, Some(19), None),
+            (7, 1, 17, None, None),
+            (1, 1, 80, Some(1), None),
+            (4, 2, 24, Some(19), Some(0.5)),
+        ] {
+            let scoring = Scoring { window, scale: 0.2, cap };
             let shape = CacheShape { layers: 2, kv_heads, head_dim };
             let (width, out_width) = ((heads + 2 * kv_heads) * head_dim, heads * head_dim);
             let input = random(&mut rng, TOKENS * width);
@@ -285,13 +312,13 @@ mod tests {
                     let slot = |at: usize| Slot { page: pages[at / PAGE_TOKENS], token: at % PAGE_TOKENS };
                     cpu.store_kv(&mut cache, 1, rows, &positions.clone().map(slot).collect::<Vec<_>>());
                     let queries = [Queries { positions, pages: &pages }];
-                    cpu.attend(&cache, 1, window, &queries, rows, RowsMut::new(out, out_width));
+                    cpu.attend(&cache, 1, scoring, &queries, rows, RowsMut::new(out, out_width));
                 }
                 out
             });
             let results: Vec<_> = results.collect();
             let rows: Vec<_> = input.chunks(width).collect();
-            assert_close(&results[0], &reference(&rows, heads, shape, window.unwrap_or(TOKENS)), 1e-5);
+            assert_close(&results[0], &reference(&rows, heads, shape, scoring), 1e-5);
             assert!(results.iter().all(|result| *result == results[0]), "{shape:?}");
         }
     }

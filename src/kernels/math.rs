@@ -38,6 +38,16 @@ pub fn gelu_tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     x / (simd.splat(1.0) + exp(simd, exponent))
 }
 
+/// Replaces each value with `cap * tanh(value * scale / cap)`, using `tanh u = 1 - 2 / (1 + e^(2u))`.
+#[inline(always)]
+pub fn soft_cap_in_place<S: Simd>(simd: S, values: &mut [f32], scale: f32, cap: f32) {
+    let (slope, one) = (simd.splat(2.0 * scale / cap), simd.splat(1.0));
+    for lanes in values.chunks_mut(LANES) {
+        let power = exp(simd, simd.load_padded(lanes, 0.0) * slope);
+        (simd.splat(cap) - simd.splat(2.0 * cap) / (one + power)).store(lanes);
+    }
+}
+
 /// GELU by the error function, as `max(x, 0) - |x| * erfc(|x| / √2) / 2`.
 #[inline(always)]
 pub fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {

@@ -33,7 +33,7 @@ mod simd;
 mod tile;
 mod weight_type;
 
-pub use attention::Queries;
+pub use attention::{Queries, Scoring};
 pub use cache::{CacheShape, KvCache, PAGE_TOKENS, Slot};
 pub use convert::Quantization;
 pub use epilogue::Epilogue;

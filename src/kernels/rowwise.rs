@@ -1,6 +1,7 @@
-//! The small operations between products, which treat each row alone: norms, rotary positions and GELU.
+//! The small operations between products, which treat each row alone: norms, rotary positions, GELU
+//! and soft caps.
 
-use super::rows::{Rows, RowsMut};
+use super::rows::{Rows, RowsMut, SharedSliceMut};
 use super::simd::{LANES, Simd, Vector, dispatch};
 use super::{Cpu, math};
 
@@ -64,16 +65,33 @@ impl Cpu {
         });
     }
 
-    /// Rotates the first `heads` heads of every row. Element `i` of a head's first half is paired with element `i`
-    /// of its second half. A row of `angles` has the cosine of each pair's angle, and then the sine of each.
-    pub fn rotate(&mut self, rows: RowsMut, heads: usize, angles: Rows) {
+    /// Adds `scale * norm(row)` to `out`, for each row of `branch`, which it overwrites.
+    pub fn add_scaled(&mut self, branch: RowsMut, norm: Option<&Norm>, scale: f32, out: &mut [f32]) {
+        let (isa, out) = (self.isa, RowsMut::new(out, branch.width));
+        assert!(out.count == branch.count && norm.is_none_or(|norm| norm.weight.len() == out.width));
+        self.for_each_row(out, |index, sums| {
+            // SAFETY: a row belongs to one task.
+            let row = unsafe { branch.part(index, 0..branch.width) };
+            dispatch!(isa, |simd| {
+                if let Some(norm) = norm {
+                    norm.apply(simd, row);
+                }
+                sums.iter_mut().zip(&*row).for_each(|(sum, value)| *sum += value * scale);
+            });
+        });
+    }
+
+    /// Rotates as much of the first `heads` heads of every row as `angles` is wide. Element `i` of that part's
+    /// first half is paired with element `i` of its second half. A row of `angles` has the cosine of each pair's
+    /// angle, and then the sine of each.
+    pub fn rotate(&mut self, rows: RowsMut, heads: usize, head_dim: usize, angles: Rows) {
         assert_eq!(rows.count, angles.count);
         let (isa, half) = (self.isa, angles.width / 2);
         self.for_each_row(rows, |index, row| {
             let (cosines, sines) = angles.row(index).split_at(half);
             dispatch!(isa, |simd| {
-                for head in row[..heads * angles.width].chunks_exact_mut(angles.width) {
-                    let (xs, ys) = head.split_at_mut(half);
+                for head in row[..heads * head_dim].chunks_exact_mut(head_dim) {
+                    let (xs, ys) = head[..angles.width].split_at_mut(half);
                     for at in (0..half).step_by(LANES) {
                         let (x, y) = (simd.load_padded(&xs[at..], 0.0), simd.load_padded(&ys[at..], 0.0));
                         let (cos, sin) =
@@ -95,6 +113,19 @@ impl Cpu {
                     math::gelu(simd, simd.load_padded(lanes, 0.0)).store(lanes);
                 }
             });
+        });
+    }
+
+    /// Replaces each value with `cap * tanh(value / cap)`.
+    pub fn soft_cap(&mut self, values: &mut [f32], cap: f32) {
+        let (isa, len) = (self.isa, values.len());
+        // Split by values and not by rows, since one row of logits is worth sharing out.
+        let values = SharedSliceMut::new(values);
+        self.pool.run(len.div_ceil(TASK_VALUES), |task| {
+            let first = task * TASK_VALUES;
+            // SAFETY: the tasks' parts don't overlap.
+            let part = unsafe { values.part(first, TASK_VALUES.min(len - first)) };
+            dispatch!(isa, |simd| math::soft_cap_in_place(simd, part, 1.0, cap));
         });
     }
 
@@ -138,6 +169,10 @@ mod tests {
                 let mut heads = input.clone();
                 cpu.normalize_heads(RowsMut::new(&mut heads, 3 * width), 0..3 * width, &norm);
                 assert_eq!(heads, out);
+
+                let mut sums = input.clone();
+                cpu.add_scaled(RowsMut::new(&mut input.clone(), width), Some(&norm), 0.3, &mut sums);
+                assert!(sums.into_iter().eq(input.iter().zip(&out).map(|(x, normed)| x + normed * 0.3)));
             }
         }
     }
@@ -157,9 +192,22 @@ mod tests {
     }
 
     #[test]
-    fn rotation_turns_pairs_and_leaves_later_heads() {
+    fn soft_cap_matches_its_definition_with_the_same_bits_everywhere() {
+        let input: Vec<_> = (-5000..=5000).map(|n| n as f32 / 20.0).chain([-1e30, f32::INFINITY]).collect();
+        let capped = |mut cpu: Cpu| {
+            let mut values = input.clone();
+            cpu.soft_cap(&mut values, 30.0);
+            values
+        };
+        let results: Vec<_> = cpus().into_iter().map(capped).collect();
+        assert_close(&results[0], &input.iter().map(|x| 30.0 * (x / 30.0).tanh()).collect::<Vec<_>>(), 1e-5);
+        assert!(results.iter().all(|result| *result == results[0]));
+    }
+
+    #[test]
+    fn rotation_turns_pairs_and_leaves_the_rest_of_a_head_and_later_heads() {
         let mut rng = fastrand::Rng::with_seed(2);
-        let (input, angles) = (random(&mut rng, 2 * 38), random(&mut rng, 38));
+        let (input, angles) = (random(&mut rng, 2 * 44), random(&mut rng, 38));
         let mut expected = input.clone();
         for i in 0..19 {
             expected[i] = input[i] * angles[i] - input[i + 19] * angles[i + 19];
@@ -167,7 +215,7 @@ mod tests {
         }
         for mut cpu in cpus() {
             let mut row = input.clone();
-            cpu.rotate(RowsMut::new(&mut row, 2 * 38), 1, Rows::new(&angles, 38));
+            cpu.rotate(RowsMut::new(&mut row, 2 * 44), 1, 44, Rows::new(&angles, 38));
             assert_eq!(row, expected);
         }
     }

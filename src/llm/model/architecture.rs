@@ -15,11 +15,31 @@ pub struct Architecture {
     pub kv_heads: usize,
     pub head_dim: usize,
     pub norm_epsilon: f32,
+    /// Added to the stored weights of every norm.
+    pub norm_offset: f32,
     pub activation: Activation,
-    /// Absent where positions are learned.
-    pub rope: Option<Rope>,
+    /// The kinds of rotary positions. There are none where positions are learned.
+    pub ropes: Vec<Rope>,
+    /// Which of `ropes` each layer applies, if any.
+    pub layer_ropes: Vec<Option<usize>>,
     /// Each layer's sliding window, if it has one: how many tokens a token sees, itself included.
     pub windows: Vec<Option<usize>>,
+    pub scales: Scales,
+}
+
+/// The constants by which some families multiply or limit their activations. Most have none.
+///
+/// A soft cap turns `x` into `cap * tanh(x / cap)`, after any scaling.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scales {
+    pub embedding: Option<f32>,
+    /// For attention's scores, in place of `1 / sqrt(head_dim)`.
+    pub scores: Option<f32>,
+    pub score_cap: Option<f32>,
+    /// For what attention and the MLP add to the residual stream.
+    pub branches: Option<f32>,
+    pub logits: Option<f32>,
+    pub logit_cap: Option<f32>,
 }
 
 impl Architecture {

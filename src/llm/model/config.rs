@@ -28,6 +28,13 @@ impl Config {
         Ok(Self { path: path.to_owned(), prefix: String::new(), values })
     }
 
+    /// With the entries of the object `defaults` for the keys that it lacks. A key set to `null` stays so.
+    pub fn with_defaults(&self, defaults: Value) -> Self {
+        let Value::Object(mut values) = defaults else { panic!("defaults are an object") };
+        values.extend(self.values.clone());
+        Self { path: self.path.clone(), prefix: self.prefix.clone(), values }
+    }
+
     pub fn error(&self, key: &str, cause: impl Display) -> ModelError {
         ModelError::file(&self.path, format!("`{}{key}`: {cause}", self.prefix))
     }

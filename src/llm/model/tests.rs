@@ -129,7 +129,7 @@ fn a_cache_that_grows_and_shrinks_keeps_the_pages_that_remain() {
 fn both_spellings_of_rope_mean_the_same() {
     let frequencies = |options| {
         let model = Checkpoint::open(folder(&config("llama", options), WeightType::F16, 1).path()).unwrap();
-        model.architecture.rope.unwrap().frequencies
+        model.architecture.ropes[0].frequencies.clone()
     };
     let mut parameters = llama3_rope();
     parameters["rope_theta"] = 500.into();

@@ -28,6 +28,8 @@ pub struct Layer<L, N> {
     /// In a gated MLP, multiplies what the activation gave.
     pub mlp_gated: Option<L>,
     pub mlp_out: L,
+    /// For what attention and the MLP give, before it is added to the residual stream.
+    pub post_norms: Option<[N; 2]>,
 }
 
 impl<L, N> Weights<L, N> {
@@ -48,15 +50,13 @@ impl<L, N> Weights<L, N> {
             layers.push(Layer {
                 attention_norm: norm(&layer.attention_norm)?,
                 qkv: linear(&layer.qkv)?,
-                head_norms: match &layer.head_norms {
-                    Some([query, key]) => Some([norm(query)?, norm(key)?]),
-                    None => None,
-                },
+                head_norms: try_map_pair(&layer.head_norms, &mut norm)?,
                 attention_out: linear(&layer.attention_out)?,
                 mlp_norm: norm(&layer.mlp_norm)?,
                 mlp_in: linear(&layer.mlp_in)?,
                 mlp_gated: layer.mlp_gated.as_ref().map(&mut linear).transpose()?,
                 mlp_out: linear(&layer.mlp_out)?,
+                post_norms: try_map_pair(&layer.post_norms, &mut norm)?,
             });
         }
         let final_norm = norm(&self.final_norm)?;
@@ -68,6 +68,13 @@ impl<L, N> Weights<L, N> {
             head: self.head.as_ref().map(linear).transpose()?,
         })
     }
+}
+
+fn try_map_pair<N, N2>(
+    pair: &Option<[N; 2]>,
+    mut convert: impl FnMut(&N) -> Result<N2, ModelError>,
+) -> Result<Option<[N2; 2]>, ModelError> {
+    pair.as_ref().map(|[first, second]| Ok([convert(first)?, convert(second)?])).transpose()
 }
 
 /// The names and shapes of a family's weights.
@@ -100,7 +107,8 @@ impl WeightLayout {
     /// The norms' weights and every bias.
     pub fn vectors(&self) -> impl Iterator<Item = &TensorSpec> {
         let norms = self.layers.iter().flat_map(|layer| {
-            [&layer.attention_norm, &layer.mlp_norm].into_iter().chain(layer.head_norms.iter().flatten())
+            let pairs = layer.head_norms.iter().chain(&layer.post_norms).flatten();
+            [&layer.attention_norm, &layer.mlp_norm].into_iter().chain(pairs)
         });
         let norms =
             norms.chain([&self.final_norm]).flat_map(|norm| [&norm.weight].into_iter().chain(&norm.bias));

@@ -2,7 +2,7 @@
 
 use super::ModelSpec;
 use crate::llm::model::ModelError;
-use crate::llm::model::architecture::{Activation, Architecture};
+use crate::llm::model::architecture::{Activation, Architecture, Scales};
 use crate::llm::model::config::Config;
 use crate::llm::model::weights::{Layer, LinearSpec, NormSpec, WeightLayout};
 
@@ -14,6 +14,7 @@ pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
     if !hidden.is_multiple_of(heads) {
         return Err(config.error("n_head", format!("expected a divisor of `n_embd`, {hidden}, got {heads}")));
     }
+    let layers = config.layers("n_layer")?;
     let architecture = Architecture {
         vocab_size: config.size("vocab_size", None)?,
         context_tokens: config.size("n_positions", Some(1024))?,
@@ -23,9 +24,12 @@ pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
         kv_heads: heads,
         head_dim: hidden / heads,
         norm_epsilon: config.number("layer_norm_epsilon", Some(1e-5))?,
+        norm_offset: 0.0,
         activation: Activation::read(config, "activation_function", Activation::GeluTanh)?,
-        rope: None,
-        windows: vec![None; config.layers("n_layer")?],
+        ropes: Vec::new(),
+        layer_ropes: vec![None; layers],
+        windows: vec![None; layers],
+        scales: Scales::default(),
     };
 
     let layer = |index| {
@@ -41,6 +45,7 @@ pub fn describe(config: &Config) -> Result<ModelSpec, ModelError> {
             mlp_in: linear("mlp.c_fc", hidden, architecture.mlp_width),
             mlp_gated: None,
             mlp_out: linear("mlp.c_proj", architecture.mlp_width, hidden),
+            post_norms: None,
         }
     };
     let table = |module, rows| LinearSpec::new(module, hidden, rows, false);

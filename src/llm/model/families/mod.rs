@@ -1,9 +1,14 @@
 //! Each family turns its `config.json` into an architecture and the names of its weights.
 
+mod gemma2;
+mod gemma3;
 mod gpt2;
+mod granite;
 mod llama;
 mod mistral;
+mod phi3;
 mod qwen;
+mod smollm3;
 
 use std::path::Path;
 
@@ -21,12 +26,17 @@ struct Family {
     describe: fn(&Config) -> Result<ModelSpec, ModelError>,
 }
 
-const FAMILIES: [Family; 5] = [
+const FAMILIES: [Family; 10] = [
+    Family { model_type: "gemma2", class: "Gemma2ForCausalLM", describe: gemma2::describe },
+    Family { model_type: "gemma3_text", class: "Gemma3ForCausalLM", describe: gemma3::describe },
     Family { model_type: "gpt2", class: "GPT2LMHeadModel", describe: gpt2::describe },
+    Family { model_type: "granite", class: "GraniteForCausalLM", describe: granite::describe },
     Family { model_type: "llama", class: "LlamaForCausalLM", describe: llama::describe },
     Family { model_type: "mistral", class: "MistralForCausalLM", describe: mistral::describe },
+    Family { model_type: "phi3", class: "Phi3ForCausalLM", describe: phi3::describe },
     Family { model_type: "qwen2", class: "Qwen2ForCausalLM", describe: qwen::describe_qwen2 },
     Family { model_type: "qwen3", class: "Qwen3ForCausalLM", describe: qwen::describe_qwen3 },
+    Family { model_type: "smollm3", class: "SmolLM3ForCausalLM", describe: smollm3::describe },
 ];
 
 pub fn describe(folder: &Path) -> Result<ModelSpec, ModelError> {

@@ -25,7 +25,7 @@ pub struct Portable {
     capacity: Capacity,
     device: Device,
     kind: Kind,
-    rope_frequencies: Option<Tensor>,
+    rope_frequencies: Vec<Tensor>,
     /// For each layer, `[slots, 2 * kv_heads, head_dim]`: a token's keys and then its values.
     cache: Vec<Tensor>,
     logits: Vec<f32>,
@@ -38,12 +38,15 @@ pub fn footprint(checkpoint: &Checkpoint, device: Device, step: StepLimits) -> R
     let gathered = batch::max_gathered_tokens(a) * 2 * a.kv_width();
     // Fused attention keeps no scores, but each group has a mask, which libtorch widens from bytes.
     let masks = 2 * (a.heads / a.kv_heads) * step.tokens * a.context_tokens;
+    // Capped attention is not fused, and holds up to three copies of its scores.
+    let scores = a.scales.score_cap.map_or(0, |_| 3 * a.heads * step.tokens * a.context_tokens);
     let logits = 2 * step.logit_rows.min(step.tokens) * a.vocab_size;
     let matrices = checkpoint.layout.linears().map(|linear| linear.inputs * linear.outputs);
     let weights: usize = matrices.chain(checkpoint.layout.vectors().map(TensorSpec::elements)).sum();
     Ok(Footprint {
         weight_bytes: weights * element_bytes,
-        scratch_bytes: (activations + gathered + masks) * element_bytes + logits * size_of::<f32>(),
+        scratch_bytes: (activations + gathered + masks) * element_bytes
+            + (scores + logits) * size_of::<f32>(),
         page_bytes: a.layers() * PAGE_TOKENS * 2 * a.kv_width() * element_bytes,
     })
 }
@@ -103,10 +106,10 @@ impl Portable {
             |norm| TorchNorm::load(norm, (kind, device)),
         )?;
         let rope_frequencies = a
-            .rope
-            .as_ref()
+            .ropes
+            .iter()
             .map(|rope| upload_vector(&rope.frequencies, (Kind::Float, device)))
-            .transpose()?;
+            .collect::<Result<_, _>>()?;
         let shape = [capacity.pages * PAGE_TOKENS, 2 * a.kv_heads, a.head_dim].map(|size| size as i64);
         let cache =
             (0..a.layers()).map(|_| Tensor::f_empty(shape, (kind, device))).collect::<Result<_, _>>()?;

@@ -15,8 +15,8 @@ pub struct TorchOps<'a> {
     architecture: &'a Architecture,
     cache: &'a [Tensor],
     batch: &'a Batch,
-    /// The cosines and sines of the rotary angles, each `[tokens, 1, head_dim]`. The first half's sines are negated.
-    angles: Option<[Tensor; 2]>,
+    /// Each rope's cosines and sines, each `[tokens, 1, its width]`. The first half's sines are negated.
+    angles: Vec<[Tensor; 2]>,
 }
 
 /// Each is `[tokens, its heads, head_dim]`.
@@ -29,16 +29,21 @@ pub struct Qkv {
 impl<'a> TorchOps<'a> {
     pub fn new(backend: &'a Portable, batch: &'a Batch) -> Result<Self> {
         let architecture = &backend.decoder.architecture;
-        let mut angles = None;
-        if let (Some(rope), Some(frequencies)) = (&architecture.rope, &backend.rope_frequencies) {
+        let mut angles = Vec::new();
+        for (rope, frequencies) in architecture.ropes.iter().zip(&backend.rope_frequencies) {
             let half = batch.positions.f_to_kind(Kind::Float)?.f_view([-1, 1, 1])?.f_mul(frequencies)?;
             let whole = Tensor::f_cat(&[half.f_neg()?, half], 2)?;
             let scaled =
                 |unit: Tensor| unit.f_mul(&scalar(f64::from(rope.magnitude))?)?.f_to_kind(backend.kind);
-            angles = Some([scaled(whole.f_cos()?)?, scaled(whole.f_sin()?)?]);
+            angles.push([scaled(whole.f_cos()?)?, scaled(whole.f_sin()?)?]);
         }
         Ok(Self { architecture, cache: &backend.cache, batch, angles })
     }
+}
+
+/// `cap * tanh(x / cap)`, in place.
+pub fn soft_cap(mut x: Tensor, cap: f32) -> Result<Tensor> {
+    x.f_mul_(&scalar(cap.recip())?)?.f_tanh_()?.f_mul_(&scalar(cap)?)
 }
 
 impl Operations for TorchOps<'_> {
@@ -82,6 +87,32 @@ impl Operations for TorchOps<'_> {
         residual.f_add(&linear.apply(x)?)
     }
 
+    fn add_scaled_linear(
+        &mut self,
+        residual: Tensor,
+        x: &Tensor,
+        linear: &TorchLinear,
+        norm: Option<&TorchNorm>,
+        scale: Option<f32>,
+    ) -> Result<Tensor> {
+        let mut branch = linear.apply(x)?;
+        if let Some(norm) = norm {
+            branch = norm.apply(&branch)?;
+        }
+        if let Some(factor) = scale {
+            branch = self.scale(branch, factor)?;
+        }
+        residual.f_add(&branch)
+    }
+
+    fn scale(&mut self, mut x: Tensor, factor: f32) -> Result<Tensor> {
+        x.f_mul_(&scalar(factor)?)
+    }
+
+    fn soft_cap(&mut self, x: Tensor, cap: f32) -> Result<Tensor> {
+        soft_cap(x, cap)
+    }
+
     fn project_qkv(&mut self, x: Tensor, linear: &TorchLinear) -> Result<Qkv> {
         let Architecture { heads, kv_heads, head_dim, .. } = *self.architecture;
         let [heads, kv_heads, head_dim] = [heads, kv_heads, head_dim].map(|size| size as i64);
@@ -98,11 +129,18 @@ impl Operations for TorchOps<'_> {
         Ok(())
     }
 
-    fn rotate(&mut self, qkv: &mut Qkv) -> Result<()> {
-        let [cosines, sines] = self.angles.as_ref().expect("only a model with rotary positions rotates");
-        let half = self.architecture.head_dim as i64 / 2;
+    fn rotate(&mut self, qkv: &mut Qkv, rope: usize) -> Result<()> {
+        let [cosines, sines] = &self.angles[rope];
+        let (width, head_dim) =
+            (self.architecture.ropes[rope].width() as i64, self.architecture.head_dim as i64);
+        let rotated = |x: &Tensor| x.f_mul(cosines)?.f_addcmul(&x.f_roll([width / 2], [2])?, sines);
         for heads in [&mut qkv.queries, &mut qkv.keys] {
-            *heads = heads.f_mul(cosines)?.f_addcmul(&heads.f_roll([half], [2])?, sines)?;
+            *heads = if width == head_dim {
+                rotated(heads)?
+            } else {
+                let rest = heads.f_narrow(2, width, head_dim - width)?;
+                Tensor::f_cat(&[rotated(&heads.f_narrow(2, 0, width)?)?, rest], 2)?
+            };
         }
         Ok(())
     }
@@ -114,9 +152,10 @@ impl Operations for TorchOps<'_> {
     }
 
     fn attend(&mut self, layer: usize, window: Option<usize>, queries: Tensor) -> Result<Tensor> {
+        let (cache, scales) = (&self.cache[layer], self.architecture.scales);
         let attended = self.batch.groups.iter().map(|group| match group {
-            AttentionGroup::Padded(padded) => padded.attend(&queries, &self.cache[layer], window),
-            AttentionGroup::Ragged(ragged) => ragged.attend(&queries, &self.cache[layer], window),
+            AttentionGroup::Padded(padded) => padded.attend(&queries, cache, window, scales),
+            AttentionGroup::Ragged(ragged) => ragged.attend(&queries, cache, window, scales),
         });
         Tensor::f_cat(&attended.collect::<Result<Vec<_>>>()?, 0)
     }

@@ -2,11 +2,12 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
-use tch::{Device, TchError, Tensor};
+use tch::{Device, Kind, TchError, Tensor};
 
 use super::indices::{slot_index, upload};
+use super::operations::soft_cap;
 use crate::llm::model::Segment;
-use crate::llm::model::architecture::Architecture;
+use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;
 
 pub struct Padded {
@@ -66,6 +67,7 @@ impl Padded {
         queries: &Tensor,
         cache: &Tensor,
         window: Option<usize>,
+        scales: Scales,
     ) -> Result<Tensor, TchError> {
         let ((_, heads, head_dim), kv_heads) = (queries.size3()?, cache.size3()?.1 / 2);
         let (sequences, tokens, sharing) = (self.sequences, self.tokens_each, heads / kv_heads);
@@ -78,10 +80,40 @@ impl Padded {
             .f_transpose(1, 2)?
             .f_reshape([sequences, kv_heads, tokens * sharing, head_dim])?;
         let (keys, values) = (seen.f_narrow(1, 0, kv_heads)?, seen.f_narrow(1, kv_heads, kv_heads)?);
-        let mask = &self.masks[&window];
-        Tensor::f_scaled_dot_product_attention(&queries, &keys, &values, Some(mask), 0.0, false, None, false)?
+        attention(&queries, &keys, &values, &self.masks[&window], scales)?
             .f_reshape([sequences, kv_heads, tokens, sharing, head_dim])?
             .f_transpose(1, 2)?
             .f_reshape([sequences * tokens, heads * head_dim])
     }
+}
+
+/// Each tensor's last two axes are tokens and a head's elements, but for `seen`, whose are queries and keys.
+pub fn attention(
+    queries: &Tensor,
+    keys: &Tensor,
+    values: &Tensor,
+    seen: &Tensor,
+    scales: Scales,
+) -> Result<Tensor, TchError> {
+    let scale = scales.scores.map(f64::from);
+    let Some(cap) = scales.score_cap else {
+        return Tensor::f_scaled_dot_product_attention(
+            queries,
+            keys,
+            values,
+            Some(seen),
+            0.0,
+            false,
+            scale,
+            false,
+        );
+    };
+    // The fused call cannot cap its scores.
+    let queries = queries.f_mul(&scalar(scale.unwrap_or((queries.size4()?.3 as f64).powf(-0.5)))?)?;
+    let scores = queries.f_matmul(&keys.f_transpose(2, 3)?)?.f_to_kind(Kind::Float)?;
+    soft_cap(scores, cap)?
+        .f_masked_fill_tensor_(&seen.f_logical_not()?, &scalar(f32::NEG_INFINITY)?)?
+        .f_softmax(-1, Kind::Float)?
+        .f_to_kind(values.kind())?
+        .f_matmul(values)
 }

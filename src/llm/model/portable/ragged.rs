@@ -10,8 +10,9 @@ use std::iter::repeat_n;
 use tch::{Device, Kind, TchError, Tensor};
 
 use super::indices::{slot_index, upload};
+use super::operations::soft_cap;
 use crate::llm::model::Segment;
-use crate::llm::model::architecture::Architecture;
+use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;
 
 const BLOCK_TOKENS: usize = 64;
@@ -84,6 +85,7 @@ impl Ragged {
         queries: &Tensor,
         cache: &Tensor,
         window: Option<usize>,
+        scales: Scales,
     ) -> Result<Tensor, TchError> {
         let (blocks, rows) = (self.rows.size1()?, self.row_count);
         let (_, both_heads, head_dim) = cache.size3()?;
@@ -93,11 +95,14 @@ impl Ragged {
         let (keys, values) = (seen.f_select(0, 0)?, seen.f_select(0, 1)?);
         let queries = queries
             .f_narrow(0, self.first_row, rows)?
-            .f_mul(&scalar((head_dim as f64).powf(-0.5))?)?
+            .f_mul(&scalar(scales.scores.map_or((head_dim as f64).powf(-0.5), f64::from))?)?
             .f_index_select(0, &self.rows)?
             .f_reshape([blocks, both_heads / 2, -1, head_dim])?;
 
         let mut scores = queries.f_matmul(&keys.f_transpose(2, 3)?)?.f_to_kind(Kind::Float)?;
+        if let Some(cap) = scales.score_cap {
+            scores = soft_cap(scores, cap)?;
+        }
         let mut scores = scores.f_masked_fill_tensor_(&self.hidden[&window], &scalar(f32::NEG_INFINITY)?)?;
         let highest = self.across_blocks(&scores.f_amax(-1, true)?, "amax")?;
         let weights = scores.f_sub_(&highest.f_index_select(0, &self.rows)?)?.f_exp_()?;

@@ -4,7 +4,7 @@ use std::cell::{RefCell, RefMut};
 use std::convert::Infallible;
 
 use super::PackedLinear;
-use crate::kernels::{Arena, Buffer, Cpu, Epilogue, KvCache, Norm, Queries, Rows, RowsMut, Slot};
+use crate::kernels::{Arena, Buffer, Cpu, Epilogue, KvCache, Norm, Queries, Rows, RowsMut, Scoring, Slot};
 use crate::llm::model::architecture::{Activation, Architecture};
 use crate::llm::model::decoder::Operations;
 use crate::llm::model::rope::Rope;
@@ -16,7 +16,7 @@ use crate::llm::model::{Segment, StepLimits};
 pub struct StepScratch {
     residual: RefCell<Buffer<f32>>,
     normed: RefCell<Buffer<f32>>,
-    /// For each token, the cosines and then the sines of its rotary angles.
+    /// For each rope and each token, the cosines and then the sines of its rotary angles.
     angles: RefCell<Buffer<f32>>,
     qkv: RefCell<Buffer<f32>>,
     attended: RefCell<Buffer<f32>>,
@@ -29,7 +29,7 @@ impl StepScratch {
         [
             tokens * a.hidden_width,
             tokens * a.hidden_width,
-            tokens * a.head_dim,
+            tokens * a.head_dim * a.ropes.len(),
             tokens * a.qkv_width(),
             tokens * a.query_width(),
             tokens * a.mlp_width,
@@ -72,14 +72,21 @@ impl<'a> TunedOps<'a> {
     ) -> Self {
         let slots: Vec<_> = segments.iter().flat_map(|s| s.positions().map(|at| s.slot(at))).collect();
         let queries = segments.iter().map(|s| Queries { positions: s.positions(), pages: s.pages }).collect();
-        if let Some(rope) = &architecture.rope {
-            let (mut angles, positions) =
-                (scratch.angles.borrow_mut(), segments.iter().flat_map(Segment::positions));
-            for (row, position) in angles.chunks_exact_mut(architecture.head_dim).zip(positions) {
+        let ops =
+            Self { segments, row_count: slots.len(), slots, queries, architecture, cpu, cache, scratch };
+        for (index, rope) in architecture.ropes.iter().enumerate() {
+            let positions = segments.iter().flat_map(Segment::positions);
+            for (row, position) in ops.angles(index).chunks_exact_mut(rope.width()).zip(positions) {
                 set_angles(row, rope, position);
             }
         }
-        Self { segments, row_count: slots.len(), slots, queries, architecture, cpu, cache, scratch }
+        ops
+    }
+
+    fn angles(&self, rope: usize) -> RefMut<'a, [f32]> {
+        let (a, tokens) = (self.architecture, self.slots.len());
+        let (start, len) = (rope * tokens * a.head_dim, tokens * a.ropes[rope].width());
+        RefMut::map(self.scratch.angles.borrow_mut(), |values| &mut values[start..][..len])
     }
 
     fn borrow(&self, buffer: &'a RefCell<Buffer<f32>>, width: usize) -> RefMut<'a, [f32]> {
@@ -168,6 +175,31 @@ impl<'a> Operations for TunedOps<'a> {
         Ok(residual)
     }
 
+    fn add_scaled_linear(
+        &mut self,
+        mut residual: Self::Rows,
+        x: &Self::Rows,
+        linear: &PackedLinear,
+        norm: Option<&Norm>,
+        scale: Option<f32>,
+    ) -> Result<Self::Rows> {
+        let width = self.architecture.hidden_width;
+        let mut branch = self.borrow(&self.scratch.normed, width);
+        self.product(x, linear, Epilogue::Store, &mut branch);
+        self.cpu.add_scaled(RowsMut::new(&mut branch, width), norm, scale.unwrap_or(1.0), &mut residual);
+        Ok(residual)
+    }
+
+    fn scale(&mut self, mut x: Self::Rows, factor: f32) -> Result<Self::Rows> {
+        x.iter_mut().for_each(|value| *value *= factor);
+        Ok(x)
+    }
+
+    fn soft_cap(&mut self, mut x: Self::Rows, cap: f32) -> Result<Self::Rows> {
+        self.cpu.soft_cap(&mut x, cap);
+        Ok(x)
+    }
+
     fn project_qkv(&mut self, x: Self::Rows, linear: &PackedLinear) -> Result<Self::Qkv> {
         let mut qkv = self.borrow(&self.scratch.qkv, self.architecture.qkv_width());
         self.product(&x, linear, Epilogue::Store, &mut qkv);
@@ -182,13 +214,14 @@ impl<'a> Operations for TunedOps<'a> {
         Ok(())
     }
 
-    fn rotate(&mut self, qkv: &mut Self::Qkv) -> Result<()> {
+    fn rotate(&mut self, qkv: &mut Self::Qkv, rope: usize) -> Result<()> {
         let a = self.architecture;
-        let angles = self.borrow(&self.scratch.angles, a.head_dim);
+        let angles = self.angles(rope);
         self.cpu.rotate(
             RowsMut::new(qkv, a.qkv_width()),
             a.heads + a.kv_heads,
-            Rows::new(&angles, a.head_dim),
+            a.head_dim,
+            Rows::new(&angles, a.ropes[rope].width()),
         );
         Ok(())
     }
@@ -203,7 +236,9 @@ impl<'a> Operations for TunedOps<'a> {
         let a = self.architecture;
         let mut attended = self.borrow(&self.scratch.attended, a.query_width());
         let (input, out) = (Rows::new(&queries, a.qkv_width()), RowsMut::new(&mut attended, a.query_width()));
-        self.cpu.attend(self.cache, layer, window, &self.queries, input, out);
+        let scale = a.scales.scores.unwrap_or((a.head_dim as f32).sqrt().recip());
+        let scoring = Scoring { window, scale, cap: a.scales.score_cap };
+        self.cpu.attend(self.cache, layer, scoring, &self.queries, input, out);
         Ok(attended)
     }
 

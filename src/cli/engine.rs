@@ -52,13 +52,13 @@ pub struct EngineFlags {
     backend: BackendChoice,
     /// On a GPU, whether to capture steps as CUDA graphs where that gives the same results
     #[arg(long, env = "STEPSERVE_CUDA_GRAPHS", value_name = "WHEN", default_value = "auto")]
-    cuda_graphs: CudaGraphs,
+    cuda_graphs: AutoOrOff,
     #[command(flatten)]
     text: TextFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum CudaGraphs {
+enum AutoOrOff {
     Auto,
     Off,
 }
@@ -75,6 +75,9 @@ struct TextFlags {
     /// Tokens in a step. Fewer keep streams smoother while prompts are read [default: 256, or 2048 on a GPU]
     #[arg(long, env = "STEPSERVE_STEP_TOKENS", value_name = "N", value_parser = step_tokens())]
     step_tokens: Option<usize>,
+    /// On the tuned back end, whether to guess tokens from repeats in the text and check them in one step
+    #[arg(long, env = "STEPSERVE_SPECULATE", value_name = "WHEN", default_value = "auto")]
+    speculate: AutoOrOff,
 }
 
 fn step_tokens() -> RangedU64ValueParser<usize> {
@@ -113,8 +116,8 @@ impl EngineFlags {
         // gRPC can carry no more, and a response must be refused before its step and not as it is written.
         let max_message_bytes = self.max_message.min(u32::MAX as usize);
         let run_settings =
-            RunSettings { device, max_message_bytes, cuda_graphs: self.cuda_graphs == CudaGraphs::Auto };
-        let TextFlags { quantize, kv_tokens, step_tokens } = self.text;
+            RunSettings { device, max_message_bytes, cuda_graphs: self.cuda_graphs == AutoOrOff::Auto };
+        let TextFlags { quantize, kv_tokens, step_tokens, speculate } = self.text;
         if matches!(self.backend, BackendChoice::Portable) {
             kernels::leave_programs_alone();
         }
@@ -123,6 +126,7 @@ impl EngineFlags {
             quantization: quantize,
             kv_tokens,
             step_tokens,
+            speculate: speculate == AutoOrOff::Auto,
             stall_timeout: self.stall_timeout,
             max_message_bytes,
         };

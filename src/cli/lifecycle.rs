@@ -232,6 +232,7 @@ mod tests {
             quantization: None,
             step_tokens: None,
             kv_tokens: None,
+            speculate: false,
             stall_timeout: long,
             max_message_bytes,
         };

@@ -45,6 +45,7 @@ pub static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
         quantization: None,
         step_tokens: Some(2),
         kv_tokens: CONTEXT_TOKENS.try_into().ok(),
+        speculate: true,
         stall_timeout: Duration::from_secs(1),
         max_message_bytes: MAX_MESSAGE_BYTES,
     };

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::masks::Masks;
 use super::sampling::{Finish, Logprob, Sample, Sampler, Scratch};
+use super::speculation::Guesser;
 use crate::api::Result;
 use crate::text::TextStream;
 use crate::worker::Wakeup;
@@ -55,11 +56,24 @@ pub(super) struct Choice {
     /// As its last mask reported them.
     pub grammar_bytes: usize,
     pub last_token: Option<Instant>,
+    /// `None` if it doesn't speculate.
+    pub guesser: Option<Guesser>,
+    /// Right guesses of its last step that have yet to be sent.
+    pub unsent_guesses: u32,
 }
 
 impl Choice {
-    pub fn new(index: usize, sampler: Sampler, text: TextStream) -> Self {
-        Self { index, sampler, text, masks: None, grammar_bytes: 0, last_token: None }
+    pub fn new(index: usize, sampler: Sampler, text: TextStream, guesser: Option<Guesser>) -> Self {
+        Self {
+            index,
+            sampler,
+            text,
+            masks: None,
+            grammar_bytes: 0,
+            last_token: None,
+            guesser,
+            unsent_guesses: 0,
+        }
     }
 
     /// False while its mask is being computed. `wakeup` says when that is over.

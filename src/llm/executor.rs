@@ -68,7 +68,7 @@ impl Executor for TextExecutor {
     }
 
     fn launch(&mut self, context: &mut Context) -> Result<Launch, Fatal> {
-        let chunks = self.live.scheduler.plan();
+        let mut chunks = self.live.scheduler.plan();
         for chunk in &chunks {
             let request = self.request_of(chunk.key);
             if !self.live.tasks[request].replier.may_step() {
@@ -76,6 +76,7 @@ impl Executor for TextExecutor {
                 return Ok(Launch::Complete);
             }
         }
+        self.live.add_guesses(&mut chunks);
         self.live.publish_metrics();
         self.run(&chunks, context).map(|()| Launch::Complete)
     }
@@ -111,9 +112,9 @@ impl Executor for TextExecutor {
 }
 
 /// A planned step, as a back end takes it.
-pub(super) fn segments<'a, T>(scheduler: &'a TokenScheduler<T>, chunks: &[Chunk]) -> Vec<Segment<'a>> {
-    let segment = |chunk: &Chunk| Segment {
-        tokens: &scheduler.tokens(chunk.key)[chunk.positions.clone()],
+pub(super) fn segments<'a, T>(scheduler: &'a TokenScheduler<T>, chunks: &'a [Chunk]) -> Vec<Segment<'a>> {
+    let segment = |chunk: &'a Chunk| Segment {
+        tokens: scheduler.tokens_of(chunk),
         start: chunk.positions.start,
         pages: scheduler.pages(chunk.key),
         logit_rows: chunk.logit_rows(),
@@ -170,7 +171,7 @@ impl TextExecutor {
             return Ok(());
         }
         let (began, refusals) = (context.now, self.model.device.memory().refusals);
-        let tokens = chunks.iter().map(|chunk| chunk.positions.len()).sum();
+        let tokens = chunks.iter().map(Chunk::tokens).sum();
         note_batch(&self.model.name, self.model.number, chunks.len(), [[tokens]]);
         let logits = match self.backend.forward(&segments(&self.live.scheduler, chunks)) {
             Ok(logits) => logits,
@@ -198,7 +199,8 @@ impl TextExecutor {
         }
     }
 
-    /// A failed step committed nothing, so it runs again in halves until one sequence is left to blame.
+    /// A failed step committed nothing, so it runs again: without its guesses, and then in halves until one sequence
+    /// is left to blame.
     fn recover(
         &mut self,
         chunks: &[Chunk],
@@ -214,6 +216,9 @@ impl TextExecutor {
         let out_of_memory = memory.refusals > refusals;
         self.model.metrics.out_of_memory.inc_by(out_of_memory.into());
         context.wants_memory |= out_of_memory;
+        if chunks.iter().any(|chunk| !chunk.guesses().is_empty()) {
+            return self.run(&chunks.iter().map(Chunk::without_guesses).collect::<Vec<_>>(), context);
+        }
         if chunks.len() > 1 {
             return chunks.chunks(chunks.len().div_ceil(2)).try_for_each(|half| {
                 // A choice in the first half may have failed, and ended the others of its request.

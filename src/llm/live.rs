@@ -9,6 +9,7 @@ use slotmap::SlotMap;
 use super::choice::{Choice, GeneratedToken, PromptToken};
 use super::language_model::LanguageModel;
 use super::sampling::Scratch;
+use super::speculation;
 use super::task::{Task, TextJob, TextSubmission};
 use crate::api::Result;
 use crate::schedule::{AnswerKey, Chunk, RequestKey, TokenScheduler};
@@ -66,6 +67,33 @@ impl LiveRequests {
         self.scheduler.get(key).map(|answer| answer.request)
     }
 
+    /// Fills what a planned step has to spare with the guesses that are likely to pay.
+    pub fn add_guesses(&mut self, chunks: &mut [Chunk]) {
+        let known_tokens = chunks.iter().map(Chunk::tokens).sum();
+        let room = speculation::room_beside(known_tokens).min(self.scheduler.spare_tokens(chunks));
+        if room == 0 || !self.model.settings.speculate {
+            return;
+        }
+        let offer = |chunk: &Chunk| {
+            let most = self.scheduler.spare_slots(chunk).min(room);
+            match self.scheduler.get_mut_with_tokens(chunk.key) {
+                // Before the first token, the logits are shared with the request's other choices.
+                (
+                    Answer { choice: Choice { guesser: Some(guesser), last_token: Some(_), .. }, .. },
+                    tokens,
+                ) => guesser.guess(tokens, most),
+                _ => Vec::new(),
+            }
+        };
+        let offers: Vec<_> = chunks.iter().map(offer).collect();
+        let counts = speculation::choose(&offers, known_tokens, room);
+        for ((chunk, offer), count) in
+            chunks.iter_mut().zip(offers).zip(counts).filter(|&(_, count)| count > 0)
+        {
+            self.scheduler.guess(chunk, offer[..count].iter().map(|guess| guess.token));
+        }
+    }
+
     /// Takes in a step that has been computed.
     pub fn commit(&mut self, chunks: &[Chunk], logits: &mut [f32]) -> Vec<Sampled> {
         let (mut rows, mut sampled) = (logits.chunks_exact_mut(self.model.vocab_size), Vec::new());
@@ -95,8 +123,30 @@ impl LiveRequests {
                 row.copy_from_slice(&original);
                 sampled.extend(self.sample(fork, row));
             }
+            self.check_guesses(chunk, &mut next_row, &mut sampled);
         }
         sampled
+    }
+
+    /// Goes on sampling for as long as each token is the one that was guessed. `sampled` ends with the chunk's first.
+    fn check_guesses<'a>(
+        &mut self,
+        chunk: &Chunk,
+        mut next_row: impl FnMut() -> &'a mut [f32],
+        sampled: &mut Vec<Sampled>,
+    ) {
+        let choice = &mut self.scheduler.get_mut(chunk.key).expect("a step holds only live choices").choice;
+        let mut is_right = true;
+        for &guess in chunk.guesses() {
+            let row = next_row();
+            is_right &=
+                matches!(sampled.last(), Some((_, Ok(last))) if last.token == guess && last.finish.is_none());
+            if is_right {
+                sampled.push((chunk.key, choice.next_token(row, &mut self.scratch)));
+                choice.unsent_guesses += 1;
+            }
+        }
+        self.metrics.speculated(chunk.guesses().len(), choice.unsent_guesses);
     }
 
     /// Adds a step that has just been committed to each of its requests, once.
@@ -137,14 +187,18 @@ impl LiveRequests {
             Ok(generated) => generated,
             Err(error) => return self.finish(request, Err(error), now),
         };
-        match (mem::replace(&mut task.has_tokens, true), choice.last_token.replace(now)) {
+        // The tokens of one step share its time equally, so that the histogram shows the pace of the stream.
+        let gap = choice.last_token.map(|previous| (now - previous) / (choice.unsent_guesses + 1));
+        choice.last_token = Some(choice.last_token.zip(gap).map_or(now, |(previous, gap)| previous + gap));
+        choice.unsent_guesses = choice.unsent_guesses.saturating_sub(1);
+        match (mem::replace(&mut task.has_tokens, true), gap) {
             (false, _) => {
                 generated.text.insert_str(0, &mem::take(&mut task.submission.echo));
                 generated.prompt_logprobs = mem::take(&mut task.prompt_logprobs);
                 self.metrics.first_token(now.saturating_duration_since(task.submission.arrived));
             }
             (true, None) => self.metrics.first_token_of_another_choice(),
-            (true, Some(previous)) => self.metrics.later_token(now - previous),
+            (true, Some(gap)) => self.metrics.later_token(gap),
         }
         if generated.finish.is_none() {
             choice.masks.iter().for_each(|masks| masks.advance(generated.token));

@@ -90,7 +90,7 @@ impl VersionLoader {
             number,
             tokenizer,
             device,
-            settings,
+            settings: settings.on_backend(kind),
             limits,
         });
         tracing::info!(

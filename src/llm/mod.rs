@@ -5,7 +5,8 @@
 //!
 //! A `request` is checked and tokenized off the worker, and becomes a `task` with a `choice` for each answer. The
 //! `executor` puts their tokens through the `model`. `live` gives each row of logits to its choice, where `sampling` turns it
-//! into a `GeneratedToken`, among those that any constraint's `masks` allow.
+//! into a `GeneratedToken`, among those that any constraint's `masks` allow. `speculation` guesses at further tokens, so
+//! that one step may give several.
 
 mod choice;
 mod executor;
@@ -21,6 +22,7 @@ pub(crate) mod sampling;
 #[cfg(test)]
 mod simulation;
 mod sizing;
+mod speculation;
 mod task;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::choice::Choice;
 use super::masks::Masks;
 use super::sampling::{Sampler, choice_seed};
+use super::speculation::{Guesser, MAX_GUESSES};
 use super::{LanguageModel, SamplingParams, TextSubmission};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, draw_seed, invalid};
@@ -120,17 +121,25 @@ impl LanguageModel {
         let message_bytes = if request.streams { piece_bytes } else { new_tokens * piece_bytes + text_bytes };
         self.check_message(message_bytes, "stream it, or lower `max_tokens` or `logprobs`")?;
         let prompt_tokens = if let Prompt::Tokens(tokens) = prompt { tokens.len() } else { text_bytes };
-        let sequence_bytes = size_of::<u32>() * context.min(prompt_tokens + new_tokens);
+        let max_tokens = context.min(prompt_tokens + new_tokens);
+        let (guesses, index_bytes) =
+            if self.speculates(request) { (MAX_GUESSES, Guesser::bytes(max_tokens)) } else { (0, 0) };
+        let sequence_bytes = size_of::<u32>() * max_tokens + index_bytes;
         let queued_bytes = piece_bytes + MESSAGE_OVERHEAD_BYTES;
-        // Each further choice of a step may send its token into a window that is full.
-        let unread_bytes =
-            (sampling.n * new_tokens * queued_bytes).min(WINDOW_BYTES + (sampling.n - 1) * queued_bytes);
+        // Each further choice or guess of a step may send its token into a window that is full.
+        let unread_bytes = (sampling.n * new_tokens * queued_bytes)
+            .min(WINDOW_BYTES + (sampling.n - 1 + guesses) * queued_bytes);
         let stop_bytes: usize = sampling.stop.iter().map(String::len).sum();
         // A constrained choice keeps a row of logits while its mask is late.
         let row_bytes = constraint.as_ref().map_or(0, |_| self.vocab_size * size_of::<f32>());
         let choice_bytes = stop_bytes + sampling.logit_bias.len() * BIAS_BYTES + sequence_bytes + row_bytes;
         let source_bytes = text_bytes + constraint.as_ref().map_or(0, Constraint::bytes);
         Ok(source_bytes + sampling.n * choice_bytes + unread_bytes + message_bytes)
+    }
+
+    /// A constrained choice does not, since each guess would have to wait for a mask.
+    fn speculates(&self, request: &TextRequest) -> bool {
+        self.settings.speculate && request.constraint.is_none()
     }
 
     /// The most that a token takes in a response, with the logprobs of `top` others.
@@ -163,6 +172,7 @@ impl LanguageModel {
     pub fn prepare(&self, request: TextRequest, arrived: Instant) -> Result<TextSubmission> {
         let request = self.render(request)?;
         let mut held_bytes = self.check_and_size(&request)?;
+        let speculates = self.speculates(&request);
         let TextRequest { prompt, mut sampling, constraint, open_ended, echo, .. } = request;
         // A tokenizer may have added tokens that the model lacks.
         let checked = |tokens: Vec<u32>| self.token_ids(tokens.into_iter().map(i64::from));
@@ -196,7 +206,8 @@ impl LanguageModel {
             if constraint.is_some() {
                 text.keep_leading_space();
             }
-            Choice::new(index, sampler.with_cumulative_logprob(request.cumulative_logprob), text)
+            let guesser = speculates.then(|| Guesser::new(tokens.len(), sampling.max_tokens));
+            Choice::new(index, sampler.with_cumulative_logprob(request.cumulative_logprob), text, guesser)
         };
         let prompt_text =
             || text.unwrap_or_else(|| self.tokenizer.decode(&tokens, sampling.skip_special_tokens));

@@ -47,6 +47,7 @@ pub struct TextSettings {
     pub quantization: Option<Quantization>,
     pub step_tokens: Option<usize>,
     pub kv_tokens: Option<NonZeroUsize>,
+    pub speculate: bool,
     pub stall_timeout: Duration,
     pub max_message_bytes: usize,
 }
@@ -73,6 +74,11 @@ impl TextSettings {
             }
             (_, best) => Ok(best),
         }
+    }
+
+    /// Guesses would change the text on a back end whose logits depend on how a sequence is split into steps.
+    pub(super) fn on_backend(self, kind: BackendKind) -> Self {
+        Self { speculate: self.speculate && matches!(kind, BackendKind::Tuned { .. }), ..self }
     }
 
     pub(super) fn step_limits(&self, device: Device) -> StepLimits {
@@ -136,6 +142,7 @@ mod tests {
             quantization: None,
             step_tokens: None,
             kv_tokens: NonZeroUsize::new(kv_tokens),
+            speculate: false,
             stall_timeout: Duration::ZERO,
             max_message_bytes: 0,
         };

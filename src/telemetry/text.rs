@@ -18,6 +18,8 @@ pub(super) struct TextFamilies {
     generated_tokens: Counters,
     prefix_hit_tokens: Counters,
     preemptions: Counters,
+    speculated_tokens: Counters,
+    accepted_tokens: Counters,
     kv_used: Gauges,
     kv_cached: Gauges,
     kv_capacity: Gauges,
@@ -45,6 +47,8 @@ impl TextFamilies {
             generated_tokens: add(to, "generated_tokens", "Tokens sampled"),
             prefix_hit_tokens: add(to, "prefix_hit_tokens", "Prompt tokens found in the cache"),
             preemptions: add(to, "preemptions", "Times a sequence gave up its pages"),
+            speculated_tokens: add(to, "speculated_tokens", "Guessed tokens that a step checked"),
+            accepted_tokens: add(to, "speculation_accepted", "Guessed tokens that were right"),
             kv_used: add(to, "kv_used_tokens", "KV cache that sequences hold"),
             kv_cached: add(to, "kv_cached_tokens", "Free KV cache that holds a prefix"),
             kv_capacity: add(to, "kv_capacity_tokens", "The size of the KV cache"),
@@ -61,6 +65,8 @@ impl TextFamilies {
             generated_tokens: self.generated_tokens.get_or_create_owned(labels),
             prefix_hit_tokens: self.prefix_hit_tokens.get_or_create_owned(labels),
             preemptions: self.preemptions.get_or_create_owned(labels),
+            speculated_tokens: self.speculated_tokens.get_or_create_owned(labels),
+            accepted_tokens: self.accepted_tokens.get_or_create_owned(labels),
             sequences_active: GaugeShare::of(sequences_active),
             kv_used: share(&self.kv_used),
             kv_cached: share(&self.kv_cached),
@@ -78,6 +84,8 @@ pub struct TextMetrics {
     generated_tokens: Counter,
     prefix_hit_tokens: Counter,
     preemptions: Counter,
+    speculated_tokens: Counter,
+    accepted_tokens: Counter,
     sequences_active: GaugeShare,
     kv_used: GaugeShare,
     kv_cached: GaugeShare,
@@ -87,6 +95,11 @@ pub struct TextMetrics {
 impl TextMetrics {
     pub fn stepped(&self, tokens: usize) {
         self.batch_tokens.observe(tokens as f64);
+    }
+
+    pub fn speculated(&self, guesses: usize, accepted: u32) {
+        self.speculated_tokens.inc_by(guesses as u64);
+        self.accepted_tokens.inc_by(accepted.into());
     }
 
     pub fn first_token(&self, since_arrival: Duration) {

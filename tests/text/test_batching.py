@@ -62,7 +62,9 @@ def test_a_prompt_gets_the_same_logprobs_alone_and_as_eight_copies_among_others(
 
 
 def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt(server, gate):
-    requests = [([1], {**GREEDY, "max_tokens": 40}), (some_ids(900, "long"), {"max_tokens": 1})]
+    # A stream that repeated itself would save steps by speculation.
+    unrepeated = {**GREEDY, "max_tokens": 40, "frequency_penalty": 2}
+    requests = [([1], unrepeated), (some_ids(900, "long"), {"max_tokens": 1})]
     with counting(server, "random") as risen:
         together(server, gate, "random", requests)
         assert risen("steps_total") == risen("batch_tokens_bucket", le=f"{STEP_TOKENS}.0") == 40

@@ -24,6 +24,8 @@ pub struct Client {
     pub is_constrained: bool,
     pub start_by: Option<Instant>,
     pub reads_slowly: bool,
+    /// The most that a step can check for it.
+    pub guesses: usize,
     pub last_read: Instant,
     pub lacked_memory: bool,
 }
@@ -46,9 +48,12 @@ impl Client {
                     return false;
                 }
             };
-            // The other choices may have been in the step that filled the window.
+            // Other choices and right guesses may have been in the step that filled the window.
             beyond_window += usize::from(unread_bytes >= WINDOW_BYTES);
-            assert!(beyond_window < self.choices.len(), "it stepped for a reader that had fallen behind");
+            assert!(
+                beyond_window < self.choices.len() + self.guesses,
+                "it stepped for a reader that had fallen behind"
+            );
             unread_bytes += generated.bytes() + MESSAGE_OVERHEAD_BYTES;
             self.accept(&generated);
             if generated.is_last() {

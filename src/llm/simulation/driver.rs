@@ -37,6 +37,8 @@ pub struct Simulation {
     executor: ExecutorHandle<TextExecutor>,
     queue: Arc<QueueBudget>,
     clients: Vec<Client>,
+    /// Some steps fail only because they hold guesses. No prompt is scored then, since its steps would look the same.
+    guesses_fail: bool,
     /// Memory that something else on the device has taken, and its size.
     neighbour: Option<(HostCharge, usize)>,
 }
@@ -48,7 +50,7 @@ impl Simulation {
         let full = TokenLimits {
             step_tokens,
             step_rows: rng.usize(1..=step_tokens),
-            page_tokens: rng.usize(1..=4),
+            page_tokens: rng.usize(1..=6),
             pages: least_pages + rng.usize(..6),
             idle_pages: rng.usize(..14),
         };
@@ -68,6 +70,7 @@ impl Simulation {
                 quantization: None,
                 step_tokens: None,
                 kv_tokens: None,
+                speculate: seed % 8 != 1,
                 stall_timeout: STALL_TIMEOUT,
                 max_message_bytes: usize::MAX,
             },
@@ -77,7 +80,8 @@ impl Simulation {
         });
         let kind = BackendKind::Tuned { threads: 1 };
         let memory = ReservedMemory::new(("toy", 1), device, kind, limits.clone(), least_pages).unwrap();
-        let backend = Box::new(ToyBackend::new(limits.current(), rng.fork()));
+        let guesses_fail = rng.u8(..4) == 0;
+        let backend = Box::new(ToyBackend::new(limits.current(), guesses_fail, rng.fork()));
         let (worker, worker_loop) = simulated_worker(device, TICK);
         let executor = worker.install(TextExecutor::new(
             model.clone(),
@@ -86,7 +90,17 @@ impl Simulation {
             metrics.of_language_model("toy"),
         ));
         let queue = QueueBudget::new(16 << 20);
-        Self { rng, model, worker, worker_loop, executor, queue, clients: Vec::new(), neighbour: None }
+        Self {
+            rng,
+            model,
+            worker,
+            worker_loop,
+            executor,
+            queue,
+            clients: Vec::new(),
+            guesses_fail,
+            neighbour: None,
+        }
     }
 
     /// Requests arrive, time out, fail, go unread and are cancelled, while memory and the cache shrink and grow.
@@ -162,7 +176,7 @@ impl Simulation {
         }
         let max_tokens = rng.usize(1..=context_tokens - tokens.len());
         let n = if rng.u8(..3) == 0 { rng.usize(2..5) } else { 1 };
-        let (is_scored, is_constrained) = (rng.u8(..4) == 0, rng.u8(..4) == 0);
+        let (is_scored, is_constrained) = (rng.u8(..4) == 0 && !self.guesses_fail, rng.u8(..4) == 0);
         let request = TextRequest {
             constraint: is_constrained.then(|| Constraint::Lark(EVERY_THIRD_IS_1.into())),
             prompt: Prompt::Tokens(tokens.clone()),
@@ -200,6 +214,11 @@ impl Simulation {
             max_tokens,
             start_by,
             reads_slowly,
+            guesses: if self.model.settings.speculate && !is_constrained {
+                self.model.limits.full.step_rows - 1
+            } else {
+                0
+            },
             last_read: NOW.get(),
             lacked_memory: false,
         });

@@ -42,6 +42,8 @@ fn page_books_balance_and_no_sequence_reads_anothers_tokens() {
         for (counter, label, least) in [
             ("stepserve_prefix_hit_tokens", "", 200),
             ("stepserve_preemptions", "", 200),
+            ("stepserve_speculated_tokens", "", 600),
+            ("stepserve_speculation_accepted", "", 200),
             ("stepserve_out_of_memory", "", 1),
             ("stepserve_requests_total", "\"ok\"", 200),
             ("stepserve_requests_total", "internal", 20),

@@ -24,14 +24,16 @@ pub fn logit_after(tokens: &[u32]) -> f32 {
 pub struct ToyBackend {
     rng: Rng,
     limits: TokenLimits,
+    /// Whether to fail some of the steps in which a sequence wants several rows of logits.
+    guesses_fail: bool,
     /// For each slot, the tokens up to and including the one that it holds. It is empty until it is written.
     cache: Vec<Vec<u32>>,
     logits: Vec<f32>,
 }
 
 impl ToyBackend {
-    pub fn new(limits: TokenLimits, rng: Rng) -> Self {
-        Self { rng, limits, cache: vec![Vec::new(); limits.cache_tokens()], logits: Vec::new() }
+    pub fn new(limits: TokenLimits, guesses_fail: bool, rng: Rng) -> Self {
+        Self { rng, limits, guesses_fail, cache: vec![Vec::new(); limits.cache_tokens()], logits: Vec::new() }
     }
 }
 
@@ -55,6 +57,9 @@ impl Backend for ToyBackend {
         }
         if segments.iter().any(|segment| segment.tokens.contains(&POISON)) {
             return Err(ModelError::Step("poisoned".into()));
+        }
+        if self.guesses_fail && segments.iter().any(|segment| segment.logit_rows > 1) && self.rng.bool() {
+            return Err(ModelError::Step("it held guesses".into()));
         }
         // Read after every write, so that two segments that were given one slot show.
         self.logits.clear();

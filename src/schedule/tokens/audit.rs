@@ -24,7 +24,16 @@ impl<T> TokenScheduler<T> {
                 sequence.pages.is_empty() && sequence.wants_step()
             );
             assert!(sequence.uncomputed_tokens() > 0 || sequence.awaits_token);
-            assert!(sequence.computed <= sequence.pages.len() * limits.page_tokens);
+            assert!(sequence.computed + sequence.guesses.len() <= sequence.pages.len() * limits.page_tokens);
+            assert!(
+                sequence.guesses.is_empty() || sequence.awaits_token && sequence.uncomputed_tokens() == 0
+            );
+            let (full, unfilled) = sequence.pages.split_at(sequence.computed / limits.page_tokens);
+            for (&page, tokens) in full.iter().zip(sequence.tokens.chunks(limits.page_tokens)) {
+                assert_eq!(pool.shared_tokens(page), Some(tokens));
+            }
+            let is_private = |&page: &u32| pool.shared_tokens(page).is_none();
+            assert!(unfilled.iter().all(is_private), "a page is shared before its tokens are certain");
         }
     }
 
@@ -34,7 +43,7 @@ impl<T> TokenScheduler<T> {
         assert!(chunks.len() <= self.limits.step_rows);
         assert!(chunks.iter().map(Chunk::logit_rows).sum::<usize>() <= self.limits.step_rows);
         assert!(chunks.iter().map(|chunk| chunk.positions.len()).sum::<usize>() <= self.limits.step_tokens);
-        for Chunk { key, positions, scores, samples } in chunks {
+        for Chunk { key, positions, scores, samples, .. } in chunks {
             let sequence = &self.sequences[*key];
             assert!(sequence.wants_step() && positions.start == sequence.computed);
             assert!(

@@ -10,6 +10,7 @@
 #[cfg(test)]
 mod audit;
 mod chunk;
+mod guesses;
 mod page_pool;
 mod sequence;
 #[cfg(test)]
@@ -146,14 +147,13 @@ impl<T> TokenScheduler<T> {
 
     /// The chunk is in the cache. If it `samples`, the caller goes on to [`Self::push`] or [`Self::finish`].
     /// Other steps may come first.
-    pub fn commit(&mut self, Chunk { key, positions, scores, samples }: &Chunk) {
-        let (sequence, size) = (&mut self.sequences[*key], self.limits.page_tokens);
-        (sequence.computed, sequence.awaits_token) = (positions.end, *samples);
+    pub fn commit(&mut self, chunk: &Chunk) {
+        let Chunk { key, positions, scores, samples, .. } = chunk;
+        self.advance(*key, positions.end);
+        let sequence = &mut self.sequences[*key];
+        sequence.awaits_token = *samples;
         sequence.unscored.start += scores.len();
-        for index in positions.start / size..positions.end / size {
-            let (before, tokens) = (sequence.pages[..index].last(), &sequence.tokens[index * size..][..size]);
-            sequence.pages[index] = self.pool.cache_full_page(sequence.pages[index], before.copied(), tokens);
-        }
+        sequence.guesses.extend(chunk.guesses());
         if !mem::replace(&mut sequence.begun, true) {
             self.counts.prompt_tokens += sequence.tokens.len() as u64;
             self.counts.prefix_hit_tokens += positions.start as u64;
@@ -161,10 +161,16 @@ impl<T> TokenScheduler<T> {
         }
     }
 
+    /// If the token is the next guess, it has been computed already, and the sequence awaits the one after it.
     pub fn push(&mut self, key: AnswerKey, token: u32) {
-        let Sequence { tokens, awaits_token, .. } = &mut self.sequences[key];
+        let Sequence { tokens, awaits_token, guesses, .. } = &mut self.sequences[key];
         assert!(tokens.len() < self.limits.cache_tokens(), "a sequence fits the cache");
         tokens.push(token);
+        if guesses.pop_front() == Some(token) {
+            let end = tokens.len();
+            return self.advance(key, end);
+        }
+        guesses.clear();
         *awaits_token = false;
         self.requeue(key);
     }
@@ -235,6 +241,11 @@ impl<T> TokenScheduler<T> {
         self.sequences.get_mut(key).map(|sequence| &mut sequence.task)
     }
 
+    pub fn get_mut_with_tokens(&mut self, key: AnswerKey) -> (&mut T, &[u32]) {
+        let Sequence { task, tokens, .. } = &mut self.sequences[key];
+        (task, tokens)
+    }
+
     /// The prompt, and all that was pushed after it.
     pub fn tokens(&self, key: AnswerKey) -> &[u32] {
         &self.sequences[key].tokens
@@ -272,6 +283,15 @@ impl<T> TokenScheduler<T> {
             rows = if request.replace(arrival) == Some(arrival) { rows + 1 } else { 1 };
             (key, sequence, rows > share)
         })
+    }
+
+    /// Counts the tokens before `end` as computed, and lets others share the pages that they fill.
+    fn advance(&mut self, key: AnswerKey, end: usize) {
+        let (sequence, size) = (&mut self.sequences[key], self.limits.page_tokens);
+        for index in mem::replace(&mut sequence.computed, end) / size..end / size {
+            let (before, tokens) = (sequence.pages[..index].last(), &sequence.tokens[index * size..][..size]);
+            sequence.pages[index] = self.pool.cache_full_page(sequence.pages[index], before.copied(), tokens);
+        }
     }
 
     fn missing_pages(&self, sequence: &Sequence<T>) -> usize {
@@ -354,6 +374,7 @@ impl<T> TokenScheduler<T> {
         let sequence = &mut self.sequences[key];
         self.pool.release(&mem::take(&mut sequence.pages));
         sequence.computed = 0;
+        sequence.guesses.clear();
     }
 
     fn set_deadline(&mut self, key: AnswerKey, deadline: Option<Instant>) {

@@ -123,6 +123,12 @@ impl PagePool {
         }
     }
 
+    /// The tokens by which others can find a page, if they can.
+    #[cfg(test)]
+    pub fn shared_tokens(&self, page: u32) -> Option<&[u32]> {
+        self.pages[page as usize].key.as_ref().map(|key| &*key.tokens)
+    }
+
     /// Panics unless the books agree with `held`: every page of every sequence.
     #[cfg(test)]
     pub fn audit(&self, held: impl Iterator<Item = u32>) {

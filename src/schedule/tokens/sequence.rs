@@ -1,5 +1,6 @@
 //! What the scheduler knows of one sequence.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -22,13 +23,27 @@ pub struct Sequence<T> {
     pub paused: bool,
     /// Its last logits have been computed, and the token that they choose has not been pushed.
     pub awaits_token: bool,
+    /// Guesses that follow `tokens` in its last page, until a pushed token differs from one.
+    pub guesses: VecDeque<u32>,
     pub deadline: Option<Instant>,
 }
 
 impl<T> Sequence<T> {
     pub fn new(task: T, order: QueueOrder, tokens: Vec<u32>) -> Self {
-        let (computed, unscored, pages, begun, paused, awaits_token, deadline) = Default::default();
-        Self { task, order, tokens, computed, unscored, pages, begun, paused, awaits_token, deadline }
+        let (computed, unscored, pages, begun, paused, awaits_token, guesses, deadline) = Default::default();
+        Self {
+            task,
+            order,
+            tokens,
+            computed,
+            unscored,
+            pages,
+            begun,
+            paused,
+            awaits_token,
+            guesses,
+            deadline,
+        }
     }
 
     pub fn wants_step(&self) -> bool {
@@ -52,6 +67,7 @@ impl<T> Sequence<T> {
             positions: self.computed..end,
             scores: self.unscored.start.min(end)..self.unscored.end.min(end),
             samples: end == self.tokens.len(),
+            draft: Vec::new(),
         })
     }
 }

@@ -134,7 +134,51 @@ fn a_scored_prompt_skips_the_cache_and_gets_the_rows_of_logits_that_decoding_lea
     let scored = submit(&mut scheduler, 0..6, 0);
     scheduler.score_prompt(scored);
     assert_eq!(step(&mut scheduler), [(stream, 6..7), (scored, 0..3)]);
-    assert_eq!(scheduler.plan()[1], Chunk { key: scored, positions: 3..6, scores: 3..5, samples: true });
+    assert_eq!(
+        scheduler.plan()[1],
+        Chunk { key: scored, positions: 3..6, scores: 3..5, samples: true, draft: Vec::new() }
+    );
+}
+
+#[test]
+fn a_page_of_guesses_is_shared_only_if_all_of_them_were_right() {
+    for (last, next_step, shared) in [(3, 4..5, 4), (77, 3..4, 0)] {
+        let mut scheduler = scheduler(8, 100);
+        let key = submit(&mut scheduler, 0..1, 0);
+        step(&mut scheduler);
+        let mut chunk = scheduler.plan().remove(0);
+        scheduler.guess(&mut chunk, [2, 3]);
+        assert_eq!((scheduler.tokens_of(&chunk), chunk.logit_rows()), (&[999, 2, 3][..], 3));
+        scheduler.commit(&chunk);
+        for token in [2, last] {
+            assert!(!scheduler.can_step());
+            scheduler.push(key, token);
+        }
+        if last == 3 {
+            scheduler.push(key, 4);
+        }
+        let other = scheduler.submit(vec![0, 999, 2, 3, 4, 5], None.into(), None, ());
+        assert_eq!(step(&mut scheduler), [(key, next_step), (other, shared..6)]);
+    }
+}
+
+#[test]
+fn guesses_get_only_the_rest_of_their_page_and_of_the_step() {
+    let mut scheduler = scheduler(8, 100);
+    let room = |scheduler: &mut TokenScheduler<()>| {
+        let chunks = scheduler.plan();
+        let slots: Vec<_> = chunks.iter().map(|chunk| scheduler.spare_slots(chunk)).collect();
+        let tokens = scheduler.spare_tokens(&chunks);
+        step(scheduler);
+        (slots, tokens)
+    };
+    submit(&mut scheduler, 0..2, 0);
+    assert_eq!(room(&mut scheduler), (vec![0], 3));
+    assert_eq!(room(&mut scheduler), (vec![1], 3));
+    assert_eq!(room(&mut scheduler), (vec![0], 3));
+    submit(&mut scheduler, 10..23, 0);
+    assert_eq!(room(&mut scheduler), (vec![3, 0], 0));
+    assert_eq!(room(&mut scheduler), (vec![2, 0], 1));
 }
 
 #[test]

@@ -81,7 +81,7 @@ lint-python: $(VENV)/.tests
 	$(PY) -m mypy
 
 bench: build $(VENV)/.tests
-	@status=0; for bench in steps rollouts map state shared_memory text chat replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
+	@status=0; for bench in steps rollouts map state shared_memory text quantized speculation chat replay memory scaling; do $(PY) benches/$$bench.py || status=1; done; exit $$status
 
 # Make prints the command, and with it the seed.
 STEPSERVE_SIMULATION_SEED ?= $(shell shuf -i 0-4294967295 -n 1)

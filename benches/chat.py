@@ -18,8 +18,9 @@ from benchlib.chat_load import Answer, Chat
 from benchlib.command_line import Parser, positive_int, run_main
 from benchlib.report import Row, Samples, at_least, comparison, conclude, hardware, in_turn
 from benchlib.smollm import Case
+from benchlib.text_engine import NO_SPECULATION
 
-REPOSITORY = f"{smollm.REPOSITORY}-Instruct"
+REPOSITORY = smollm.INSTRUCT["135M"]
 MODEL = f"{smollm.NAME}-Instruct"
 HTTP, GRPC, LLAMA, FREE, CONSTRAINED = "HTTP", "`Generate`", "`llama-server`", "No schema", "Schema"
 
@@ -113,7 +114,7 @@ class Benchmark:
     def fastest_settings(self, case: Case) -> llama_server.Settings:
         speeds = {}
         for settings in llama_server.CANDIDATES:
-            with llama_server.start(smollm.folder(REPOSITORY), case, settings) as target:
+            with llama_server.start(REPOSITORY, case, settings) as target:
                 contender = partial(over_http, target)
                 self.warm_up(LLAMA, contender, case)
                 speeds[settings] = max(self.speed(LLAMA, contender, case) for _ in range(min(self.rounds, 2)))
@@ -153,7 +154,7 @@ def main() -> int:
     decoding = [Case(streams, 48, 128) for streams in sorted({1, options.streams})]
     settings = None if options.no_peer else benchmark.fastest_settings(case)
     with contextlib.ExitStack() as stack:
-        flags = ["--kv-tokens", case.kv_tokens, *options.server_flags]
+        flags = ["--kv-tokens", case.kv_tokens, *NO_SPECULATION, *options.server_flags]
         ours = stack.enter_context(server.stepserve(f"hf:{REPOSITORY}", MODEL, *flags))
         version = ours.version
         contenders: dict[str, Contender] = {
@@ -161,7 +162,7 @@ def main() -> int:
             GRPC: partial(over_grpc, ours.target),
         }
         if settings:
-            peer = stack.enter_context(llama_server.start(smollm.folder(REPOSITORY), case, settings))
+            peer = stack.enter_context(llama_server.start(REPOSITORY, case, settings))
             contenders[LLAMA] = partial(over_http, peer)
 
         speeds, label = benchmark.compare(contenders, case), f"Tokens a second over HTTP, {case}"

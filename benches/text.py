@@ -6,12 +6,10 @@ missed, and with 2 if it could not measure.
 
 import contextlib
 import dataclasses
-import sys
-import time
 from typing import NamedTuple
 
 import numpy as np
-from benchlib import BenchError, limits, llama_cpp, openvino_genai, smollm, text_engine
+from benchlib import limits, llama_cpp, openvino_genai, smollm, text_engine
 from benchlib.command_line import Parser, run_main
 from benchlib.report import (
     Goal,
@@ -22,16 +20,24 @@ from benchlib.report import (
     comparison,
     conclude,
     hardware,
-    in_turn,
     number,
     table,
 )
 from benchlib.smollm import Case
 from benchlib.text_engine import TextEngine
+from benchlib.text_rounds import (
+    FIRST_TOKEN,
+    LLAMA,
+    MEMORY,
+    OURS,
+    SPEED,
+    check_agreement,
+    describe,
+    time_rounds,
+)
 
-OURS, LLAMA, OPENVINO = "stepserve", "llama.cpp", "openvino"
+OPENVINO = "openvino"
 TITLES = {OURS: OURS, LLAMA: LLAMA, OPENVINO: "OpenVINO GenAI"}
-SPEED, FIRST_TOKEN, MEMORY = "Output tokens a second", "Time to first token, ms", "Resident memory, MiB"
 
 
 class Plan(NamedTuple):
@@ -58,7 +64,7 @@ class Benchmark:
 
     def start(self, name: str, case: Case) -> contextlib.AbstractContextManager[TextEngine]:
         if name == LLAMA:
-            return llama_cpp.start(case, llama_cpp.Settings())
+            return llama_cpp.start(llama_cpp.gguf(smollm.REPOSITORY, "F16"), case, llama_cpp.Settings())
         if name == OPENVINO:
             return openvino_genai.start(case, openvino_genai.Settings())
         return text_engine.stepserve(case, self.server_flags)
@@ -73,23 +79,7 @@ class Benchmark:
                 # OpenVINO reaches its pace only at the third run.
                 for _ in range(2):
                     engine.generate(smollm.random_prompts(self.random, warm_up), warm_up.output_tokens)
-            for turn in range(rounds):
-                print(f"{case}: round {turn + 1} of {rounds}", file=sys.stderr)
-                prompts = smollm.random_prompts(self.random, case)
-                for name in in_turn(self.names, turn):
-                    self.time(name, engines[name], case, prompts)
-
-    def time(self, name: str, engine: TextEngine, case: Case, prompts: list[smollm.Tokens]) -> None:
-        # The last engine's threads may spin for a while before they sleep.
-        time.sleep(0.25)
-        generation = engine.generate(prompts, case.output_tokens)
-        lengths = [len(tokens) for tokens in generation.tokens]
-        if lengths != [case.output_tokens] * case.requests:
-            raise BenchError(f"{name} made {lengths} tokens, not {case.output_tokens} for each prompt")
-        self.samples.add(f"{SPEED}, {case}", name, sum(lengths) / generation.seconds)
-        self.samples.add(f"{MEMORY}, {case}", name, engine.child.resident_bytes() / 2**20)
-        if case.requests == 1:
-            self.samples.add(f"{FIRST_TOKEN}, {case}", name, generation.first_token_seconds * 1000)
+            time_rounds(engines, case, rounds, self.random, self.samples)
 
     def results(self, plans: list[Plan]) -> list[Row]:
         def row(measure: str, peers: list[str], goal: Goal) -> Row:
@@ -139,27 +129,10 @@ class Benchmark:
         )
 
 
-def describe(settings: llama_cpp.Settings | openvino_genai.Settings) -> str:
-    return ", ".join(f"`{key}={value}`".lower() for key, value in dataclasses.asdict(settings).items())
-
-
-def check_agreement(engines: dict[str, TextEngine], case: Case) -> None:
-    """Random prompts give nonsense from anyone, so real ones show that all run the same model."""
-    tokenizer = smollm.tokenizer()
-    prompts = [tokenizer.encode(text).ids for text in smollm.REAL_PROMPTS[: case.requests]]
-    texts = {
-        name: tuple(tokenizer.decode_batch(engine.generate(prompts, smollm.REAL_TOKENS).tokens))
-        for name, engine in engines.items()
-    }
-    if len(set(texts.values())) > 1:
-        raise BenchError(f"the engines continue real prompts differently: {texts}")
-    print(f"real prompts continue with {next(iter(texts.values()))}", file=sys.stderr)
-
-
 def main() -> int:
     parser = Parser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=PLANS, default=list(PLANS), help="default: all")
-    parser.add_argument("--engines", nargs="+", choices=TITLES, default=list(TITLES), help="default: all")
+    parser.add_subset("--rows", PLANS)
+    parser.add_subset("--engines", TITLES)
     parser.add_rounds(None, "default: from 7 for the quickest row to 2 for the slowest")
     parser.add_server_flags()
     options = parser.parse_args()

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from benchlib import BenchError
@@ -12,6 +12,12 @@ from benchlib import BenchError
 class Parser(argparse.ArgumentParser):
     def add_rounds(self, default: int | None, help: str = "default: %(default)s") -> None:
         self.add_argument("--rounds", type=positive_int, default=default, help=help)
+
+    def add_subset(self, flag: str, choices: Iterable[str], help: str = "") -> None:
+        every = list(choices)
+        self.add_argument(
+            flag, nargs="+", choices=every, default=every, help=f"{help} (default: all)".strip()
+        )
 
     def add_seconds(self, default: float) -> None:
         help = "of each measurement (default: %(default)s)"

@@ -13,6 +13,15 @@ from benchlib.report import cpu_name
 class Limits:
     bytes_per_second: float
     flops_per_second: float
+    # Both multiply by 8-bit activations. A multiply-add counts as two, as it does for floats.
+    int8_ops_per_second: float
+    int4_ops_per_second: float
+
+    def ops_per_second(self, weights: str) -> float:
+        """For products with weights of a GGUF type."""
+        if weights.startswith("Q4"):
+            return self.int4_ops_per_second
+        return self.int8_ops_per_second if weights.startswith("Q") else self.flops_per_second
 
 
 def measure() -> Limits:

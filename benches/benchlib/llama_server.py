@@ -6,7 +6,6 @@ import itertools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from benchlib import CORES, llama_cpp
 from benchlib.process import launch
@@ -42,12 +41,12 @@ CANDIDATES = list(
 
 
 @contextlib.contextmanager
-def start(model: Path, case: Case, settings: Settings) -> Iterator[str]:
+def start(repository: str, case: Case, settings: Settings) -> Iterator[str]:
     """Yields its address, once it is ready."""
     (port,) = free_ports(1)
     command = [
         llama_cpp.library() / "build/bin/llama-server",
-        *("--model", llama_cpp.converted(f"llama-chat-{settings.weights}", model, settings.weights)),
+        *("--model", llama_cpp.gguf(repository, settings.weights.upper())),
         *("--host", HOST, "--port", port, "--offline", "--no-webui", "--verbosity", 1),
         *("--parallel", case.requests, "--ctx-size", case.kv_tokens, "--threads", CORES),
         *f"{FIXED_FLAGS} {settings.flags}".split(),

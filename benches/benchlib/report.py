@@ -37,6 +37,9 @@ class Samples:
         self._values[measure][name].append(value)
         print(f"  {measure}, {name}: {number(value)}", file=sys.stderr)
 
+    def values(self, measure: str) -> dict[str, list[float]]:
+        return dict(self._values[measure])
+
     def medians(self, measure: str) -> dict[str, float]:
         return {name: statistics.median(values) for name, values in self._values[measure].items()}
 
@@ -48,11 +51,12 @@ class Goal:
     higher_is_better: bool
     must_reach: float
     push_for: float | None
+    decimals: int = 2
 
     def verdict(self, ratio: float) -> str:
         reaches = operator.ge if self.higher_is_better else operator.le
         # Judged as it is printed, so that the table never contradicts itself.
-        ratio = round(ratio, 2)
+        ratio = round(ratio, self.decimals)
         if not reaches(ratio, self.must_reach):
             return "**missed**"
         return "both met" if self.push_for is not None and reaches(ratio, self.push_for) else "met"
@@ -84,6 +88,12 @@ class Row:
         return None if self.ours is None or self.theirs is None else self.ours / self.theirs
 
     @property
+    def shown_ratio(self) -> str:
+        if self.ratio is None or self.goal.decimals == 2:
+            return number(self.ratio)
+        return f"{self.ratio:.{self.goal.decimals}f}"
+
+    @property
     def missed(self) -> bool:
         return self.ratio is not None and "missed" in self.goal.verdict(self.ratio)
 
@@ -100,7 +110,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def comparison(rows: Iterable[Row]) -> str:
     def cells(row: Row) -> list[str]:
-        return [row.label, number(row.ours), row.against, number(row.theirs), number(row.ratio)]
+        return [row.label, number(row.ours), row.against, number(row.theirs), row.shown_ratio]
 
     return table(["Measure", "stepserve", "Against", "Its figure", "Ratio"], map(cells, rows))
 
@@ -109,7 +119,13 @@ def goals(rows: Iterable[Row]) -> str:
     def cells(row: Row) -> list[str]:
         goal, ratio = row.goal, row.ratio
         bounds = map(goal.show, [goal.must_reach, goal.push_for])
-        return [row.label, row.against, number(ratio), *bounds, "" if ratio is None else goal.verdict(ratio)]
+        return [
+            row.label,
+            row.against,
+            row.shown_ratio,
+            *bounds,
+            "" if ratio is None else goal.verdict(ratio),
+        ]
 
     return table(["Measure", "Against", "Ratio", "Must reach", "Push for", "Result"], map(cells, rows))
 

@@ -1,9 +1,10 @@
-"""The text workload: SmolLM2-135M, its prompts, and the least time that a machine could take over them."""
+"""The text workload: SmolLM2, its prompts, and the least time that a machine could take over them."""
 
 import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import numpy as np
@@ -13,6 +14,7 @@ from benchlib.limits import Limits
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M"
 NAME = "SmolLM2-135M"
+INSTRUCT = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ["135M", "1.7B"]}
 
 # Their continuations have no near ties, which rounding could break either way.
 REAL_PROMPTS = [
@@ -47,6 +49,8 @@ class Generation:
     tokens: list[Tokens]
     first_token_seconds: float
     seconds: float
+    # Until every prompt has been computed. Only llama.cpp's driver does that before it decodes.
+    prompts_seconds: float | None = None
 
 
 @functools.cache
@@ -56,8 +60,13 @@ def folder(repository: str = REPOSITORY) -> Path:
     )
 
 
+def config(repository: str) -> Any:
+    return json.loads((folder(repository) / "config.json").read_text())
+
+
 @functools.cache
 def tokenizer() -> tokenizers.Tokenizer:
+    """Every size has the same one."""
     return tokenizers.Tokenizer.from_file(str(folder() / "tokenizer.json"))
 
 
@@ -67,18 +76,24 @@ def random_prompts(random: np.random.Generator, case: Case) -> list[Tokens]:
     return [[int(token) for token in prompt] for prompt in ids]
 
 
-def least_seconds(case: Case, limits: Limits) -> float:
-    """With float32 arithmetic over 16-bit weights and cache, and each step bound by the slower resource."""
-    config = json.loads((folder() / "config.json").read_text())
-    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
-    kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"])
-    head = hidden * config["vocab_size"]
+def least_seconds(
+    case: Case, limits: Limits, repository: str = REPOSITORY, weights: str = "F16", weight_bytes: int = 0
+) -> float:
+    """With each step bound by the slower resource. Attention is in float32, over a 16-bit cache.
+
+    Without `weight_bytes`, a weight takes two.
+    """
+    shape = config(repository)
+    layers, hidden = shape["num_hidden_layers"], shape["hidden_size"]
+    kv_width = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
+    body = layers * hidden * (2 * hidden + 2 * kv_width + 3 * shape["intermediate_size"])
+    head = hidden * shape["vocab_size"]
 
     def step(new_tokens: int, context: float) -> float:
-        flops = case.requests * (2 * head + new_tokens * (2 * body + 4 * layers * hidden * context))
-        read = 2 * (body + head) + case.requests * 4 * layers * kv_width * context
-        return float(max(flops / limits.flops_per_second, read / limits.bytes_per_second))
+        products = 2 * (head + new_tokens * body) / limits.ops_per_second(weights)
+        attention = 4 * new_tokens * layers * hidden * context / limits.flops_per_second
+        read = (weight_bytes or 2 * (body + head)) + case.requests * 4 * layers * kv_width * context
+        return float(max(case.requests * (products + attention), read / limits.bytes_per_second))
 
     decoding = sum(step(1, case.input_tokens + done) for done in range(1, case.output_tokens))
     return step(case.input_tokens, case.input_tokens / 2) + decoding

@@ -6,6 +6,7 @@ import queue
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,10 @@ import tritonclient.grpc as grpcclient
 from benchlib import server, smollm
 from benchlib.process import Child, launch
 from benchlib.smollm import Case, Generation, Tokens
+from stepserve import Client
+
+# Random prompts make a model repeat itself, so guessing from repeats would flatter stepserve.
+NO_SPECULATION = ["--speculate", "off"]
 
 _PATIENCE_SECONDS = 600
 
@@ -24,6 +29,8 @@ class TextEngine:
     version: str
     # Greedy, for exactly this many tokens after each prompt, all of which are handed over at once.
     generate: Callable[[list[Tokens], int], Generation]
+    # The log-probability of each token from an index on, given those before it. OpenVINO's driver lacks it.
+    score: Callable[[Tokens, int], list[float]]
 
 
 @contextlib.contextmanager
@@ -32,8 +39,8 @@ def driver(
 ) -> Iterator[TextEngine]:
     """Runs a program of text_peers/. It times itself, so a peer pays nothing for transport.
 
-    It prints its version when ready. Then, for each line `OUTPUT_TOKENS,PROMPT,PROMPT...` in which a prompt
-    is ids with spaces between, it prints a `Generation` as a line of JSON.
+    It prints its version when ready, and then answers each line with one of JSON. Tokens are ids with spaces
+    between. `generate,OUTPUT_TOKENS,PROMPT,PROMPT...` gets a `Generation`, and `score,FIRST,TOKENS` a list.
     """
     with launch(name, command, env, pipes=True) as child:
 
@@ -43,18 +50,22 @@ def driver(
                 raise child.failure("ended early")
             return str(line).strip()
 
-        def generate(prompts: list[Tokens], output_tokens: int) -> Generation:
-            fields = (" ".join(map(str, prompt)) for prompt in prompts)
-            print(output_tokens, *fields, sep=",", file=child.process.stdin, flush=True)
-            return Generation(**json.loads(read_line()))
+        def ask(command: str, count: int, texts: list[Tokens]) -> Any:
+            fields = (" ".join(map(str, tokens)) for tokens in texts)
+            print(command, count, *fields, sep=",", file=child.process.stdin, flush=True)
+            return json.loads(read_line())
 
-        yield TextEngine(child, read_line(), generate)
+        def generate(prompts: list[Tokens], output_tokens: int) -> Generation:
+            return Generation(**ask("generate", output_tokens, prompts))
+
+        yield TextEngine(child, read_line(), generate, lambda tokens, first: ask("score", first, [tokens]))
 
 
 @contextlib.contextmanager
-def stepserve(case: Case, flags: Sequence[str]) -> Iterator[TextEngine]:
-    source = f"hf:{smollm.REPOSITORY}"
-    with server.stepserve(source, smollm.NAME, "--kv-tokens", case.kv_tokens, *flags) as running:
+def stepserve(case: Case, flags: Sequence[str], gguf: Path | None = None) -> Iterator[TextEngine]:
+    """Serves the file, or else the 16-bit SmolLM2-135M."""
+    source, model = (gguf, gguf.stem) if gguf else (f"hf:{smollm.REPOSITORY}", smollm.NAME)
+    with server.stepserve(source, model, "--kv-tokens", case.kv_tokens, *NO_SPECULATION, *flags) as running:
         responses: queue.SimpleQueue[tuple[float, Any, Exception | None]] = queue.SimpleQueue()
         running.client.start_stream(lambda result, error: responses.put((time.perf_counter(), result, error)))
 
@@ -63,7 +74,7 @@ def stepserve(case: Case, flags: Sequence[str]) -> Iterator[TextEngine]:
             outputs = [grpcclient.InferRequestedOutput("token_ids")]
             start = time.perf_counter()
             for index, inputs in enumerate(requests):
-                running.client.async_stream_infer(smollm.NAME, inputs, outputs=outputs, request_id=str(index))
+                running.client.async_stream_infer(model, inputs, outputs=outputs, request_id=str(index))
             tokens: list[Tokens] = [[] for _ in prompts]
             arrivals, unfinished = [], len(prompts)
             while unfinished:
@@ -82,8 +93,13 @@ def stepserve(case: Case, flags: Sequence[str]) -> Iterator[TextEngine]:
                 raise running.child.failure("sent no `token_ids`")
             return Generation(tokens, arrivals[0], arrivals[-1])
 
+        def score(tokens: Tokens, first: int) -> list[float]:
+            with Client(running.target) as client:
+                (response,) = client.generate(model, tokens, max_tokens=1, prompt_logprobs=0)
+            return [response.prompt_logprobs[index][tokens[index]] for index in range(first, len(tokens))]
+
         try:
-            yield TextEngine(running.child, running.version, generate)
+            yield TextEngine(running.child, running.version, generate, score)
         finally:
             running.client.stop_stream(cancel_requests=True)
 

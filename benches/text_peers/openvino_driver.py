@@ -57,7 +57,7 @@ def main(folder: str, kv_tokens: str, settings: str) -> None:
     pipeline = load(folder, int(kv_tokens), json.loads(settings))
     print(genai.__version__.split("-")[0], flush=True)
     for line in sys.stdin:
-        output_tokens, *fields = line.split(",")
+        _, output_tokens, *fields = line.split(",")
         prompts = [[int(token) for token in field.split()] for field in fields]
         print(json.dumps(generate(pipeline, prompts, int(output_tokens))), flush=True)
 

@@ -1,5 +1,6 @@
 """Writes Hugging Face folders of tiny models with transformers itself."""
 
+import copy
 import itertools
 
 import tokenizers
@@ -54,8 +55,7 @@ def write_tokenizer(folder):
     ).save_pretrained(folder)
 
 
-def random_model(model_type, **options):
-    """Every weight matters: biases aren't zero, and norms aren't one."""
+def tiny_config(model_type, **options):
     sizes = (
         {"n_embd": 48, "n_layer": 2, "n_head": 4}
         if model_type == "gpt2"
@@ -66,12 +66,20 @@ def random_model(model_type, **options):
         "max_position_embeddings": CONTEXT,
         "bos_token_id": BEGIN,
         "eos_token_id": END,
+        "pad_token_id": None,
     }
-    config = transformers.AutoConfig.for_model(model_type, **{**sizes, **usual, **options})
+    return {"model_type": model_type, **sizes, **usual, **copy.deepcopy(options)}
+
+
+def random_model(model_type, **options):
+    """Every weight matters: biases aren't zero, and norms aren't one."""
+    config = transformers.AutoConfig.for_model(**tiny_config(model_type, **options))
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    # Gemma adds the one itself.
+    norm_mean = 0.0 if model_type.startswith("gemma") else 1.0
     for name, weight in model.named_parameters():
-        weight.normal_(float(weight.ndim == 1 and name.endswith("weight")), 0.15)
+        weight.normal_(norm_mean if weight.ndim == 1 and name.endswith("weight") else 0.0, 0.15)
     return model
 
 

@@ -32,7 +32,7 @@ pub fn folder(config: &Value, dtype: WeightType, shards: usize) -> TempDir {
     let folder = TempDir::new().unwrap();
     let write = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
     write("config.json", config.to_string().as_bytes());
-    let (_, layout) = families::describe(folder.path()).unwrap();
+    let (architecture, layout) = families::describe(folder.path()).unwrap();
 
     let file_name =
         |shard| if shards == 1 { "model.safetensors".into() } else { format!("{shard}.safetensors") };
@@ -40,9 +40,17 @@ pub fn folder(config: &Value, dtype: WeightType, shards: usize) -> TempDir {
     let mut files = vec![(Map::new(), Vec::new()); shards];
     let mut weight_map = Map::new();
     for (index, spec) in layout.tensors().enumerate() {
+        // Two linear layers may share a stored matrix.
+        if weight_map.contains_key(&spec.name) {
+            continue;
+        }
         let (header, data) = &mut files[index % shards];
         let start = data.len();
-        let mean = if spec.shape.len() == 1 && spec.name.ends_with("weight") { 1.0 } else { 0.0 };
+        let mean = if spec.shape.len() == 1 && spec.name.ends_with("weight") {
+            1.0 - architecture.norm_offset
+        } else {
+            0.0
+        };
         for value in (0..spec.elements()).map(|_| mean + (rng.f32() - 0.5) / 2.0) {
             match dtype {
                 WeightType::F32 => data.extend(value.to_le_bytes()),

@@ -21,6 +21,12 @@ fn llama3_rope() -> Value {
 
 fn every_family() -> impl Iterator<Item = (Value, Checkpoint)> {
     let sliding = json!({"use_sliding_window": true, "sliding_window": 9, "max_window_layers": 1});
+    let gemma2 = json!({
+        "head_dim": 12, "sliding_window": 19, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 1.5,
+        "final_logit_softcapping": 2.5,
+    });
+    let gemma3 = json!({"head_dim": 12, "sliding_window": 9, "sliding_window_pattern": 2});
+    let granite = json!({"attention_multiplier": 0.2, "residual_multiplier": 0.3, "logits_scaling": 2});
     let cases = [
         (config("gpt2", json!({})), WeightType::F32),
         (config("gpt2", json!({"tie_word_embeddings": false})), WeightType::F16),
@@ -32,6 +38,11 @@ fn every_family() -> impl Iterator<Item = (Value, Checkpoint)> {
         (config("mistral", json!({"sliding_window": 19})), WeightType::F16),
         (config("qwen2", sliding), WeightType::Bf16),
         (config("qwen3", json!({"head_dim": 24})), WeightType::Bf16),
+        (config("gemma2", gemma2), WeightType::Bf16),
+        (config("gemma3_text", gemma3), WeightType::F32),
+        (config("granite", granite), WeightType::F16),
+        (config("phi3", json!({"partial_rotary_factor": 0.6, "sliding_window": 19})), WeightType::Bf16),
+        (config("smollm3", json!({"no_rope_layer_interval": 2})), WeightType::Bf16),
     ];
     cases.into_iter().map(|(config, dtype)| {
         let model = Checkpoint::open(folder(&config, dtype, 2).path()).unwrap();
@@ -146,6 +157,14 @@ fn yarn_lengthens_the_context_by_its_factor() {
 }
 
 #[test]
+fn longrope_ends_the_context_at_its_original_length() {
+    let rope = json!({"type": "su", "short_factor": [1, 1, 1, 2, 2]});
+    let options = json!({"rope_scaling": rope, "original_max_position_embeddings": 32});
+    let model = Checkpoint::open(folder(&config("phi3", options), WeightType::F16, 1).path()).unwrap();
+    assert_eq!(model.context_tokens(), 32);
+}
+
+#[test]
 fn unsupported_options_are_refused_by_name() {
     for (model_type, options, expected) in [
         ("mamba", json!({}), "`model_type`: mamba is not supported"),
@@ -163,6 +182,33 @@ fn unsupported_options_are_refused_by_name() {
         ("llama", json!({"num_key_value_heads": 3}), "`num_key_value_heads`"),
         ("llama", json!({"num_attention_heads": 0}), "`num_attention_heads`: expected 1 to"),
         ("llama", json!({"hidden_size": null}), "`hidden_size`: missing"),
+        ("gemma2", json!({"hidden_activation": "relu"}), "`hidden_activation`: relu"),
+        ("gemma2", json!({"attn_logit_softcapping": 0}), "`attn_logit_softcapping`: expected a positive"),
+        ("gemma2", json!({"layer_types": ["full_attention"]}), "`layer_types`: expected 3 entries, got 1"),
+        ("gemma3_text", json!({"use_bidirectional_attention": true}), "`use_bidirectional_attention`"),
+        ("gemma3_text", json!({"attn_logit_softcapping": 50}), "`attn_logit_softcapping`: 50"),
+        ("gemma3_text", json!({"sliding_window_pattern": 0}), "`sliding_window_pattern`: expected 1 to"),
+        ("gemma3_text", json!({"rope_parameters": {"rope_theta": 5}}), "`rope_parameters`: rope_theta"),
+        (
+            "gemma3_text",
+            json!({"rope_parameters": {"sliding_attention": {"rope_type": "dynamic"}}}),
+            "`rope_parameters.sliding_attention.rope_type`: dynamic",
+        ),
+        ("granite", json!({"logits_scaling": 0}), "`logits_scaling`: expected a positive"),
+        ("phi3", json!({"lm_head_bias": true}), "`lm_head_bias`: true"),
+        ("phi3", json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`: expected"),
+        ("phi3", json!({"partial_rotary_factor": 2}), "`partial_rotary_factor`: expected"),
+        (
+            "phi3",
+            json!({"rope_scaling": {"type": "longrope", "short_factor": [1]}}),
+            "`rope_scaling.short_factor`: expected 5 factors, got 1",
+        ),
+        (
+            "phi3",
+            json!({"rope_scaling": {"type": "longrope", "short_factor": [1, 1, 0, 1, 1]}}),
+            "`rope_scaling.short_factor`: expected positive factors, got 0",
+        ),
+        ("smollm3", json!({"no_rope_layers": [1]}), "`no_rope_layers`: expected 3 entries, got 1"),
         ("gpt2", json!({"scale_attn_by_inverse_layer_idx": true}), "`scale_attn_by_inverse_layer_idx`"),
     ] {
         let folder = tempfile::tempdir().unwrap();

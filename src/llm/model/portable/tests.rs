@@ -29,15 +29,22 @@ fn decoding_rows_attend_in_as_few_calls_as_their_own_lengths_allow() {
 
 #[test]
 fn long_row_among_short_ones_gets_the_logits_that_each_gets_alone_beside_a_row_of_nan() {
-    const PAGES_EACH: usize = 48;
-    let starts = [63, 0, 700, 64, 5, 1, 17, 30, 2, 9];
     let options = json!({
         "max_position_embeddings": 1024, "use_sliding_window": true, "sliding_window": 70, "max_window_layers": 1,
     });
-    let model = model("qwen2", options);
+    check_ragged_decoding(&model("qwen2", options));
+    let options = json!({
+        "max_position_embeddings": 1024, "sliding_window": 70, "head_dim": 12, "query_pre_attn_scalar": 5,
+        "attn_logit_softcapping": 1.5,
+    });
+    check_ragged_decoding(&model("gemma2", options));
+}
+
+fn check_ragged_decoding(model: &Checkpoint) {
+    const PAGES_EACH: usize = 48;
+    let starts = [63, 0, 700, 64, 5, 1, 17, 30, 2, 9];
     let step = StepLimits { tokens: 1024, logit_rows: 16 };
-    let mut portable =
-        Portable::load(&model, Device::Cpu, Capacity { pages: 11 * PAGES_EACH, step }).unwrap();
+    let mut portable = Portable::load(model, Device::Cpu, Capacity { pages: 11 * PAGES_EACH, step }).unwrap();
     portable.fill_cache_with_nan();
 
     let mut rng = fastrand::Rng::with_seed(1);

@@ -35,7 +35,7 @@ impl AuditedModel {
         if path.to_string_lossy().starts_with("hf:") {
             return Err(language_model(name));
         }
-        let versions = versions(&source.folder()?)?;
+        let versions = versions(&source.path()?)?;
         let mut numbers: Vec<_> = versions.iter().map(|version| version.number).collect();
         numbers.sort_unstable();
         let number = wanted.unwrap_or(numbers[numbers.len() - 1]);

@@ -30,10 +30,11 @@ const LEAST_RECORDING_QUEUE_BYTES: usize = 8 << 20;
 #[derive(Args)]
 #[command(after_help = "Examples:
   stepserve serve hf:HuggingFaceTB/SmolLM2-135M-Instruct
+  stepserve serve SmolLM2-1.7B-Instruct-Q4_K_M.gguf
   stepserve serve models/chronos
   stepserve serve models --listen 0.0.0.0:8001 --listen unix:/run/stepserve.sock --memory 2Gi")]
 pub struct Serve {
-    /// A model folder, a Hugging Face folder, a folder of those, or hf:ORG/NAME[@REVISION]
+    /// A model folder, a Hugging Face folder, a GGUF file, a folder of those, or hf:ORG/NAME[@REVISION][:FILE.gguf]
     #[arg(value_name = "MODEL", required = true)]
     models: Vec<PathBuf>,
     /// Where to serve gRPC and HTTP: HOST:PORT or unix:PATH. Repeatable

@@ -46,10 +46,20 @@ pub fn is_language_model(folder: &Path) -> bool {
     fs::read_to_string(folder.join("config.json")).is_ok_and(|config| config.contains("\"model_type\""))
 }
 
+pub fn has_gguf_extension(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
+}
+
+/// True even if there is no such file, so that its load says so.
+pub fn is_gguf(path: &Path) -> bool {
+    has_gguf_extension(path) && !path.is_dir()
+}
+
 impl LanguageModel {
-    pub(super) fn fingerprint_of(folder: &Path, checkpoint: &Checkpoint) -> Result<String> {
+    /// A GGUF file has no files inside it. Its checkpoint's fingerprint covers its header.
+    pub(super) fn fingerprint_of(path: &Path, checkpoint: &Checkpoint) -> Result<String> {
         let mut fingerprint = Fingerprint::default();
-        let configs = CONFIG_FILES.map(|name| folder.join(name));
+        let configs = CONFIG_FILES.map(|name| path.join(name));
         configs.iter().filter(|path| path.is_file()).try_for_each(|path| fingerprint.add_file(path))?;
         fingerprint.add(checkpoint.fingerprint().as_bytes());
         Ok(fingerprint.finish())

@@ -9,7 +9,7 @@ use super::model::{
 };
 use super::reserved_memory::{CacheLimits, ReservedMemory};
 use super::sizing::AvailableMemory;
-use super::{LanguageModel, TextExecutor, TextSettings};
+use super::{LanguageModel, TextExecutor, TextSettings, is_gguf};
 use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
 use crate::memory::Purpose;
@@ -18,7 +18,7 @@ use crate::telemetry::{Metrics, Statistics, note_batch};
 use crate::text::Tokenizer;
 use crate::torch::Device;
 
-/// One load of a model's folder, with all its versions. The default replaces nothing.
+/// One load of a model, with all its versions. The default replaces nothing.
 #[derive(Default)]
 pub struct VersionLoader {
     old: Vec<Arc<CacheLimits>>,
@@ -35,7 +35,7 @@ impl VersionLoader {
     pub fn load(
         &mut self,
         (name, number): (&str, u64),
-        folder: &Path,
+        path: &Path,
         (device, settings): (Device, TextSettings),
         sharing_models: usize,
         metrics: &Metrics,
@@ -46,17 +46,21 @@ impl VersionLoader {
         let no_room = || {
             let limit = show_size(before.limit_bytes);
             Error::Unavailable(format!("it does not fit the {limit} of --memory; raise it"))
-                .about(folder.display())
+                .about(path.display())
         };
         let refuse = |error: ModelError| match error {
             ModelError::File { .. } => invalid!("{error}"),
             _ if device.memory().refusals > before.refusals => no_room(),
-            _ => invalid!("{}: {error}", folder.display()),
+            _ => invalid!("{}: {error}", path.display()),
         };
 
-        let mut checkpoint = Checkpoint::open(folder).map_err(refuse)?;
+        let (mut checkpoint, tokenizer) = if is_gguf(path) {
+            let (checkpoint, header) = Checkpoint::open_gguf(path).map_err(refuse)?;
+            (checkpoint, Tokenizer::from_gguf(&header, path)?)
+        } else {
+            (Checkpoint::open(path).map_err(refuse)?, Tokenizer::load(path)?)
+        };
         settings.quantization.into_iter().for_each(|quantization| checkpoint.quantize(quantization));
-        let tokenizer = Arc::new(Tokenizer::load(folder)?);
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;
         let available = || AvailableMemory {
@@ -67,7 +71,7 @@ impl VersionLoader {
             sharing_models,
         };
         let sized = self.size((settings, step), (checkpoint.context_tokens(), footprint), available, trim);
-        let (limits, pages) = sized.map_err(|error| error.about(folder.display()))?;
+        let (limits, pages) = sized.map_err(|error| error.about(path.display()))?;
 
         let memory =
             ReservedMemory::new((name, number), device, kind, limits.clone(), pages).ok_or_else(no_room)?;
@@ -84,11 +88,11 @@ impl VersionLoader {
             metrics: metrics.of_model(name),
             vocab_size: checkpoint.vocab_size(),
             name: name.to_owned(),
-            fingerprint: LanguageModel::fingerprint_of(folder, &checkpoint)?,
+            fingerprint: LanguageModel::fingerprint_of(path, &checkpoint)?,
             context_tokens: checkpoint.context_tokens(),
             grammars: Default::default(),
             number,
-            tokenizer,
+            tokenizer: Arc::new(tokenizer),
             device,
             settings: settings.on_backend(kind),
             limits,

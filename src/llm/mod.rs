@@ -29,7 +29,7 @@ mod tests;
 
 pub use choice::{GeneratedToken, PromptToken};
 pub use executor::TextExecutor;
-pub use language_model::{LanguageModel, is_language_model};
+pub use language_model::{LanguageModel, has_gguf_extension, is_gguf, is_language_model};
 pub use load::VersionLoader;
 pub use masks::start_mask_threads;
 pub use request::{Prompt, TextRequest};

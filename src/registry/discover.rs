@@ -6,7 +6,7 @@ use std::{fmt, fs};
 
 use super::hub::{self, HubModel};
 use crate::api::{Result, invalid, quoted};
-use crate::llm::is_language_model;
+use crate::llm::{is_gguf, is_language_model};
 use crate::program::MANIFEST_FILE;
 
 /// What `serve` was told to serve.
@@ -20,30 +20,32 @@ pub struct ModelPaths {
 
 #[derive(Clone)]
 pub enum ModelSource {
-    Folder(PathBuf),
+    /// A folder or a GGUF file.
+    Local(PathBuf),
     Hub(HubModel),
 }
 
 impl ModelSource {
     /// Blocks while it downloads, and while it checks the download against its hashes.
-    pub fn folder(&self) -> Result<PathBuf> {
+    pub fn path(&self) -> Result<PathBuf> {
         match self {
-            Self::Folder(folder) => Ok(folder.clone()),
+            Self::Local(path) => Ok(path.clone()),
             Self::Hub(model) => hub::fetch(model),
         }
     }
 
-    /// Checks a version whose files are in the hub's cache, but were named by their folder.
+    /// Checks a version whose files are in the hub's cache, but were named by their path.
     pub(super) fn verify(&self, version: &VersionFolder) -> Result<()> {
-        match self {
-            Self::Folder(_) if version.is_language_model() => hub::verify_folder(&version.folder),
+        match (self, &version.gguf) {
+            (Self::Local(_), Some(file)) => hub::verify_file(file),
+            (Self::Local(_), None) if version.is_language_model() => hub::verify_folder(&version.folder),
             _ => Ok(()),
         }
     }
 
     fn name(&self) -> String {
         match self {
-            Self::Folder(folder) => name_of(folder),
+            Self::Local(path) => name_of(path),
             Self::Hub(model) => model.name().to_owned(),
         }
     }
@@ -52,7 +54,7 @@ impl ModelSource {
 impl fmt::Display for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Folder(folder) => folder.display().fmt(f),
+            Self::Local(path) => path.display().fmt(f),
             Self::Hub(model) => model.fmt(f),
         }
     }
@@ -62,12 +64,26 @@ pub struct VersionFolder {
     pub number: u64,
     pub manifest: PathBuf,
     pub folder: PathBuf,
+    /// The file that is the whole of this version, if there is one.
+    pub gguf: Option<PathBuf>,
 }
 
 impl VersionFolder {
+    fn new(number: u64, manifest: PathBuf, folder: PathBuf) -> Result<Self> {
+        let mut files = if manifest.is_file() { Vec::new() } else { gguf_files(&folder) };
+        if let [first, second, ..] = &files[..] {
+            return Err(invalid!(
+                "{} and {} would both be version {number} of one model; keep one, or serve their folder itself",
+                first.display(),
+                second.display()
+            ));
+        }
+        Ok(Self { number, manifest, folder, gguf: files.pop() })
+    }
+
     /// A manifest takes precedence, since a step program may keep the `config.json` of the model it came from.
     pub fn is_language_model(&self) -> bool {
-        !self.manifest.is_file() && self.folder.join("config.json").is_file()
+        self.gguf.is_some() || (!self.manifest.is_file() && self.folder.join("config.json").is_file())
     }
 }
 
@@ -88,20 +104,27 @@ impl ModelPaths {
                 found.push(ModelSource::Hub(model?));
                 continue;
             }
+            if is_gguf(path) {
+                found.push(ModelSource::Local(path.clone()));
+                continue;
+            }
             let path = path.parent().filter(|_| path.ends_with(MANIFEST_FILE)).unwrap_or(path);
             let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-            let inner = subfolders(path)?;
+            let mut inner = subfolders(path)?;
             if is_model(path) {
-                found.push(ModelSource::Folder(path.to_owned()));
-            } else if self.may_be_empty || inner.iter().any(|folder| is_model(folder)) {
-                found.extend(inner.into_iter().filter(|folder| is_model(folder)).map(ModelSource::Folder));
-            } else {
+                found.push(ModelSource::Local(path.to_owned()));
+                continue;
+            }
+            inner.retain(|folder| is_model(folder) || !gguf_files(folder).is_empty());
+            inner.extend(gguf_files(path));
+            if inner.is_empty() && !self.may_be_empty {
                 return Err(invalid!(
-                    "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, in it or in \
-                     its folders; make a model folder with stepserve.export",
+                    "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, nor a .gguf file, in it \
+                     or in its folders; make a model folder with stepserve.export",
                     path.display()
                 ));
             }
+            found.extend(inner.into_iter().map(ModelSource::Local));
         }
         if self.name.is_some() && found.len() > 1 {
             return Err(invalid!("--name names a single model, but there are {}; remove it", found.len()));
@@ -122,6 +145,11 @@ impl ModelPaths {
 
 /// A model without numbered folders is version 1. A numbered folder may have a manifest of its own.
 pub fn versions(model: &Path) -> Result<Vec<VersionFolder>> {
+    if is_gguf(model) {
+        let folder = model.with_file_name("");
+        let manifest = model.join(MANIFEST_FILE);
+        return Ok(vec![VersionFolder { number: 1, manifest, folder, gguf: Some(model.to_owned()) }]);
+    }
     let mut versions: Vec<VersionFolder> = Vec::new();
     for folder in subfolders(model)? {
         let Some(number) = version_number(&folder) else { continue };
@@ -135,40 +163,46 @@ pub fn versions(model: &Path) -> Result<Vec<VersionFolder>> {
         let manifest = Some(folder.join(MANIFEST_FILE))
             .filter(|own| own.is_file())
             .unwrap_or_else(|| model.join(MANIFEST_FILE));
-        versions.push(VersionFolder { number, manifest, folder });
+        versions.push(VersionFolder::new(number, manifest, folder)?);
     }
     if versions.is_empty() {
-        versions.push(VersionFolder {
-            number: 1,
-            manifest: model.join(MANIFEST_FILE),
-            folder: model.to_owned(),
-        });
+        versions.push(VersionFolder::new(1, model.join(MANIFEST_FILE), model.to_owned())?);
     }
     Ok(versions)
 }
 
+/// False for a folder of GGUF files, since each of them is a model.
 fn is_model(folder: &Path) -> bool {
     let holds_one = |folder: &Path| folder.join(MANIFEST_FILE).is_file() || is_language_model(folder);
-    holds_one(folder)
-        || subfolders(folder)
-            .iter()
-            .flatten()
-            .any(|inner| version_number(inner).is_some() && holds_one(inner))
+    let is_version =
+        |inner: &PathBuf| version_number(inner).is_some() && (holds_one(inner) || !gguf_files(inner).is_empty());
+    (holds_one(folder) && gguf_files(folder).is_empty()) || subfolders(folder).iter().flatten().any(is_version)
+}
+
+/// None where they are only copies of the folder's own model. A `config.json` alone often comes with them.
+fn gguf_files(folder: &Path) -> Vec<PathBuf> {
+    let entries = visible_entries(folder).unwrap_or_default();
+    let has_safetensors = entries.iter().any(|path| path.extension().is_some_and(|end| end == "safetensors"));
+    if folder.join(MANIFEST_FILE).is_file() || (has_safetensors && is_language_model(folder)) {
+        return Vec::new();
+    }
+    entries.into_iter().filter(|path| is_gguf(path)).collect()
 }
 
 fn version_number(folder: &Path) -> Option<u64> {
     folder.file_name()?.to_str().filter(|name| name.bytes().all(|byte| byte.is_ascii_digit()))?.parse().ok()
 }
 
-/// The folder's name as typed, so that a link is not named after its target. Only `.` and `..` need resolving.
-fn name_of(folder: &Path) -> String {
-    let resolved = folder.canonicalize().unwrap_or_default();
-    folder.file_name().or(resolved.file_name()).unwrap_or_default().to_string_lossy().into_owned()
+/// The name as typed, so that a link is not named after its target. Only `.` and `..` need resolving.
+fn name_of(path: &Path) -> String {
+    let resolved = path.canonicalize().unwrap_or_default();
+    let typed = if is_gguf(path) { path.file_stem() } else { path.file_name() };
+    typed.or(resolved.file_name()).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = visible_entries(folder).map_err(|error| {
-        invalid!("{}: {error}; expected a model folder, a folder of them, or hf:ORG/NAME", folder.display())
+        invalid!("{}: {error}; expected a model folder, a .gguf file, a folder of them, or hf:ORG/NAME", folder.display())
     })?;
     Ok(entries.into_iter().filter(|path| path.is_dir()).collect())
 }

@@ -35,7 +35,7 @@ enum Loaded {
 }
 
 impl Registry {
-    /// Loads the model's folder afresh, and blocks meanwhile. If that fails, the old versions go on serving.
+    /// Loads the model afresh, and blocks meanwhile. If that fails, the old versions go on serving.
     pub fn load(&self, name: &str) -> Result<()> {
         let models = self.paths.models()?;
         let unknown = || Error::NotFound(unknown_name("model", name, models.keys().map(String::as_str)));
@@ -77,7 +77,7 @@ impl Registry {
         self.set_unless_ready(name, ModelState::Loading);
         let last_unload = self.changes.lock().unloads.get(name).copied();
         // Before its turn, since a download may take hours.
-        let folder = source.folder();
+        let path = source.path();
         let mut changes = self.changes.lock();
         if changes.unloads.get(name).copied() != last_unload {
             return Err(Error::Aborted(format!(
@@ -85,7 +85,7 @@ impl Registry {
                 quoted(name)
             )));
         }
-        self.swap_in(name, (source, folder), wanted, &mut changes, on_stuck)
+        self.swap_in(name, (source, path), wanted, &mut changes, on_stuck)
     }
 
     /// Repeats a load that lacked memory. Returns `None` if the model has been loaded or unloaded since.
@@ -98,13 +98,13 @@ impl Registry {
         let mut changes = self.changes.lock();
         let is_wanted = changes.retryable.contains(name);
         is_wanted
-            .then(|| self.swap_in(name, (source, source.folder()), Versions::All, &mut changes, on_stuck))
+            .then(|| self.swap_in(name, (source, source.path()), Versions::All, &mut changes, on_stuck))
     }
 
     fn swap_in(
         &self,
         name: &str,
-        (source, folder): (&ModelSource, Result<PathBuf>),
+        (source, path): (&ModelSource, Result<PathBuf>),
         wanted: Versions,
         changes: &mut MutexGuard<Changes>,
         on_stuck: &dyn Fn(),
@@ -115,9 +115,9 @@ impl Registry {
         self.set_unless_ready(name, ModelState::Loading);
         let mut failures = Vec::new();
         let freed_bytes = |device| self.model(name).map_or(0, |old| old.unused_bytes(device));
-        let loaded = folder.and_then(|folder| {
+        let loaded = path.and_then(|path| {
             load_beside_rollouts(&mut turn, freed_bytes, |turn| {
-                self.load_versions(turn, (source, &folder), wanted, &mut failures, on_stuck)
+                self.load_versions(turn, (source, &path), wanted, &mut failures, on_stuck)
             })
         });
         let error = loaded.as_ref().err();
@@ -146,12 +146,12 @@ impl Registry {
     fn load_versions(
         &self,
         turn: &mut Turn,
-        (source, folder): (&ModelSource, &Path),
+        (source, path): (&ModelSource, &Path),
         wanted: Versions,
         failures: &mut Vec<LoadFailure>,
         on_stuck: &dyn Fn(),
     ) -> Result<BTreeMap<u64, Loaded>> {
-        let (name, mut found) = (turn.model, discover::versions(folder)?);
+        let (name, mut found) = (turn.model, discover::versions(path)?);
         found.sort_by_key(|found| found.number);
         let serving = self.model(name).ok();
         let old = serving.iter().flat_map(|model| model.versions.values()).filter_map(Version::language);
@@ -210,7 +210,7 @@ impl Registry {
         loader: &mut VersionLoader,
         sharers: usize,
     ) -> Result<Loaded> {
-        let VersionFolder { number, manifest, folder } = found;
+        let VersionFolder { number, manifest, folder, gguf } = found;
         if found.is_language_model() {
             let worker = self.workers.of(device);
             let trim = || {
@@ -218,8 +218,9 @@ impl Registry {
                 worker.trim(move |_| _ = done.send(()));
                 _ = trimmed.recv();
             };
+            let path = gguf.as_ref().unwrap_or(folder);
             let (model, executor) =
-                loader.load((name, *number), folder, (device, self.text), sharers, &self.metrics, trim)?;
+                loader.load((name, *number), path, (device, self.text), sharers, &self.metrics, trim)?;
             let executor = Arc::new(worker.install(executor));
             return Ok(Loaded::Language(LanguageVersion { model, executor }));
         }

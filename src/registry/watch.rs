@@ -121,23 +121,21 @@ fn log_change(model: &str, outcome: &Result<()>) {
 /// A model from the hub stays as it was fetched.
 fn fingerprints(sources: &BTreeMap<String, ModelSource>) -> BTreeMap<String, Fingerprint> {
     let folders = sources.iter().filter_map(|(name, source)| match source {
-        ModelSource::Folder(folder) => Some((name.clone(), fingerprint(folder, MAX_DEPTH))),
+        ModelSource::Local(path) => Some((name.clone(), fingerprint(path, MAX_DEPTH))),
         ModelSource::Hub(_) => None,
     });
     folders.collect()
 }
 
 /// Links are followed, so a ConfigMap's swap shows as files with new identities.
-fn fingerprint(folder: &Path, depth: usize) -> Fingerprint {
-    let mut files = Fingerprint::new();
-    for path in visible_entries(folder).unwrap_or_default() {
-        match fs::metadata(&path) {
-            Ok(file) if file.is_file() => {
-                files.push((path, [file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()]));
-            }
-            Ok(inner) if inner.is_dir() && depth > 1 => files.extend(fingerprint(&path, depth - 1)),
-            _ => {}
+fn fingerprint(path: &Path, depth: usize) -> Fingerprint {
+    match fs::metadata(path) {
+        Ok(file) if file.is_file() => {
+            vec![(path.to_owned(), [file.dev(), file.ino(), file.len()], [file.ctime(), file.ctime_nsec()])]
         }
+        Ok(folder) if folder.is_dir() && depth > 0 => {
+            visible_entries(path).iter().flatten().flat_map(|inner| fingerprint(inner, depth - 1)).collect()
+        }
+        _ => Fingerprint::new(),
     }
-    files
 }

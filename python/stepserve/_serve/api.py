@@ -48,7 +48,7 @@ def serve(folder: Model, *others: Model, timeout: float | None = None, **flags: 
     to, and when Python ends in any way. An interrupt does not stop it.
 
     Args:
-        folder, others: Each is a model folder, a folder of those, or `hf:ORG/NAME`.
+        folder, others: Each is a model folder, a GGUF file, a folder of those, or `hf:ORG/NAME[:FILE.gguf]`.
         timeout: Seconds to wait for the models. By default there is no limit.
         flags: Those of `stepserve serve`, such as `memory="1GiB"` or `state_dir="state"`. True turns a
             switch on, a list repeats a flag, and None leaves it out. `listen` adds to the private socket.

@@ -85,7 +85,7 @@ def _locate() -> tuple[str, dict[str, str]]:
 def _model(model: object) -> str:
     if not isinstance(model, str | os.PathLike):
         raise TypeError(
-            "expected each model to be a folder or 'hf:ORG/NAME', in an argument of its own, "
+            "expected each model to be a folder, a GGUF file or 'hf:ORG/NAME', in an argument of its own, "
             f"got {type(model).__name__}; stepserve.export writes a module as a folder"
         )
     return os.path.expanduser(model)

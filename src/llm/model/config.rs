@@ -1,5 +1,6 @@
 //! Typed reads of `config.json`, whose errors name the file and the key.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
@@ -10,7 +11,7 @@ use super::ModelError;
 
 /// Above any real model's sizes, and small enough that a product of two cannot overflow.
 pub const MAX_SIZE: usize = 1 << 28;
-const MAX_LAYERS: usize = 1 << 12;
+pub const MAX_LAYERS: usize = 1 << 12;
 
 /// A JSON object in which `null` means the same as an absent key, except to [`Config::is_null`].
 pub struct Config {
@@ -18,6 +19,8 @@ pub struct Config {
     /// The keys that lead to this object, each followed by a dot.
     prefix: String,
     values: Map<String, Value>,
+    /// What the file calls each key, prefix and all, if it is no `config.json`.
+    origins: BTreeMap<String, String>,
 }
 
 impl Config {
@@ -25,18 +28,27 @@ impl Config {
         let text = std::fs::read(path).map_err(|error| ModelError::file(path, error))?;
         let values = serde_json::from_slice(&text)
             .map_err(|error| ModelError::file(path, format!("expected a JSON object: {error}")))?;
-        Ok(Self { path: path.to_owned(), prefix: String::new(), values })
+        Ok(Self::translated(path, values, BTreeMap::new()))
+    }
+
+    /// For a file in another format. Errors name each key by its entry in `origins`.
+    pub fn translated(path: &Path, values: Map<String, Value>, origins: BTreeMap<String, String>) -> Self {
+        Self { path: path.to_owned(), prefix: String::new(), values, origins }
     }
 
     /// With the entries of the object `defaults` for the keys that it lacks. A key set to `null` stays so.
     pub fn with_defaults(&self, defaults: Value) -> Self {
         let Value::Object(mut values) = defaults else { panic!("defaults are an object") };
         values.extend(self.values.clone());
-        Self { path: self.path.clone(), prefix: self.prefix.clone(), values }
+        Self { path: self.path.clone(), prefix: self.prefix.clone(), values, origins: self.origins.clone() }
     }
 
     pub fn error(&self, key: &str, cause: impl Display) -> ModelError {
-        ModelError::file(&self.path, format!("`{}{key}`: {cause}", self.prefix))
+        let mut message = format!("`{}{key}`: {cause}", self.prefix);
+        for (key, origin) in &self.origins {
+            message = message.replace(&format!("`{key}`"), &format!("`{origin}`"));
+        }
+        ModelError::file(&self.path, message)
     }
 
     pub fn unsupported(&self, key: &str, value: impl Display, supported: impl Display) -> ModelError {
@@ -67,6 +79,7 @@ impl Config {
             path: self.path.clone(),
             prefix: format!("{}{key}.", self.prefix),
             values,
+            origins: self.origins.clone(),
         }))
     }
 

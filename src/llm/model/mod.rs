@@ -1,4 +1,4 @@
-//! Language models from Hugging Face folders: tokens in, logits out, over a paged cache of keys and values.
+//! Language models from Hugging Face folders and GGUF files: tokens in, logits out, over a paged cache of keys and values.
 //!
 //! [`Checkpoint::open`] checks a folder without reading its weights. The caller sizes a [`Capacity`] from the
 //! model's [`Footprint`], and [`Checkpoint::load`] builds a [`Backend`]. The caller decides which sequence has which page.
@@ -11,6 +11,7 @@ mod config;
 mod decoder;
 mod error;
 mod families;
+mod gguf;
 mod portable;
 mod rope;
 mod safetensors;
@@ -33,6 +34,7 @@ pub use step::Segment;
 use weights::WeightLayout;
 
 use crate::api::Fingerprint;
+use crate::gguf::Header;
 pub use crate::kernels::PAGE_TOKENS;
 use crate::kernels::{Isa, Quantization};
 
@@ -96,7 +98,7 @@ pub struct Footprint {
     pub page_bytes: usize,
 }
 
-/// A folder whose configuration is supported, and whose files have every tensor in the right shape.
+/// A model whose configuration is supported, and whose files have every tensor in the right shape.
 pub struct Checkpoint {
     architecture: Architecture,
     layout: WeightLayout,
@@ -115,6 +117,12 @@ impl Checkpoint {
         source.untie_stored_head(&mut layout)?;
         layout.tensors().try_for_each(|tensor| source.type_of(tensor).map(drop))?;
         Ok(Self { architecture, layout, source })
+    }
+
+    /// The header is returned for the tokenizer that it holds.
+    pub fn open_gguf(path: &Path) -> Result<(Self, Header), ModelError> {
+        let ((architecture, layout), source, header) = gguf::open(path)?;
+        Ok((Self { architecture, layout, source: Box::new(source) }, header))
     }
 
     /// Has the weights that are stored as floats quantised as they are read.

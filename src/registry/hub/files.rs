@@ -10,10 +10,11 @@ use crate::api::{Error, Result, invalid, quoted};
 use crate::llm::{LanguageModel, is_language_model};
 use crate::text::TOOL_TEMPLATE_FILE;
 
-pub const CONFIG: &str = "config.json";
+const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 const SHARD_INDEX: &str = "model.safetensors.index.json";
+const NAME_THE_GGUF: &str = "if it has GGUF files, name one, as `hf:ORG/NAME:FILE.gguf`";
 const OPTIONAL: [&str; 5] = [
     "generation_config.json",
     "tokenizer_config.json",
@@ -23,17 +24,21 @@ const OPTIONAL: [&str; 5] = [
 ];
 
 /// Calls `obtain` for each file of the model. It returns whether the file is in `folder` afterwards.
+/// A model that is a `gguf` file needs no other.
 ///
 /// The weights go last, so a snapshot that has them is complete, and an unsupported model is refused early.
-pub fn obtain_all(folder: &Path, mut obtain: impl FnMut(&str) -> Result<bool>) -> Result<()> {
-    if !obtain(CONFIG)? {
-        return Err(no_config());
+pub fn obtain_all(folder: &Path, gguf: Option<&str>, mut obtain: impl FnMut(&str) -> Result<bool>) -> Result<()> {
+    if !obtain(first_file(gguf))? {
+        return Err(not_found(gguf));
+    }
+    if gguf.is_some() {
+        return Ok(());
     }
     if is_language_model(folder) {
         LanguageModel::check_config(folder)?;
     }
     if !obtain(TOKENIZER)? {
-        return Err(invalid!("it has no {TOKENIZER}, and other tokenizer formats are not supported"));
+        return Err(invalid!("it has no {TOKENIZER}, and other tokenizer formats are not supported; {NAME_THE_GGUF}"));
     }
     for file in OPTIONAL {
         obtain(file)?;
@@ -54,10 +59,18 @@ pub fn obtain_all(folder: &Path, mut obtain: impl FnMut(&str) -> Result<bool>) -
     Ok(())
 }
 
-pub fn no_config() -> Error {
-    Error::NotFound(format!(
-        "found no {CONFIG}: the name or revision is wrong, or it is no transformers model"
-    ))
+/// The file that shows whether there is such a model.
+pub fn first_file(gguf: Option<&str>) -> &str {
+    gguf.unwrap_or(CONFIG)
+}
+
+pub fn not_found(gguf: Option<&str>) -> Error {
+    Error::NotFound(match gguf {
+        Some(file) => format!("found no {file}: the name, revision or file is wrong"),
+        None => format!(
+            "found no {CONFIG}: the name or revision is wrong, or it is no transformers model; {NAME_THE_GGUF}"
+        ),
+    })
 }
 
 fn shards(index: &Path) -> Result<BTreeSet<String>> {

@@ -8,6 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::cache::RepoCache;
+use super::name::HubModel;
 use super::{files, hash};
 use crate::api::{Result, invalid};
 
@@ -74,11 +75,12 @@ impl Verifier {
     pub fn check_model(
         &self,
         folder: &Path,
+        gguf: Option<&str>,
         find_blob: impl Fn(&str) -> Option<PathBuf>,
     ) -> Result<Result<(), String>> {
         let mut damage = None;
         let complete =
-            files::obtain_all(folder, |file| match self.inspect(&folder.join(file), || find_blob(file)) {
+            files::obtain_all(folder, gguf, |file| match self.inspect(&folder.join(file), || find_blob(file)) {
                 Cached::Missing => Ok(false),
                 Cached::Usable => Ok(true),
                 Cached::Damaged(found) => Err(invalid!("{}", damage.insert(found))),
@@ -89,13 +91,25 @@ impl Verifier {
 
 /// Refuses a language model's folder if it is a damaged snapshot of the cache, or links to damaged blobs.
 pub fn verify_folder(folder: &Path) -> Result<()> {
+    verify(folder, None)
+}
+
+/// The same for a GGUF file.
+pub fn verify_file(path: &Path) -> Result<()> {
+    let name = path.file_name().and_then(|name| name.to_str());
+    name.map_or(Ok(()), |name| verify(&path.with_file_name(""), Some(name)))
+}
+
+fn verify(folder: &Path, gguf: Option<&str>) -> Result<()> {
     let snapshot = RepoCache::of_snapshot(folder);
     let find_blob =
         |file: &str| snapshot.as_ref().and_then(|(cache, commit)| cache.listed_blob(commit, file));
     // Whatever else is wrong with the folder is for its load to report.
-    let Ok(Err(damage)) = Verifier::default().check_model(folder, find_blob) else { return Ok(()) };
+    let Ok(Err(damage)) = Verifier::default().check_model(folder, gguf, find_blob) else { return Ok(()) };
     let name = match &snapshot {
-        Some((cache, commit)) => format!("hf:{}@{commit}", cache.repo()),
+        Some((cache, commit)) => {
+            HubModel { repo: cache.repo(), revision: commit.clone(), gguf: gguf.map(Into::into) }.to_string()
+        }
         None => "the model by its hf: name".into(),
     };
     Err(invalid!("{damage}: serve {name} once to download it again, {IF_DELIBERATE}"))

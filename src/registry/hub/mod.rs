@@ -19,6 +19,6 @@ mod snapshot;
 #[cfg(test)]
 mod tests;
 
-pub use integrity::verify_folder;
+pub use integrity::{verify_file, verify_folder};
 pub use name::HubModel;
 pub use snapshot::fetch;

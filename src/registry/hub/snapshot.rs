@@ -6,20 +6,23 @@ use std::path::PathBuf;
 use super::cache::RepoCache;
 use super::client::{FileInfo, HubClient, Lookup};
 use super::download::{Download, write_error};
-use super::files::{CONFIG, no_config, obtain_all};
+use super::files::{first_file, not_found, obtain_all};
 use super::integrity::{Cached, IF_DELIBERATE, Verifier};
 use super::name::{HubModel, is_commit};
 use super::settings::HubSettings;
 use crate::api::{Error, Result, invalid};
 
-/// Returns the model's snapshot folder, after downloading the files that it lacks or that are damaged. Blocks.
+/// Returns the model's snapshot folder or GGUF file, after downloading the files that it lacks or that are damaged. Blocks.
 ///
 /// Threads and processes may call it at the same time, even for the same model.
 pub fn fetch(model: &HubModel) -> Result<PathBuf> {
     let settings = HubSettings::read(|name| std::env::var(name).ok(), std::env::home_dir());
-    settings.and_then(|settings| fetch_with(model, &settings)).map_err(|error| error.about(model))
+    let mut path = settings.and_then(|settings| fetch_with(model, &settings)).map_err(|error| error.about(model))?;
+    path.extend(&model.gguf);
+    Ok(path)
 }
 
+/// Returns the snapshot's folder.
 pub fn fetch_with(model: &HubModel, settings: &HubSettings) -> Result<PathBuf> {
     let fetch = Fetch {
         model,
@@ -56,12 +59,16 @@ struct Fetch<'a> {
 }
 
 impl Fetch<'_> {
+    fn gguf(&self) -> Option<&str> {
+        self.model.gguf.as_deref()
+    }
+
     /// The cached snapshot. The inner error names a damaged file.
     fn cached(&self) -> Result<Result<PathBuf, String>> {
         let missing = || Error::NotFound(format!("it is not cached in {}", self.cache.folder.display()));
         let commit = self.cache.commit(&self.model.revision).ok_or_else(missing)?;
         let folder = self.cache.snapshot(&commit);
-        let checked = self.verifier.check_model(&folder, |file| self.find_blob(&commit, file, false));
+        let checked = self.verifier.check_model(&folder, self.gguf(), |file| self.find_blob(&commit, file, false));
         Ok(checked.map_err(|error| error.about(folder.display()))?.map(|()| folder))
     }
 
@@ -69,7 +76,7 @@ impl Fetch<'_> {
         // Every file comes from this one commit, even if the branch moves meanwhile.
         let commit = self.current_commit()?;
         let folder = self.cache.snapshot(&commit);
-        obtain_all(&folder, |file| self.obtain(&commit, file))?;
+        obtain_all(&folder, self.gguf(), |file| self.obtain(&commit, file))?;
         // Last, so that an update that fails leaves the revision at its older, complete snapshot.
         self.cache.set_commit(&self.model.revision, &commit).map_err(write_error(&self.cache))?;
         Ok(folder)
@@ -81,9 +88,9 @@ impl Fetch<'_> {
             return Ok(revision.clone());
         }
         // If there is a cached copy to fall back on, retries would only delay the start.
-        match self.client.describe(revision, CONFIG, || !matches!(self.cached(), Ok(Ok(_))))? {
-            Lookup::Found(config) => Ok(config.commit),
-            Lookup::Absent { .. } => Err(no_config()),
+        match self.client.describe(revision, first_file(self.gguf()), || !matches!(self.cached(), Ok(Ok(_))))? {
+            Lookup::Found(file) => Ok(file.commit),
+            Lookup::Absent { .. } => Err(not_found(self.gguf())),
         }
     }
 

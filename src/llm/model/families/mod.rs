@@ -17,7 +17,7 @@ use super::architecture::Architecture;
 use super::config::Config;
 use super::weights::WeightLayout;
 
-type ModelSpec = (Architecture, WeightLayout);
+pub type ModelSpec = (Architecture, WeightLayout);
 
 struct Family {
     model_type: &'static str,
@@ -40,7 +40,10 @@ const FAMILIES: [Family; 10] = [
 ];
 
 pub fn describe(folder: &Path) -> Result<ModelSpec, ModelError> {
-    let config = Config::read(&folder.join("config.json"))?;
+    describe_config(&Config::read(&folder.join("config.json"))?)
+}
+
+pub fn describe_config(config: &Config) -> Result<ModelSpec, ModelError> {
     let model_type: String = config.require("model_type", config.get("model_type")?)?;
     let Some(family) = FAMILIES.iter().find(|family| family.model_type == model_type) else {
         return Err(config.unsupported("model_type", model_type, FAMILIES.map(|f| f.model_type).join(", ")));
@@ -56,5 +59,5 @@ pub fn describe(folder: &Path) -> Result<ModelSpec, ModelError> {
         );
     }
     config.only("is_causal", true)?;
-    (family.describe)(&config)
+    (family.describe)(config)
 }

@@ -174,9 +174,11 @@ pub fn versions(model: &Path) -> Result<Vec<VersionFolder>> {
 /// False for a folder of GGUF files, since each of them is a model.
 fn is_model(folder: &Path) -> bool {
     let holds_one = |folder: &Path| folder.join(MANIFEST_FILE).is_file() || is_language_model(folder);
-    let is_version =
-        |inner: &PathBuf| version_number(inner).is_some() && (holds_one(inner) || !gguf_files(inner).is_empty());
-    (holds_one(folder) && gguf_files(folder).is_empty()) || subfolders(folder).iter().flatten().any(is_version)
+    let is_version = |inner: &PathBuf| {
+        version_number(inner).is_some() && (holds_one(inner) || !gguf_files(inner).is_empty())
+    };
+    (holds_one(folder) && gguf_files(folder).is_empty())
+        || subfolders(folder).iter().flatten().any(is_version)
 }
 
 /// None where they are only copies of the folder's own model. A `config.json` alone often comes with them.
@@ -202,7 +204,10 @@ fn name_of(path: &Path) -> String {
 
 fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
     let entries = visible_entries(folder).map_err(|error| {
-        invalid!("{}: {error}; expected a model folder, a .gguf file, a folder of them, or hf:ORG/NAME", folder.display())
+        invalid!(
+            "{}: {error}; expected a model folder, a .gguf file, a folder of them, or hf:ORG/NAME",
+            folder.display()
+        )
     })?;
     Ok(entries.into_iter().filter(|path| path.is_dir()).collect())
 }

@@ -97,8 +97,7 @@ impl Registry {
     ) -> Option<Result<()>> {
         let mut changes = self.changes.lock();
         let is_wanted = changes.retryable.contains(name);
-        is_wanted
-            .then(|| self.swap_in(name, (source, source.path()), Versions::All, &mut changes, on_stuck))
+        is_wanted.then(|| self.swap_in(name, (source, source.path()), Versions::All, &mut changes, on_stuck))
     }
 
     fn swap_in(

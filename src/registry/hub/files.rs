@@ -27,7 +27,11 @@ const OPTIONAL: [&str; 5] = [
 /// A model that is a `gguf` file needs no other.
 ///
 /// The weights go last, so a snapshot that has them is complete, and an unsupported model is refused early.
-pub fn obtain_all(folder: &Path, gguf: Option<&str>, mut obtain: impl FnMut(&str) -> Result<bool>) -> Result<()> {
+pub fn obtain_all(
+    folder: &Path,
+    gguf: Option<&str>,
+    mut obtain: impl FnMut(&str) -> Result<bool>,
+) -> Result<()> {
     if !obtain(first_file(gguf))? {
         return Err(not_found(gguf));
     }
@@ -38,7 +42,9 @@ pub fn obtain_all(folder: &Path, gguf: Option<&str>, mut obtain: impl FnMut(&str
         LanguageModel::check_config(folder)?;
     }
     if !obtain(TOKENIZER)? {
-        return Err(invalid!("it has no {TOKENIZER}, and other tokenizer formats are not supported; {NAME_THE_GGUF}"));
+        return Err(invalid!(
+            "it has no {TOKENIZER}, and other tokenizer formats are not supported; {NAME_THE_GGUF}"
+        ));
     }
     for file in OPTIONAL {
         obtain(file)?;

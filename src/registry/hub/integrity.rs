@@ -79,12 +79,13 @@ impl Verifier {
         find_blob: impl Fn(&str) -> Option<PathBuf>,
     ) -> Result<Result<(), String>> {
         let mut damage = None;
-        let complete =
-            files::obtain_all(folder, gguf, |file| match self.inspect(&folder.join(file), || find_blob(file)) {
+        let complete = files::obtain_all(folder, gguf, |file| {
+            match self.inspect(&folder.join(file), || find_blob(file)) {
                 Cached::Missing => Ok(false),
                 Cached::Usable => Ok(true),
                 Cached::Damaged(found) => Err(invalid!("{}", damage.insert(found))),
-            });
+            }
+        });
         damage.map_or(complete.map(Ok), |damage| Ok(Err(damage)))
     }
 }

@@ -25,7 +25,8 @@ impl HubModel {
         let parts = match rest.strip_prefix("//") {
             Some(location) => split_uri(location),
             None => {
-                let (rest, file) = rest.split_once(':').map_or((rest, None), |(rest, file)| (rest, Some(file)));
+                let (rest, file) =
+                    rest.split_once(':').map_or((rest, None), |(rest, file)| (rest, Some(file)));
                 let (repo, revision) = rest.split_once('@').unwrap_or((rest, "main"));
                 Some((repo, revision.into(), file))
             }
@@ -35,7 +36,9 @@ impl HubModel {
             |repo: &str| is_plain_path(repo) && repo.matches('/').count() <= 1 && !repo.contains("--");
         let is_gguf = |file: &str| is_plain_path(file) && has_gguf_extension(Path::new(file));
         Some(match parts {
-            Some((repo, revision, file)) if is_repo(repo) && is_plain_path(&revision) && file.is_none_or(is_gguf) => {
+            Some((repo, revision, file))
+                if is_repo(repo) && is_plain_path(&revision) && file.is_none_or(is_gguf) =>
+            {
                 Ok(Self { repo: repo.into(), revision, gguf: file.map(Into::into) })
             }
             _ if rest.starts_with("//") => Err(invalid!(
@@ -43,7 +46,10 @@ impl HubModel {
                  in the revision, or else its `/FILE.gguf`, got {}",
                 quoted(text)
             )),
-            _ => Err(invalid!("expected `hf:ORG/NAME` or `hf:ORG/NAME@REVISION`, and after it `:FILE.gguf` for one file, got {}", quoted(text))),
+            _ => Err(invalid!(
+                "expected `hf:ORG/NAME` or `hf:ORG/NAME@REVISION`, and after it `:FILE.gguf` for one file, got {}",
+                quoted(text)
+            )),
         })
     }
 
@@ -89,7 +95,9 @@ fn split_uri(location: &str) -> Option<(&str, String, Option<&str>)> {
 
 /// The first `parts` of a path, and the rest if there is any.
 fn split_path(path: &str, parts: usize) -> (&str, Option<&str>) {
-    path.match_indices('/').nth(parts - 1).map_or((path, None), |(at, _)| (&path[..at], Some(&path[at + 1..])))
+    path.match_indices('/')
+        .nth(parts - 1)
+        .map_or((path, None), |(at, _)| (&path[..at], Some(&path[at + 1..])))
 }
 
 /// True for a relative path that stays inside its folder and needs no escaping in a URL.
@@ -120,10 +128,13 @@ mod tests {
         for text in ["hf:", "hf:a/", "hf:a/b/c", "hf:../b", "hf:a/b@", "hf:a/b@../c", "hf:a/b?c", "hf:a--b"] {
             assert!(HubModel::parse(text).unwrap().is_err(), "{text}");
         }
-        for text in ["hf:a/b:", "hf:a/b:Q4_K_M", "hf:a/b:../c.gguf", "hf:a/b:/c.gguf", "hf://a/b/config.json"] {
+        for text in ["hf:a/b:", "hf:a/b:Q4_K_M", "hf:a/b:../c.gguf", "hf:a/b:/c.gguf", "hf://a/b/config.json"]
+        {
             assert!(HubModel::parse(text).unwrap().is_err(), "{text}");
         }
-        for (uri, text) in ["hf://org/x/tiny-1.5.gguf", "hf://org/x@refs/pr/3/q4/tiny-1.5.gguf"].into_iter().zip(files) {
+        for (uri, text) in
+            ["hf://org/x/tiny-1.5.gguf", "hf://org/x@refs/pr/3/q4/tiny-1.5.gguf"].into_iter().zip(files)
+        {
             assert_eq!(HubModel::parse(uri), HubModel::parse(text));
         }
         assert_eq!(HubModel::parse("models/tiny"), None);

@@ -17,7 +17,8 @@ use crate::api::{Error, Result, invalid};
 /// Threads and processes may call it at the same time, even for the same model.
 pub fn fetch(model: &HubModel) -> Result<PathBuf> {
     let settings = HubSettings::read(|name| std::env::var(name).ok(), std::env::home_dir());
-    let mut path = settings.and_then(|settings| fetch_with(model, &settings)).map_err(|error| error.about(model))?;
+    let mut path =
+        settings.and_then(|settings| fetch_with(model, &settings)).map_err(|error| error.about(model))?;
     path.extend(&model.gguf);
     Ok(path)
 }
@@ -68,7 +69,8 @@ impl Fetch<'_> {
         let missing = || Error::NotFound(format!("it is not cached in {}", self.cache.folder.display()));
         let commit = self.cache.commit(&self.model.revision).ok_or_else(missing)?;
         let folder = self.cache.snapshot(&commit);
-        let checked = self.verifier.check_model(&folder, self.gguf(), |file| self.find_blob(&commit, file, false));
+        let checked =
+            self.verifier.check_model(&folder, self.gguf(), |file| self.find_blob(&commit, file, false));
         Ok(checked.map_err(|error| error.about(folder.display()))?.map(|()| folder))
     }
 
@@ -88,7 +90,10 @@ impl Fetch<'_> {
             return Ok(revision.clone());
         }
         // If there is a cached copy to fall back on, retries would only delay the start.
-        match self.client.describe(revision, first_file(self.gguf()), || !matches!(self.cached(), Ok(Ok(_))))? {
+        match self
+            .client
+            .describe(revision, first_file(self.gguf()), || !matches!(self.cached(), Ok(Ok(_))))?
+        {
             Lookup::Found(file) => Ok(file.commit),
             Lookup::Absent { .. } => Err(not_found(self.gguf())),
         }

@@ -19,7 +19,12 @@ pub struct GgufArchitecture {
 
 const ARCHITECTURES: [GgufArchitecture; 9] = [
     GgufArchitecture { name: "gemma2", model_type: "gemma2", interleaves_heads: false, translate: gemma2 },
-    GgufArchitecture { name: "gemma3", model_type: "gemma3_text", interleaves_heads: false, translate: gemma3 },
+    GgufArchitecture {
+        name: "gemma3",
+        model_type: "gemma3_text",
+        interleaves_heads: false,
+        translate: gemma3,
+    },
     GgufArchitecture { name: "gpt2", model_type: "gpt2", interleaves_heads: false, translate: gpt2 },
     GgufArchitecture { name: "granite", model_type: "granite", interleaves_heads: true, translate: granite },
     GgufArchitecture { name: "llama", model_type: "llama", interleaves_heads: true, translate: llama },
@@ -34,7 +39,10 @@ impl GgufArchitecture {
         let name: &str = header.require("general.architecture")?;
         let experts = format!("{name}.expert_count");
         if let Some(count @ 1..) = header.get::<usize>(&experts)? {
-            return Err(format!("{}: a mixture of experts is not supported; expected 0, got {count}", quoted(&experts)));
+            return Err(format!(
+                "{}: a mixture of experts is not supported; expected 0, got {count}",
+                quoted(&experts)
+            ));
         }
         ARCHITECTURES.iter().find(|architecture| architecture.name == name).ok_or_else(|| {
             let supported = ARCHITECTURES.map(|architecture| architecture.name).join(", ");
@@ -53,7 +61,11 @@ impl GgufArchitecture {
         // Most architectures leave the key out.
         let embedding = metadata.header.tensors.get("token_embd.weight");
         let rows = embedding.and_then(|tensor| tensor.shape.first().copied());
-        metadata.copy("vocab_size", "vocab_size", Some(rows.ok_or("tensor `token_embd.weight` is missing")?))?;
+        metadata.copy(
+            "vocab_size",
+            "vocab_size",
+            Some(rows.ok_or("tensor `token_embd.weight` is missing")?),
+        )?;
         (self.translate)(metadata)
     }
 }
@@ -83,14 +95,18 @@ struct Sizes {
 
 /// What Llama and its relatives share.
 fn llama_like(metadata: &mut Metadata) -> Result<Sizes, String> {
-    copy_sizes(metadata, [("context_length", "max_position_embeddings"), ("feed_forward_length", "intermediate_size")])?;
+    copy_sizes(
+        metadata,
+        [("context_length", "max_position_embeddings"), ("feed_forward_length", "intermediate_size")],
+    )?;
     let layers = metadata.copy("block_count", "num_hidden_layers", None)?;
     let hidden: usize = metadata.copy("embedding_length", "hidden_size", None)?;
     let heads: usize = metadata.copy("attention.head_count", "num_attention_heads", None)?;
     metadata.copy("attention.head_count_kv", "num_key_value_heads", Some(heads))?;
     let head_dim = metadata.copy("attention.key_length", "head_dim", Some(hidden / heads.max(1)))?;
     if head_dim > MAX_HEAD_DIM {
-        return Err(metadata.error("attention.key_length", format!("expected at most {MAX_HEAD_DIM}, got {head_dim}")));
+        return Err(metadata
+            .error("attention.key_length", format!("expected at most {MAX_HEAD_DIM}, got {head_dim}")));
     }
     metadata.only("attention.value_length", head_dim, "a size that differs from the keys'")?;
     metadata.copy::<f64>("attention.layer_norm_rms_epsilon", "rms_norm_eps", None)?;
@@ -126,7 +142,8 @@ fn gemma3(metadata: &mut Metadata) -> Result<(), String> {
 fn gemma(metadata: &mut Metadata, layers_of_27b: usize) -> Result<(), String> {
     const PATTERN: &str = "attention.sliding_window_pattern";
     let Sizes { layers, hidden, heads, head_dim } = llama_like(metadata)?;
-    metadata.set("query_pre_attn_scalar", if layers == layers_of_27b { hidden / heads.max(1) } else { head_dim });
+    metadata
+        .set("query_pre_attn_scalar", if layers == layers_of_27b { hidden / heads.max(1) } else { head_dim });
     // The pattern is either a flag for each layer, or the period of those that don't slide.
     let slides: Option<Vec<bool>> = match metadata.get::<&[bool]>(PATTERN) {
         Ok(flags) => flags.map(|flags| flags.iter().copied().take(MAX_LAYERS).collect()),
@@ -144,7 +161,11 @@ fn granite(metadata: &mut Metadata) -> Result<(), String> {
     let head_dim = llama_like(metadata)?.head_dim;
     metadata.only("rope.scaling.finetuned", true, "Granite without rotary positions")?;
     let scale = metadata.get::<f64>("attention.scale")?.filter(|&scale| scale != 0.0);
-    metadata.derive("attention.scale", "attention_multiplier", scale.unwrap_or((head_dim as f64).sqrt().recip()));
+    metadata.derive(
+        "attention.scale",
+        "attention_multiplier",
+        scale.unwrap_or((head_dim as f64).sqrt().recip()),
+    );
     metadata.copy_unless_zero::<f64>("embedding_scale", "embedding_multiplier")?;
     metadata.copy_unless_zero::<f64>("residual_scale", "residual_multiplier")?;
     metadata.copy::<f64>("logit_scale", "logits_scaling", None).map(drop)
@@ -160,7 +181,8 @@ fn phi3(metadata: &mut Metadata) -> Result<(), String> {
 fn smollm3(metadata: &mut Metadata) -> Result<(), String> {
     llama_like(metadata)?;
     let rotates = metadata.get::<&[bool]>("attention.rope_pattern")?;
-    let flags: Option<Vec<u8>> = rotates.map(|flags| flags.iter().take(MAX_LAYERS).map(|&flag| flag.into()).collect());
+    let flags: Option<Vec<u8>> =
+        rotates.map(|flags| flags.iter().take(MAX_LAYERS).map(|&flag| flag.into()).collect());
     metadata.derive("attention.rope_pattern", "no_rope_layers", flags);
     Ok(())
 }

@@ -24,7 +24,13 @@ pub struct Metadata<'a> {
 
 impl<'a> Metadata<'a> {
     pub fn new(header: &'a Header, architecture: &'static str) -> Self {
-        Self { header, architecture, read_keys: BTreeSet::new(), settings: Value::Null, origins: BTreeMap::new() }
+        Self {
+            header,
+            architecture,
+            read_keys: BTreeSet::new(),
+            settings: Value::Null,
+            origins: BTreeMap::new(),
+        }
     }
 
     fn whole(&self, key: &str) -> String {
@@ -65,7 +71,11 @@ impl<'a> Metadata<'a> {
     }
 
     /// Sets `null` if the key is absent.
-    pub fn copy_optional<T: FromValue<'a> + Into<Value>>(&mut self, key: &str, setting: &str) -> Result<(), String> {
+    pub fn copy_optional<T: FromValue<'a> + Into<Value>>(
+        &mut self,
+        key: &str,
+        setting: &str,
+    ) -> Result<(), String> {
         self.get::<T>(key).map(|value| self.derive(key, setting, value))
     }
 
@@ -74,7 +84,8 @@ impl<'a> Metadata<'a> {
     where
         T: FromValue<'a> + Into<Value> + Default + PartialEq,
     {
-        self.get::<T>(key).map(|value| self.derive(key, setting, value.filter(|value| *value != T::default())))
+        self.get::<T>(key)
+            .map(|value| self.derive(key, setting, value.filter(|value| *value != T::default())))
     }
 
     /// Refuses a key that has anything but the one value that we implement. `meaning` says what another would mean.

@@ -44,8 +44,10 @@ pub fn stored_name(name: &str) -> String {
 
 fn translate(name: &str) -> Option<String> {
     let (module, parameter) = name.rsplit_once('.')?;
-    let find = |table: &[(&str, &'static str)], module: &str| Some(table.iter().find(|(old, _)| *old == module)?.1);
-    let Some(in_layer) = module.strip_prefix("model.layers.").or(module.strip_prefix("transformer.h.")) else {
+    let find =
+        |table: &[(&str, &'static str)], module: &str| Some(table.iter().find(|(old, _)| *old == module)?.1);
+    let Some(in_layer) = module.strip_prefix("model.layers.").or(module.strip_prefix("transformer.h."))
+    else {
         return Some(format!("{}.{parameter}", find(MODULES, module)?));
     };
     let (layer, module) = in_layer.split_once('.')?;

@@ -23,7 +23,10 @@ pub fn translate(metadata: &mut Metadata, head_dim: usize) -> Result<(), String>
         metadata.derive("rope.dimension_count", "partial_rotary_factor", share);
     }
     metadata.copy("rope.freq_base", "rope_scaling.rope_theta", Some(10_000.0))?;
-    metadata.copy_unless_zero::<usize>("rope.scaling.original_context_length", "original_max_position_embeddings")?;
+    metadata.copy_unless_zero::<usize>(
+        "rope.scaling.original_context_length",
+        "original_max_position_embeddings",
+    )?;
     metadata.get::<bool>("rope.scaling.finetuned")?;
     // Early files have only `scale_linear`, and a factor without a type is linear too.
     let early_factor = metadata.get::<f64>("rope.scale_linear")?;
@@ -43,7 +46,9 @@ pub fn translate(metadata: &mut Metadata, head_dim: usize) -> Result<(), String>
     if rope_type == "longrope" {
         // `apply_factors` supplies the real ones.
         metadata.set("rope_scaling.short_factor", vec![1; width.min(head_dim) / 2]);
-        return metadata.copy("rope.scaling.attn_factor", "rope_scaling.attention_factor", Some(1.0)).map(drop);
+        return metadata
+            .copy("rope.scaling.attn_factor", "rope_scaling.attention_factor", Some(1.0))
+            .map(drop);
     }
     metadata.only("rope.scaling.attn_factor", 1.0, "scaling the rotation")?;
     if rope_type == "yarn" {
@@ -57,13 +62,17 @@ pub fn translate(metadata: &mut Metadata, head_dim: usize) -> Result<(), String>
 }
 
 /// Returns the tensors that it accounts for. The context ends where the long factors would begin to apply.
-pub fn apply_factors(architecture: &mut Architecture, tensors: &GgufTensors) -> Result<Vec<TensorSpec>, ModelError> {
+pub fn apply_factors(
+    architecture: &mut Architecture,
+    tensors: &GgufTensors,
+) -> Result<Vec<TensorSpec>, ModelError> {
     let [rope] = &mut architecture.ropes[..] else { return Ok(Vec::new()) };
     let names = if tensors.contains(SHORT_FACTORS) { &[SHORT_FACTORS, LONG_FACTORS][..] } else { &[FACTORS] };
     let spec = |name: &&str| TensorSpec { name: name.to_string(), shape: vec![rope.frequencies.len()] };
     let specs: Vec<_> = names.iter().filter(|name| tensors.contains(name)).map(spec).collect();
     if let Some(factors) = specs.first() {
-        rope.divide_frequencies(&tensors.read_vector(factors)?).map_err(|cause| tensors.error(&factors.name, cause))?;
+        rope.divide_frequencies(&tensors.read_vector(factors)?)
+            .map_err(|cause| tensors.error(&factors.name, cause))?;
     }
     Ok(specs)
 }

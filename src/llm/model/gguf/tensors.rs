@@ -45,7 +45,8 @@ impl GgufTensors {
         let type_names = TYPES.map(|weight_type| weight_type.to_string());
         for (name, info) in &header.tensors {
             let Some(index) = type_names.iter().position(|known| known == info.type_name) else {
-                let cause = format!("{} is not supported; expected {}", info.type_name, type_names.join(", "));
+                let cause =
+                    format!("{} is not supported; expected {}", info.type_name, type_names.join(", "));
                 return Err(tensors.error(name, cause));
             };
             tensors.entries.insert(name.clone(), (info.clone(), TYPES[index]));
@@ -98,7 +99,8 @@ impl WeightSource for GgufTensors {
         let is_rotated = name.contains(".attn_q.") || name.contains(".attn_k.");
         // A head's outputs are rows of a matrix, or elements of a bias.
         let output_bytes = bytes / info.shape[0];
-        let head_bytes = self.interleaved_head_dim.filter(|_| is_rotated).map(|outputs| outputs * output_bytes);
+        let head_bytes =
+            self.interleaved_head_dim.filter(|_| is_rotated).map(|outputs| outputs * output_bytes);
         let unit_bytes = row_bytes.max(head_bytes.unwrap_or(0));
 
         let mut buffer = vec![0; READ_BYTES.next_multiple_of(unit_bytes).min(bytes)];
@@ -134,5 +136,7 @@ fn separate_halves(head: &mut [u8], output_bytes: usize) {
     let stored = head.to_vec();
     let outputs = stored.chunks_exact(output_bytes);
     let ordered = outputs.clone().step_by(2).chain(outputs.skip(1).step_by(2));
-    head.chunks_exact_mut(output_bytes).zip(ordered).for_each(|(place, output)| place.copy_from_slice(output));
+    head.chunks_exact_mut(output_bytes)
+        .zip(ordered)
+        .for_each(|(place, output)| place.copy_from_slice(output));
 }

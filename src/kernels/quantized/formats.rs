@@ -5,14 +5,10 @@
 
 use half::f16;
 
-use super::lanes::{Lanes, from_shorts};
+use super::lanes::{GROUP, GROUP_WORDS, Lanes, from_shorts};
 use crate::kernels::simd::LANES;
 use crate::kernels::tile::array;
 use crate::kernels::weight_type::WeightType;
-
-/// Weights in a group, and inputs that are rounded together.
-pub const GROUP: usize = 32;
-pub const GROUP_WORDS: usize = GROUP / 4;
 
 const NIBBLES: u32 = 0x0f0f_0f0f;
 const FIFTH_BITS: u32 = 0x1010_1010;
@@ -43,7 +39,7 @@ pub enum Split {
     None,
     /// Eight codes of up to 32.
     Halves,
-    /// Each code's high and low four bits.
+    /// Each input is `low + 16 * high`, with both at most 8 in size. They are rounded into two planes.
     Nibbles,
 }
 
@@ -118,6 +114,7 @@ pub trait Format {
 
     const WORDS: usize = (Self::TYPE.bytes(Self::TYPE.block_len()) - 2 * Self::HALVES) / 4;
     const GROUPS: usize = Self::TYPE.block_len() / GROUP;
+    const PLANES: usize = if matches!(Self::SPLIT, Split::Nibbles) { 2 } else { 1 };
     const HAS_OFFSET: bool = Self::CENTER == 0;
 
     /// Changes a word as it is packed, to suit `unpack`.

@@ -4,8 +4,14 @@ use std::ops::{BitAnd, BitOr, Mul, Shl, Shr};
 
 use half::f16;
 
-/// Proof that the CPU has an instruction set, and the only source of its words.
-pub trait Lanes: Copy {
+use crate::kernels::simd::{Plain, Simd};
+
+/// Weights that share a scale, and inputs that are rounded together.
+pub const GROUP: usize = 32;
+pub const GROUP_WORDS: usize = GROUP / 4;
+
+/// An instruction set's integer operations. It is the only source of its words.
+pub trait Lanes: Simd + Sync {
     const COUNT: usize;
 
     type Word: Copy
@@ -26,8 +32,8 @@ pub trait Lanes: Copy {
 
     /// Multiplies four unsigned bytes by four signed ones, and adds neighbours, into two `i16`s. The sums must fit.
     fn multiply_bytes(self, unsigned: Self::Word, signed: Self::Word) -> Self::Word;
-    /// Adds two pairs of `i16`s, wrapping.
-    fn add_shorts(self, a: Self::Word, b: Self::Word) -> Self::Word;
+    /// Adds [`Self::multiply_bytes`] to a pair of `i16`s, wrapping.
+    fn add_byte_products(self, sums: Self::Word, unsigned: Self::Word, signed: Self::Word) -> Self::Word;
     /// Multiplies two pairs of `i16`s, and adds the products into an `i32`.
     fn multiply_shorts(self, a: Self::Word, b: Self::Word) -> Self::Word;
     /// Widens the byte at `index`, which is signed, into both `i16`s.
@@ -38,11 +44,14 @@ pub trait Lanes: Copy {
     fn to_float(self, word: Self::Word) -> Self::Float;
     /// `a * b + addend`, rounded once.
     fn mul_add(self, a: Self::Float, b: Self::Float, addend: Self::Float) -> Self::Float;
-}
 
-/// One lane in ordinary Rust: the definition of what every instruction set must compute.
-#[derive(Clone, Copy)]
-pub struct Scalar;
+    /// NaN if any is.
+    fn largest_magnitude(self, values: &[f32; GROUP]) -> f32;
+    /// Each `value * factor`, to the nearest integer, with ties to even. They must fit, or else be NaN.
+    fn round(self, values: &[f32; GROUP], factor: f32) -> [i8; GROUP];
+    /// For each half of `codes`, the two sums that [`Self::add_byte_products`] would reach with weights of 1.
+    fn sum_halves(self, codes: &[i8; GROUP]) -> [[i16; 2]; 2];
+}
 
 pub fn shorts(word: u32) -> [i16; 2] {
     [word as i16, (word >> 16) as i16]
@@ -53,7 +62,8 @@ pub const fn from_shorts([low, high]: [i16; 2]) -> u32 {
     low as u16 as u32 | (high as u16 as u32) << 16
 }
 
-impl Lanes for Scalar {
+/// One lane in ordinary Rust: the definition of what every instruction set must compute.
+impl Lanes for Plain {
     const COUNT: usize = 1;
 
     type Word = u32;
@@ -89,8 +99,9 @@ impl Lanes for Scalar {
         from_shorts([product(0) + product(1), product(2) + product(3)])
     }
 
-    fn add_shorts(self, a: u32, b: u32) -> u32 {
-        from_shorts([0, 1].map(|at| shorts(a)[at].wrapping_add(shorts(b)[at])))
+    fn add_byte_products(self, sums: u32, unsigned: u32, signed: u32) -> u32 {
+        let products = shorts(self.multiply_bytes(unsigned, signed));
+        from_shorts([0, 1].map(|at| shorts(sums)[at].wrapping_add(products[at])))
     }
 
     fn multiply_shorts(self, a: u32, b: u32) -> u32 {
@@ -112,5 +123,21 @@ impl Lanes for Scalar {
 
     fn mul_add(self, a: f32, b: f32, addend: f32) -> f32 {
         a.mul_add(b, addend)
+    }
+
+    fn largest_magnitude(self, values: &[f32; GROUP]) -> f32 {
+        f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+    }
+
+    fn round(self, values: &[f32; GROUP], factor: f32) -> [i8; GROUP] {
+        values.map(|value| (value * factor).round_ties_even() as i8)
+    }
+
+    fn sum_halves(self, codes: &[i8; GROUP]) -> [[i16; 2]; 2] {
+        let mut sums = [[0; 2]; 2];
+        for (at, &code) in codes.iter().enumerate() {
+            sums[at / (GROUP / 2)][at / 2 % 2] += i16::from(code);
+        }
+        sums
     }
 }

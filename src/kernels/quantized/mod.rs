@@ -12,6 +12,7 @@ mod panels;
 mod product;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 pub use inputs::RoundedInputs;
 pub use panels::{Panels, decode};

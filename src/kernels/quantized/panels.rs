@@ -6,10 +6,10 @@ use std::marker::PhantomData;
 
 use half::f16;
 
-use super::formats::{Block, Format, GROUP, with_format};
-use super::lanes::{Lanes, Scalar, shorts};
+use super::formats::{Block, Format, with_format};
+use super::lanes::{GROUP, Lanes, shorts};
 use crate::kernels::memory::{Arena, Buffer};
-use crate::kernels::simd::LANES;
+use crate::kernels::simd::{LANES, Plain};
 use crate::kernels::weight_type::WeightType;
 
 /// The last panel is padded with zeros.
@@ -104,7 +104,7 @@ impl<F: Format> Layout<F> {
     #[inline(always)]
     fn widen(packed: &[u32], lane: usize, out: &mut [f32], put: impl Fn(&mut f32, f32)) {
         for (index, out) in out.as_chunks_mut::<GROUP>().0.iter_mut().enumerate() {
-            let group = F::unpack(Self::block(Scalar, packed, lane), index);
+            let group = F::unpack(Self::block(Plain, packed, lane), index);
             let scales = group.multipliers.map(|both| group.scale * f32::from(shorts(both)[0]));
             let codes = group.codes.map(u32::to_le_bytes);
             for (at, (&code, slot)) in codes.as_flattened().iter().zip(out).enumerate() {

@@ -1,6 +1,7 @@
 use half::f16;
 
-use super::formats::{Format, GROUP, with_format};
+use super::formats::{Format, with_format};
+use super::lanes::GROUP;
 use crate::kernels::testing::{assert_close, cpus, random};
 use crate::kernels::{Arena, Cpu, Epilogue, Matrix, WeightType};
 

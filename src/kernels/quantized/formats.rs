@@ -146,8 +146,8 @@ pub(super) use with_format;
 /// Moves the bit of weight `4 * word + byte` to bit `word` of that byte, where one shift and mask find a word's four.
 fn spread_bits(bits: u32) -> u32 {
     // The product's bytes begin with the nibble's four bits in turn.
-    (0..GROUP_WORDS)
-        .fold(0, |spread, word| spread | ((bits >> (4 * word) & 15) * 0x0020_4081 & 0x0101_0101) << word)
+    let to_bytes = |nibble: u32| (nibble * 0x0020_4081) & 0x0101_0101;
+    (0..GROUP_WORDS).fold(0, |spread, word| spread | to_bytes(bits >> (4 * word) & 15) << word)
 }
 
 pub struct Q8_0;

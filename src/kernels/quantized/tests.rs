@@ -45,8 +45,9 @@ fn multiply(cpu: &mut Cpu, input: &[f32], matrix: &Matrix) -> Vec<f32> {
 #[track_caller]
 fn assert_product(got: &[f32], input: &[f32], weights: &[Vec<f32>]) {
     let round = |group: &[f32]| {
-        let step = f64::from(group.iter().fold(1e-30, |most, value| value.abs().max(most))) / 127.0;
-        group.iter().map(|&value| (f64::from(value) / step).round() * step).collect::<Vec<_>>()
+        let largest = group.iter().fold(1e-30, |most, value| value.abs().max(most));
+        let codes = group.iter().map(|value| (value * (127.0 / largest)).round_ties_even());
+        codes.map(|code| f64::from(code) * f64::from(largest) / 127.0).collect::<Vec<_>>()
     };
     let rounded: Vec<f64> = input.chunks(GROUP).flat_map(round).collect();
     let dot = |x: &[f64], w: &[f32]| x.iter().zip(w).map(|(x, &w)| x * f64::from(w)).sum::<f64>() as f32;

@@ -42,8 +42,8 @@ fn add_tiles<'a, 'b, F: Format, L: Lanes, const TILE: usize>(
     let (sums, sums_left) = sums.split_at_mut(tiles.len() * TILE / F::PLANES);
     for (inputs, sums) in tiles.iter().zip(sums.chunks_exact_mut(TILE / F::PLANES)) {
         let dots = dots::<F, L, TILE>(lanes, group, inputs);
-        for row in 0..TILE / F::PLANES {
-            let (at, out) = (row * F::PLANES, &mut sums[row][first..]);
+        for (row, sums) in sums.iter_mut().enumerate() {
+            let (at, out) = (row * F::PLANES, &mut sums[first..]);
             let dot = if F::PLANES == 1 { dots[at] } else { lanes.add(dots[at], dots[at + 1]) };
             let scale = group.scale * lanes.float(inputs[at].scale);
             let mut sum = lanes.mul_add(lanes.to_float(dot), scale, lanes.load_float(out));

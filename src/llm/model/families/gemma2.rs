@@ -41,7 +41,7 @@ pub fn describe_gemma(config: &Config, period: usize, variant: Variant) -> Resul
     for (index, layer) in layout.layers.iter_mut().enumerate() {
         let norm = |name| NormSpec::rms(&layer_module(index, name), hidden);
         layer.mlp_norm = norm("pre_feedforward_layernorm");
-        layer.post_norms = Some(["post_attention_layernorm", "post_feedforward_layernorm"].map(norm));
+        layer.post_norms = Some([norm("post_attention_layernorm"), norm("post_feedforward_layernorm")]);
     }
     Ok((architecture, layout))
 }

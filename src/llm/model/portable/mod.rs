@@ -7,6 +7,7 @@ mod indices;
 mod operations;
 mod padded;
 mod ragged;
+mod soft_cap;
 #[cfg(test)]
 mod tests;
 mod weights;

@@ -4,6 +4,7 @@ use tch::{Kind, TchError, Tensor};
 
 use super::Portable;
 use super::batch::{AttentionGroup, Batch};
+use super::soft_cap::soft_cap;
 use super::weights::{TorchLinear, TorchNorm};
 use crate::llm::model::architecture::{Activation, Architecture};
 use crate::llm::model::decoder::Operations;
@@ -39,11 +40,6 @@ impl<'a> TorchOps<'a> {
         }
         Ok(Self { architecture, cache: &backend.cache, batch, angles })
     }
-}
-
-/// `cap * tanh(x / cap)`, in place.
-pub fn soft_cap(mut x: Tensor, cap: f32) -> Result<Tensor> {
-    x.f_mul_(&scalar(cap.recip())?)?.f_tanh_()?.f_mul_(&scalar(cap)?)
 }
 
 impl Operations for TorchOps<'_> {

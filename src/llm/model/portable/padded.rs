@@ -5,7 +5,7 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use tch::{Device, Kind, TchError, Tensor};
 
 use super::indices::{slot_index, upload};
-use super::operations::soft_cap;
+use super::soft_cap::soft_cap;
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;

@@ -10,7 +10,7 @@ use std::iter::repeat_n;
 use tch::{Device, Kind, TchError, Tensor};
 
 use super::indices::{slot_index, upload};
-use super::operations::soft_cap;
+use super::soft_cap::soft_cap;
 use crate::llm::model::Segment;
 use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;

@@ -2,6 +2,7 @@
 //! same checks. A release has none of this.
 
 mod expression;
+mod gguf;
 mod manifest;
 mod npy;
 mod openai;
@@ -16,6 +17,7 @@ mod tool_calls;
 use fastrand::Rng;
 
 pub use self::expression::EXPRESSION;
+pub use self::gguf::GGUF;
 pub use self::manifest::MANIFEST;
 pub use self::npy::NPY;
 pub use self::openai::OPENAI;

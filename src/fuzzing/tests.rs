@@ -87,3 +87,8 @@ fn any_openai_body_is_refused_in_one_line_or_answered_in_json() {
 fn any_answer_has_the_same_tool_calls_however_it_is_split() {
     exercise(&TOOL_CALLS, include_str!("../../fuzz/dictionaries/tool_calls.dict"));
 }
+
+#[test]
+fn any_gguf_header_is_refused_in_one_line_or_gives_a_tokenizer() {
+    exercise(&GGUF, include_str!("../../fuzz/dictionaries/gguf.dict"));
+}

@@ -57,7 +57,7 @@ const SCHEMES: [Scheme; 8] = [
         adds_bos: true,
         ..GPT2
     },
-    // Llama 3's vocabulary, without its first token.
+    // Llama 3's vocabulary with no token before a prompt, as in SmolLM3.
     Scheme { names: &["smaug-bpe"], words: Words::Gpt4 { digits: 3 }, whole_words: true, ..GPT2 },
     Scheme { names: &["dbrx"], words: Words::Gpt4 { digits: 3 }, ..GPT2 },
     Scheme { names: &["qwen2", "deepseek-r1-qwen"], words: Words::Gpt4 { digits: 1 }, nfc: true, ..GPT2 },

@@ -13,7 +13,8 @@ use crate::text::Tokenizer;
 pub const GGUF: Target = Target { check, sample };
 
 fn check(file: &[u8]) -> Result<()> {
-    let header = Header::read(file, file.len() as u64).map_err(Error::Invalid).inspect_err(assert_one_line)?;
+    let header =
+        Header::read(file, file.len() as u64).map_err(Error::Invalid).inspect_err(assert_one_line)?;
     let mut is_taken = vec![false; file.len()];
     for tensor in header.tensors.values() {
         for byte in &mut is_taken[tensor.offset as usize..][..tensor.bytes as usize] {
@@ -33,8 +34,24 @@ fn check(file: &[u8]) -> Result<()> {
 }
 
 fn sample(rng: &mut Rng) -> Vec<u8> {
-    let mut names =
-        ["<s>", "</s>", "<|im_end|>", "a", "b", "ab", "aab", "aa", "▁", "▁a", "Ġ", "Ġa", "é", "<0x0A>", "  ", ""];
+    let mut names = [
+        "<s>",
+        "</s>",
+        "<|im_end|>",
+        "a",
+        "b",
+        "ab",
+        "aab",
+        "aa",
+        "▁",
+        "▁a",
+        "Ġ",
+        "Ġa",
+        "é",
+        "<0x0A>",
+        "  ",
+        "",
+    ];
     rng.shuffle(&mut names);
     let names = &names[..rng.usize(6..=names.len())];
     let merges = (0..rng.u8(..8)).map(|_| format!("{} {}", pick(rng, names), pick(rng, names))).collect();

@@ -106,16 +106,20 @@ fn control_tokens_can_be_skipped_and_padding_has_no_text() {
 fn templates_know_the_special_tokens_and_tools_have_their_own() {
     let render = |tokenizer: &Tokenizer, keys: serde_json::Value| {
         let messages = vec![ChatMessage { content: "a".into(), ..Default::default() }];
-        tokenizer.render_chat(&Chat { messages, template_kwargs_json: keys.to_string(), ..Default::default() })
+        tokenizer.render_chat(&Chat {
+            messages,
+            template_kwargs_json: keys.to_string(),
+            ..Default::default()
+        })
     };
     let tokenizer = load(&[
         ("tokenizer.chat_template", text("{{ bos_token + messages[0].content + eos_token + unk_token }}")),
-        ("tokenizer.chat_template.tool_use", text("{{ tools[0] }}")),
+        ("tokenizer.chat_template.tool_use", text("{{ tools[0].name }}")),
         (".unknown_token_id", Value::Integer(0)),
         (".padding_token_id", Value::Integer(-1)),
     ]);
     assert_eq!(render(&tokenizer, json!({})).unwrap(), "<s>a</s><unk>");
-    assert_eq!(render(&tokenizer, json!({"tools": ["saw"]})).unwrap(), "saw");
+    assert_eq!(render(&tokenizer, json!({"tools": [{"name": "saw"}]})).unwrap(), "saw");
     assert!(render(&load(&[]), json!({})).unwrap_err().to_string().contains("`tokenizer.chat_template`"));
 }
 
@@ -135,7 +139,10 @@ fn sampling_defaults_take_our_names() {
 #[test]
 fn merge_without_its_tokens_is_passed_over() {
     let merges = strings(&["<|end|> <|end|>", "a c", "a b"]);
-    assert_eq!(pieces(&load(&[(".model", text("gpt2")), (".pre", text("gpt-2")), (".merges", merges)]), "ab"), "ab");
+    assert_eq!(
+        pieces(&load(&[(".model", text("gpt2")), (".pre", text("gpt-2")), (".merges", merges)]), "ab"),
+        "ab"
+    );
 }
 
 #[test]

@@ -22,7 +22,10 @@ FRAGMENTS = [
     *"the The THE server request don't I'LL we've camelCase 1 23 4567 ٣½ . ... !? // <|im_end|> <|endoftext|>".split(),
     *["é", "e\u0301", "東京", "Привет", "🦀", "\x00", "\u00a0", "\t", "\n", "\r\n", "\n\n", "   ", *" " * 12],
 ]
-TEXTS = ["".join(random.Random(seed).choices(FRAGMENTS, k=length)) for seed, length in enumerate([1, 2, 3, 800] * 3)]
+TEXTS = [
+    "".join(random.Random(seed).choices(FRAGMENTS, k=length))
+    for seed, length in enumerate([1, 2, 3, 800] * 3)
+]
 PRETRAINED = {"smollm": "HuggingFaceTB/SmolLM2-135M", "gpt-2": "openai-community/gpt2"}
 # Whether each puts a space before the text.
 SENTENCEPIECE = {"spaced": True, "unspaced": False}
@@ -85,7 +88,9 @@ def write_sentencepiece(path, adds_space):
     names = original.id_to_piece(ids)
     special = {"<unk>": TokenType.UNKNOWN, "<s>": TokenType.CONTROL, "</s>": TokenType.CONTROL}
     special |= dict.fromkeys(["\n", "\n\n", "camel"], TokenType.USER_DEFINED)
-    types = [TokenType.BYTE if original.is_byte(id) else special.get(names[id], TokenType.NORMAL) for id in ids]
+    types = [
+        TokenType.BYTE if original.is_byte(id) else special.get(names[id], TokenType.NORMAL) for id in ids
+    ]
     write(path, names, types, model="llama", scores=original.get_score(ids), add_space_prefix=adds_space)
     return original
 
@@ -109,7 +114,9 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def originals(root):
-    pretrained = {name: write_pretrained(root / f"{name}.gguf", source) for name, source in PRETRAINED.items()}
+    pretrained = {
+        name: write_pretrained(root / f"{name}.gguf", source) for name, source in PRETRAINED.items()
+    }
     trained = {name: write_sentencepiece(root / f"{name}.gguf", adds) for name, adds in SENTENCEPIECE.items()}
     return pretrained | trained
 

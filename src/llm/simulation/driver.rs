@@ -13,6 +13,7 @@ use crate::llm::live::MATCHER_TOKEN_BYTES;
 use crate::llm::masks::compute_queued_masks;
 use crate::llm::model::{BackendKind, Footprint};
 use crate::llm::reserved_memory::{CacheLimits, ReservedMemory};
+use crate::llm::speculation::Guesser;
 use crate::llm::{
     BackendChoice, LanguageModel, Prompt, SamplingParams, TextExecutor, TextJob, TextRequest, TextSettings,
 };
@@ -70,7 +71,7 @@ impl Simulation {
                 quantization: None,
                 step_tokens: None,
                 kv_tokens: None,
-                speculate: seed % 8 != 1,
+                speculate: !seed.is_multiple_of(8),
                 stall_timeout: STALL_TIMEOUT,
                 max_message_bytes: usize::MAX,
             },
@@ -131,6 +132,7 @@ impl Simulation {
     }
 
     /// A constraint costs the same on admission however long the answer may be, and then more with each token.
+    /// Only an answer without one speculates, and pays for an index of its repeats.
     pub fn check_charges_of_a_constraint(mut self) {
         let request = |max_tokens, is_constrained: bool| TextRequest {
             constraint: is_constrained.then(|| Constraint::Lark(EVERY_THIRD_IS_1.into())),
@@ -146,7 +148,8 @@ impl Simulation {
         let most = self.model.context_tokens - 1;
         let size =
             |tokens, is_constrained| self.model.check_and_size(&request(tokens, is_constrained)).unwrap();
-        assert_eq!(size(most, true) - size(most, false), size(1, true) - size(1, false));
+        let growth = |is_constrained| size(most, is_constrained) - size(1, is_constrained);
+        assert_eq!(growth(true) + Guesser::bytes(1 + most) - Guesser::bytes(2), growth(false));
 
         let mut long = request(most, true);
         long.sampling.min_tokens = most;

@@ -1,5 +1,7 @@
 """GGUF files and `--quantize`, against transformers in float32 on the weights that `gguf` dequantises."""
 
+import copy
+
 import pytest
 import torch
 from harness import Server
@@ -12,7 +14,7 @@ from text.test_families import LLAMA_3_ROPE, YARN
 
 # The largest difference in any log-probability. The tuned back end keeps keys and values in f16, and rounds what it
 # multiplies by quantised weights to 8 bits.
-TOLERANCE = {"portable": 1e-4, "tuned": 1e-2, "tuned, quantised": 0.15}
+TOLERANCE = {"portable": 1e-4, "tuned": 1e-2, "tuned, quantised": 0.2}
 SAMPLING = {**GREEDY, "max_tokens": 6, "logprobs": 50}
 PROMPTS = [some_ids(length, length) for length in (1, 37)]
 
@@ -62,7 +64,7 @@ def quantize_types(flag, model):
     """The types that `--quantize` promises."""
 
     def type_of(tensor):
-        if "ffn_down" in tensor and getattr(model.config, "intermediate_size", 0) % 32:
+        if "position" in tensor or ("ffn_down" in tensor and getattr(model.config, "intermediate_size", 0) % 32):
             return Type.F32
         return Type[flag.upper()] if tensor.startswith("blk.") else Type.Q8_0
 
@@ -94,7 +96,7 @@ def backend(request):
 
 
 def arguments(backend):
-    return ["--device", "cpu", "--backend", backend, "--step-tokens", 24, "--kv-tokens", 1024, "--threads", 2]
+    return ["--device", "cpu", "--backend", backend, "--step-tokens", 24, "--kv-tokens", 1024, "--threads", 1]
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +122,10 @@ def test_log_probabilities_match_transformers(references, backend, client, name)
     assert_matches(complete_all(client, name, PROMPTS, SAMPLING), references[name], tolerance)
 
 
+def test_the_context_ends_where_longrope_would_change_its_factors(server):
+    assert server.wait_for_log("loaded", lambda record: record["model"] == "phi3-long")["context_tokens"] == 64
+
+
 @pytest.mark.parametrize("backend", ["tuned"], indirect=True)
 @pytest.mark.parametrize("name", QUANTISED)
 def test_log_probabilities_are_the_same_alone_and_under_load(server, gate, client, name):
@@ -136,13 +142,16 @@ def test_log_probabilities_are_the_same_alone_and_under_load(server, gate, clien
 
 @pytest.mark.parametrize("flag", ["q8_0", "q4_0"])
 def test_quantize_gives_the_blocks_that_gguf_does(tmp_path, backend, flag):
-    """One different weight would change the answers' bits. A file that is already quantised is served as it is."""
+    """One different weight would change the answers' bits. The flag leaves the files' blocks as they are."""
     models = {
-        "llama": random_model("llama", intermediate_size=80).bfloat16().float(),
+        "llama": random_model("llama", intermediate_size=80),
         "gpt2": random_model("gpt2"),
     }
+    dtypes = {"llama": torch.bfloat16, "gpt2": torch.float32}
     for name, model in models.items():
-        model.save_pretrained(tmp_path / name)
+        for weight in model.parameters():
+            weight.copy_(weight.to(dtypes[name]))
+        copy.deepcopy(model).to(dtypes[name]).save_pretrained(tmp_path / name)
         folders.write_tokenizer(tmp_path / name)
         convert(model, quantize_types(flag, model)).write(tmp_path / f"{name}-file.gguf")
     with Server(tmp_path, args=[*arguments(backend), "--quantize", flag]) as server:

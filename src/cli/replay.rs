@@ -28,7 +28,7 @@ pub struct Replay {
     /// From `serve --record`; or JSON Lines, or an Azure or Mooncake trace, gzipped or not
     #[arg(value_name = "FILE")]
     file: PathBuf,
-    /// Run this model, or folder of models, in this process, with no server. Repeatable
+    /// Run this model folder, GGUF file or folder of models in this process, with no server. Repeatable
     #[arg(long, value_name = "MODEL")]
     model: Vec<PathBuf>,
     /// The model for lines that name none [default: the only one that fits]. It also renames a single --model

@@ -73,7 +73,7 @@ impl VersionFolder {
         let mut files = if manifest.is_file() { Vec::new() } else { gguf_files(&folder) };
         if let [first, second, ..] = &files[..] {
             return Err(invalid!(
-                "{} and {} would both be version {number} of one model; keep one, or serve their folder itself",
+                "{} and {} would both be version {number} of one model; keep one, or serve each by its path",
                 first.display(),
                 second.display()
             ));

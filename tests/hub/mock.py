@@ -54,7 +54,11 @@ class Hub(contextlib.ExitStack):
 
     def etag(self, file):
         contents = self.files[file]
-        return hashlib.sha256(contents).hexdigest() if file.endswith((WEIGHTS, ".gguf")) else self.small_etag(contents)
+        return (
+            hashlib.sha256(contents).hexdigest()
+            if file.endswith((WEIGHTS, ".gguf"))
+            else self.small_etag(contents)
+        )
 
     def downloads(self):
         """The file and offset of each transfer."""

@@ -33,7 +33,9 @@ def test_only_the_file_is_downloaded_and_it_is_cached_for_huggingface_hub(hub, n
 
 
 def test_a_file_that_huggingface_hub_cached_is_served_offline_unless_it_is_damaged(hub):
-    huggingface_hub.hf_hub_download(REPOSITORY, FILE, endpoint=hub.url, cache_dir=hub.home / "hub", token=False)
+    huggingface_hub.hf_hub_download(
+        REPOSITORY, FILE, endpoint=hub.url, cache_dir=hub.home / "hub", token=False
+    )
     hub.requests.clear()
     assert hub.serve(f"hf://{REPOSITORY}/{FILE}", HF_HUB_OFFLINE=1) == ""
     (hub.snapshot / FILE).write_bytes(flipped(hub.files[FILE]))
@@ -45,7 +47,11 @@ def test_a_file_that_huggingface_hub_cached_is_served_offline_unless_it_is_damag
 
 @pytest.mark.parametrize(
     ("name", "phrase"),
-    [(NAME, "`hf:ORG/NAME:FILE.gguf`"), (f"{NAME}:Q4_K_M", "`:FILE.gguf`"), (f"{NAME}:a.gguf", "found no a.gguf")],
+    [
+        (NAME, "`hf:ORG/NAME:FILE.gguf`"),
+        (f"{NAME}:Q4_K_M", "`:FILE.gguf`"),
+        (f"{NAME}:a.gguf", "found no a.gguf"),
+    ],
 )
 def test_a_name_without_one_of_its_files_is_refused(hub, name, phrase):
     result = run("serve", name, "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", env=hub.env)

@@ -80,7 +80,9 @@ def test_a_fingerprint_follows_the_weights_and_the_header_but_not_the_name(serve
     assert len({found[name] for name in variants}) == 3
 
 
-def test_a_watched_folder_serves_files_by_stem_and_folders_of_one_file_by_their_own_name(contents, model, tmp_path):
+def test_a_watched_folder_serves_files_by_stem_and_folders_of_one_file_by_their_own_name(
+    contents, model, tmp_path
+):
     root = tmp_path / "models"
     for path in ("a.b.gguf", "chat/x.gguf", "versioned/1/x.gguf", "versioned/7/y.GGUF"):
         contents.write(root / path)
@@ -101,8 +103,9 @@ def test_a_watched_folder_serves_files_by_stem_and_folders_of_one_file_by_their_
         wait_until(lambda: not client.is_model_ready("a.b"), "the model to be unloaded")
 
 
-def test_a_setting_that_is_unknown_is_named_and_an_unusual_alignment_is_followed(server, root, contents, client):
-    contents.changed({"llama.novelty": 1}).write(root / "novel.gguf", alignment=256)
+def test_unusual_spellings_change_nothing_and_an_unknown_setting_is_named(server, root, contents, client):
+    spellings = {"llama.attention.head_count_kv": [2, 2], "llama.expert_count": 0, "split.count": 0}
+    contents.changed({"llama.novelty": 1, **spellings}).write(root / "novel.gguf", alignment=256)
     client.load_model("novel")
     assert "ignoring the unknown settings `llama.novelty`" in server.log_text
     assert complete(client, "novel", "a", GREEDY).tokens == complete(client, NAME, "a", GREEDY).tokens
@@ -123,7 +126,9 @@ UNSUPPORTED = {
     "`llama.block_count` is missing": {"metadata": {"llama.block_count": None}},
     "`llama.block_count`: expected 1 to 4096": {"metadata": {"llama.block_count": 2**30}},
     "`llama.attention.key_length`: expected at most": {"metadata": {"llama.attention.key_length": 2**28}},
-    "`llama.attention.head_count`: expected an integer": {"metadata": {"llama.attention.head_count": [4, 2]}},
+    "`llama.attention.head_count`: expected the same size": {
+        "metadata": {"llama.attention.head_count": [4, 2]}
+    },
     "`llama.attention.head_count_kv`: expected a divisor of `llama.attention.head_count`": {
         "metadata": {"llama.attention.head_count_kv": 3}
     },

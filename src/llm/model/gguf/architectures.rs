@@ -71,7 +71,7 @@ impl GgufArchitecture {
 }
 
 fn copy_sizes<const N: usize>(metadata: &mut Metadata, sizes: [(&str, &str); N]) -> Result<(), String> {
-    sizes.into_iter().try_for_each(|(key, setting)| metadata.copy::<usize>(key, setting, None).map(drop))
+    sizes.into_iter().try_for_each(|(key, setting)| metadata.copy_size(key, setting, None).map(drop))
 }
 
 fn gpt2(metadata: &mut Metadata) -> Result<(), String> {
@@ -99,10 +99,10 @@ fn llama_like(metadata: &mut Metadata) -> Result<Sizes, String> {
         metadata,
         [("context_length", "max_position_embeddings"), ("feed_forward_length", "intermediate_size")],
     )?;
-    let layers = metadata.copy("block_count", "num_hidden_layers", None)?;
-    let hidden: usize = metadata.copy("embedding_length", "hidden_size", None)?;
-    let heads: usize = metadata.copy("attention.head_count", "num_attention_heads", None)?;
-    metadata.copy("attention.head_count_kv", "num_key_value_heads", Some(heads))?;
+    let layers = metadata.copy_size("block_count", "num_hidden_layers", None)?;
+    let hidden = metadata.copy_size("embedding_length", "hidden_size", None)?;
+    let heads = metadata.copy_size("attention.head_count", "num_attention_heads", None)?;
+    metadata.copy_size("attention.head_count_kv", "num_key_value_heads", Some(heads))?;
     let head_dim = metadata.copy("attention.key_length", "head_dim", Some(hidden / heads.max(1)))?;
     if head_dim > MAX_HEAD_DIM {
         return Err(metadata

@@ -70,6 +70,16 @@ impl<'a> Metadata<'a> {
         Ok(value)
     }
 
+    /// Copies a size, which a file may repeat for each layer.
+    pub fn copy_size(&mut self, key: &str, setting: &str, default: Option<usize>) -> Result<usize, String> {
+        let Ok(Some(sizes)) = self.get::<&[i64]>(key) else { return self.copy(key, setting, default) };
+        let common = sizes.first().filter(|first| sizes.iter().all(|size| size == *first));
+        let size = common.and_then(|&size| usize::try_from(size).ok());
+        let size = size.ok_or_else(|| self.error(key, "expected the same size for every layer"))?;
+        self.derive(key, setting, size);
+        Ok(size)
+    }
+
     /// Sets `null` if the key is absent.
     pub fn copy_optional<T: FromValue<'a> + Into<Value>>(
         &mut self,

@@ -1,4 +1,4 @@
-"""Writes GGUF files of tiny transformers models with the `gguf` package, laid out as llama.cpp's converter does."""
+"""Writes tiny transformers models with the `gguf` package, laid out as llama.cpp's converter does."""
 
 import dataclasses
 
@@ -107,7 +107,7 @@ def random_model(model_type, width=64, **options):
 
 
 def convert(model, type_of=lambda name: Type.F32):
-    """`type_of` gives a matrix's type from its name in the file. The model's weights become those that the file holds."""
+    """`type_of` gives a matrix's type from its GGUF name. The model's weights become those of the file."""
     config, random = model.config, np.random.default_rng(0)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
     known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)

@@ -12,8 +12,8 @@ from text.gguf_files import Type, convert, random_model
 from text.test_batching import together
 from text.test_families import LLAMA_3_ROPE, YARN
 
-# The largest difference in any log-probability. The tuned back end keeps keys and values in f16, which adds up in a
-# deep model, and rounds what it multiplies by quantised weights to 8 bits.
+# The largest difference in any log-probability. The tuned back end keeps keys and values in f16, which adds
+# up in a deep model, and rounds what it multiplies by quantised weights to 8 bits.
 TOLERANCE = {"portable": 1e-4, "tuned": 1e-2}
 COARSE_TOLERANCE = {"portable": 1e-4, "tuned": 0.2}
 SAMPLING = {**GREEDY, "max_tokens": 6, "logprobs": 50}

@@ -72,7 +72,8 @@ def test_a_text_ends_in_the_same_place_among_right_guesses(server, plain, ending
     with counting(server, "scripted") as risen:
         (pieces,) = answers(server, **request)
         assert [pieces] == answers(plain, **request)
-        assert risen("generated_tokens_total") == len(pieces) > risen("steps_total")
+        assert risen("generated_tokens_total") == len(pieces)
+        assert risen("speculation_accepted_total") == len(pieces) - risen("steps_total") > 0
 
 
 def test_guesses_stop_at_the_end_of_the_context(server, plain):
@@ -94,8 +95,12 @@ def test_a_copy_takes_few_steps_and_still_has_a_response_for_each_token(server, 
         assert risen("batch_tokens_sum") == computed
 
 
-def test_a_full_batch_runs_no_guesses(server, gate):
-    with counting(server, "scripted") as risen:
+def test_a_full_batch_runs_no_guesses(folder, gate):
+    # The shared server's steps are too small to have room for any.
+    with (
+        Server(folder / "scripted", folder / "gate", args=["--device", "cpu"]) as server,
+        counting(server, "scripted") as risen,
+    ):
         together(server, gate, "scripted", [([ord("#")], {**GREEDY, "max_tokens": 48})] * 16)
         assert (risen("steps_total"), risen("speculated_tokens_total")) == (48, 0)
 

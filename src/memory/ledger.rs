@@ -22,6 +22,8 @@ pub enum Purpose {
     /// What a step needs while it runs. Models take turns, so they share these bytes.
     Working,
     Graphs,
+    /// The temporaries of a language model's graphs, which the allocator counts as reserved and not as active.
+    GraphScratch,
     /// Tensors that a program has made in its steps and not let go.
     Retained,
 }
@@ -39,6 +41,7 @@ impl Purpose {
             Self::Scratch => "scratch",
             Self::Working => "working",
             Self::Graphs => "graphs",
+            Self::GraphScratch => "graph_scratch",
             Self::Retained => "retained",
         }
     }

@@ -6,15 +6,11 @@ use super::graph_buffers::CapturedStep;
 use crate::api::Shape;
 use crate::api::units::show_size;
 use crate::memory::{Account, Purpose};
-use crate::torch::{Device, between_captures};
+use crate::torch::{Device, STEPS_BEFORE_RECAPTURE, between_captures, graph_budget_bytes};
 
 const MOST_GRAPHS: usize = 32;
 /// Clients choose the shapes, so only so many are remembered.
 const MOST_SHAPES: usize = 1024;
-/// One version's graphs may hold this share of the device's budget.
-const BUDGET_DIVISOR: usize = 8;
-/// Once the graphs have been freed for lack of memory, this many steps run uncaptured.
-const STEPS_BEFORE_RECAPTURE: u32 = 1024;
 
 #[derive(PartialEq, Eq, Hash)]
 pub struct BatchKey {
@@ -55,7 +51,7 @@ impl GraphCache {
             is_on: is_allowed && !device.is_cpu(),
             entries: HashMap::new(),
             account: device.ledger().account((model, version), Purpose::Graphs),
-            budget_bytes: device.ledger().limit_bytes() / BUDGET_DIVISOR,
+            budget_bytes: graph_budget_bytes(device),
             model: model.to_owned(),
             version,
             steps_to_skip: 0,

@@ -13,7 +13,7 @@ use super::spec::{Input, Stage};
 use super::version::Version;
 use crate::api::units::show_size;
 use crate::memory::Account;
-use crate::torch::{Device, Fault, Graph, MemoryMeter, RowGroup, Rows};
+use crate::torch::{Device, Fault, Graph, MemoryMeter, RowGroup, Rows, bucket_size};
 
 /// Past this size a spare row costs more than a graph of its own.
 const LARGEST_PADDED_ROW_BYTES: usize = 256 << 10;
@@ -345,10 +345,8 @@ fn load(
     Ok(updates)
 }
 
-/// Small rows are padded to the next of 1, 2, 3, 4, 6, 8, 12, 16 and so on, so that few graphs serve every batch.
+/// Only small rows are padded to a bucket's size.
 fn padded_rows(version: &Version, rows: usize, row_bytes: usize) -> usize {
-    let power = rows.next_power_of_two();
-    let step = if rows <= power / 4 * 3 { power / 4 * 3 } else { power };
     let is_free = version.manifest.batch_sizes.is_empty() && row_bytes <= LARGEST_PADDED_ROW_BYTES;
-    version.padded_rows(if is_free { step.min(version.manifest.max_batch) } else { rows })
+    version.padded_rows(if is_free { bucket_size(rows).min(version.manifest.max_batch) } else { rows })
 }

@@ -6,7 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::{Fault, shim};
+use super::{Device, Fault, shim};
+
+/// Once a version's graphs have been freed for lack of memory, this many of its steps run uncaptured.
+pub const STEPS_BEFORE_RECAPTURE: u32 = 1024;
 
 static CAPTURING: Mutex<()> = Mutex::new(());
 
@@ -17,7 +20,22 @@ pub fn between_captures<T>(run: impl FnOnce() -> T) -> T {
     run()
 }
 
-pub struct Graph(*mut c_void);
+/// What one version's graphs may hold.
+pub fn graph_budget_bytes(device: Device) -> usize {
+    device.ledger().limit_bytes() / 8
+}
+
+/// Rounds up to the next of 1, 2, 3, 4, 6, 8, 12, 16 and so on, so that few graphs serve every size.
+pub fn bucket_size(size: usize) -> usize {
+    let power = size.next_power_of_two();
+    if size <= power / 4 * 3 { power / 4 * 3 } else { power }
+}
+
+pub struct Graph {
+    handle: *mut c_void,
+    /// Where its temporaries are.
+    pool: u64,
+}
 
 // SAFETY: the shim's graph belongs to no thread, and is replayed only through `&mut`.
 unsafe impl Send for Graph {}
@@ -36,12 +54,28 @@ impl Graph {
         (0..count).map(|index| Self::record(pool, || work(index))).collect()
     }
 
+    /// As `capture`, for one graph that shares its temporary memory with `other` and all that do so already.
+    /// `added_bytes` is set to how far that memory grew, as it may have even if the capture failed.
+    pub fn capture_beside(
+        other: Option<&Self>,
+        device: Device,
+        added_bytes: &mut usize,
+        work: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<Self, Fault> {
+        let _turn = CAPTURING.lock();
+        shim::stepserve_gpu_empty_cache().check()?;
+        let before = device.allocator_memory().reserved_bytes;
+        let recorded = Self::record(other.map_or_else(new_pool, |other| other.pool), work);
+        *added_bytes = device.allocator_memory().reserved_bytes.saturating_sub(before);
+        recorded
+    }
+
     fn record<E: From<Fault>>(pool: u64, work: impl FnOnce() -> Result<(), E>) -> Result<Self, E> {
         let mut handle = ptr::null_mut();
         shim::stepserve_graph_begin(pool, &mut handle).check()?;
-        let (graph, worked) = (Self(handle), work());
+        let (graph, worked) = (Self { handle, pool }, work());
         // SAFETY: the handle is live. The stream can be used again only after this, even if the work failed.
-        let ended = unsafe { shim::stepserve_graph_end(graph.0) }.check();
+        let ended = unsafe { shim::stepserve_graph_end(graph.handle) }.check();
         worked?;
         Ok(ended.map(|()| graph)?)
     }
@@ -49,14 +83,14 @@ impl Graph {
     /// Queues the recorded work. The tensors that it was recorded on must still be there.
     pub fn replay(&mut self) -> Result<(), Fault> {
         // SAFETY: the handle is live.
-        unsafe { shim::stepserve_graph_replay(self.0) }.check()
+        unsafe { shim::stepserve_graph_replay(self.handle) }.check()
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the handle came from `stepserve_graph_begin`, and this is its last use.
-        unsafe { shim::stepserve_graph_free(self.0) };
+        unsafe { shim::stepserve_graph_free(self.handle) };
     }
 }
 

@@ -374,6 +374,12 @@ impl Rows {
         Ok(Self::wrap(tensor, self.device, self.dtype, self.count, shape.into()))
     }
 
+    /// Queues a copy of this batch, which is in pinned memory, to a GPU.
+    pub fn upload(&self, device: Device) -> Result<Self, Fault> {
+        let mut copy = Self::empty(device, self.dtype, self.count, &self.shape)?;
+        copy.copy_from(self).map(|()| copy)
+    }
+
     /// From a GPU, the bytes are there only once the device has been synchronised. A CPU copies nothing.
     pub fn download(&self) -> Result<HostRows, Fault> {
         if self.is_bytes() {

@@ -14,4 +14,4 @@ mod tests;
 pub use draw::choice_seed;
 pub use logprobs::Logprob;
 pub use params::{MAX_CHOICES, MAX_LOGPROBS, MAX_PROMPT_LOGPROBS, SamplingParams};
-pub use sampler::{Finish, Sample, Sampler, Scratch};
+pub use sampler::{Draw, Finish, Sample, Sampler, Scratch};

@@ -51,6 +51,14 @@ pub struct Sample {
     pub finish: Option<Finish>,
 }
 
+/// All that it takes to choose one token from a row of logits, for a back end that does so on its device.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Draw {
+    Greedy,
+    /// The token that lies `fraction` of the way through the weights that the filters leave, in order of id.
+    Random { temperature: f32, top_k: usize, top_p: f32, min_p: f32, fraction: f64 },
+}
+
 /// Called once for each new token, and kept across preemption.
 pub struct Sampler {
     params: SamplingParams,
@@ -112,11 +120,7 @@ impl Sampler {
             mask.apply(logits);
         }
         self.put_off_the_end(logits, mask.is_some());
-        let token = self.choose(logits, scratch).ok_or_else(|| {
-            Error::Internal("no token can be chosen: every logit is NaN, minus infinity or masked".into())
-        })?;
-
-        let mut sample = self.accept(token as u32);
+        let mut sample = self.accept_drawn(self.choose(logits, scratch).map(|token| token as u32))?;
         // Nothing may follow the end of a constrained text, whatever `ignore_eos` says.
         if mask.is_some() && self.eos_ids.contains(&sample.token) {
             sample.finish = Some(Finish::Stop);
@@ -129,6 +133,27 @@ impl Sampler {
             }
         }
         Ok(sample)
+    }
+
+    /// How to choose the next token. `None` if that takes more than a [`Draw`] can say, or if the logits are reported.
+    pub fn draw(&self) -> Option<Draw> {
+        let SamplingParams { temperature, top_k, top_p, min_p, min_tokens, ignore_eos, .. } = self.params;
+        let can_stop = !ignore_eos || !self.params.stop_token_ids.is_empty();
+        let changes_logits = self.penalties.is_some()
+            || !self.params.logit_bias.is_empty()
+            || can_stop && self.generated_tokens < min_tokens;
+        if changes_logits || self.cumulative_logprob.is_some() {
+            return None;
+        }
+        let random = || Draw::Random { temperature, top_k, top_p, min_p, fraction: self.fraction() };
+        Some(if self.is_greedy() { Draw::Greedy } else { random() })
+    }
+
+    /// Records what a draw gave, which is `None` if it found no token to choose.
+    pub fn accept_drawn(&mut self, token: Option<u32>) -> Result<Sample> {
+        token.map(|token| self.accept(token)).ok_or_else(|| {
+            Error::Internal("no token can be chosen: every logit is NaN, minus infinity or masked".into())
+        })
     }
 
     /// Records `token` as the next one.
@@ -144,6 +169,10 @@ impl Sampler {
             (self.generated_tokens >= self.params.max_tokens).then_some(Finish::Length)
         };
         Sample { token, logprobs: Vec::new(), finish }
+    }
+
+    fn fraction(&self) -> f64 {
+        draw::uniform(self.seed, self.generated_tokens as u64)
     }
 
     fn is_greedy(&self) -> bool {
@@ -189,6 +218,6 @@ impl Sampler {
         if top_p < 1.0 {
             filter::top_p(weights, top_p * total, &mut scratch.candidates);
         }
-        draw::pick(weights, draw::uniform(self.seed, self.generated_tokens as u64), &mut scratch.block_sums)
+        draw::pick(weights, self.fraction(), &mut scratch.block_sums)
     }
 }

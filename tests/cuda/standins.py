@@ -130,14 +130,17 @@ class Mock:
         """From now on calls fail with a device-side assert."""
         (self._folder / "poison").touch()
 
-    @contextlib.contextmanager
     def holding_captures(self):
         """No capture on the mock ends before the block does."""
-        (self._folder / "hold").touch()
+        return self._switched("hold")
+
+    @contextlib.contextmanager
+    def _switched(self, name):
+        (self._folder / name).touch()
         try:
             yield
         finally:
-            (self._folder / "hold").unlink()
+            (self._folder / name).unlink()
 
 
 class Fake(Mock):
@@ -149,3 +152,12 @@ class Fake(Mock):
         if abort_on_free:
             self.env["FAKE_ABORT_ON_FREE"] = "1"
         self.env["LD_PRELOAD"] += f":{fake_library()}"
+        self.env["FAKE_REFUSE_CAPTURES"] = str(self._folder / "refuse")
+        self.env["FAKE_LOSE_REPLAYS"] = str(self._folder / "lose")
+
+    def refusing_captures(self):
+        return self._switched("refuse")
+
+    def losing_replays(self):
+        """Within the block, a replay does nothing."""
+        return self._switched("lose")

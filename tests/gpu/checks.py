@@ -1,17 +1,14 @@
 """The checks. Each returns what it measured, or raises."""
 
-import random
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from importlib import util
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from . import benchmarks, programs
-from .host import MIB, Failed, Host, Server, Skipped, expect
-from .llama import VOCABULARY, Llama
+from . import benchmarks, programs, text
+from .host import MIB, Failed, Host, Server, Skipped, count_captures, expect
 from .programs import MAX_BATCH, Forecaster, Hungry, Noisy
 
 
@@ -70,43 +67,6 @@ def flat_memory(host: Host, server: Server, steps: int = 10_000) -> str:
     return f"{late:,} active bytes at steps 10 and {steps:,}"
 
 
-def language(host: Host) -> str:
-    worst = {}
-    # Only a GPU computes in bfloat16.
-    for dtype, margin in (
-        (torch.float32, 1e-3),
-        (torch.bfloat16, 1e-3 if host.server_device == "cpu" else 0.25),
-    ):
-        model, name = Llama(dtype), str(dtype).removeprefix("torch.")
-        # `portable` is a GPU's back end. The small budget splits the longer prompts over several steps.
-        with host.serve(
-            model.save(host.folder / name), "--backend", "portable", "--step-tokens", 64
-        ) as server:
-            worst[name] = greedy_parity(server, model, margin)
-    gaps = ", ".join(f"{gap:.1g} in {name}" for name, gap in worst.items())
-    return f"greedy tokens trail PyTorch's best logit by at most {gaps}"
-
-
-def greedy_parity(server: Server, model: Llama, margin: float) -> float:
-    """Compares logits and not tokens, since rounding may settle a near tie either way."""
-    draw, count = random.Random(0), 48
-    prompts = [draw.choices(range(VOCABULARY), k=length) for length in (150, 1, 17, 70)]
-
-    def shortfall(prompt: list[int]) -> float:
-        text = server.call("generate", " ".join(map(str, prompt)), "--temperature", 0, "--max-tokens", count)
-        tokens = [int(word) for word in text.split()]
-        expect(len(tokens) == count, f"expected {count} tokens, got {text!r}")
-        logits = model.logits(prompt + tokens)[len(prompt) - 1 : -1]
-        return float((logits.amax(1) - logits[range(count), tokens]).max())
-
-    gaps = [shortfall(prompts[0])]
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        gaps += pool.map(shortfall, prompts)
-    expect(max(gaps) <= margin, f"a greedy token's logit is {max(gaps):.3g} below PyTorch's best")
-    expect(server.metric("prefix_hit_tokens_total") > 0, "a repeated prompt missed the prefix cache")
-    return max(gaps)
-
-
 def out_of_memory(host: Host) -> str:
     budget, start = 256, torch.arange(16.0) * 100
 
@@ -155,15 +115,6 @@ def graphs_match(host: Host, folder: Path, steps: int = 50) -> str:
     return f"{captures} captures, within {worst:.0e} of uncaptured steps over {steps} steps"
 
 
-def count_captures(server: Server) -> int:
-    """Fails unless every step that the server tried to capture was captured."""
-    causes = [record.get("cause") for record in server.logged("running uncaptured")]
-    expect(not causes, f"a step runs uncaptured: {causes[:1]}")
-    count = len(server.logged("captured"))
-    expect(count > 0, "no step was captured")
-    return count
-
-
 def noise(host: Host) -> str:
     if host.server_device == "cpu":
         raise Skipped("there is no GPU to compare with the CPU")
@@ -195,10 +146,12 @@ ALL: dict[str, Callable[[Host], str]] = {
         torchscript,
         graphs,
         noise,
-        language,
+        text.language,
+        text.sampling,
         out_of_memory,
         benchmarks.benchmark,
         benchmarks.benchmark_large,
+        text.benchmark_text,
         aoti,
         benchmarks.benchmark_aoti,
         exporter,

@@ -19,6 +19,7 @@ from torch import Tensor
 
 PATIENCE_SECONDS = 120
 MIB = 1 << 20
+NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Failed(Exception):
@@ -84,7 +85,7 @@ class Host:
         with tempfile.NamedTemporaryFile(dir=self.folder) as log:
             process = subprocess.Popen(list(map(str, command)), env=self.environment, stdout=log, stderr=log)
             try:
-                yield Server(self, process, Path(log.name))
+                yield Server(self, model.name, process, Path(log.name))
             except Exception as error:
                 ending = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-10:])
                 raise Failed(f"{error}\nThe server's log ends:\n{ending}") from error
@@ -96,8 +97,8 @@ class Host:
 class Server:
     """A ready server of one model. Its own command line is the client, since the host has no gRPC library."""
 
-    def __init__(self, host: Host, process: subprocess.Popen[bytes], log: Path) -> None:
-        self._host, self._pid, self._log = host, process.pid, log
+    def __init__(self, host: Host, model: str, process: subprocess.Popen[bytes], log: Path) -> None:
+        self._host, self._model, self._pid, self._log = host, model, process.pid, log
 
         def ready() -> bool:
             expect(process.poll() is None, f"the server exited with {process.returncode}")
@@ -122,8 +123,15 @@ class Server:
             answer = json.loads(self.call("infer", *(["--input", file.name] if inputs else []), *args))
         return {name: torch.tensor(value) for name, value in answer["outputs"].items()}
 
+    def complete(self, prompts: list[list[int]], **settings: object) -> list[list[int]]:
+        """The new tokens of each prompt, all sent at once to a model whose words are its token ids."""
+        body = json.dumps({"model": self._model, "prompt": prompts, "ignore_eos": True, **settings}).encode()
+        url, headers = f"http://{self._target}/v1/completions", {"content-type": "application/json"}
+        with NO_PROXY.open(urllib.request.Request(url, body, headers), timeout=PATIENCE_SECONDS) as answer:
+            return [[int(word) for word in choice["text"].split()] for choice in json.load(answer)["choices"]]
+
     def metric(self, name: str) -> float:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self._metrics) as page:
+        with NO_PROXY.open(self._metrics) as page:
             values = re.findall(rf"^stepserve_{name}(?:\{{.*\}})? (\S+)$", page.read().decode(), re.MULTILINE)
         expect(values, f"there is no metric {name}")
         return sum(map(float, values))
@@ -141,3 +149,12 @@ class Server:
 
     def resident_bytes(self) -> int:
         return int(Path(f"/proc/{self._pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def count_captures(server: Server) -> int:
+    """Fails unless every step that the server tried to capture was captured."""
+    causes = [record.get("cause") for record in server.logged("running uncaptured")]
+    expect(not causes, f"a step runs uncaptured: {causes[:1]}")
+    count = len(server.logged("captured"))
+    expect(count > 0, "no step was captured")
+    return count

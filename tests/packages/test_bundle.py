@@ -9,9 +9,9 @@ import zipfile
 import pytest
 import torch
 from cuda.standins import Fake
-from gpu import checks, programs, runner
-from gpu.host import Failed, Host, Skipped
-from gpu.llama import Llama
+from gpu import checks, programs, runner, text
+from gpu.host import Failed, Host, Skipped, count_captures
+from gpu.llama import TINY, Llama
 from harness import BINARY, environment
 
 from packages.installed import call, pack
@@ -57,7 +57,16 @@ def test_language_check_fails_when_one_matrix_differs(host):
     served, reference = Llama(torch.float32), Llama(torch.float32)
     served.weights["model.layers.1.self_attn.k_proj"] *= 0.9
     with pytest.raises(Failed, match="below PyTorch's best"), host.serve(served.save(host.folder / "m")) as s:
-        checks.greedy_parity(s, reference, margin=1e-3)
+        text.greedy_parity(s, reference, margin=1e-3)
+
+
+def test_sampling_check_passes_on_the_fake(fake_host):
+    assert text.samplers_match(fake_host, Llama(torch.bfloat16), count=4).startswith("6 of 6")
+
+
+def test_text_race_gives_a_ratio(host):
+    (line,) = text.races(host, Llama(torch.float32).save(host.folder / "m"), TINY, (2,), 3, 2)
+    assert "transformers" in line and "ratio" in line
 
 
 class Leaky(programs.Forecaster):
@@ -88,7 +97,7 @@ def test_noise_check_passes_on_the_fake(fake_host):
 def test_memory_check_allows_for_the_buffers_that_graphs_keep(fake_host):
     with fake_host.serve(programs.scripted(fake_host)) as server:
         checks.flat_memory(fake_host, server, steps=50)
-        assert checks.count_captures(server)
+        assert count_captures(server)
 
 
 class Peeking(programs.Forecaster):
@@ -100,7 +109,7 @@ def test_graphs_check_fails_when_a_step_runs_uncaptured(fake_host):
     folder = programs.scripted(fake_host, Peeking)
     with pytest.raises(Failed, match="runs uncaptured"), fake_host.serve(folder) as server:
         server.infer({"window": Peeking.start(1, fake_host.device)[0]}, "--steps", 3)
-        checks.count_captures(server)
+        count_captures(server)
 
 
 def test_noise_check_allows_only_a_rare_last_bit():

@@ -46,6 +46,7 @@ void CUDAGraph::capture_begin(fake::PoolId pool, cudaStreamCaptureMode) {
   fake::Stream& stream = fake::streams[fake::current_stream];
   TORCH_CHECK(fake::current_stream != 0, "CUDA graphs must be captured on a non-default stream.");
   TORCH_CHECK(!capture_ && !stream.capture, "this graph or this stream already has a capture");
+  TORCH_CHECK(!mock_switch("FAKE_REFUSE_CAPTURES"), "CUDA error: this device cannot capture");
   capture_ = std::make_shared<fake::Capture>();
   capture_->pool = pool == fake::NO_POOL ? fake::PoolId(++own_pools, 0) : pool;
   fake::DeviceMemory::get().hold_pool(capture_->pool);
@@ -66,6 +67,7 @@ void CUDAGraph::capture_end() {
 void CUDAGraph::replay() {
   TORCH_CHECK(ready_, "Called CUDAGraph::replay without a preceding successful capture.");
   mock_note(fake::current_stream, "replay", "");
+  if (mock_switch("FAKE_LOSE_REPLAYS")) return;
   fake::submit([capture = capture_] {
     for (const fake::Work& work : capture->work) work();
   });

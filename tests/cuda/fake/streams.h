@@ -13,6 +13,7 @@
 // From the mock.
 extern "C" {
 void mock_note(size_t stream, const char* kind, const char* detail);
+bool mock_switch(const char* variable);
 int cudaPeekAtLastError();
 int cuDeviceTotalMem_v2(size_t* bytes, int device);
 }

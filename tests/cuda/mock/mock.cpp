@@ -53,8 +53,9 @@ int unsupported() { return cudaErrorNotSupported; }
 
 extern "C" {
 
-// For the fake, which writes to the same log.
+// For the fake, which has the same log and the same kind of switches.
 void mock_note(Stream stream, const char* kind, const char* detail) { note(stream, kind, detail); }
+bool mock_switch(const char* variable) { return file_exists(variable); }
 
 // Devices
 

@@ -127,6 +127,7 @@ impl EngineFlags {
             kv_tokens,
             step_tokens,
             speculate: speculate == AutoOrOff::Auto,
+            cuda_graphs: run_settings.cuda_graphs,
             stall_timeout: self.stall_timeout,
             max_message_bytes,
         };

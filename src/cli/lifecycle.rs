@@ -233,6 +233,7 @@ mod tests {
             step_tokens: None,
             kv_tokens: None,
             speculate: false,
+            cuda_graphs: false,
             stall_timeout: long,
             max_message_bytes,
         };

@@ -46,6 +46,7 @@ pub static LANGUAGE_MODEL: LazyLock<Arc<LanguageModel>> = LazyLock::new(|| {
         step_tokens: Some(2),
         kv_tokens: CONTEXT_TOKENS.try_into().ok(),
         speculate: true,
+        cuda_graphs: false,
         stall_timeout: Duration::from_secs(1),
         max_message_bytes: MAX_MESSAGE_BYTES,
     };

@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use super::masks::Masks;
-use super::sampling::{Finish, Logprob, Sample, Sampler, Scratch};
+use super::model::Prediction;
+use super::sampling::{Draw, Finish, Logprob, Sample, Sampler, Scratch};
 use super::speculation::Guesser;
 use crate::api::Result;
 use crate::text::TextStream;
@@ -81,11 +82,18 @@ impl Choice {
         self.masks.as_ref().is_none_or(|masks| masks.is_ready(wakeup))
     }
 
+    /// `None` if its next token must be sampled on the host.
+    pub fn draw(&self) -> Option<Draw> {
+        self.sampler.draw().filter(|_| self.masks.is_none())
+    }
+
     /// Text is made here, on the worker, because a stop string decides whether there is another step.
-    pub fn next_token(&mut self, logits: &mut [f32], scratch: &mut Scratch) -> Result<GeneratedToken> {
+    pub fn next_token(&mut self, prediction: Prediction, scratch: &mut Scratch) -> Result<GeneratedToken> {
         let mask = self.masks.as_ref().map(Masks::take).transpose()?;
-        let Sample { token, logprobs, mut finish } =
-            self.sampler.sample_among(mask.as_ref(), logits, scratch)?;
+        let Sample { token, logprobs, mut finish } = match prediction {
+            Prediction::Logits(logits) => self.sampler.sample_among(mask.as_ref(), logits, scratch)?,
+            Prediction::Token(token) => self.sampler.accept_drawn(token)?,
+        };
         self.grammar_bytes = mask.map_or(0, |mask| mask.grammar_bytes);
         let mut text = String::new();
         if finish == Some(Finish::Stop) {

@@ -83,6 +83,7 @@ impl Executor for TextExecutor {
 
     /// The cache shrinks only for a load that has asked for it, since that may cost every cached prefix.
     fn release_memory(&mut self) {
+        self.backend.release_memory();
         let least_pages = self.model.limits.least_pages;
         if self.model.limits.asked_to_shrink.swap(false, Relaxed) {
             // Even a back end that fails to shrink has given up the pages.
@@ -173,13 +174,14 @@ impl TextExecutor {
         let (began, refusals) = (context.now, self.model.device.memory().refusals);
         let tokens = chunks.iter().map(Chunk::tokens).sum();
         note_batch(&self.model.name, self.model.number, chunks.len(), [[tokens]]);
-        let logits = match self.backend.forward(&segments(&self.live.scheduler, chunks)) {
-            Ok(logits) => logits,
+        let draws = self.live.draws(chunks);
+        let predictions = match self.backend.predict(&segments(&self.live.scheduler, chunks), &draws) {
+            Ok(predictions) => predictions,
             Err(error) => return self.recover(chunks, error, refusals, context),
         };
         context.read_clock();
         let computed = context.now;
-        let sampled = self.live.commit(chunks, logits);
+        let sampled = self.live.commit(chunks, predictions);
         context.read_clock();
 
         self.model.metrics.stepped(&self.model.statistics, chunks.len(), context.now - began);
@@ -199,8 +201,8 @@ impl TextExecutor {
         }
     }
 
-    /// A failed step committed nothing, so it runs again: without its guesses, and then in halves until one sequence
-    /// is left to blame.
+    /// A failed step committed nothing, so it runs again: with the memory that graphs held, without its guesses, and then
+    /// in halves until one sequence is left to blame.
     fn recover(
         &mut self,
         chunks: &[Chunk],
@@ -216,6 +218,9 @@ impl TextExecutor {
         let out_of_memory = memory.refusals > refusals;
         self.model.metrics.out_of_memory.inc_by(out_of_memory.into());
         context.wants_memory |= out_of_memory;
+        if out_of_memory && self.backend.release_memory() {
+            return self.run(chunks, context);
+        }
         if chunks.iter().any(|chunk| !chunk.guesses().is_empty()) {
             return self.run(&chunks.iter().map(Chunk::without_guesses).collect::<Vec<_>>(), context);
         }

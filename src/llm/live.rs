@@ -8,7 +8,8 @@ use slotmap::SlotMap;
 
 use super::choice::{Choice, GeneratedToken, PromptToken};
 use super::language_model::LanguageModel;
-use super::sampling::Scratch;
+use super::model::Prediction;
+use super::sampling::{Draw, Scratch};
 use super::speculation;
 use super::task::{Task, TextJob, TextSubmission};
 use crate::api::Result;
@@ -94,9 +95,25 @@ impl LiveRequests {
         }
     }
 
+    /// For each row of a planned step's logits, the draw that a back end may make in place of returning them.
+    pub fn draws(&self, chunks: &[Chunk]) -> Vec<Option<Draw>> {
+        let mut draws = Vec::new();
+        for chunk in chunks {
+            let Answer { request, choice } =
+                self.scheduler.get(chunk.key).expect("a step holds only live choices");
+            let own_row = draws.len() + chunk.scores.len();
+            draws.resize(draws.len() + chunk.logit_rows(), None);
+            // The choices that have yet to begin will need the prompt's logits too.
+            if chunk.samples && self.tasks[*request].submission.choices.is_empty() {
+                draws[own_row] = choice.draw();
+            }
+        }
+        draws
+    }
+
     /// Takes in a step that has been computed.
-    pub fn commit(&mut self, chunks: &[Chunk], logits: &mut [f32]) -> Vec<Sampled> {
-        let (mut rows, mut sampled) = (logits.chunks_exact_mut(self.model.vocab_size), Vec::new());
+    pub fn commit(&mut self, chunks: &[Chunk], predictions: Vec<Prediction>) -> Vec<Sampled> {
+        let (mut rows, mut sampled) = (predictions.into_iter(), Vec::new());
         let mut next_row = || rows.next().expect("there is a row for each that asked");
         for chunk in chunks {
             self.scheduler.commit(chunk);
@@ -105,7 +122,7 @@ impl LiveRequests {
             for position in chunk.scores.clone() {
                 let (token, top) =
                     (self.scheduler.tokens(chunk.key)[position + 1], task.submission.prompt_logprobs);
-                let logprobs = self.scratch.score(next_row(), token, top.unwrap_or_default());
+                let logprobs = self.scratch.score(next_row().into_logits(), token, top.unwrap_or_default());
                 task.prompt_logprobs.push(PromptToken { token, logprobs });
             }
             if !chunk.samples {
@@ -116,12 +133,15 @@ impl LiveRequests {
             let forks: Vec<_> =
                 others.map(|choice| self.scheduler.fork(chunk.key, Answer { request, choice })).collect();
             task.answers.extend(&forks);
-            let row = next_row();
-            let original = if forks.is_empty() { Vec::new() } else { row.to_vec() };
-            sampled.extend(self.sample(chunk.key, row));
-            for fork in forks {
-                row.copy_from_slice(&original);
-                sampled.extend(self.sample(fork, row));
+            if forks.is_empty() {
+                sampled.extend(self.sample(chunk.key, next_row()));
+            } else {
+                let row = next_row().into_logits();
+                let original = row.to_vec();
+                for key in [chunk.key].into_iter().chain(forks) {
+                    row.copy_from_slice(&original);
+                    sampled.extend(self.sample(key, Prediction::Logits(row)));
+                }
             }
             self.check_guesses(chunk, &mut next_row, &mut sampled);
         }
@@ -132,7 +152,7 @@ impl LiveRequests {
     fn check_guesses<'a>(
         &mut self,
         chunk: &Chunk,
-        mut next_row: impl FnMut() -> &'a mut [f32],
+        mut next_row: impl FnMut() -> Prediction<'a>,
         sampled: &mut Vec<Sampled>,
     ) {
         let choice = &mut self.scheduler.get_mut(chunk.key).expect("a step holds only live choices").choice;
@@ -167,16 +187,19 @@ impl LiveRequests {
             self.scheduler.get(*key).is_none_or(|answer| answer.choice.can_sample(&self.wakeup))
         };
         let ready: Vec<_> = self.unmasked.extract_if(.., is_ready).collect();
-        ready.into_iter().filter_map(|(key, mut logits)| self.sample(key, &mut logits)).collect()
+        ready
+            .into_iter()
+            .filter_map(|(key, mut logits)| self.sample(key, Prediction::Logits(&mut logits)))
+            .collect()
     }
 
-    fn sample(&mut self, key: AnswerKey, logits: &mut [f32]) -> Option<Sampled> {
+    fn sample(&mut self, key: AnswerKey, prediction: Prediction) -> Option<Sampled> {
         let choice = &mut self.scheduler.get_mut(key)?.choice;
         if !choice.can_sample(&self.wakeup) {
-            self.unmasked.push((key, logits.to_vec()));
+            self.unmasked.push((key, prediction.into_logits().to_vec()));
             return None;
         }
-        Some((key, choice.next_token(logits, &mut self.scratch)))
+        Some((key, choice.next_token(prediction, &mut self.scratch)))
     }
 
     /// Sends a new token, and lines up its choice's next step unless it was the last.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::model::{
-    Backend, BackendKind, Capacity, Checkpoint, Footprint, ModelError, PAGE_TOKENS, Segment, StepLimits,
+    Backend, BackendKind, Capacity, Checkpoint, Footprint, GpuBackend, ModelError, PAGE_TOKENS, Segment,
+    StepLimits,
 };
 use super::reserved_memory::{CacheLimits, ReservedMemory};
 use super::sizing::AvailableMemory;
@@ -75,7 +76,14 @@ impl VersionLoader {
 
         let memory =
             ReservedMemory::new((name, number), device, kind, limits.clone(), pages).ok_or_else(no_room)?;
-        let mut backend = checkpoint.load(kind, Capacity { pages, step }).map_err(refuse)?;
+        let capacity = Capacity { pages, step };
+        let mut backend: Box<dyn Backend> = if device.is_cpu() {
+            checkpoint.load(kind, capacity).map_err(refuse)?
+        } else {
+            let loaded =
+                GpuBackend::load(&checkpoint, (device, settings.cuda_graphs), (name, number), capacity);
+            Box::new(loaded.map_err(refuse)?)
+        };
         if let BackendKind::Portable(_) = kind {
             // The weights passed through blocks of libtorch's that no step will ask for.
             device.trim();

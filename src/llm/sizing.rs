@@ -48,6 +48,7 @@ pub struct TextSettings {
     pub step_tokens: Option<usize>,
     pub kv_tokens: Option<NonZeroUsize>,
     pub speculate: bool,
+    pub cuda_graphs: bool,
     pub stall_timeout: Duration,
     pub max_message_bytes: usize,
 }
@@ -143,6 +144,7 @@ mod tests {
             step_tokens: None,
             kv_tokens: NonZeroUsize::new(kv_tokens),
             speculate: false,
+            cuda_graphs: false,
             stall_timeout: Duration::ZERO,
             max_message_bytes: 0,
         };

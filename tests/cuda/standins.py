@@ -153,7 +153,12 @@ class Fake(Mock):
             self.env["FAKE_ABORT_ON_FREE"] = "1"
         self.env["LD_PRELOAD"] += f":{fake_library()}"
         self.env["FAKE_REFUSE_CAPTURES"] = str(self._folder / "refuse")
+        self.env["FAKE_CROWDED"] = str(self._folder / "crowded")
         self.env["FAKE_LOSE_REPLAYS"] = str(self._folder / "lose")
+
+    def crowded(self):
+        """Within the block, no new tensor fits for as long as there is a graph."""
+        return self._switched("crowded")
 
     def refusing_captures(self):
         return self._switched("refuse")

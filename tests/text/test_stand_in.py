@@ -144,15 +144,41 @@ def test_a_step_runs_uncaptured_if_its_graph_is_no_good_and_the_log_says_why(ser
     assert graph_bytes(server) == [0, 0]
 
 
-def test_graphs_are_bounded_and_give_way_to_a_step_that_needs_their_memory(models, cpu, tmp_path):
-    pass
+def test_graphs_give_way_to_a_step_that_needs_their_memory(server, cpu, gpu):
+    server.client().load_model("llama")
+    answers(server, "llama", SHORT)
+    misses = server.metric("stepserve_out_of_memory_total", model="llama")
+    with gpu.crowded():
+        assert_same(server, cpu, "llama", SHORT)
+    assert server.metric("stepserve_out_of_memory_total", model="llama") == misses + 1
+    assert graph_bytes(server) == [0, 0]
 
 
-def test_text_is_the_same_before_and_after_a_reload_that_resizes_the_cache(models, cpu, tmp_path):
-    with Fake(tmp_path).serve(models / "llama", args=["--admin", "--memory", "64MiB"]) as server:
-        capacity = server.metric("stepserve_kv_capacity_tokens")
-        assert_same(server, cpu, "llama", SHORT)
-        server.client().load_model("llama")
-        server.wait_for_log("resized the KV cache", lambda record: record["kv_tokens"] == capacity)
-        wait_for_value(lambda: server.metric("stepserve_kv_capacity_tokens"), capacity, "the cache's tokens")
-        assert_same(server, cpu, "llama", SHORT)
+@pytest.fixture(scope="module")
+def cramped(models, tmp_path_factory):
+    args = ["--admin", "--threads", 1, "--memory", "40MiB", "--step-tokens", 128]
+    with Fake(tmp_path_factory.mktemp("cramped")).serve(models / "llama", args=args) as server:
+        yield server
+        server.assert_sound()
+
+
+def test_a_bucket_that_would_pass_the_graphs_budget_runs_uncaptured(cramped, cpu):
+    assert_same(cramped, cpu, "llama", SHORT)
+    assert_same(cramped, cpu, "llama", [request(3, 4, n=60, top_k=3)])
+    assert logged(cramped, "captured", "rows") == [1]
+    assert "may hold 5 MiB" in logged(cramped, "running uncaptured", "cause")[0]
+    assert 0 < sum(graph_bytes(cramped)) <= 5 << 20
+
+
+def test_a_request_goes_on_through_a_reload_that_resizes_the_cache(cramped, cpu):
+    capacity, fields = cramped.metric("stepserve_kv_capacity_tokens"), request(5, 1000)
+    with Typed(cramped) as typed:
+        running = typed.begin(model="llama", **fields)
+        pieces = [next(running) for _ in range(4)]
+        cramped.client().load_model("llama")
+        assert logged(cramped, "resized the KV cache", "kv_tokens") == [folders.CONTEXT]
+        # The new version captures its graphs while its own cache is small.
+        assert_same(cramped, cpu, "llama", SHORT)
+        running.cancel()
+    wait_for_value(lambda: cramped.metric("stepserve_kv_capacity_tokens"), capacity, "the cache's tokens")
+    assert_same(cramped, cpu, "llama", SHORT)

@@ -28,11 +28,13 @@ use std::path::Path;
 
 use architecture::Architecture;
 pub use error::ModelError;
+pub use portable::GpuBackend;
 use safetensors::Safetensors;
 use source::WeightSource;
 pub use step::Segment;
 use weights::WeightLayout;
 
+use super::sampling::Draw;
 use crate::api::Fingerprint;
 use crate::gguf::Header;
 pub use crate::kernels::PAGE_TOKENS;
@@ -46,9 +48,41 @@ pub trait Backend: Send {
     /// Only the slots of the given tokens are written, so a step that failed can be run again.
     fn forward(&mut self, segments: &[Segment]) -> Result<&mut [f32], ModelError>;
 
+    /// As `forward`, with an entry of `draws` for each row of logits. For a row that has a draw, a back end may make
+    /// it and give only the token.
+    fn predict(
+        &mut self,
+        segments: &[Segment],
+        draws: &[Option<Draw>],
+    ) -> Result<Vec<Prediction<'_>>, ModelError> {
+        let logits = self.forward(segments)?;
+        let Some(vocab_size) = logits.len().checked_div(draws.len()) else { return Ok(Vec::new()) };
+        Ok(logits.chunks_exact_mut(vocab_size).map(Prediction::Logits).collect())
+    }
+
     /// Gives the cache this many pages. Those that it had below that number keep their contents.
     /// After an error it still has as many as the smaller of the two sizes.
     fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError>;
+
+    /// Frees what it keeps only to be quicker, and says whether there was any.
+    fn release_memory(&mut self) -> bool {
+        false
+    }
+}
+
+/// What a step gives for a token that wants logits.
+pub enum Prediction<'a> {
+    Logits(&'a mut [f32]),
+    /// What its draw gave: `None` if every logit was NaN or minus infinity.
+    Token(Option<u32>),
+}
+
+impl<'a> Prediction<'a> {
+    /// For a row that had no draw.
+    pub fn into_logits(self) -> &'a mut [f32] {
+        let Self::Logits(logits) = self else { unreachable!("only a draw gives a token") };
+        logits
+    }
 }
 
 /// Which back end runs a model.

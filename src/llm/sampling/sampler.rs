@@ -56,7 +56,13 @@ pub struct Sample {
 pub enum Draw {
     Greedy,
     /// The token that lies `fraction` of the way through the weights that the filters leave, in order of id.
-    Random { temperature: f32, top_k: usize, top_p: f32, min_p: f32, fraction: f64 },
+    Random {
+        temperature: f32,
+        top_k: usize,
+        top_p: f32,
+        min_p: f32,
+        fraction: f64,
+    },
 }
 
 /// Called once for each new token, and kept across preemption.

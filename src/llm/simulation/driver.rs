@@ -72,6 +72,7 @@ impl Simulation {
                 step_tokens: None,
                 kv_tokens: None,
                 speculate: !seed.is_multiple_of(8),
+                cuda_graphs: false,
                 stall_timeout: STALL_TIMEOUT,
                 max_message_bytes: usize::MAX,
             },

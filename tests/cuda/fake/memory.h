@@ -97,7 +97,8 @@ class DeviceMemory final : public c10::DeviceAllocator {
   }
 
   void reserve(size_t bytes) {
-    const bool fits = stats_.reserved_bytes[0].current + bytes <= limit_bytes();
+    const bool is_crowded = !pools_.empty() && mock_switch("FAKE_CROWDED");
+    const bool fits = !is_crowded && stats_.reserved_bytes[0].current + bytes <= limit_bytes();
     stats_.num_ooms += !fits;
     TORCH_CHECK_WITH(OutOfMemoryError, fits, "CUDA out of memory. Tried to allocate ", bytes, " bytes.");
     stats_.reserved_bytes[0].increase(bytes);

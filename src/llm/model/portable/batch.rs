@@ -25,7 +25,11 @@ pub enum AttentionGroup {
 
 impl Batch {
     /// The host reads no index here, so a captured graph serves every step of this shape.
-    pub fn new(shape: &StepShape, indices: &mut Indices, architecture: &Architecture) -> Result<Self, TchError> {
+    pub fn new(
+        shape: &StepShape,
+        indices: &mut Indices,
+        architecture: &Architecture,
+    ) -> Result<Self, TchError> {
         let rows = shape.groups.iter().map(|group| group.tokens()).sum();
         let mut batch = Self {
             wanted_rows: indices.take([shape.logit_rows])?,

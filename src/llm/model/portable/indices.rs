@@ -36,6 +36,7 @@ pub fn count_to(count: usize, beside: &Tensor) -> Result<Tensor, TchError> {
 pub fn seen_slots(tables: &Tensor, positions: &Tensor, last: &Tensor) -> Result<Tensor, TchError> {
     let (page_tokens, count) = (PAGE_TOKENS as i64, tables.size2()?.0);
     let offsets = positions.f_minimum(last)?.f_remainder_tensor(&scalar(page_tokens)?)?;
-    let firsts = tables.f_mul(&scalar(page_tokens)?)?.f_unsqueeze(2)?.f_expand([-1, -1, page_tokens], false)?;
+    let firsts =
+        tables.f_mul(&scalar(page_tokens)?)?.f_unsqueeze(2)?.f_expand([-1, -1, page_tokens], false)?;
     firsts.f_reshape([count, -1])?.f_narrow(1, 0, offsets.size2()?.1)?.f_add(&offsets)
 }

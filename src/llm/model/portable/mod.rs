@@ -1,11 +1,14 @@
 //! The back end that runs on libtorch's operations, on any device.
 //!
-//! A step uploads its indices, queues every layer, and waits for the device once, to read the logits.
+//! The host makes a `plan` of a step, whose indices go to the device in one copy and become a `batch` there. Every layer
+//! is then queued, and the host waits once. `gpu` adds sampling on the device, and captured graphs.
 
 mod batch;
+mod gpu;
 mod indices;
 mod operations;
 mod padded;
+mod plan;
 mod ragged;
 mod soft_cap;
 #[cfg(test)]
@@ -18,7 +21,10 @@ use super::decoder::Decoder;
 use super::weights::TensorSpec;
 use super::{Backend, Capacity, Checkpoint, Footprint, ModelError, PAGE_TOKENS, Segment, StepLimits, step};
 use batch::Batch;
+pub use gpu::GpuBackend;
+use indices::Indices;
 use operations::TorchOps;
+use plan::{Plan, StepShape};
 use weights::{TorchLinear, TorchNorm, kind_of, upload_vector};
 
 pub struct Portable {
@@ -36,7 +42,7 @@ pub fn footprint(checkpoint: &Checkpoint, device: Device, step: StepLimits) -> R
     let (a, element_bytes) =
         (&checkpoint.architecture, compute_kind(checkpoint, device)?.elt_size_in_bytes());
     let activations = step.tokens * (4 * a.hidden_width + 4 * a.qkv_width() + 3 * a.mlp_width);
-    let gathered = batch::max_gathered_tokens(a) * 2 * a.kv_width();
+    let gathered = plan::max_gathered_tokens(a) * 2 * a.kv_width();
     // Fused attention keeps no scores, but each group has a mask, which libtorch widens from bytes.
     let masks = 2 * (a.heads / a.kv_heads) * step.tokens * a.context_tokens;
     // Capped attention is not fused, and holds up to three copies of its scores.
@@ -44,18 +50,27 @@ pub fn footprint(checkpoint: &Checkpoint, device: Device, step: StepLimits) -> R
     let logits = 2 * step.logit_rows.min(step.tokens) * a.vocab_size;
     let matrices = checkpoint.layout.linears().map(|linear| linear.inputs * linear.outputs);
     let weights: usize = matrices.chain(checkpoint.layout.vectors().map(TensorSpec::elements)).sum();
+    let page_bytes = a.layers() * PAGE_TOKENS * 2 * a.kv_width() * element_bytes;
+    let gpu_bytes = if device == Device::Cpu { 0 } else { gpu::scratch_bytes(a, step, page_bytes) };
     Ok(Footprint {
         weight_bytes: weights * element_bytes,
         scratch_bytes: (activations + gathered + masks) * element_bytes
-            + (scores + logits) * size_of::<f32>(),
-        page_bytes: a.layers() * PAGE_TOKENS * 2 * a.kv_width() * element_bytes,
+            + (scores + logits) * size_of::<f32>()
+            + gpu_bytes,
+        page_bytes,
     })
 }
 
 /// libtorch's 16-bit products are slow on most CPUs.
 fn compute_kind(checkpoint: &Checkpoint, device: Device) -> Result<Kind, ModelError> {
     let stored = checkpoint.source.type_of(&checkpoint.layout.embedding.parts[0])?;
-    Ok(if device == Device::Cpu { Kind::Float } else { kind_of(stored) })
+    // Gemma, the family that normalises each branch, has a residual stream that overflows f16.
+    let needs_range = checkpoint.layout.layers.iter().any(|layer| layer.post_norms.is_some());
+    Ok(match kind_of(stored) {
+        _ if device == Device::Cpu => Kind::Float,
+        Kind::Half if needs_range => Kind::BFloat16,
+        kind => kind,
+    })
 }
 
 impl Backend for Portable {
@@ -64,8 +79,8 @@ impl Backend for Portable {
         if segments.is_empty() {
             return Ok(&mut []);
         }
-        let batch = Batch::new(segments, &self.decoder.architecture, self.device)?;
-        let logits = self.decoder.forward(TorchOps::new(self, &batch)?)?;
+        let Plan { shape, indices } = Plan::new(segments, &self.decoder.architecture);
+        let logits = self.compute(&shape, &Tensor::f_from_slice(&indices)?.f_to_device(self.device)?)?;
         let len = logits.numel();
         self.logits.resize(len, 0.0);
         if len > 0 {
@@ -115,6 +130,12 @@ impl Portable {
         let cache =
             (0..a.layers()).map(|_| Tensor::f_empty(shape, (kind, device))).collect::<Result<_, _>>()?;
         Ok(Self { decoder, capacity, device, kind, rope_frequencies, cache, logits: Vec::new() })
+    }
+
+    /// Queues a planned step, and gives its logits.
+    fn compute(&self, shape: &StepShape, indices: &Tensor) -> Result<Tensor, TchError> {
+        let batch = Batch::new(shape, &mut Indices::new(indices), &self.decoder.architecture)?;
+        self.decoder.forward(TorchOps::new(self, &batch)?)
     }
 
     #[cfg(test)]

@@ -2,11 +2,11 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{Kind, TchError, Tensor};
 
-use super::indices::{slot_index, upload};
+use super::indices::{Indices, count_to, seen_slots};
 use super::soft_cap::soft_cap;
-use crate::llm::model::Segment;
+use crate::llm::model::PAGE_TOKENS;
 use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;
 
@@ -14,41 +14,32 @@ pub struct Padded {
     first_row: i64,
     sequences: i64,
     tokens_each: i64,
-    /// `[sequences * longest]`. A shorter sequence is padded with its own last slot: a mask hides a number,
-    /// but not the NaN that an unwritten slot may hold.
+    /// `[sequences * keys]`
     seen_slots: Tensor,
-    /// `[longest]`: 0, 1, 2 and so on.
-    key_positions: Tensor,
-    /// For each window in the model, which of those a query sees: `[sequences, 1, queries, longest]`.
+    /// For each window in the model, which of those a query sees: `[sequences, 1, queries, keys]`.
     masks: BTreeMap<Option<usize>, Tensor>,
 }
 
 impl Padded {
-    /// `members` starts with its longest sequence.
-    pub fn new(members: &[Segment], first_row: i64, device: Device) -> Result<Self, TchError> {
-        let longest = members[0].positions().end;
-        let seen =
-            members.iter().flat_map(|s| (0..longest).map(|at| slot_index(s, at.min(s.positions().end - 1))));
-        Ok(Self {
-            first_row,
-            sequences: members.len() as i64,
-            tokens_each: members[0].tokens.len() as i64,
-            seen_slots: upload(seen, device)?,
-            key_positions: upload(0..longest, device)?,
-            masks: BTreeMap::new(),
-        })
-    }
+    /// `positions` are those of its new tokens: `[sequences, tokens_each]`.
+    pub fn new(
+        first_row: i64,
+        positions: &Tensor,
+        keys: usize,
+        indices: &mut Indices,
+        architecture: &Architecture,
+    ) -> Result<Self, TchError> {
+        let (sequences, tokens_each) = positions.size2()?;
+        let tables = indices.take([sequences as usize, keys.div_ceil(PAGE_TOKENS)])?;
+        let keys = count_to(keys, positions)?;
+        let seen_slots = seen_slots(&tables, &keys, &positions.f_narrow(1, -1, 1)?)?.f_view([-1])?;
 
-    pub fn make_masks(&mut self, positions: &Tensor, architecture: &Architecture) -> Result<(), TchError> {
         let sharing = (architecture.heads / architecture.kv_heads) as i64;
-        let queries = positions
-            .f_narrow(0, self.first_row, self.sequences * self.tokens_each)?
-            .f_view([-1, 1])?
-            .f_expand([-1, sharing], false)?
-            .f_reshape([self.sequences, 1, -1, 1])?;
-        let keys = &self.key_positions;
+        let queries =
+            positions.f_view([-1, 1])?.f_expand([-1, sharing], false)?.f_reshape([sequences, 1, -1, 1])?;
+        let mut masks = BTreeMap::new();
         for &window in &architecture.windows {
-            if let Entry::Vacant(entry) = self.masks.entry(window) {
+            if let Entry::Vacant(entry) = masks.entry(window) {
                 let causal = keys.f_le_tensor(&queries)?;
                 entry.insert(match window {
                     Some(tokens) => {
@@ -58,7 +49,7 @@ impl Padded {
                 });
             }
         }
-        Ok(())
+        Ok(Self { first_row, sequences, tokens_each, seen_slots, masks })
     }
 
     /// From the step's queries, `[tokens, heads, head_dim]`, gives `[this group's tokens, heads * head_dim]`.
@@ -88,7 +79,7 @@ impl Padded {
 }
 
 /// Each tensor's last two axes are tokens and a head's elements, but for `seen`, whose are queries and keys.
-pub fn attention(
+fn attention(
     queries: &Tensor,
     keys: &Tensor,
     values: &Tensor,

@@ -96,14 +96,19 @@ impl Plan {
             return None;
         }
         let longest = segments.iter().map(|segment| segment.start + 1).max()?;
-        let rows = if segments.len() <= 8 { segments.len().next_power_of_two() } else { bucket_size(segments.len()) };
+        let rows = if segments.len() <= 8 {
+            segments.len().next_power_of_two()
+        } else {
+            bucket_size(segments.len())
+        };
         let (mut padded, pages) = (segments.to_vec(), [spare_page]);
         padded.resize(rows, Segment { tokens: &[0], start: 0, pages: &pages, logit_rows: 0 });
 
         let keys = bucket_size(longest.max(LEAST_BUCKET_TOKENS));
         let fused = GroupShape::Padded { sequences: rows, tokens_each: 1, keys };
         let ragged = GroupShape::Ragged { rows, blocks: bucket_size(padded.iter().map(blocks).sum()) };
-        let is_fused = fused.gathered_tokens() <= most_tokens.min(2 * ragged.gathered_tokens() + FREE_PADDING_TOKENS);
+        let is_fused =
+            fused.gathered_tokens() <= most_tokens.min(2 * ragged.gathered_tokens() + FREE_PADDING_TOKENS);
         let group = if is_fused { fused } else { ragged };
 
         let mut wanted: Vec<_> = (0..segments.len()).filter(|&row| segments[row].logit_rows > 0).collect();
@@ -126,11 +131,13 @@ impl Plan {
                 GroupShape::Ragged { blocks: count, .. } => {
                     // Spare blocks lie beyond the last row's end, where it sees nothing.
                     let own = |row| if row + 1 == members.len() { count } else { blocks(&members[row]) };
-                    let all = (0..members.len()).flat_map(|row| (0..own(row)).map(move |at| (row, at * BLOCK_TOKENS)));
+                    let all = (0..members.len())
+                        .flat_map(|row| (0..own(row)).map(move |at| (row, at * BLOCK_TOKENS)));
                     let all = all.take(count);
                     indices.extend(all.clone().map(|(row, _)| row));
                     indices.extend(all.clone().map(|(_, first)| first));
-                    indices.extend(all.flat_map(|(row, first)| page_table(&members[row], first, BLOCK_TOKENS)));
+                    indices
+                        .extend(all.flat_map(|(row, first)| page_table(&members[row], first, BLOCK_TOKENS)));
                 }
             }
         }

@@ -5,78 +5,58 @@
 //! No block holds tokens of two rows, so one row's NaN cannot reach another.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::iter::repeat_n;
 
-use tch::{Device, Kind, TchError, Tensor};
+use tch::{Kind, TchError, Tensor};
 
-use super::indices::{slot_index, upload};
+use super::indices::{Indices, count_to, seen_slots};
 use super::soft_cap::soft_cap;
-use crate::llm::model::Segment;
+use super::plan::BLOCK_TOKENS;
+use crate::llm::model::PAGE_TOKENS;
 use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;
-
-const BLOCK_TOKENS: usize = 64;
-
-/// What it copies of the cache for this segment.
-pub fn gathered_tokens(segment: &Segment) -> usize {
-    segment.positions().end.next_multiple_of(BLOCK_TOKENS)
-}
 
 pub struct Ragged {
     first_row: i64,
     row_count: i64,
     /// For each block, its row among these.
     rows: Tensor,
-    /// `[2, 1, kv_heads, 1]`: where each head's key and value lie among a slot's vectors.
-    heads: Tensor,
-    /// `[blocks, 1, BLOCK_TOKENS]`. A row's last block is padded with its own last slot.
-    slots: Tensor,
-    /// `[blocks, 1, 1, BLOCK_TOKENS]`: how far each key lies behind its row's token. Padding lies ahead.
-    distances: Tensor,
     /// `[2 * blocks * kv_heads * BLOCK_TOKENS]`: all keys and then all values, among the vectors of a layer's cache.
-    vectors: Option<Tensor>,
-    /// For each window in the model, the keys that are not seen.
+    vectors: Tensor,
+    /// For each window in the model, the keys that are not seen: `[blocks, 1, 1, BLOCK_TOKENS]`.
     hidden: BTreeMap<Option<usize>, Tensor>,
 }
 
 impl Ragged {
-    /// Each of `members` has one token.
+    /// Each row has one token, at one of these `positions`.
     pub fn new(
-        members: &[Segment],
         first_row: i64,
+        positions: &Tensor,
+        blocks: usize,
+        indices: &mut Indices,
         architecture: &Architecture,
-        device: Device,
     ) -> Result<Self, TchError> {
-        let rows =
-            members.iter().enumerate().flat_map(|(row, s)| repeat_n(row, gathered_tokens(s) / BLOCK_TOKENS));
-        let keys = || members.iter().flat_map(|s| (0..gathered_tokens(s)).map(move |at| (s, at)));
-        let block = BLOCK_TOKENS as i64;
-        Ok(Self {
-            first_row,
-            row_count: members.len() as i64,
-            rows: upload(rows, device)?,
-            heads: upload(0..2 * architecture.kv_heads, device)?.f_view([2, 1, -1, 1])?,
-            slots: upload(keys().map(|(s, at)| slot_index(s, at.min(s.start))), device)?
-                .f_view([-1, 1, block])?,
-            distances: upload(keys().map(|(s, at)| s.start.wrapping_sub(at)), device)?
-                .f_view([-1, 1, 1, block])?,
-            vectors: None,
-            hidden: BTreeMap::new(),
-        })
-    }
+        let rows = indices.take([blocks])?;
+        let keys = indices.take([blocks, 1])?.f_add(&count_to(BLOCK_TOKENS, positions)?)?;
+        let tables = indices.take([blocks, BLOCK_TOKENS / PAGE_TOKENS])?;
+        let last = positions.f_index_select(0, &rows)?.f_view([-1, 1])?;
 
-    /// Works out on the device what every layer will need.
-    pub fn prepare(&mut self, architecture: &Architecture) -> Result<(), TchError> {
-        let firsts = self.slots.f_mul(&scalar(2 * architecture.kv_heads as i64)?)?;
-        self.vectors = Some(firsts.f_add(&self.heads)?.f_view([-1])?);
+        // Where each head's key and value lie among a slot's vectors.
+        let both_heads = 2 * architecture.kv_heads;
+        let heads = count_to(both_heads, positions)?.f_view([2, 1, -1, 1])?;
+        let firsts = seen_slots(&tables, &keys, &last)?.f_mul(&scalar(both_heads as i64)?)?;
+        let vectors = firsts.f_unsqueeze(1)?.f_add(&heads)?.f_view([-1])?;
+
+        // How far each key lies behind its row's token. Padding lies ahead.
+        let distances = last.f_sub(&keys)?.f_view([blocks as i64, 1, 1, -1])?;
+        let mut hidden = BTreeMap::new();
         for &window in &architecture.windows {
-            if let Entry::Vacant(entry) = self.hidden.entry(window) {
+            if let Entry::Vacant(entry) = hidden.entry(window) {
                 let too_far =
-                    self.distances.f_ge_tensor(&scalar(window.map_or(i64::MAX, |tokens| tokens as i64))?)?;
-                entry.insert(self.distances.f_lt_tensor(&scalar(0i64)?)?.f_logical_or(&too_far)?);
+                    distances.f_ge_tensor(&scalar(window.map_or(i64::MAX, |tokens| tokens as i64))?)?;
+                entry.insert(distances.f_lt_tensor(&scalar(0i64)?)?.f_logical_or(&too_far)?);
             }
         }
-        Ok(())
+        Ok(Self { first_row, row_count: positions.size1()?, rows, vectors, hidden })
     }
 
     /// From the step's queries, `[tokens, heads, head_dim]`, gives `[these rows, heads * head_dim]`.
@@ -89,8 +69,7 @@ impl Ragged {
     ) -> Result<Tensor, TchError> {
         let (blocks, rows) = (self.rows.size1()?, self.row_count);
         let (_, both_heads, head_dim) = cache.size3()?;
-        let vectors = self.vectors.as_ref().expect("a batch prepares its groups");
-        let seen = cache.f_view([-1, head_dim])?.f_index_select(0, vectors)?;
+        let seen = cache.f_view([-1, head_dim])?.f_index_select(0, &self.vectors)?;
         let seen = seen.f_view([2, blocks, both_heads / 2, -1, head_dim])?;
         let (keys, values) = (seen.f_select(0, 0)?, seen.f_select(0, 1)?);
         let queries = queries

@@ -1,16 +1,17 @@
 //! A version's decoding steps as CUDA graphs: which buckets are captured, when, and with what memory.
 //!
-//! One graph runs at a time, so all share their temporaries, and those of similar sizes share a buffer for logits.
+//! One graph runs at a time, so all share their temporaries, and write their logits to the same few buffers.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::work::{Outputs, Work};
 use crate::api::DType;
 use crate::api::units::show_size;
 use crate::llm::model::portable::Portable;
 use crate::memory::{Account, Purpose, Reservation};
-use crate::torch::{Device, Fault, Graph, MemoryMeter, Rows, STEPS_BEFORE_RECAPTURE, graph_budget_bytes, scalar};
+use crate::torch::{
+    Device, Fault, Graph, MemoryMeter, Rows, STEPS_BEFORE_RECAPTURE, graph_budget_bytes, scalar,
+};
 
 const MOST_GRAPHS: usize = 64;
 /// A capture costs several steps, so it waits for a bucket's second.
@@ -27,7 +28,6 @@ struct Captured {
     graph: Graph,
     inputs: Rows,
     outputs: Outputs,
-    logits: Arc<LogitsBuffer>,
     last_step: u64,
     _reservation: Reservation,
 }
@@ -50,6 +50,8 @@ pub struct Graphs {
     captured: HashMap<Work, Captured>,
     /// There are only so many buckets, so this is bounded.
     uncaptured: HashMap<Work, Uncaptured>,
+    /// Each holds a power of two of rows, and more than the one before.
+    logits: Vec<LogitsBuffer>,
     buffers: Account,
     temporaries: Reservation,
     steps: u64,
@@ -66,6 +68,7 @@ impl Graphs {
             device,
             captured: HashMap::new(),
             uncaptured: HashMap::new(),
+            logits: Vec::new(),
             buffers: device.ledger().account(version, Purpose::Graphs),
             temporaries: device.ledger().account(version, Purpose::GraphScratch).reserve(0),
             steps: 0,
@@ -83,10 +86,15 @@ impl Graphs {
     /// Frees every graph, as must happen before the cache moves. Returns whether there was one.
     pub fn clear(&mut self) -> bool {
         let had_any = !self.captured.is_empty();
-        self.captured.clear();
+        self.free_graphs();
         self.uncaptured.clear();
-        self.temporaries.resize(0);
         had_any
+    }
+
+    fn free_graphs(&mut self) {
+        self.captured.clear();
+        self.logits.clear();
+        self.temporaries.resize(0);
     }
 
     /// As `clear`, and for a while captures nothing.
@@ -119,15 +127,17 @@ impl Graphs {
         if !self.is_on || self.steps < self.resume_at {
             return false;
         }
-        let Uncaptured::Seen(count) = self.uncaptured.entry(work.clone()).or_insert(Uncaptured::Seen(0)) else {
+        let Uncaptured::Seen(count) = self.uncaptured.entry(work.clone()).or_insert(Uncaptured::Seen(0))
+        else {
             return false;
         };
         *count += 1;
-        *count >= if self.captured.len() < MOST_GRAPHS { STEPS_BEFORE_CAPTURE } else { STEPS_BEFORE_REPLACING }
+        *count
+            >= if self.captured.len() < MOST_GRAPHS { STEPS_BEFORE_CAPTURE } else { STEPS_BEFORE_REPLACING }
     }
 
     fn held_bytes(&self) -> usize {
-        let shared = self.captured.values().map(|one| one.logits.rows.bytes() / Arc::strong_count(&one.logits));
+        let shared = self.logits.iter().map(|buffer| buffer.rows.bytes());
         let own = self.captured.values().map(|one| one.inputs.bytes() + one.outputs.tokens.bytes());
         shared.chain(own).sum::<usize>() + self.temporaries.bytes()
     }
@@ -151,23 +161,22 @@ impl Graphs {
         expected: &Outputs,
         meter: &MemoryMeter,
     ) -> Result<Captured, Refusal> {
-        let (rows, mut buffers) = (expected.logits.count(), self.captured.values().map(|one| &one.logits));
-        let shared = buffers.find(|buffer| buffer.rows.count() >= rows).cloned();
-        let new_bytes = if shared.is_some() { 0 } else { expected.logits.bytes() / rows * rows.next_power_of_two() };
+        let (rows, shape) = (expected.logits.count(), expected.logits.shape());
+        let has_buffer = self.logits.last().is_some_and(|buffer| buffer.rows.count() >= rows);
+        let new_bytes =
+            if has_buffer { 0 } else { expected.logits.bytes() / rows * rows.next_power_of_two() };
         let (held_bytes, mut added_bytes) = (self.held_bytes() + new_bytes, 0);
         self.check_budget(held_bytes + meter.peak_bytes().saturating_sub(self.temporaries.bytes()))?;
 
         let record = || -> Result<_, Fault> {
-            let logits = match shared {
-                Some(shared) => shared,
-                None => Arc::new(LogitsBuffer {
-                    rows: Rows::empty(self.device, DType::F32, rows.next_power_of_two(), expected.logits.shape())?,
-                    _reservation: self.buffers.reserve(new_bytes),
-                }),
-            };
-            let mut outputs = Outputs { logits: logits.rows.range(0..rows)?, tokens: expected.tokens.copy()? };
+            if !has_buffer {
+                let rows = Rows::empty(self.device, DType::F32, rows.next_power_of_two(), shape)?;
+                self.logits.push(LogitsBuffer { rows, _reservation: self.buffers.reserve(new_bytes) });
+            }
+            let logits = self.logits.last().expect("there is a buffer by now").rows.range(0..rows)?;
             // So that a replay which does nothing shows.
-            _ = outputs.logits.tensor().shallow_clone().f_fill_tensor_(&scalar(f32::NAN)?)?;
+            _ = logits.tensor().shallow_clone().f_fill_tensor_(&scalar(f32::NAN)?)?;
+            let mut outputs = Outputs { logits, tokens: expected.tokens.sibling(DType::I64, &[])? };
             let other = self.captured.values().next().map(|other| &other.graph);
             let mut graph = Graph::capture_beside(other, self.device, &mut added_bytes, || {
                 outputs.copy_from(&work.run(model, &inputs)?)
@@ -175,12 +184,12 @@ impl Graphs {
             graph.replay()?;
             let agrees = work.agrees(model, &inputs, &outputs, &expected.logits)?;
             let _reservation = self.buffers.reserve(inputs.bytes() + outputs.tokens.bytes());
-            Ok(agrees.then_some(Captured { graph, inputs, outputs, logits, last_step: self.steps, _reservation }))
+            Ok(agrees.then_some(Captured { graph, inputs, outputs, last_step: self.steps, _reservation }))
         };
         let recorded = record();
         self.temporaries.resize(self.temporaries.bytes() + added_bytes);
         // Only freeing every graph gives their temporaries back.
-        self.check_budget(held_bytes + added_bytes).inspect_err(|_| self.captured.clear())?;
+        self.check_budget(held_bytes + added_bytes).inspect_err(|_| self.free_graphs())?;
         match recorded {
             Ok(Some(captured)) => Ok(captured),
             Ok(None) => Err(Refusal::Bucket("a replay differs from an uncaptured step".into())),
@@ -213,7 +222,7 @@ impl Graphs {
                 }
                 self.uncaptured.insert(work, Uncaptured::Refused);
                 if self.captured.is_empty() {
-                    self.temporaries.resize(0);
+                    self.free_graphs();
                 }
             }
             Err(Refusal::Model(cause)) => {

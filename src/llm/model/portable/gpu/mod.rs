@@ -4,7 +4,7 @@
 //! A step that only decodes is padded to a bucket, whose `work` is replayed as one of the `graphs`.
 
 mod graphs;
-pub(super) mod sampler;
+mod sampler;
 mod work;
 
 use tch::TchError;
@@ -12,12 +12,18 @@ use tch::TchError;
 use super::Portable;
 use super::plan::{Plan, max_gathered_tokens};
 use crate::api::DType;
-use crate::llm::model::{Backend, Capacity, Checkpoint, ModelError, Prediction, Segment, step};
+use crate::llm::model::architecture::Architecture;
+use crate::llm::model::{Backend, Capacity, Checkpoint, ModelError, Prediction, Segment, StepLimits, step};
 use crate::llm::sampling::Draw;
 use crate::torch::{Device, Fault, Rows, between_captures, graph_budget_bytes};
 use graphs::Graphs;
 use sampler::Method;
 use work::Work;
+
+/// What it needs beyond the plain back end: the sampler's temporaries, and the spare page.
+pub fn scratch_bytes(architecture: &Architecture, step: StepLimits, page_bytes: usize) -> usize {
+    sampler::scratch_bytes(step.logit_rows, architecture.vocab_size) + page_bytes
+}
 
 pub struct GpuBackend {
     /// Its cache has one page more than the caller knows of. That is the last, and rows of padding write there.
@@ -67,7 +73,8 @@ impl GpuBackend {
         version: (&str, u64),
         capacity: Capacity,
     ) -> Result<Self, ModelError> {
-        let model = Portable::load(checkpoint, device.to_tch(), Capacity { pages: capacity.pages + 1, ..capacity })?;
+        let model =
+            Portable::load(checkpoint, device.to_tch(), Capacity { pages: capacity.pages + 1, ..capacity })?;
         let graphs = Graphs::new(device, version, cuda_graphs);
         Ok(Self { model, device, graphs, pinned: PinnedBuffers::default() })
     }
@@ -133,7 +140,11 @@ impl Backend for GpuBackend {
         self.model.forward(segments)
     }
 
-    fn predict(&mut self, segments: &[Segment], draws: &[Option<Draw>]) -> Result<Vec<Prediction<'_>>, ModelError> {
+    fn predict(
+        &mut self,
+        segments: &[Segment],
+        draws: &[Option<Draw>],
+    ) -> Result<Vec<Prediction<'_>>, ModelError> {
         step::check(segments, &self.model.decoder.architecture, self.capacity())?;
         if segments.is_empty() {
             return Ok(Vec::new());
@@ -142,7 +153,10 @@ impl Backend for GpuBackend {
         let mut tokens = tokens.into_iter().map(sampler::decode).map(Prediction::Token);
         let vocab_size = self.model.decoder.architecture.vocab_size;
         let mut logits = self.model.logits.chunks_exact_mut(vocab_size).map(Prediction::Logits);
-        Ok(draws.iter().filter_map(|draw| if draw.is_some() { tokens.next() } else { logits.next() }).collect())
+        Ok(draws
+            .iter()
+            .filter_map(|draw| if draw.is_some() { tokens.next() } else { logits.next() })
+            .collect())
     }
 
     fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError> {

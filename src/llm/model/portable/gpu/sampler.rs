@@ -76,7 +76,9 @@ fn sample_pass(logits: &Tensor, draws: &Tensor, method: Method) -> Result<Tensor
     let (largest, mut tokens) = logits.f_max_dim(1, true)?;
     if method != Method::Greedy {
         let columns = draws.f_view_dtype(Kind::Double)?.f_split(1, 1)?;
-        let [scale, top_k, top_p, min_p, fraction] = &columns[..] else { unreachable!("a draw has five numbers") };
+        let [scale, top_k, top_p, min_p, fraction] = &columns[..] else {
+            unreachable!("a draw has five numbers")
+        };
         let weigh = |logits: &Tensor| -> Result<[Tensor; 2]> {
             let mut weights = logits.f_sub(&largest)?.f_mul_(&scale.f_to_kind(Kind::Float)?)?.f_exp_()?;
             let is_likely = weights.f_ge_tensor(&min_p.f_to_kind(Kind::Float)?)?;
@@ -162,7 +164,8 @@ mod tests {
                 let mut row = some_logits(&mut rng);
                 logits.extend(&row);
                 draws.push(draw);
-                expected.push(sampler.sample(&mut row, &mut Scratch::default()).ok().map(|sample| sample.token));
+                expected
+                    .push(sampler.sample(&mut row, &mut Scratch::default()).ok().map(|sample| sample.token));
             }
             for (row, token) in on_device(&logits, &draws, method).into_iter().enumerate() {
                 assert_eq!(token, expected[row], "{method:?}, row {row}: {:?}", draws[row]);

@@ -5,7 +5,6 @@ use tch::{Kind, Tensor};
 use super::sampler::{self, DRAW_WIDTH, Method};
 use crate::api::DType;
 use crate::llm::model::portable::Portable;
-use crate::llm::model::portable::indices::Indices;
 use crate::llm::model::portable::plan::StepShape;
 use crate::torch::{Fault, Rows, scalar};
 
@@ -39,7 +38,7 @@ impl Outputs {
 impl Work {
     /// `inputs` are a plan's indices, and then an encoded draw for each row of logits.
     pub fn run(&self, model: &Portable, inputs: &Rows) -> Result<Outputs, Fault> {
-        let logits = model.compute(&self.shape, &mut Indices::new(inputs.tensor()))?;
+        let logits = model.compute(&self.shape, inputs.tensor())?;
         let tokens = inputs.derived(self.sample(&logits, inputs)?, DType::I64)?;
         Ok(Outputs { logits: inputs.derived(logits, DType::F32)?, tokens })
     }
@@ -54,14 +53,21 @@ impl Work {
     }
 
     /// Whether a replay's outputs are those of an uncaptured step, which gave the `expected` logits. It waits for both.
-    pub fn agrees(&self, model: &Portable, inputs: &Rows, got: &Outputs, expected: &Rows) -> Result<bool, Fault> {
+    pub fn agrees(
+        &self,
+        model: &Portable,
+        inputs: &Rows,
+        got: &Outputs,
+        expected: &Rows,
+    ) -> Result<bool, Fault> {
         let finite = |logits: &Rows| logits.tensor().f_nan_to_num(0.0, 0.0, 0.0);
         let tolerance = if model.kind == Kind::Float { F32_TOLERANCE } else { HALF_TOLERANCE };
         let (mut logits, expected) = (finite(&got.logits)?, finite(expected)?);
         let error = logits.f_sub_(&expected)?.f_norm()?;
         let logits_differ = error.f_gt_tensor(&expected.f_norm()?.f_mul(&scalar(tolerance)?)?)?;
         // From the replay's own logits, since rounding may settle a near tie either way.
-        let tokens_differ = self.sample(got.logits.tensor(), inputs)?.f_ne_tensor(got.tokens.tensor())?.f_any()?;
+        let tokens_differ =
+            self.sample(got.logits.tensor(), inputs)?.f_ne_tensor(got.tokens.tensor())?.f_any()?;
         Ok(logits_differ.f_logical_or(&tokens_differ)?.f_int64_value(&[])? == 0)
     }
 }

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from harness import Server
+from harness import Server, wait_until
 from server.artifacts import cached
 
 HERE = Path(__file__).parent
@@ -62,10 +62,11 @@ class Call(NamedTuple):
     capture        `begin`, `end` or `invalidated`
     recorded       a launch or a copy that a capture only recorded
     illegal        a call that a capture in progress forbids
+    held           a synchronisation that the test holds up
     event          `record` or `wait`
     allocate, free, pin    the bytes
 
-    The fake logs only `replay`, `synchronize`, `capture` and `illegal`.
+    The fake logs only `replay`, `synchronize`, `capture`, `illegal` and `held`.
     """
 
     thread: str
@@ -105,6 +106,7 @@ class Mock:
             "MOCK_LOG": str(self._log),
             "MOCK_POISON": str(self._folder / "poison"),
             "MOCK_HOLD_CAPTURE": str(self._folder / "hold"),
+            "MOCK_HOLD_WAITS": str(self._folder / "wait"),
             "MOCK_TOTAL_MIB": str(total_mib),
             "MOCK_OTHERS_MIB": str(others_mib),
             "MOCK_CAPABILITY": str(capability),
@@ -133,6 +135,17 @@ class Mock:
     def holding_captures(self):
         """No capture on the mock ends before the block does."""
         return self._switched("hold")
+
+    def together(self, server, typed, model, requests):
+        """Begins a `Generate` call with each set of fields. All are waiting before any of them runs."""
+        with self._switched("wait"):
+            offset = self._log.stat().st_size
+            first = typed.begin(model=model, token_ids={"ids": [1, 2]}, sampling={"max_tokens": 1})
+            wait_until(lambda: self.calls(offset).of("held"), "a step to be held")
+            calls = [typed.begin(model=model, **fields) for fields in requests]
+            wait_until(lambda: server.metric("stepserve_requests_waiting", model=model) >= len(calls), "all to arrive")
+        list(first)
+        return calls
 
     @contextlib.contextmanager
     def _switched(self, name):

@@ -1,7 +1,5 @@
 """What a language model's steps ask of a GPU, seen on the mock."""
 
-from collections import Counter
-
 import pytest
 import torch
 from cuda.standins import Mock
@@ -29,10 +27,10 @@ def server(gpu, tmp_path_factory):
     for name, (dtype, options) in MODELS.items():
         folders.random_model(name, vocab_size=VOCAB_SIZE, **options).to(dtype).save_pretrained(folder / name)
         folders.write_tokenizer(folder / name)
-    with gpu.serve(folder) as server:
+    with gpu.serve(folder, args=["--step-tokens", 256]) as server:
         yield server
         server.assert_sound()
-        assert "running uncaptured" not in server.log_text()
+        assert "running uncaptured" not in server.log_text
     assert not gpu.calls().of("illegal")
 
 
@@ -42,8 +40,8 @@ def typed(server):
         yield typed
 
 
-def begin(typed, model, length=3, **sampling):
-    return typed.begin(model=model, token_ids={"ids": some_ids(length, length)}, sampling={"max_tokens": 24, **sampling})
+def request(length, count, **sampling):
+    return {"token_ids": {"ids": some_ids(length, length)}, "sampling": {"max_tokens": count, **sampling}}
 
 
 def steps(calls):
@@ -66,25 +64,29 @@ def tokens(count):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"min_p": 0.1, "n": 3}, {"top_k": 9, "top_p": 0.5, "n": 40}])
 def test_a_decoding_step_is_three_calls_and_one_wait(gpu, typed, model, sampling):
-    list(begin(typed, model, **sampling))
+    typed.generate(model=model, **request(3, 12, **sampling))
     with gpu.watch() as calls:
-        list(begin(typed, model, **sampling))
-    assert steps(calls)[1:] == [("pinned>device", "replay", tokens(sampling.get("n", 1)))] * 23
+        typed.generate(model=model, **request(3, 12, **sampling))
+    # The first two may compute the prompt, for the first choice and then for the others.
+    assert steps(calls)[2:] == [("pinned>device", "replay", tokens(sampling.get("n", 1)))] * 10
     assert not calls.of("pin") and not calls.pageable_copies
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_only_the_row_that_needs_the_hosts_sampler_has_its_logits_copied(gpu, typed, model):
-    # The short ones go on until they are cancelled. Beside them the long one attends in blocks.
-    short = begin(typed, model, n=15, max_tokens=1000)
-    next(short)
+def test_only_the_row_that_needs_the_hosts_sampler_has_its_logits_copied(gpu, server, typed, model):
+    # Beside the short ones, the long one attends in blocks.
     with gpu.watch() as calls:
-        list(begin(typed, model, 900, logprobs=1))
-    short.cancel()
-    with_logits = Counter(step for step in steps(calls) if LOGITS in step)
-    assert with_logits[("pinned>device", "replay", LOGITS, tokens(15))] >= 18
-    # The step that read the prompt, and those before the capture.
-    for step in with_logits:
-        copies = [call for call in step if ">" in call and call != "device>device"]
-        assert copies[-2:] == [LOGITS, tokens(15)] and copies[:-2] in ([], ["pinned>device"])
+        for call in gpu.together(server, typed, model, [request(3, 16, n=15), request(900, 12, logprobs=1)]):
+            list(call)
+    assert steps(calls).count(("pinned>device", "replay", LOGITS, tokens(15))) >= 6
     assert not calls.pageable_copies
+
+
+def test_a_step_that_reads_a_prompt_beside_decoding_rows_copies_only_tokens_back(gpu, server, typed):
+    with gpu.watch() as calls:
+        for call in gpu.together(server, typed, "llama", [request(5, 3, top_p=0.5), request(700, 1)]):
+            list(call)
+    # The prompt takes three steps, and the step that was held comes before them.
+    copies = [[call for call in step if "pinned" in call] for step in steps(calls)]
+    assert copies == [["pinned>device", tokens(rows)] for rows in (1, 1, 1, 2)]
+    assert not calls.of("replay") and not calls.pageable_copies

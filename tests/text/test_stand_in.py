@@ -1,10 +1,8 @@
 """Decoding on the stand-in for a GPU that computes, against the portable back end on the CPU. It is no GPU."""
 
-import grpc
 import pytest
 from cuda.standins import Fake
 from harness import Server, run
-from server.gauges import wait_for_value
 
 from text import folders
 from text.calls import GREEDY, Typed, refused, some_ids
@@ -45,7 +43,8 @@ SHORT = [request(3, 6, **GREEDY)]
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     root = tmp_path_factory.mktemp("decoded")
-    folders.write_random(root / "llama", poisoned=True)
+    folders.write_random(root / "llama")
+    folders.write_random(root / "poisoned", poisoned=True)
     for name, options in FAMILIES.items():
         folders.random_model(name, **options).save_pretrained(root / name)
         folders.write_tokenizer(root / name)
@@ -71,16 +70,22 @@ def server(gpu, models):
     assert not gpu.calls().of("illegal")
 
 
-def answers(server, model, requests):
-    """The tokens of each choice of each request, and their log-probabilities if it asked."""
-    with Typed(server) as typed:
-        calls = [typed.begin(model=model, **fields) for fields in requests]
-        pieces = [piece for call in calls for piece in sorted(call, key=lambda piece: piece.index)]
+def read(calls):
+    """The tokens of each choice of each call, and their log-probabilities if it asked."""
+    pieces = [piece for call in calls for piece in sorted(call, key=lambda piece: piece.index)]
     return [piece.token_id for piece in pieces], [each.logprob for piece in pieces for each in piece.logprobs]
 
 
-def assert_same(server, cpu, model, requests):
-    (tokens, logprobs), expected = answers(server, model, requests), answers(cpu, model, requests)
+def answers(server, model, requests, gpu=None):
+    """Given the server's `gpu`, the requests begin together."""
+    with Typed(server) as typed:
+        if gpu:
+            return read(gpu.together(server, typed, model, requests))
+        return read([typed.begin(model=model, **fields) for fields in requests])
+
+
+def assert_same(server, cpu, model, requests, gpu=None):
+    (tokens, logprobs), expected = answers(server, model, requests, gpu), answers(cpu, model, requests)
     assert tokens == expected[0]
     assert logprobs == pytest.approx(expected[1], abs=1e-4)
 
@@ -96,7 +101,7 @@ def graph_bytes(server):
 
 def test_requests_of_every_kind_share_graphs_as_the_batch_changes(server, cpu, gpu):
     with gpu.watch() as calls:
-        assert_same(server, cpu, "llama", EVERY_SAMPLER)
+        assert_same(server, cpu, "llama", EVERY_SAMPLER, gpu)
     assert calls.count("replay") >= 8
     assert len(set(logged(server, "captured", "rows"))) >= 3
 
@@ -108,21 +113,21 @@ def test_each_family_decodes_past_its_window_and_into_a_longer_bucket(server, cp
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma2"])
-def test_a_long_sequence_among_short_ones_is_not_padded_to(server, cpu, model):
-    assert_same(server, cpu, model, [request(2, 24, n=12), request(600, 8, logprobs=1)])
+def test_a_long_sequence_among_short_ones_is_not_padded_to(server, cpu, gpu, model):
+    assert_same(server, cpu, model, [request(2, 8, n=12), request(600, 8, logprobs=1)], gpu)
     assert (16, 32 * 64) in zip(*(logged(server, "captured", key, model) for key in ("rows", "tokens")), strict=True)
 
 
-def test_logits_of_nan_fail_only_their_own_request(server, cpu):
-    others = [request(4, 16, n=2)]
+def test_logits_of_nan_fail_only_their_own_request(server, cpu, gpu):
+    # With one token each, all share a bucket.
+    sound = [{**SHORT[0], "token_ids": {"ids": [token]}} for token in range(3)]
+    poisoned = [{"token_ids": {"ids": [folders.POISON]}, "sampling": {"temperature": each}} for each in (0, 1)]
     with Typed(server) as typed:
-        running = typed.begin(model="llama", **others[0])
-        pieces = [next(running)]
-        for temperature in (0, 1):
-            with refused(grpc.StatusCode.INTERNAL.name, "no token can be chosen"):
-                typed.generate(model="llama", token_ids={"ids": [folders.POISON]}, sampling={"temperature": temperature})
-        pieces = sorted([*pieces, *running], key=lambda piece: piece.index)
-    assert [piece.token_id for piece in pieces] == answers(cpu, "llama", others)[0]
+        calls = gpu.together(server, typed, "poisoned", sound + poisoned)
+        for call in calls[3:]:
+            with refused("INTERNAL", "no token can be chosen"):
+                list(call)
+        assert read(calls[:3]) == answers(cpu, "poisoned", sound)
 
 
 def test_graphs_are_in_the_ledger_until_a_trim_frees_them(server, cpu, gpu):
@@ -164,21 +169,22 @@ def cramped(models, tmp_path_factory):
 
 def test_a_bucket_that_would_pass_the_graphs_budget_runs_uncaptured(cramped, cpu):
     assert_same(cramped, cpu, "llama", SHORT)
-    assert_same(cramped, cpu, "llama", [request(3, 4, n=60, top_k=3)])
+    assert_same(cramped, cpu, "llama", [request(400, 4, n=60)])
     assert logged(cramped, "captured", "rows") == [1]
     assert "may hold 5 MiB" in logged(cramped, "running uncaptured", "cause")[0]
     assert 0 < sum(graph_bytes(cramped)) <= 5 << 20
 
 
-def test_a_request_goes_on_through_a_reload_that_resizes_the_cache(cramped, cpu):
-    capacity, fields = cramped.metric("stepserve_kv_capacity_tokens"), request(5, 1000)
+def test_graphs_are_captured_again_once_a_reloaded_models_cache_has_grown(cramped, cpu):
+    capacity, before = cramped.metric("stepserve_kv_capacity_tokens"), len(logged(cramped, "captured", "rows"))
     with Typed(cramped) as typed:
-        running = typed.begin(model="llama", **fields)
-        pieces = [next(running) for _ in range(4)]
+        # Nobody reads it, so it keeps the old version loaded, and the new one's cache small.
+        unread = typed.begin(model="llama", **request(1, 1000, n=60, logprobs=100))
+        next(unread)
         cramped.client().load_model("llama")
-        assert logged(cramped, "resized the KV cache", "kv_tokens") == [folders.CONTEXT]
-        # The new version captures its graphs while its own cache is small.
         assert_same(cramped, cpu, "llama", SHORT)
-        running.cancel()
-    wait_for_value(lambda: cramped.metric("stepserve_kv_capacity_tokens"), capacity, "the cache's tokens")
+        assert not logged(cramped, "resized the KV cache", "kv_tokens")
+        unread.cancel()
+    cramped.wait_for_log("resized the KV cache", lambda record: record["kv_tokens"] == capacity)
     assert_same(cramped, cpu, "llama", SHORT)
+    assert logged(cramped, "captured", "rows")[before:].count(1) == 2

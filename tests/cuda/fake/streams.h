@@ -13,6 +13,7 @@
 // From the mock.
 extern "C" {
 void mock_note(size_t stream, const char* kind, const char* detail);
+void mock_hold_wait(size_t stream);
 bool mock_switch(const char* variable);
 int cudaPeekAtLastError();
 int cuDeviceTotalMem_v2(size_t* bytes, int device);
@@ -104,7 +105,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return handle(std::exchange(current_stream, stream.id()));
   }
 
-  void synchronizeStream(const c10::Stream& stream) const override { synchronize(stream.id()); }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    mock_hold_wait(stream.id());
+    synchronize(stream.id());
+  }
 
   void synchronizeDevice(const c10::DeviceIndex) const override {
     std::lock_guard lock(mutex);

@@ -57,6 +57,12 @@ extern "C" {
 void mock_note(Stream stream, const char* kind, const char* detail) { note(stream, kind, detail); }
 bool mock_switch(const char* variable) { return file_exists(variable); }
 
+// Lets a test line requests up while a step is under way.
+void mock_hold_wait(Stream stream) {
+  if (file_exists("MOCK_HOLD_WAITS")) note(stream, "held");
+  while (file_exists("MOCK_HOLD_WAITS")) usleep(1000);
+}
+
 // Devices
 
 SUCCEED(cudaGetDeviceCount, (int* count), *count = gpu().count)
@@ -171,6 +177,7 @@ int cudaStreamQuery(Stream stream) {
 }
 
 int cudaStreamSynchronize(Stream stream) {
+  mock_hold_wait(stream);
   note(stream, "synchronize", "stream");
   return check_captures(__func__, [&](Stream capturing, const Capture&) { return capturing == stream; });
 }

@@ -40,7 +40,7 @@ impl VersionLoader {
         (device, settings): (Device, TextSettings),
         sharing_models: usize,
         metrics: &Metrics,
-        trim: impl FnOnce(),
+        trim: impl Fn(),
     ) -> Result<(Arc<LanguageModel>, TextExecutor)> {
         device.attach().map_err(|fault| Error::Internal(fault.to_string()))?;
         let before = device.memory();
@@ -64,6 +64,9 @@ impl VersionLoader {
         settings.quantization.into_iter().for_each(|quantization| checkpoint.quantize(quantization));
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;
+        if graphs_are_in_the_way(device, settings, footprint) {
+            trim();
+        }
         let available = || AvailableMemory {
             free_bytes: device.memory().free_bytes(),
             state_bytes: device.ledger().total_bytes(Purpose::State),
@@ -174,6 +177,15 @@ impl VersionLoader {
         large.iter().for_each(|old| old.asked_to_shrink.store(true, Relaxed));
         !large.is_empty()
     }
+}
+
+/// The temporaries of other models' graphs count as free memory, but no tensor can use them. A cache of the default
+/// size leaves a quarter of its room free, so a few of them do no harm.
+fn graphs_are_in_the_way(device: Device, settings: TextSettings, footprint: Footprint) -> bool {
+    let fixed_pages = settings.kv_tokens.map_or(0, |tokens| tokens.get().div_ceil(PAGE_TOKENS));
+    let room_bytes = (device.memory().free_bytes().saturating_sub(footprint.weight_bytes + footprint.scratch_bytes))
+        .saturating_sub(fixed_pages.saturating_mul(footprint.page_bytes));
+    device.ledger().total_bytes(Purpose::GraphScratch) > room_bytes / 8
 }
 
 /// A prompt as long as a step, and then a step of decoding.

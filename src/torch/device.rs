@@ -182,6 +182,12 @@ impl Device {
         shim::stepserve_use_threads(threads as i32);
     }
 
+    /// On some GPUs libtorch prefers cuDNN's fused attention, which builds and keeps a plan for every new shape. From
+    /// now on, the whole process uses libtorch's own kernels.
+    pub fn avoid_cudnn_attention(self) {
+        shim::stepserve_gpu_avoid_cudnn_attention();
+    }
+
     pub fn memory(self) -> MemoryStats {
         let (memory, package_bytes) =
             (self.allocator_memory(), self.ledger.total_bytes(Purpose::PackageWeights));

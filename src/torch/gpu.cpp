@@ -2,6 +2,7 @@
 
 #include "shim.h"
 
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/AllocatorConfig.h>
@@ -121,6 +122,8 @@ char* stepserve_graph_replay(void* graph) {
 }
 
 void stepserve_graph_free(void* graph) { delete static_cast<Graph*>(graph); }
+
+void stepserve_gpu_avoid_cudnn_attention() { at::globalContext().setSDPUseCuDNN(false); }
 
 char* stepserve_gpu_empty_cache() {
   return guarded([] { at::accelerator::emptyCache(); });

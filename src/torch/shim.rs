@@ -132,6 +132,7 @@ unsafe extern "C" {
     pub fn stepserve_graph_replay(graph: *mut c_void) -> ShimResult;
     pub fn stepserve_graph_free(graph: *mut c_void);
     pub safe fn stepserve_gpu_synchronize(gpu: c_int) -> ShimResult;
+    pub safe fn stepserve_gpu_avoid_cudnn_attention();
     pub safe fn stepserve_gpu_empty_cache() -> ShimResult;
     pub safe fn stepserve_gpu_reset_peak(gpu: c_int) -> ShimResult;
     pub safe fn stepserve_gpu_memory(gpu: c_int, figures: &mut [i64; 4]) -> ShimResult;

@@ -175,13 +175,14 @@ def test_a_bucket_that_would_pass_the_graphs_budget_runs_uncaptured(cramped, cpu
     assert 0 < sum(graph_bytes(cramped)) <= 5 << 20
 
 
-def test_graphs_are_captured_again_once_a_reloaded_models_cache_has_grown(cramped, cpu):
+def test_graphs_make_room_for_a_reload_and_are_captured_again_once_the_new_cache_has_grown(cramped, cpu):
     capacity, before = cramped.metric("stepserve_kv_capacity_tokens"), len(logged(cramped, "captured", "rows"))
     with Typed(cramped) as typed:
         # Nobody reads it, so it keeps the old version loaded, and the new one's cache small.
         unread = typed.begin(model="llama", **request(1, 1000, n=60, logprobs=100))
-        next(unread)
+        cramped.wait_for_log("captured", lambda record: record["rows"] == 64)
         cramped.client().load_model("llama")
+        assert graph_bytes(cramped) == [0, 0]
         assert_same(cramped, cpu, "llama", SHORT)
         assert not logged(cramped, "resized the KV cache", "kv_tokens")
         unread.cancel()

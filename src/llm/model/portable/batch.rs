@@ -1,6 +1,6 @@
 //! A step's indices and masks, worked out on the device before any layer runs.
 
-use tch::{TchError, Tensor};
+use tch::{Kind, TchError, Tensor};
 
 use super::indices::Indices;
 use super::padded::Padded;
@@ -28,7 +28,7 @@ impl Batch {
     pub fn new(
         shape: &StepShape,
         indices: &mut Indices,
-        architecture: &Architecture,
+        (architecture, kind): (&Architecture, Kind),
     ) -> Result<Self, TchError> {
         let rows = shape.groups.iter().map(|group| group.tokens()).sum();
         let mut batch = Self {
@@ -44,7 +44,7 @@ impl Batch {
             batch.groups.push(match group {
                 GroupShape::Padded { sequences, keys, .. } => {
                     let positions = positions.f_view([sequences as i64, -1])?;
-                    AttentionGroup::Padded(Padded::new(first_row, &positions, keys, indices, architecture)?)
+                    AttentionGroup::Padded(Padded::new(first_row, &positions, keys, indices, (architecture, kind))?)
                 }
                 GroupShape::Ragged { blocks, .. } => {
                     AttentionGroup::Ragged(Ragged::new(first_row, &positions, blocks, indices, architecture)?)

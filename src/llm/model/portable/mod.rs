@@ -134,7 +134,7 @@ impl Portable {
 
     /// Queues a planned step, and gives its logits.
     fn compute(&self, shape: &StepShape, indices: &Tensor) -> Result<Tensor, TchError> {
-        let batch = Batch::new(shape, &mut Indices::new(indices), &self.decoder.architecture)?;
+        let batch = Batch::new(shape, &mut Indices::new(indices), (&self.decoder.architecture, self.kind))?;
         self.decoder.forward(TorchOps::new(self, &batch)?)
     }
 

@@ -153,7 +153,8 @@ impl Operations for TorchOps<'_> {
             AttentionGroup::Padded(padded) => padded.attend(&queries, cache, window, scales),
             AttentionGroup::Ragged(ragged) => ragged.attend(&queries, cache, window, scales),
         });
-        Tensor::f_cat(&attended.collect::<Result<Vec<_>>>()?, 0)
+        let mut attended = attended.collect::<Result<Vec<_>>>()?;
+        if attended.len() == 1 { Ok(attended.remove(0)) } else { Tensor::f_cat(&attended, 0) }
     }
 
     fn wanted_rows(&mut self, x: Tensor) -> Result<Tensor> {

@@ -27,7 +27,7 @@ impl Padded {
         positions: &Tensor,
         keys: usize,
         indices: &mut Indices,
-        architecture: &Architecture,
+        (architecture, kind): (&Architecture, Kind),
     ) -> Result<Self, TchError> {
         let (sequences, tokens_each) = positions.size2()?;
         let tables = indices.take([sequences as usize, keys.div_ceil(PAGE_TOKENS)])?;
@@ -41,12 +41,15 @@ impl Padded {
         for &window in &architecture.windows {
             if let Entry::Vacant(entry) = masks.entry(window) {
                 let causal = keys.f_le_tensor(&queries)?;
-                entry.insert(match window {
+                let seen = match window {
                     Some(tokens) => {
                         causal.f_logical_and(&keys.f_gt_tensor(&queries.f_sub(&scalar(tokens as i64)?)?)?)?
                     }
                     None => causal,
-                });
+                };
+                // Fused attention would turn it into 0 and minus infinity in every layer. A prompt's is too large to keep so.
+                let is_added = tokens_each == 1 && architecture.scales.score_cap.is_none();
+                entry.insert(if is_added { seen.f_to_kind(kind)?.f_log_()? } else { seen });
             }
         }
         Ok(Self { first_row, sequences, tokens_each, seen_slots, masks })

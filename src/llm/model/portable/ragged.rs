@@ -9,8 +9,8 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use tch::{Kind, TchError, Tensor};
 
 use super::indices::{Indices, count_to, seen_slots};
-use super::soft_cap::soft_cap;
 use super::plan::BLOCK_TOKENS;
+use super::soft_cap::soft_cap;
 use crate::llm::model::PAGE_TOKENS;
 use crate::llm::model::architecture::{Architecture, Scales};
 use crate::torch::scalar;

@@ -75,6 +75,8 @@ impl GpuBackend {
     ) -> Result<Self, ModelError> {
         let model =
             Portable::load(checkpoint, device.to_tch(), Capacity { pages: capacity.pages + 1, ..capacity })?;
+        // Nearly every prompt has a shape of its own.
+        device.avoid_cudnn_attention();
         let graphs = Graphs::new(device, version, cuda_graphs);
         Ok(Self { model, device, graphs, pinned: PinnedBuffers::default() })
     }

@@ -183,8 +183,9 @@ impl VersionLoader {
 /// size leaves a quarter of its room free, so a few of them do no harm.
 fn graphs_are_in_the_way(device: Device, settings: TextSettings, footprint: Footprint) -> bool {
     let fixed_pages = settings.kv_tokens.map_or(0, |tokens| tokens.get().div_ceil(PAGE_TOKENS));
-    let room_bytes = (device.memory().free_bytes().saturating_sub(footprint.weight_bytes + footprint.scratch_bytes))
-        .saturating_sub(fixed_pages.saturating_mul(footprint.page_bytes));
+    let room_bytes =
+        (device.memory().free_bytes().saturating_sub(footprint.weight_bytes + footprint.scratch_bytes))
+            .saturating_sub(fixed_pages.saturating_mul(footprint.page_bytes));
     device.ledger().total_bytes(Purpose::GraphScratch) > room_bytes / 8
 }
 

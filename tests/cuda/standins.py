@@ -143,7 +143,10 @@ class Mock:
             first = typed.begin(model=model, token_ids={"ids": [1, 2]}, sampling={"max_tokens": 1})
             wait_until(lambda: self.calls(offset).of("held"), "a step to be held")
             calls = [typed.begin(model=model, **fields) for fields in requests]
-            wait_until(lambda: server.metric("stepserve_requests_waiting", model=model) >= len(calls), "all to arrive")
+            wait_until(
+                lambda: server.metric("stepserve_requests_waiting", model=model) >= len(calls),
+                "all to arrive",
+            )
         list(first)
         return calls
 

@@ -62,7 +62,9 @@ def tokens(count):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"min_p": 0.1, "n": 3}, {"top_k": 9, "top_p": 0.5, "n": 40}])
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0}, {"min_p": 0.1, "n": 3}, {"top_k": 9, "top_p": 0.5, "n": 40}]
+)
 def test_a_decoding_step_is_three_calls_and_one_wait(gpu, typed, model, sampling):
     typed.generate(model=model, **request(3, 12, **sampling))
     with gpu.watch() as calls:

@@ -37,7 +37,11 @@ class Sizes(NamedTuple):
         }
         return {
             "model.embed_tokens": (self.vocabulary, width),
-            **{f"model.layers.{at}.{name}": shape for at in range(self.layers) for name, shape in layer.items()},
+            **{
+                f"model.layers.{at}.{name}": shape
+                for at in range(self.layers)
+                for name, shape in layer.items()
+            },
             "model.norm": (width,),
             "lm_head": (self.vocabulary, width),
         }
@@ -57,7 +61,7 @@ class Llama:
 
         def draw(shape: tuple[int, ...]) -> Tensor:
             noise = torch.randn(shape, generator=generator, device=drawn_on)
-            return (float(len(shape) == 1) + spread * noise).to(CPU, dtype)
+            return noise.mul(spread).add(float(len(shape) == 1)).to(CPU, dtype)
 
         self.sizes, self.weights = sizes, {name: draw(shape) for name, shape in sizes.shapes().items()}
 

@@ -92,7 +92,7 @@ def sampling(host: Host) -> str:
 
 
 def samplers_match(host: Host, model: Llama, count: int = 32) -> str:
-    """A request that runs alone has the same logits however it is sampled, and whether or not it is captured."""
+    """A request that runs alone has the same logits however it is sampled, captured or not."""
     folder = model.save(host.folder / "sampled")
 
     def answers(server: Server, **others: object) -> list[list[int]]:
@@ -107,10 +107,12 @@ def samplers_match(host: Host, model: Llama, count: int = 32) -> str:
         expect(not server.logged("captured"), "a step was captured under --cuda-graphs off")
     expect(captured == uncaptured, f"graphs gave {captured}, and uncaptured steps {uncaptured}")
     # Now and then a draw lands within rounding of the boundary between two tokens.
-    differing = [each for each, *pair in zip(SAMPLINGS, captured, on_the_host, strict=True) if pair[0] != pair[1]]
+    differing = [
+        each for each, *pair in zip(SAMPLINGS, captured, on_the_host, strict=True) if pair[0] != pair[1]
+    ]
     expect(len(differing) <= 1, f"the device's tokens differ from the host's with {differing}")
     same = len(SAMPLINGS) - len(differing)
-    return f"{same} of {len(SAMPLINGS)} texts equal the host sampler's, and all equal uncaptured; {captures} captures"
+    return f"{same} of {len(SAMPLINGS)} texts equal the host's, and all equal uncaptured; {captures} captures"
 
 
 def benchmark_text(host: Host) -> str:
@@ -140,17 +142,27 @@ def races(
             for _ in range(4):
                 for name, run in runs.items():
                     # New ones, or the server would find them in its prefix cache.
-                    prompts, before = torch.randint(sizes.vocabulary, [rows, length]).tolist(), time.perf_counter()
+                    prompts, before = (
+                        torch.randint(sizes.vocabulary, [rows, length]).tolist(),
+                        time.perf_counter(),
+                    )
                     lengths = [len(tokens) for tokens in run(prompts)]
                     seconds[name].append(time.perf_counter() - before)
                     expect(lengths == [count] * rows, f"{name}: expected {count} tokens each, got {lengths}")
             rates = {name: rows * count / statistics.median(rounds[1:]) for name, rounds in seconds.items()}
-            ratio = f"ratio {rates['served'] / rates['transformers']:.2f}" if generate else "no transformers here"
-            lines.append(f"batch {rows:2}: {', '.join(f'{name} {rate:6,.0f}' for name, rate in rates.items())} ({ratio})")
-        return lines + [f"uncaptured: {record.get('cause')}" for record in server.logged("running uncaptured")]
+            ratio = (
+                f"ratio {rates['served'] / rates['transformers']:.2f}" if generate else "no transformers here"
+            )
+            figures = ", ".join(f"{name} {rate:6,.0f}" for name, rate in rates.items())
+            lines.append(f"batch {rows:2}: {figures} ({ratio})")
+        return lines + [
+            f"uncaptured: {record.get('cause')}" for record in server.logged("running uncaptured")
+        ]
 
 
-def _transformers(host: Host, folder: Path, count: int) -> Callable[[list[list[int]]], list[list[int]]] | None:
+def _transformers(
+    host: Host, folder: Path, count: int
+) -> Callable[[list[list[int]]], list[list[int]]] | None:
     """Greedy `generate` with its default settings, if transformers is installed."""
     if not util.find_spec("transformers"):
         return None
@@ -163,7 +175,9 @@ def _transformers(host: Host, folder: Path, count: int) -> Callable[[list[list[i
     def generate(prompts: list[list[int]]) -> list[list[int]]:
         ids = torch.tensor(prompts, device=host.device)
         settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-        tokens: list[list[int]] = model.generate(ids, attention_mask=torch.ones_like(ids), **settings).tolist()
+        tokens: list[list[int]] = model.generate(
+            ids, attention_mask=torch.ones_like(ids), **settings
+        ).tolist()
         return [row[len(prompts[0]) :] for row in tokens]
 
     return generate

@@ -1,4 +1,4 @@
-"""Decoding on the stand-in for a GPU that computes, against the portable back end on the CPU. It is no GPU."""
+"""Decoding on the stand-in for a GPU that computes, against the portable back end on the CPU."""
 
 import pytest
 from cuda.standins import Fake
@@ -115,13 +115,17 @@ def test_each_family_decodes_past_its_window_and_into_a_longer_bucket(server, cp
 @pytest.mark.parametrize("model", ["llama", "gemma2"])
 def test_a_long_sequence_among_short_ones_is_not_padded_to(server, cpu, gpu, model):
     assert_same(server, cpu, model, [request(2, 8, n=12), request(600, 8, logprobs=1)], gpu)
-    assert (16, 32 * 64) in zip(*(logged(server, "captured", key, model) for key in ("rows", "tokens")), strict=True)
+    assert (16, 32 * 64) in zip(
+        *(logged(server, "captured", key, model) for key in ("rows", "tokens")), strict=True
+    )
 
 
 def test_logits_of_nan_fail_only_their_own_request(server, cpu, gpu):
     # With one token each, all share a bucket.
     sound = [{**SHORT[0], "token_ids": {"ids": [token]}} for token in range(3)]
-    poisoned = [{"token_ids": {"ids": [folders.POISON]}, "sampling": {"temperature": each}} for each in (0, 1)]
+    poisoned = [
+        {"token_ids": {"ids": [folders.POISON]}, "sampling": {"temperature": each}} for each in (0, 1)
+    ]
     with Typed(server) as typed:
         calls = gpu.together(server, typed, "poisoned", sound + poisoned)
         for call in calls[3:]:
@@ -140,7 +144,9 @@ def test_graphs_are_in_the_ledger_until_a_trim_frees_them(server, cpu, gpu):
     assert not calls.of("capture", "replay")
 
 
-@pytest.mark.parametrize(("fault", "words"), [("losing_replays", "differs"), ("refusing_captures", "cannot capture")])
+@pytest.mark.parametrize(
+    ("fault", "words"), [("losing_replays", "differs"), ("refusing_captures", "cannot capture")]
+)
 def test_a_step_runs_uncaptured_if_its_graph_is_no_good_and_the_log_says_why(server, cpu, gpu, fault, words):
     server.client().load_model("llama")
     with getattr(gpu, fault)():
@@ -176,7 +182,10 @@ def test_a_bucket_that_would_pass_the_graphs_budget_runs_uncaptured(cramped, cpu
 
 
 def test_graphs_make_room_for_a_reload_and_are_captured_again_once_the_new_cache_has_grown(cramped, cpu):
-    capacity, before = cramped.metric("stepserve_kv_capacity_tokens"), len(logged(cramped, "captured", "rows"))
+    capacity, before = (
+        cramped.metric("stepserve_kv_capacity_tokens"),
+        len(logged(cramped, "captured", "rows")),
+    )
     with Typed(cramped) as typed:
         # Nobody reads it, so it keeps the old version loaded, and the new one's cache small.
         unread = typed.begin(model="llama", **request(1, 1000, n=60, logprobs=100))

@@ -44,7 +44,13 @@ impl Batch {
             batch.groups.push(match group {
                 GroupShape::Padded { sequences, keys, .. } => {
                     let positions = positions.f_view([sequences as i64, -1])?;
-                    AttentionGroup::Padded(Padded::new(first_row, &positions, keys, indices, (architecture, kind))?)
+                    AttentionGroup::Padded(Padded::new(
+                        first_row,
+                        &positions,
+                        keys,
+                        indices,
+                        (architecture, kind),
+                    )?)
                 }
                 GroupShape::Ragged { blocks, .. } => {
                     AttentionGroup::Ragged(Ragged::new(first_row, &positions, blocks, indices, architecture)?)

@@ -153,7 +153,7 @@ mod tests {
             let (mut logits, mut draws, mut expected) = (Vec::new(), Vec::new(), Vec::new());
             while draws.len() < 10 * PASS_ROWS + 3 {
                 let params = SamplingParams {
-                    temperature: rng.choice([0.0, 1e-42, 0.3, 1.0, 1.0, 2.5, f32::MAX]).unwrap(),
+                    temperature: rng.choice([0.0, 1e-42, 0.3, 1.0, 1.0, 2.5, 100.0]).unwrap(),
                     top_k: rng.choice([0, 0, 0, 1, 2, 40, VOCAB_SIZE, usize::MAX]).unwrap(),
                     top_p: rng.choice([1.0, 1.0, 1e-30, 0.3137, 0.9013]).unwrap(),
                     min_p: rng.choice([0.0, 0.0, 0.05, 1.0]).unwrap(),

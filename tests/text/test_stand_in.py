@@ -177,7 +177,7 @@ def test_a_bucket_that_would_pass_the_graphs_budget_runs_uncaptured(cramped, cpu
     assert_same(cramped, cpu, "llama", SHORT)
     assert_same(cramped, cpu, "llama", [request(400, 4, n=60)])
     assert logged(cramped, "captured", "rows") == [1]
-    assert "may hold 5 MiB" in logged(cramped, "running uncaptured", "cause")[0]
+    assert "may hold 5.0 MiB" in logged(cramped, "running uncaptured", "cause")[0]
     assert 0 < sum(graph_bytes(cramped)) <= 5 << 20
 
 

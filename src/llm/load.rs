@@ -15,6 +15,7 @@ use crate::api::units::show_size;
 use crate::api::{Error, Result, invalid};
 use crate::memory::Purpose;
 use crate::schedule::TokenLimits;
+use crate::sys;
 use crate::telemetry::{Metrics, Statistics, note_batch};
 use crate::text::Tokenizer;
 use crate::torch::Device;
@@ -61,6 +62,8 @@ impl VersionLoader {
         } else {
             (Checkpoint::open(path).map_err(refuse)?, Tokenizer::load(path)?)
         };
+        // Building a tokenizer leaves as much freed memory as the tokenizer takes.
+        sys::trim_rust_heap();
         settings.quantization.into_iter().for_each(|quantization| checkpoint.quantize(quantization));
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;

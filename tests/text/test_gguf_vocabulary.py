@@ -19,7 +19,8 @@ from text import folders
 from text.gguf_files import VOCABULARY, convert, random_model
 
 FRAGMENTS = [
-    *"the The THE server request don't I'LL we've camelCase 1 23 4567 ٣½ . ... !? // <|im_end|> <|endoftext|>".split(),
+    *["the", "The", "THE", "server", "request", "don't", "I'LL", "we've", "camelCase"],
+    *["1", "23", "4567", "٣½", ".", "...", "!?", "//", "<|im_end|>", "<|endoftext|>"],
     *["é", "e\u0301", "東京", "Привет", "🦀", "\x00", "\u00a0", "\t", "\n", "\r\n", "\n\n", "   ", *" " * 12],
 ]
 TEXTS = [
@@ -32,7 +33,7 @@ SENTENCEPIECE = {"spaced": True, "unspaced": False}
 
 SAMPLE = "I'LL getId(x's  12345;\n/é"
 GPT_4 = "I|'LL| getId|(x|'s| | |123|45|;\n|/é"
-# Where each pre-tokenizer cuts `SAMPLE`, and whether it adds a first token, keeps whole words and composes accents.
+# Where each cuts `SAMPLE`, and whether it adds a first token, keeps whole words and composes accents.
 SCHEMES = {
     "phi-2": ("I|'|LL| getId|(|x|'s| | 12345|;|\n|/|é", False, False, False),
     "refact": ("I|'|LL| getId|(|x|'s|  |1|2|3|4|5|;|\n|/|é", False, False, False),

@@ -6,7 +6,7 @@ use super::graph_buffers::CapturedStep;
 use crate::api::Shape;
 use crate::api::units::show_size;
 use crate::memory::{Account, Purpose};
-use crate::torch::{Device, STEPS_BEFORE_RECAPTURE, between_captures, graph_budget_bytes};
+use crate::torch::{Device, STEPS_BEFORE_RECAPTURE, between_captures};
 
 const MOST_GRAPHS: usize = 32;
 /// Clients choose the shapes, so only so many are remembered.
@@ -51,7 +51,7 @@ impl GraphCache {
             is_on: is_allowed && !device.is_cpu(),
             entries: HashMap::new(),
             account: device.ledger().account((model, version), Purpose::Graphs),
-            budget_bytes: graph_budget_bytes(device),
+            budget_bytes: device.graph_budget_bytes(),
             model: model.to_owned(),
             version,
             steps_to_skip: 0,

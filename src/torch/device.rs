@@ -231,6 +231,11 @@ impl Device {
             .saturating_sub((memory.active_bytes - memory.exempt_bytes).saturating_sub(freeable_bytes))
     }
 
+    /// What one version's graphs may hold.
+    pub fn graph_budget_bytes(self) -> usize {
+        self.ledger.limit_bytes() / 8
+    }
+
     /// Lets the peak begin again from what is active now.
     pub fn reset_peak(self) -> Result<(), Fault> {
         self.ledger.reset_peak();

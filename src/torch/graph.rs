@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::{Device, Fault, shim};
+use super::{Fault, shim};
 
 /// Once a version's graphs have been freed for lack of memory, this many of its steps run uncaptured.
 pub const STEPS_BEFORE_RECAPTURE: u32 = 1024;
@@ -18,11 +18,6 @@ static CAPTURING: Mutex<()> = Mutex::new(());
 pub fn between_captures<T>(run: impl FnOnce() -> T) -> T {
     let _turn = CAPTURING.lock();
     run()
-}
-
-/// What one version's graphs may hold.
-pub fn graph_budget_bytes(device: Device) -> usize {
-    device.ledger().limit_bytes() / 8
 }
 
 /// Rounds up to the next of 1, 2, 3, 4, 6, 8, 12, 16 and so on, so that few graphs serve every size.
@@ -55,19 +50,13 @@ impl Graph {
     }
 
     /// As `capture`, for one graph that shares its temporary memory with `other` and all that do so already.
-    /// `added_bytes` is set to how far that memory grew, as it may have even if the capture failed.
     pub fn capture_beside(
         other: Option<&Self>,
-        device: Device,
-        added_bytes: &mut usize,
         work: impl FnOnce() -> Result<(), Fault>,
     ) -> Result<Self, Fault> {
         let _turn = CAPTURING.lock();
         shim::stepserve_gpu_empty_cache().check()?;
-        let before = device.allocator_memory().reserved_bytes;
-        let recorded = Self::record(other.map_or_else(new_pool, |other| other.pool), work);
-        *added_bytes = device.allocator_memory().reserved_bytes.saturating_sub(before);
-        recorded
+        Self::record(other.map_or_else(new_pool, |other| other.pool), work)
     }
 
     fn record<E: From<Fault>>(pool: u64, work: impl FnOnce() -> Result<(), E>) -> Result<Self, E> {

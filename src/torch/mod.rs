@@ -29,7 +29,7 @@ pub use device::{Device, DeviceChoice, Devices, prepare};
 pub use fault::{Fault, FaultReason, uncaught_exception};
 pub use format::{Format, compiled_for};
 pub use gather::RowSource;
-pub use graph::{Graph, STEPS_BEFORE_RECAPTURE, between_captures, bucket_size, graph_budget_bytes};
+pub use graph::{Graph, STEPS_BEFORE_RECAPTURE, between_captures, bucket_size};
 pub use meter::MemoryMeter;
 pub use noise::NoiseKernel;
 pub use operators::load_operators;

@@ -9,9 +9,7 @@ use crate::api::DType;
 use crate::api::units::show_size;
 use crate::llm::model::portable::Portable;
 use crate::memory::{Account, Purpose, Reservation};
-use crate::torch::{
-    Device, Fault, Graph, MemoryMeter, Rows, STEPS_BEFORE_RECAPTURE, graph_budget_bytes, scalar,
-};
+use crate::torch::{Device, Fault, Graph, MemoryMeter, Rows, STEPS_BEFORE_RECAPTURE, scalar};
 
 const MOST_GRAPHS: usize = 64;
 /// A capture costs several steps, so it waits for a bucket's second.
@@ -143,7 +141,7 @@ impl Graphs {
     }
 
     fn check_budget(&self, bytes: usize) -> Result<(), Refusal> {
-        let budget_bytes = graph_budget_bytes(self.device);
+        let budget_bytes = self.device.graph_budget_bytes();
         if bytes <= budget_bytes {
             return Ok(());
         }
@@ -178,9 +176,15 @@ impl Graphs {
             _ = logits.tensor().shallow_clone().f_fill_tensor_(&scalar(f32::NAN)?)?;
             let mut outputs = Outputs { logits, tokens: expected.tokens.sibling(DType::I64, &[])? };
             let other = self.captured.values().next().map(|other| &other.graph);
-            let mut graph = Graph::capture_beside(other, self.device, &mut added_bytes, || {
+            let (device, mut before) = (self.device, usize::MAX);
+            let graph = Graph::capture_beside(other, || {
+                // Only now has the allocator's cache been emptied.
+                before = device.memory().reserved_bytes;
                 outputs.copy_from(&work.run(model, &inputs)?)
-            })?;
+            });
+            // Even a capture that fails may have added to the shared temporaries.
+            added_bytes = device.memory().reserved_bytes.saturating_sub(before);
+            let mut graph = graph?;
             graph.replay()?;
             let agrees = work.agrees(model, &inputs, &outputs, &expected.logits)?;
             let _reservation = self.buffers.reserve(inputs.bytes() + outputs.tokens.bytes());

@@ -15,7 +15,7 @@ use crate::api::DType;
 use crate::llm::model::architecture::Architecture;
 use crate::llm::model::{Backend, Capacity, Checkpoint, ModelError, Prediction, Segment, StepLimits, step};
 use crate::llm::sampling::Draw;
-use crate::torch::{Device, Fault, Rows, between_captures, graph_budget_bytes};
+use crate::torch::{Device, Fault, Rows, between_captures};
 use graphs::Graphs;
 use sampler::Method;
 use work::Work;
@@ -92,7 +92,7 @@ impl GpuBackend {
         if !self.graphs.begin_step() {
             // With memory to spare, half of the graphs' budget may go to the copy that attention reads.
             let token_bytes = 2 * architecture.kv_width() * self.model.kind.elt_size_in_bytes();
-            most_tokens = most_tokens.max(graph_budget_bytes(self.device) / 2 / token_bytes);
+            most_tokens = most_tokens.max(self.device.graph_budget_bytes() / 2 / token_bytes);
         }
         Plan::bucketed(segments, self.capacity().pages as u32, most_tokens)
     }

@@ -78,7 +78,7 @@ fn ids_rank_the_merges_only_where_scores_do_not() {
 
 #[test]
 fn run_of_spaces_with_equal_scores_grows_from_the_left() {
-    let tokens = [("<s>", CONTROL), ("▁", NORMAL), ("▁▁", NORMAL), ("▁▁▁▁", NORMAL), ("▁▁▁", NORMAL)];
+    let tokens = [("<s>", CONTROL), ("▁", NORMAL), ("▁▁", NORMAL), ("▁▁▁", NORMAL), ("▁▁▁▁", NORMAL)];
     let scores = Value::Floats(vec![0.0, -1.0, -1e9, -1e9, -1e9]);
     let tokenizer = load_with(&tokens, &[(".scores", scores)]).unwrap();
     assert_eq!(pieces(&tokenizer, &" ".repeat(4)), "<s> ▁▁▁▁ ▁");

@@ -160,7 +160,8 @@ def test_graphs_give_way_to_a_step_that_needs_their_memory(server, cpu, gpu):
     answers(server, "llama", SHORT)
     misses = server.metric("stepserve_out_of_memory_total", model="llama")
     with gpu.crowded():
-        assert_same(server, cpu, "llama", SHORT)
+        # One token, which can't be halved, in a bucket that has no graph.
+        assert_same(server, cpu, "llama", [request(1, 3)])
     assert server.metric("stepserve_out_of_memory_total", model="llama") == misses + 1
     assert graph_bytes(server) == [0, 0]
 

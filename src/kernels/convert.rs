@@ -20,8 +20,7 @@ impl WeightType {
     }
 }
 
-/// A type that needs no search for its scales. Each rounds exactly as ggml does, so a model has the same weights
-/// whether it is quantised here or by `llama-quantize`.
+/// A type that needs no search for its scales. Each rounds exactly as ggml does, and so gives the same blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantization {
     Q8_0,

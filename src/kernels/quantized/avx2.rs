@@ -7,7 +7,7 @@ use std::ops::{BitAnd, BitOr, Mul, Shl, Shr};
 
 use half::f16;
 
-use super::lanes::{GROUP, GROUP_WORDS, Lanes};
+use super::lanes::{GROUP, GROUP_WORDS, Lanes, intrinsics};
 use crate::kernels::simd::Avx2;
 use crate::kernels::tile::array;
 
@@ -19,32 +19,27 @@ pub struct Word(__m256i);
 #[derive(Clone, Copy)]
 pub struct Float(__m256);
 
-/// Defines methods whose bodies are intrinsics that touch no memory.
-macro_rules! intrinsics {
-    ($(fn $name:ident($this:ident $(, $operand:ident: $type:ty)*) -> $output:ty { $body:expr })*) => {$(
-        #[inline(always)]
-        fn $name($this $(, $operand: $type)*) -> $output {
-            // SAFETY: `self` proves the features.
-            unsafe { $body }
-        }
-    )*};
-}
-
 impl Lanes for Avx2 {
     const COUNT: usize = 8;
 
+    type Simd = Self;
     type Word = Word;
     type Float = Float;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
 
     intrinsics! {
         fn word(self, value: u32) -> Word { Word(_mm256_set1_epi32(value as i32)) }
         fn float(self, value: f32) -> Float { Float(_mm256_set1_ps(value)) }
         fn multiply_bytes(self, unsigned: Word, signed: Word) -> Word { Word(_mm256_maddubs_epi16(unsigned.0, signed.0)) }
-        fn multiply_shorts(self, a: Word, b: Word) -> Word { Word(_mm256_madd_epi16(a.0, b.0)) }
+        fn finish_sum(self, sums: Word, multiplier: Word) -> Word { Word(_mm256_madd_epi16(sums.0, multiplier.0)) }
         fn add(self, a: Word, b: Word) -> Word { Word(_mm256_add_epi32(a.0, b.0)) }
         fn to_float(self, word: Word) -> Float { Float(_mm256_cvtepi32_ps(word.0)) }
         fn mul_add(self, a: Float, b: Float, addend: Float) -> Float { Float(_mm256_fmadd_ps(a.0, b.0, addend.0)) }
-        fn byte_to_shorts(self, word: Word, index: usize) -> Word {{
+        fn multiplier_at(self, word: Word, index: usize) -> Word {{
             let top = (word >> (8 * index)) << 24;
             Word(_mm256_srai_epi16::<8>((top | top >> 16).0))
         }}

@@ -5,7 +5,7 @@
 
 use half::f16;
 
-use super::lanes::{GROUP, GROUP_WORDS, Lanes, from_shorts};
+use super::lanes::{GROUP, GROUP_WORDS, Lanes};
 use crate::kernels::simd::LANES;
 use crate::kernels::tile::array;
 use crate::kernels::weight_type::WeightType;
@@ -18,7 +18,7 @@ const FIFTH_BITS: u32 = 0x1010_1010;
 pub struct Group<L: Lanes> {
     /// Four unsigned bytes in each word.
     pub codes: [L::Word; GROUP_WORDS],
-    /// For the first and second half of the group, each repeated as two `i16`s.
+    /// For the first and second half of the group.
     pub multipliers: [L::Word; 2],
     pub scale: L::Float,
     pub offset: L::Float,
@@ -27,7 +27,7 @@ pub struct Group<L: Lanes> {
 impl<L: Lanes> Group<L> {
     #[inline(always)]
     fn new(lanes: L, codes: [L::Word; GROUP_WORDS], scale: L::Float) -> Self {
-        Self { codes, multipliers: [lanes.word(from_shorts([1; 2])); 2], scale, offset: lanes.float(0.0) }
+        Self { codes, multipliers: [lanes.multiplier(1); 2], scale, offset: lanes.float(0.0) }
     }
 }
 
@@ -41,6 +41,15 @@ pub enum Split {
     Halves,
     /// Each input is `low + 16 * high`, with both at most 8 in size. They are rounded into two planes.
     Nibbles,
+}
+
+pub const fn split<F: Format, L: Lanes>() -> Split {
+    if L::HAS_WIDE_SUMS && !F::HAS_MULTIPLIERS { Split::None } else { F::SPLIT }
+}
+
+/// How many rounded groups each group of inputs becomes.
+pub const fn planes<F: Format, L: Lanes>() -> usize {
+    if matches!(split::<F, L>(), Split::Nibbles) { 2 } else { 1 }
 }
 
 /// The same block of a panel's outputs, seen from the lane `first`.
@@ -110,11 +119,13 @@ pub trait Format {
     const HALVES_LAST: bool = false;
     /// The code of a weight of zero. A format that has none has an offset instead.
     const CENTER: i16 = 0;
+    /// Whether each half of a group has a multiplier of its own.
+    const HAS_MULTIPLIERS: bool = false;
+    /// For lanes that sum in `i16`s.
     const SPLIT: Split;
 
     const WORDS: usize = (Self::TYPE.bytes(Self::TYPE.block_len()) - 2 * Self::HALVES) / 4;
     const GROUPS: usize = Self::TYPE.block_len() / GROUP;
-    const PLANES: usize = if matches!(Self::SPLIT, Split::Nibbles) { 2 } else { 1 };
     const HAS_OFFSET: bool = Self::CENTER == 0;
 
     /// Changes a word as it is packed, to suit `unpack`.
@@ -279,6 +290,7 @@ impl Format for Q6K {
     const HALVES: usize = 1;
     const HALVES_LAST: bool = true;
     const CENTER: i16 = 32;
+    const HAS_MULTIPLIERS: bool = true;
     const SPLIT: Split = Split::Halves;
 
     #[inline(always)]
@@ -294,7 +306,7 @@ impl Format for Q6K {
         );
         let multipliers = array(
             #[inline(always)]
-            |at| block.lanes.byte_to_shorts(block.word(48 + group / 2), group % 2 * 2 + at),
+            |at| block.lanes.multiplier_at(block.word(48 + group / 2), group % 2 * 2 + at),
         );
         Group { multipliers, ..Group::new(block.lanes, codes, block.half(0)) }
     }

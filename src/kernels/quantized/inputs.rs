@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::formats::{Format, Split};
+use super::formats::{Format, Split, planes, split};
 use super::lanes::{GROUP, Lanes, from_shorts};
 use crate::kernels::pool::ThreadPool;
 use crate::kernels::rows::{Rows, SharedSliceMut};
@@ -18,7 +18,7 @@ const TASK_GROUPS: usize = 512;
 pub struct RoundedGroup {
     /// From -127 to 127.
     codes: [i8; GROUP],
-    /// What the sums of each part of a [`Split`] start from, as two `i16`s. They take away the format's centre.
+    /// What the sums of each part of a [`Split`] start from. They take away the format's centre.
     pub starts: [u32; 2],
     pub scale: f32,
     /// Of the rounded inputs, for the format's offset.
@@ -28,28 +28,31 @@ pub struct RoundedGroup {
 impl RoundedGroup {
     /// Rounds `values` into the format's planes.
     #[inline(always)]
-    fn round<F: Format, L: Lanes>(lanes: L, values: &[f32; GROUP], planes: &mut [Self]) {
+    fn round<F: Format, L: Lanes>(lanes: L, values: &[f32; GROUP], out: &mut [Self]) {
         // A NaN reaches the outputs through the scale. With the floor, the factor is finite.
         let largest = lanes.largest_magnitude(values);
         let (scale, codes) = (largest / 127.0, lanes.round(values, 127.0 / largest.max(1e-30)));
-        if F::SPLIT == Split::Nibbles {
-            planes[0].codes = array(
+        if const { planes::<F, L>() == 2 } {
+            out[0].codes = array(
                 #[inline(always)]
                 |at| codes[at] << 4 >> 4,
             );
-            planes[1].codes = array(
+            out[1].codes = array(
                 #[inline(always)]
                 |at| (codes[at] >> 4).wrapping_add(codes[at] >> 3 & 1),
             );
         } else {
-            planes[0].codes = codes;
+            out[0].codes = codes;
         }
-        for plane in &mut planes[..F::PLANES] {
+        for plane in &mut out[..const { planes::<F, L>() }] {
             let halves = lanes.sum_halves(&plane.codes);
             let whole: [_; 2] = array(|at| halves[0][at].wrapping_add(halves[1][at]));
-            let start = |sums: [i16; 2]| from_shorts(array(|at| sums[at].wrapping_mul(-F::CENTER)));
+            let start = |sums: [i16; 2]| match L::HAS_WIDE_SUMS {
+                true => (i32::from(sums[0].wrapping_add(sums[1])) * -i32::from(F::CENTER)) as u32,
+                false => from_shorts(array(|at| sums[at].wrapping_mul(-F::CENTER))),
+            };
             plane.scale = scale;
-            match (F::HAS_OFFSET, F::SPLIT) {
+            match (F::HAS_OFFSET, const { split::<F, L>() }) {
                 (true, _) => plane.sum = scale * f32::from(whole[0].wrapping_add(whole[1])),
                 (false, Split::Halves) => plane.starts = array(|half| start(halves[half])),
                 (false, _) => plane.starts[0] = start(whole),
@@ -80,7 +83,7 @@ impl RoundedInputs {
 
     pub(super) fn set<F: Format, L: Lanes>(&mut self, lanes: L, pool: &mut ThreadPool, input: Rows) {
         let (rows, columns) = (input.count, input.width / GROUP);
-        let row_len = columns * F::PLANES;
+        let row_len = columns * const { planes::<F, L>() };
         (self.rows, self.row_len) = (rows, row_len);
         if self.groups.len() < rows * row_len {
             self.groups = vec![RoundedGroup::default(); rows * row_len];
@@ -89,8 +92,10 @@ impl RoundedInputs {
         let pieces = (rows.min(STRIP_ROWS) * columns).div_ceil(TASK_GROUPS);
         pool.run(rows.div_ceil(STRIP_ROWS) * pieces, |task| {
             let (strip, piece) = (strip_rows(rows, task / pieces), task % pieces);
-            let (columns, column_len) =
-                (columns * piece / pieces..columns * (piece + 1) / pieces, strip.len() * F::PLANES);
+            let (columns, column_len) = (
+                columns * piece / pieces..columns * (piece + 1) / pieces,
+                strip.len() * const { planes::<F, L>() },
+            );
             // SAFETY: these columns of this strip belong to one task.
             let out = unsafe {
                 groups.part(strip.start * row_len + columns.start * column_len, columns.len() * column_len)
@@ -105,7 +110,7 @@ impl RoundedInputs {
                             RoundedGroup::round::<F, L>(
                                 lanes,
                                 values,
-                                &mut out[column * column_len + at * F::PLANES..],
+                                &mut out[column * column_len + at * const { planes::<F, L>() }..],
                             );
                         }
                     }

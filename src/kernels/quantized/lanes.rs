@@ -11,15 +11,26 @@ pub const GROUP: usize = 32;
 pub const GROUP_WORDS: usize = GROUP / 4;
 
 /// An instruction set's integer operations. It is the only source of its words.
-pub trait Lanes: Simd + Sync {
+pub trait Lanes: Copy + Sync {
     const COUNT: usize;
+    /// Whether a lane's partial sum is one `i32`. Otherwise it is two `i16`s, which wrap.
+    const HAS_WIDE_SUMS: bool = false;
 
+    type Simd: Simd;
     type Word: Copy
         + BitAnd<u32, Output = Self::Word>
         + BitOr<Output = Self::Word>
         + Shl<usize, Output = Self::Word>
         + Shr<usize, Output = Self::Word>;
     type Float: Copy + Mul<Output = Self::Float>;
+
+    fn simd(self) -> Self::Simd;
+
+    /// As [`Simd::enter`].
+    #[inline(always)]
+    fn enter<T>(self, body: impl FnOnce() -> T) -> T {
+        self.simd().enter(body)
+    }
 
     fn word(self, value: u32) -> Self::Word;
     fn float(self, value: f32) -> Self::Float;
@@ -30,14 +41,20 @@ pub trait Lanes: Simd + Sync {
     fn load_float(self, values: &[f32]) -> Self::Float;
     fn store_float(self, value: Self::Float, out: &mut [f32]);
 
-    /// Multiplies four unsigned bytes by four signed ones, and adds neighbours, into two `i16`s. The sums must fit.
+    /// Multiplies four unsigned bytes by four signed ones, into a partial sum. Two products must fit in an `i16`.
     fn multiply_bytes(self, unsigned: Self::Word, signed: Self::Word) -> Self::Word;
-    /// Adds [`Self::multiply_bytes`] to a pair of `i16`s, wrapping.
+    /// Adds [`Self::multiply_bytes`] to a partial sum.
     fn add_byte_products(self, sums: Self::Word, unsigned: Self::Word, signed: Self::Word) -> Self::Word;
-    /// Multiplies two pairs of `i16`s, and adds the products into an `i32`.
-    fn multiply_shorts(self, a: Self::Word, b: Self::Word) -> Self::Word;
-    /// Widens the byte at `index`, which is signed, into both `i16`s.
-    fn byte_to_shorts(self, word: Self::Word, index: usize) -> Self::Word;
+    /// A partial sum times a multiplier, as an `i32`.
+    fn finish_sum(self, sums: Self::Word, multiplier: Self::Word) -> Self::Word;
+    /// A multiplier from the byte at `index`, which is signed.
+    fn multiplier_at(self, word: Self::Word, index: usize) -> Self::Word;
+
+    #[inline(always)]
+    fn multiplier(self, value: u8) -> Self::Word {
+        self.word(if Self::HAS_WIDE_SUMS { value.into() } else { from_shorts([value.into(); 2]) })
+    }
+
     fn add(self, a: Self::Word, b: Self::Word) -> Self::Word;
 
     /// From an `i32`.
@@ -49,13 +66,27 @@ pub trait Lanes: Simd + Sync {
     fn largest_magnitude(self, values: &[f32; GROUP]) -> f32;
     /// Each `value * factor`, to the nearest integer, with ties to even. They must fit, or else be NaN.
     fn round(self, values: &[f32; GROUP], factor: f32) -> [i8; GROUP];
-    /// For each half of `codes`, the two sums that [`Self::add_byte_products`] would reach with weights of 1.
+    /// For each half of `codes`, the partial sum in two `i16`s that weights of 1 would reach.
     fn sum_halves(self, codes: &[i8; GROUP]) -> [[i16; 2]; 2];
 }
 
 pub fn shorts(word: u32) -> [i16; 2] {
     [word as i16, (word >> 16) as i16]
 }
+
+/// Defines methods whose bodies are intrinsics that touch no memory.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($this:ident $(, $operand:ident: $type:ty)*) -> $output:ty { $body:expr })*) => {$(
+        #[inline(always)]
+        fn $name($this $(, $operand: $type)*) -> $output {
+            // SAFETY: `self` proves the features.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+pub(super) use intrinsics;
 
 #[inline(always)]
 pub const fn from_shorts([low, high]: [i16; 2]) -> u32 {
@@ -66,8 +97,13 @@ pub const fn from_shorts([low, high]: [i16; 2]) -> u32 {
 impl Lanes for Plain {
     const COUNT: usize = 1;
 
+    type Simd = Self;
     type Word = u32;
     type Float = f32;
+
+    fn simd(self) -> Self {
+        self
+    }
 
     fn word(self, value: u32) -> u32 {
         value
@@ -104,12 +140,12 @@ impl Lanes for Plain {
         from_shorts([0, 1].map(|at| shorts(sums)[at].wrapping_add(products[at])))
     }
 
-    fn multiply_shorts(self, a: u32, b: u32) -> u32 {
-        let [low, high] = [0, 1].map(|at| i32::from(shorts(a)[at]) * i32::from(shorts(b)[at]));
+    fn finish_sum(self, sums: u32, multiplier: u32) -> u32 {
+        let [low, high] = [0, 1].map(|at| i32::from(shorts(sums)[at]) * i32::from(shorts(multiplier)[at]));
         (low + high) as u32
     }
 
-    fn byte_to_shorts(self, word: u32, index: usize) -> u32 {
+    fn multiplier_at(self, word: u32, index: usize) -> u32 {
         from_shorts([(word.to_le_bytes()[index] as i8).into(); 2])
     }
 

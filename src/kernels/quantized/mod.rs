@@ -13,6 +13,8 @@ mod product;
 #[cfg(test)]
 mod tests;
 mod tile;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 
 pub use inputs::RoundedInputs;
 pub use panels::{Panels, decode};

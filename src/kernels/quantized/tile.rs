@@ -1,114 +1,134 @@
-//! The inner loop of quantised products: one group of weights stays in registers while rows pass over it.
+//! The inner loop of quantised products: a group of weights stays in registers while rows pass over it.
+//!
+//! A tile is a register of outputs from each of `WIDTH` panels, and `HEIGHT` inputs. Each input is a plane of a row.
 
-use std::ops::Range;
-
-use super::formats::{Format, Group, Split};
+use super::formats::{Format, Group, Split, planes, split};
 use super::inputs::RoundedGroup;
-use super::lanes::{GROUP_WORDS, Lanes, from_shorts};
+use super::lanes::{GROUP_WORDS, Lanes};
 use crate::kernels::simd::LANES;
 use crate::kernels::tile::array;
 
-/// Adds each row's product with `group` to its sums, from the lane `first` on. If `ALONE`, there is one row.
+/// One row's sums for each panel of a tile.
+pub type RowSums<const WIDTH: usize> = [[f32; LANES]; WIDTH];
+
+/// Repeats `$body` for each index below `$len`, which is a constant of at most 8. The compiler wouldn't for a long body.
+macro_rules! unroll {
+    ($index:ident in $len:expr => $body:expr) => {
+        unroll!($index, $len, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident, $len:expr, $body:expr, $($value:literal)*) => {$(
+        if const { $value < $len } {
+            let $index: usize = $value;
+            $body;
+        }
+    )*};
+}
+pub(super) use unroll;
+
+/// Adds each row's products with `groups` to its sums, from the lane `first` on. There are at most `ROWS` rows.
 #[inline(always)]
-pub fn add_rows<F: Format, L: Lanes, const ALONE: bool>(
+pub fn add_rows<F: Format, L: Lanes, const WIDTH: usize, const ROWS: usize>(
     lanes: L,
-    group: &Group<L>,
+    groups: &[Group<L>; WIDTH],
     mut inputs: &[RoundedGroup],
-    mut sums: &mut [[f32; LANES]],
+    mut sums: &mut [RowSums<WIDTH>],
     first: usize,
 ) {
     // Several at once, or each operation would wait for the one before it.
-    if !ALONE {
-        (inputs, sums) = add_tiles::<F, L, 4>(lanes, group, inputs, sums, first);
+    if const { ROWS > 1 && L::COUNT > 1 } {
+        (inputs, sums) = add_tiles::<F, L, WIDTH, 4>(lanes, groups, inputs, sums, first);
     }
-    if const { !ALONE || F::PLANES == 2 } {
-        (inputs, sums) = add_tiles::<F, L, 2>(lanes, group, inputs, sums, first);
+    if const { ROWS > 1 && L::COUNT > 1 || planes::<F, L>() == 2 } {
+        (inputs, sums) = add_tiles::<F, L, WIDTH, 2>(lanes, groups, inputs, sums, first);
     }
-    if const { F::PLANES == 1 } {
-        add_tiles::<F, L, 1>(lanes, group, inputs, sums, first);
+    if const { planes::<F, L>() == 1 } {
+        add_tiles::<F, L, WIDTH, 1>(lanes, groups, inputs, sums, first);
     }
 }
 
-/// Takes `TILE` inputs at a time, each a plane of a row, and returns those that are left over.
+/// Takes `HEIGHT` inputs at a time, and returns those that are left over.
 #[inline(always)]
-fn add_tiles<'a, 'b, F: Format, L: Lanes, const TILE: usize>(
+fn add_tiles<'a, 'b, F: Format, L: Lanes, const WIDTH: usize, const HEIGHT: usize>(
     lanes: L,
-    group: &Group<L>,
+    groups: &[Group<L>; WIDTH],
     inputs: &'a [RoundedGroup],
-    sums: &'b mut [[f32; LANES]],
+    sums: &'b mut [RowSums<WIDTH>],
     first: usize,
-) -> (&'a [RoundedGroup], &'b mut [[f32; LANES]]) {
-    let (tiles, inputs_left) = inputs.as_chunks::<TILE>();
-    let (sums, sums_left) = sums.split_at_mut(tiles.len() * TILE / F::PLANES);
-    for (inputs, sums) in tiles.iter().zip(sums.chunks_exact_mut(TILE / F::PLANES)) {
-        let dots = dots::<F, L, TILE>(lanes, group, inputs);
+) -> (&'a [RoundedGroup], &'b mut [RowSums<WIDTH>]) {
+    let planes = const { planes::<F, L>() };
+    let (tiles, inputs_left) = inputs.as_chunks::<HEIGHT>();
+    let (sums, sums_left) = sums.split_at_mut(tiles.len() * HEIGHT / planes);
+    for (inputs, sums) in tiles.iter().zip(sums.chunks_exact_mut(HEIGHT / planes)) {
+        let dots = dots::<F, L, WIDTH, HEIGHT>(lanes, groups, inputs);
         for (row, sums) in sums.iter_mut().enumerate() {
-            let (at, out) = (row * F::PLANES, &mut sums[first..]);
-            let dot = if F::PLANES == 1 { dots[at] } else { lanes.add(dots[at], dots[at + 1]) };
-            let scale = group.scale * lanes.float(inputs[at].scale);
-            let mut sum = lanes.mul_add(lanes.to_float(dot), scale, lanes.load_float(out));
-            if F::HAS_OFFSET {
-                sum = lanes.mul_add(group.offset, lanes.float(inputs[at].sum), sum);
+            let at = row * planes;
+            let (input_scale, input_sum) = (lanes.float(inputs[at].scale), lanes.float(inputs[at].sum));
+            for ((group, dots), sums) in groups.iter().zip(&dots).zip(sums) {
+                let out = &mut sums[first..];
+                let dot = if planes == 1 { dots[at] } else { lanes.add(dots[at], dots[at + 1]) };
+                let mut sum =
+                    lanes.mul_add(lanes.to_float(dot), group.scale * input_scale, lanes.load_float(out));
+                if F::HAS_OFFSET {
+                    sum = lanes.mul_add(group.offset, input_sum, sum);
+                }
+                lanes.store_float(sum, out);
             }
-            lanes.store_float(sum, out);
         }
     }
     (inputs_left, sums_left)
 }
 
-/// Each input's exact sum of products, as an `i32`.
+/// Each exact sum of products, as an `i32`.
 #[inline(always)]
-fn dots<F: Format, L: Lanes, const TILE: usize>(
+fn dots<F: Format, L: Lanes, const WIDTH: usize, const HEIGHT: usize>(
     lanes: L,
-    group: &Group<L>,
-    inputs: &[RoundedGroup; TILE],
-) -> [L::Word; TILE] {
-    const HALF: usize = GROUP_WORDS / 2;
-    let [first, second] = group.multipliers;
-    match F::SPLIT {
-        Split::None => term::<F, L, TILE>(lanes, group, inputs, 0..GROUP_WORDS, [first; 2]),
-        Split::Nibbles => term::<F, L, TILE>(
-            lanes,
-            group,
-            inputs,
-            0..GROUP_WORDS,
-            [first, lanes.word(from_shorts([16; 2]))],
-        ),
-        Split::Halves => {
-            let low = term::<F, L, TILE>(lanes, group, inputs, 0..HALF, [first; 2]);
-            let high = term::<F, L, TILE>(lanes, group, inputs, HALF..GROUP_WORDS, [second; 2]);
-            array(
-                #[inline(always)]
-                |at| lanes.add(low[at], high[at]),
-            )
+    groups: &[Group<L>; WIDTH],
+    inputs: &[RoundedGroup; HEIGHT],
+) -> [[L::Word; HEIGHT]; WIDTH] {
+    if const { !matches!(split::<F, L>(), Split::Halves) } {
+        return term::<F, L, WIDTH, HEIGHT, GROUP_WORDS>(lanes, groups, inputs, 0);
+    }
+    let mut dots = term::<F, L, WIDTH, HEIGHT, { GROUP_WORDS / 2 }>(lanes, groups, inputs, 0);
+    let high = term::<F, L, WIDTH, HEIGHT, { GROUP_WORDS / 2 }>(lanes, groups, inputs, 1);
+    for p in 0..WIDTH {
+        for at in 0..HEIGHT {
+            dots[p][at] = lanes.add(dots[p][at], high[p][at]);
         }
     }
+    dots
 }
 
-/// Sums some words' products in `i16`s, and widens them with one multiplier for even inputs and one for odd.
+/// The sums of products with one part of a group, which has `WORDS` words, times their multiplier.
 #[inline(always)]
-fn term<F: Format, L: Lanes, const TILE: usize>(
+fn term<F: Format, L: Lanes, const WIDTH: usize, const HEIGHT: usize, const WORDS: usize>(
     lanes: L,
-    group: &Group<L>,
-    inputs: &[RoundedGroup; TILE],
-    words: Range<usize>,
-    multipliers: [L::Word; 2],
-) -> [L::Word; TILE] {
-    let mut sums: [_; TILE] = array(
+    groups: &[Group<L>; WIDTH],
+    inputs: &[RoundedGroup; HEIGHT],
+    part: usize,
+) -> [[L::Word; HEIGHT]; WIDTH] {
+    let starts = array(
         #[inline(always)]
-        |at| match F::HAS_OFFSET {
-            true => lanes.multiply_bytes(group.codes[words.start], lanes.word(inputs[at].word(words.start))),
-            false => lanes.word(inputs[at].starts[usize::from(words.start > 0)]),
-        },
+        |at| lanes.word(inputs[at].starts[part]),
     );
-    for word in words.start + usize::from(F::HAS_OFFSET)..words.end {
-        for at in 0..TILE {
-            sums[at] =
-                lanes.add_byte_products(sums[at], group.codes[word], lanes.word(inputs[at].word(word)));
+    let mut sums = [starts; WIDTH];
+    unroll!(word in WORDS => for at in 0..HEIGHT {
+        let input = lanes.word(inputs[at].word(part * WORDS + word));
+        for p in 0..WIDTH {
+            let codes = groups[p].codes[part * WORDS + word];
+            sums[p][at] = match F::HAS_OFFSET && word == 0 {
+                true => lanes.multiply_bytes(codes, input),
+                false => lanes.add_byte_products(sums[p][at], codes, input),
+            };
+        }
+    });
+    for p in 0..WIDTH {
+        for at in 0..HEIGHT {
+            let multiplier = match F::HAS_MULTIPLIERS {
+                true => groups[p].multipliers[part],
+                false => lanes.multiplier([1, 16][at % const { planes::<F, L>() }]),
+            };
+            sums[p][at] = lanes.finish_sum(sums[p][at], multiplier);
         }
     }
-    array(
-        #[inline(always)]
-        |at| lanes.multiply_shorts(sums[at], multipliers[at % 2]),
-    )
+    sums
 }

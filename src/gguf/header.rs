@@ -47,9 +47,14 @@ impl Header {
         self.get(key)?.ok_or_else(|| format!("{} is missing: expected {}", quoted(key), T::EXPECTED))
     }
 
+    /// Of each tensor's offset, and of the file's length.
+    pub fn alignment(&self) -> Result<u64, String> {
+        Ok(self.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT).into())
+    }
+
     /// Makes the offsets count from the file's start, and checks them.
     fn place_tensors(&mut self, header_bytes: u64, file_bytes: u64) -> Result<(), String> {
-        let alignment = u64::from(self.get("general.alignment")?.unwrap_or(DEFAULT_ALIGNMENT));
+        let alignment = self.alignment()?;
         if !alignment.is_power_of_two() {
             return Err(format!("`general.alignment`: expected a power of two, got {alignment}"));
         }

@@ -49,7 +49,6 @@ const TYPES: &[(u32, &str, u64, u64)] = &[
 pub struct TensorInfo {
     /// In PyTorch's order, which is the reverse of the file's.
     pub shape: Vec<usize>,
-    pub type_id: u32,
     /// ggml's name for the type, such as `Q4_K`.
     pub type_name: &'static str,
     /// From the file's start.
@@ -83,6 +82,6 @@ impl TensorInfo {
         }
         let bytes = sizes.iter().product::<u64>() / block_len * block_bytes;
         let shape = sizes.into_iter().map(|size| size as usize).collect();
-        Ok(Self { shape, type_id, type_name, offset, bytes })
+        Ok(Self { shape, type_name, offset, bytes })
     }
 }

@@ -29,13 +29,8 @@ fn example() -> Vec<u8> {
 #[test]
 fn tensors_have_pytorchs_shapes_and_offsets_from_the_start() {
     let file = example();
-    let expected = TensorInfo {
-        shape: vec![2, 32],
-        type_id: Q8_0,
-        type_name: "Q8_0",
-        offset: file.len() as u64 - 68,
-        bytes: 68,
-    };
+    let expected =
+        TensorInfo { shape: vec![2, 32], type_name: "Q8_0", offset: file.len() as u64 - 68, bytes: 68 };
     assert_eq!(read(&file).unwrap().tensors["b"], expected);
 }
 

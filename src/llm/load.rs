@@ -66,6 +66,12 @@ impl VersionLoader {
         sys::trim_rust_heap();
         settings.quantization.into_iter().for_each(|quantization| checkpoint.quantize(quantization));
         let (kind, step) = (settings.backend_kind(device)?, settings.step_limits(device));
+        if settings.quantization.is_some() && matches!(kind, BackendKind::Portable(_)) {
+            tracing::warn!(
+                model = name,
+                "--quantize only loses accuracy on the portable back end, which computes in floats"
+            );
+        }
         let footprint = checkpoint.footprint(kind, step).map_err(refuse)?;
         if graphs_are_in_the_way(device, settings, footprint) {
             trim();

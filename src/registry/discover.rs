@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::{fmt, fs};
 
 use super::hub::{self, HubModel};
@@ -16,6 +17,8 @@ pub struct ModelPaths {
     name: Option<String>,
     /// Accept a folder without models, since they may be added later.
     may_be_empty: bool,
+    /// A watched folder is read again and again.
+    warned_of_gguf: Once,
 }
 
 #[derive(Clone)]
@@ -89,7 +92,7 @@ impl VersionFolder {
 
 impl ModelPaths {
     pub fn new(paths: Vec<PathBuf>, name: Option<String>) -> Self {
-        Self { paths, name, may_be_empty: false }
+        Self { paths, name, may_be_empty: false, warned_of_gguf: Once::new() }
     }
 
     pub fn may_be_empty(self, may_be_empty: bool) -> Self {
@@ -110,13 +113,7 @@ impl ModelPaths {
             }
             let path = path.parent().filter(|_| path.ends_with(MANIFEST_FILE)).unwrap_or(path);
             let path = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-            let mut inner = subfolders(path)?;
-            if is_model(path) {
-                found.push(ModelSource::Local(path.to_owned()));
-                continue;
-            }
-            inner.retain(|folder| is_model(folder) || !gguf_files(folder).is_empty());
-            inner.extend(gguf_files(path));
+            let inner = self.models_in(path)?;
             if inner.is_empty() && !self.may_be_empty {
                 return Err(invalid!(
                     "{}: found no {MANIFEST_FILE}, nor the config.json of a language model, nor a .gguf file, in it \
@@ -138,6 +135,36 @@ impl ModelPaths {
                     quoted(&name)
                 ));
             }
+        }
+        Ok(models)
+    }
+
+    /// GGUF files count only where there is no other model. Beside one, they are often copies or parts of downloads.
+    fn models_in(&self, path: &Path) -> Result<Vec<PathBuf>> {
+        let inner = subfolders(path)?;
+        let is_folder_model =
+            |folder: &Path| holds_folder_model(folder) || has_version(folder, holds_folder_model);
+        if is_folder_model(path) {
+            return Ok(vec![path.to_owned()]);
+        }
+        let (models, mut with_gguf): (Vec<_>, Vec<_>) =
+            inner.into_iter().partition(|folder| is_folder_model(folder));
+        if models.is_empty() && has_version(path, holds_gguf) {
+            return Ok(vec![path.to_owned()]);
+        }
+        with_gguf.retain(|folder| holds_gguf(folder) || has_version(folder, holds_gguf));
+        with_gguf.extend(gguf_files(path));
+        if models.is_empty() {
+            return Ok(with_gguf);
+        }
+        if let Some(first) = with_gguf.first() {
+            self.warned_of_gguf.call_once(|| {
+                tracing::warn!(
+                    "{} has model folders, so GGUF files such as {} are passed over; to serve one, add its path",
+                    path.display(),
+                    first.display()
+                );
+            });
         }
         Ok(models)
     }
@@ -171,14 +198,16 @@ pub fn versions(model: &Path) -> Result<Vec<VersionFolder>> {
     Ok(versions)
 }
 
-/// False for a folder of GGUF files, since each of them is a model.
-fn is_model(folder: &Path) -> bool {
-    let holds_one = |folder: &Path| folder.join(MANIFEST_FILE).is_file() || is_language_model(folder);
-    let is_version = |inner: &PathBuf| {
-        version_number(inner).is_some() && (holds_one(inner) || !gguf_files(inner).is_empty())
-    };
-    (holds_one(folder) && gguf_files(folder).is_empty())
-        || subfolders(folder).iter().flatten().any(is_version)
+fn has_version(model: &Path, holds_one: fn(&Path) -> bool) -> bool {
+    subfolders(model).iter().flatten().any(|inner| version_number(inner).is_some() && holds_one(inner))
+}
+
+fn holds_folder_model(folder: &Path) -> bool {
+    (folder.join(MANIFEST_FILE).is_file() || is_language_model(folder)) && !holds_gguf(folder)
+}
+
+fn holds_gguf(folder: &Path) -> bool {
+    !gguf_files(folder).is_empty()
 }
 
 /// None where they are only copies of the folder's own model. A `config.json` alone often comes with them.

@@ -18,6 +18,8 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pub(super) token_bytes: TokenBytes,
     chat: ChatTemplates,
+    /// What a chat begins with, even if its template leaves that out.
+    pub(super) chat_prefix: String,
     longest_token_bytes: usize,
     eos_ids: Vec<u32>,
     sampling_defaults: Object,
@@ -58,7 +60,15 @@ impl Tokenizer {
         // A byte outside ASCII takes two bytes in a token's name, and up to three as text (U+FFFD). A token can also
         // add a space, and a U+FFFD for a character that the token before it left unfinished.
         let longest_token_bytes = longest_name_bytes * 3 / 2 + 4;
-        Ok(Self { inner, token_bytes, chat, longest_token_bytes, eos_ids, sampling_defaults })
+        Ok(Self {
+            inner,
+            token_bytes,
+            chat,
+            chat_prefix: String::new(),
+            longest_token_bytes,
+            eos_ids,
+            sampling_defaults,
+        })
     }
 
     /// A long text takes longer than a step, so keep it off the worker thread.
@@ -71,7 +81,8 @@ impl Tokenizer {
 
     /// The conversation as the chat template writes it, ending with the opening of the assistant's turn.
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
-        self.chat.render(chat)
+        let text = self.chat.render(chat)?;
+        Ok(if text.starts_with(&self.chat_prefix) { text } else { format!("{}{text}", self.chat_prefix) })
     }
 
     pub fn call_format(&self) -> CallFormat {

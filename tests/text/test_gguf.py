@@ -167,7 +167,8 @@ def test_quantize_gives_the_blocks_that_gguf_does(tmp_path, backend, flag):
         copy.deepcopy(model).to(dtypes[name]).save_pretrained(tmp_path / name)
         folders.write_tokenizer(tmp_path / name)
         convert(model, quantize_types(flag, model)).write(tmp_path / f"{name}-file.gguf")
-    with Server(tmp_path, args=[*arguments(backend), "--quantize", flag]) as server:
+    with Server(*tmp_path.iterdir(), args=[*arguments(backend), "--quantize", flag]) as server:
+        assert ("only loses accuracy" in server.log_text) == (backend == "portable")
         client = server.client()
         for name, model in models.items():
             ours, theirs = (

@@ -86,21 +86,33 @@ def test_a_watched_folder_serves_files_by_stem_and_folders_of_one_file_by_their_
     root = tmp_path / "models"
     for path in ("a.b.gguf", "chat/x.gguf", "versioned/1/x.gguf", "versioned/7/y.GGUF"):
         contents.write(root / path)
-    # Repositories of GGUF files often have a configuration, and a conversion often lies beside its source.
+    # Repositories of GGUF files often have a configuration.
     model.config.save_pretrained(root / "chat")
-    model.save_pretrained(root / "source")
-    folders.write_tokenizer(root / "source")
-    (root / "source/unread.gguf").touch()
     with Server(root, args=[*ARGS, "--watch", "--watch-interval", "20ms"]) as server:
         client = server.client()
         index = {(each.name, each.version) for each in client.get_model_repository_index().models}
-        assert index == {("a.b", "1"), ("chat", "1"), ("source", "1"), ("versioned", "1"), ("versioned", "7")}
+        assert index == {("a.b", "1"), ("chat", "1"), ("versioned", "1"), ("versioned", "7")}
 
         before = complete(client, "a.b", "a", GREEDY).tokens
         convert(random_model("qwen2")).write(tmp_path / "new.gguf").rename(root / "a.b.gguf")
         wait_until(lambda: complete(client, "a.b", "a", GREEDY).tokens != before, "the new file to be served")
         (root / "a.b.gguf").unlink()
         wait_until(lambda: not client.is_model_ready("a.b"), "the model to be unloaded")
+
+
+def test_files_beside_a_model_folder_are_served_only_if_named(contents, model, tmp_path):
+    model.save_pretrained(tmp_path / "source")
+    folders.write_tokenizer(tmp_path / "source")
+    for path in ("source/x.gguf", "source.gguf", "downloads/a.gguf", "downloads/b.gguf", "2024/x.gguf"):
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).touch()
+    contents.write(tmp_path / "unnamed.gguf")
+    with Server(tmp_path, contents.write(tmp_path / "named.gguf"), args=ARGS) as server:
+        assert {each.name for each in server.client().get_model_repository_index().models} == {
+            "source",
+            "named",
+        }
+        assert server.log_text.count("are passed over") == 1
 
 
 def test_unusual_spellings_change_nothing_and_an_unknown_setting_is_named(server, root, contents, client):

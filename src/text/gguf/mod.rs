@@ -52,15 +52,15 @@ fn build(header: &Header) -> tokenizers::Result<Tokenizer> {
             .into());
         }
     }
+    let adds_bos = header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_bos);
     inner.with_post_processor(Some(bos_and_eos(header, &vocabulary, adds_bos)?));
     let chat = chat_templates(header, &vocabulary)?;
-    Ok(Tokenizer::new(
-        inner,
-        vocabulary.longest_name_bytes(),
-        chat,
-        vocabulary.stop_ids,
-        sampling_defaults(header),
-    )?)
+    // llama.cpp adds it to chats too, so some converters take it out of the template.
+    let bos = vocabulary.bos.and_then(|id| vocabulary.name(id)).filter(|_| adds_bos);
+    let (longest_name_bytes, sampling) = (vocabulary.longest_name_bytes(), sampling_defaults(header));
+    let mut tokenizer = Tokenizer::new(inner, longest_name_bytes, chat, vocabulary.stop_ids, sampling)?;
+    tokenizer.chat_prefix = bos.unwrap_or_default().into();
+    Ok(tokenizer)
 }
 
 /// What goes around a plain prompt.
@@ -69,8 +69,8 @@ fn bos_and_eos(
     vocabulary: &Vocabulary,
     adds_bos: bool,
 ) -> tokenizers::Result<TemplateProcessing> {
-    let added = |role: &'static str, id: Option<u32>, by_default| -> tokenizers::Result<_> {
-        if !header.get(&format!("tokenizer.ggml.add_{role}_token"))?.unwrap_or(by_default) {
+    let added = |role: &'static str, id: Option<u32>, is_added: bool| -> tokenizers::Result<_> {
+        if !is_added {
             return Ok(None);
         }
         let id = id.ok_or_else(|| {
@@ -78,7 +78,8 @@ fn bos_and_eos(
         })?;
         Ok(Some((role, id)))
     };
-    let (bos, eos) = (added("bos", vocabulary.bos, adds_bos)?, added("eos", vocabulary.eos, false)?);
+    let adds_eos = header.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+    let (bos, eos) = (added("bos", vocabulary.bos, adds_bos)?, added("eos", vocabulary.eos, adds_eos)?);
     let pieces = [bos.map(|(role, _)| role), Some("$A"), eos.map(|(role, _)| role)];
     Ok(TemplateProcessing::builder()
         .try_single(Vec::from_iter(pieces.into_iter().flatten()))?

@@ -102,16 +102,23 @@ fn control_tokens_can_be_skipped_and_padding_has_no_text() {
     assert_eq!(tokenizer.added_token("<x>"), Some(8));
 }
 
+fn render(tokenizer: &Tokenizer, keys: serde_json::Value) -> Result<String> {
+    let messages = vec![ChatMessage { content: "a".into(), ..Default::default() }];
+    tokenizer.render_chat(&Chat { messages, template_kwargs_json: keys.to_string(), ..Default::default() })
+}
+
+#[test]
+fn chat_begins_with_one_bos_if_a_prompt_does() {
+    for (template, adds_bos, expected) in
+        [("a", true, "<s>a"), ("{{ bos_token }}a", true, "<s>a"), ("a", false, "a")]
+    {
+        let keys = [("tokenizer.chat_template", text(template)), (".add_bos_token", Value::Bool(adds_bos))];
+        assert_eq!(render(&load(&keys), json!({})).unwrap(), expected);
+    }
+}
+
 #[test]
 fn templates_know_the_special_tokens_and_tools_have_their_own() {
-    let render = |tokenizer: &Tokenizer, keys: serde_json::Value| {
-        let messages = vec![ChatMessage { content: "a".into(), ..Default::default() }];
-        tokenizer.render_chat(&Chat {
-            messages,
-            template_kwargs_json: keys.to_string(),
-            ..Default::default()
-        })
-    };
     let tokenizer = load(&[
         ("tokenizer.chat_template", text("{{ bos_token + messages[0].content + eos_token + unk_token }}")),
         ("tokenizer.chat_template.tool_use", text("{{ tools[0].name }}")),
@@ -119,7 +126,7 @@ fn templates_know_the_special_tokens_and_tools_have_their_own() {
         (".padding_token_id", Value::Integer(-1)),
     ]);
     assert_eq!(render(&tokenizer, json!({})).unwrap(), "<s>a</s><unk>");
-    assert_eq!(render(&tokenizer, json!({"tools": [{"name": "saw"}]})).unwrap(), "saw");
+    assert_eq!(render(&tokenizer, json!({"tools": [{"name": "saw"}]})).unwrap(), "<s>saw");
     assert!(render(&load(&[]), json!({})).unwrap_err().to_string().contains("`tokenizer.chat_template`"));
 }
 
@@ -172,4 +179,12 @@ fn small_vocabulary_cannot_ask_for_huge_merges() {
     let runs = Vec::from_iter((1..500).map(|length| "a".repeat(length)));
     let error = load_with(&Vec::from_iter(runs.iter().map(|run| (run.as_str(), NORMAL))), &[]).err().unwrap();
     assert!(error.to_string().contains("bytes of merges"), "{error}");
+}
+
+#[test]
+fn added_tokens_cannot_ask_for_a_huge_automaton() {
+    let names = Vec::from_iter((0..300).map(|index| format!("{index:4000}")));
+    let error =
+        load_with(&Vec::from_iter(names.iter().map(|name| (name.as_str(), CONTROL))), &[]).err().unwrap();
+    assert!(error.to_string().contains("bytes of control and user-defined tokens"), "{error}");
 }

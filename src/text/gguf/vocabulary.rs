@@ -12,6 +12,8 @@ const MAX_TOKEN_BYTES: usize = 4 << 10;
 pub const MAX_MERGES: usize = 1 << 21;
 /// Of all tokens together, and of all merges together.
 const MAX_TEXT_BYTES: usize = 32 << 20;
+/// Of the tokens that are matched whole, since the matcher has a state for each byte.
+const MAX_ADDED_BYTES: usize = 1 << 20;
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
 
@@ -67,6 +69,8 @@ impl<'a> Vocabulary<'a> {
         let mut vocabulary =
             Self { names, kinds: kinds.collect(), bos: None, eos: None, stop_ids: Vec::new() };
         vocabulary.find_roles(header)?;
+        let added_bytes = vocabulary.added_tokens().map(|token| token.content.len()).sum();
+        at_most(MAX_ADDED_BYTES, "bytes of control and user-defined tokens", added_bytes)?;
         Ok(vocabulary)
     }
 

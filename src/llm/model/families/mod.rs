@@ -54,9 +54,10 @@ pub fn describe_config(config: &Config) -> Result<ModelSpec, ModelError> {
         return Err(config.unsupported("architectures", classes.join(", "), family.class));
     }
     if let Some(key) = config.keys().find(|key| ["quantization_config", "quantization"].contains(key)) {
-        return Err(
-            config.error(key, "quantized weights are not supported; use an f32, f16 or bf16 checkpoint")
-        );
+        return Err(config.error(
+            key,
+            "this kind of quantisation is not supported; use a GGUF file, or an f32, f16 or bf16 checkpoint",
+        ));
     }
     config.only("is_causal", true)?;
     (family.describe)(config)

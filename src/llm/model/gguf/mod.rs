@@ -55,7 +55,7 @@ fn read_header(path: &Path) -> Result<(File, Header), String> {
     let file_bytes = file.metadata().map_err(|error| error.to_string())?.len();
     let header = Header::read(&file, file_bytes)?;
     // The format has no checksum, so bytes that were inserted show only as a file that is too long.
-    let alignment = header.get::<u32>("general.alignment")?.unwrap_or(32).into();
+    let alignment = header.alignment()?;
     let end = header.tensors.values().map(|tensor| tensor.offset + tensor.bytes).max();
     match end.map(|end| end.next_multiple_of(alignment)) {
         Some(end) if end < file_bytes => {

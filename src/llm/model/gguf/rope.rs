@@ -53,7 +53,8 @@ pub fn translate(metadata: &mut Metadata, head_dim: usize) -> Result<(), String>
     metadata.only("rope.scaling.attn_factor", 1.0, "scaling the rotation")?;
     if rope_type == "yarn" {
         metadata.only("rope.scaling.yarn_ext_factor", 1.0, "a partial blend")?;
-        metadata.copy_optional::<f64>("rope.scaling.yarn_attn_factor", "rope_scaling.attention_factor")?;
+        // It may be the magnitude or a multiple of the usual one, and llama.cpp ignores it too.
+        metadata.get::<f64>("rope.scaling.yarn_attn_factor")?;
         metadata.copy_optional::<f64>("rope.scaling.yarn_beta_fast", "rope_scaling.beta_fast")?;
         metadata.copy_optional::<f64>("rope.scaling.yarn_beta_slow", "rope_scaling.beta_slow")?;
         metadata.copy_optional::<bool>("rope.scaling.yarn_truncate", "rope_scaling.truncate")?;

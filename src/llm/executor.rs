@@ -25,6 +25,8 @@ pub struct TextExecutor {
     backend: Box<dyn Backend>,
     /// When the cache may next try to grow. `None` once this version has been replaced.
     grow_at: Option<Instant>,
+    /// Whether the other models were asked to free their graphs for the step that is being tried.
+    has_asked_for_memory: bool,
     /// Dropped after `backend`, so that the memory is free before the ledger says so.
     memory: ReservedMemory,
 }
@@ -132,7 +134,7 @@ impl TextExecutor {
     ) -> Self {
         let mut live = LiveRequests::new(model.clone(), metrics);
         live.publish_metrics();
-        Self { model, live, backend, grow_at: Some(Instant::now()), memory }
+        Self { model, live, backend, grow_at: Some(Instant::now()), has_asked_for_memory: false, memory }
     }
 
     fn request_of(&self, key: AnswerKey) -> RequestKey {
@@ -179,6 +181,7 @@ impl TextExecutor {
             Ok(predictions) => predictions,
             Err(error) => return self.recover(chunks, error, refusals, context),
         };
+        self.has_asked_for_memory = false;
         context.read_clock();
         let computed = context.now;
         let sampled = self.live.commit(chunks, predictions);
@@ -220,6 +223,11 @@ impl TextExecutor {
         context.wants_memory |= out_of_memory;
         if out_of_memory && self.backend.release_memory() {
             return self.run(chunks, context);
+        }
+        let others_have_graphs = device.ledger().total_bytes(Purpose::Graphs) > 0;
+        if out_of_memory && others_have_graphs && !std::mem::replace(&mut self.has_asked_for_memory, true) {
+            // The worker frees them once this returns, and the step is then planned again.
+            return Ok(());
         }
         if chunks.iter().any(|chunk| !chunk.guesses().is_empty()) {
             return self.run(&chunks.iter().map(Chunk::without_guesses).collect::<Vec<_>>(), context);

@@ -15,6 +15,7 @@ use super::state::{LoadFailure, ModelState, Registry, Storage};
 use super::turn::{Changes, Turn};
 use crate::api::{Error, Result, quoted, unknown_name};
 use crate::llm::VersionLoader;
+use crate::memory::Purpose;
 use crate::program::{self, ProgramExecutor, RunSettings};
 use crate::telemetry::Activity;
 use crate::torch::Device;
@@ -210,13 +211,13 @@ impl Registry {
         sharers: usize,
     ) -> Result<Loaded> {
         let VersionFolder { number, manifest, folder, gguf } = found;
+        let worker = self.workers.of(device);
+        let trim = || {
+            let (done, trimmed) = std::sync::mpsc::channel();
+            worker.trim(move |_| _ = done.send(()));
+            _ = trimmed.recv();
+        };
         if found.is_language_model() {
-            let worker = self.workers.of(device);
-            let trim = || {
-                let (done, trimmed) = std::sync::mpsc::channel();
-                worker.trim(move |_| _ = done.send(()));
-                _ = trimmed.recv();
-            };
             let path = gguf.as_ref().unwrap_or(folder);
             let (model, executor) =
                 loader.load((name, *number), path, (device, self.text), sharers, &self.metrics, trim)?;
@@ -224,7 +225,14 @@ impl Registry {
             return Ok(Loaded::Language(LanguageVersion { model, executor }));
         }
         let run_settings = RunSettings { device, ..self.run_settings };
-        let version = program::Version::load(name, *number, manifest, folder, run_settings)?;
+        let load = || program::Version::load(name, *number, manifest, folder, run_settings);
+        let version = match load() {
+            Err(Error::Unavailable(_)) if device.ledger().total_bytes(Purpose::GraphScratch) > 0 => {
+                trim();
+                load()?
+            }
+            outcome => outcome?,
+        };
         if let (Some(line), Storage::Missing) = (version.manifest.durable, &self.storage) {
             return Err(version
                 .manifest

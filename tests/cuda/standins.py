@@ -137,16 +137,18 @@ class Mock:
         return self._switched("hold")
 
     def together(self, server, typed, model, requests):
-        """Begins a `Generate` call with each set of fields. All are waiting before any of them runs."""
+        """Begins a `Generate` call with each set of fields. All are waiting, in order, before any of them runs."""
         with self._switched("wait"):
             offset = self._log.stat().st_size
             first = typed.begin(model=model, token_ids={"ids": [1, 2]}, sampling={"max_tokens": 1})
             wait_until(lambda: self.calls(offset).of("held"), "a step to be held")
-            calls = [typed.begin(model=model, **fields) for fields in requests]
-            wait_until(
-                lambda: server.metric("stepserve_requests_waiting", model=model) >= len(calls),
-                "all to arrive",
-            )
+            calls = []
+            for fields in requests:
+                calls.append(typed.begin(model=model, **fields))
+                wait_until(
+                    lambda: server.metric("stepserve_requests_waiting", model=model) >= len(calls),
+                    "the request to arrive",
+                )
         list(first)
         return calls
 

@@ -3,6 +3,8 @@
 import pytest
 from cuda.standins import Fake
 from harness import Server, run
+from server.compilable import Gru
+from server.folders import write_model
 
 from text import folders
 from text.calls import GREEDY, Typed, refused, some_ids
@@ -163,6 +165,25 @@ def test_graphs_give_way_to_a_step_that_needs_their_memory(server, cpu, gpu):
         # One token, which can't be halved, in a bucket that has no graph.
         assert_same(server, cpu, "llama", [request(1, 3)])
     assert server.metric("stepserve_out_of_memory_total", model="llama") == misses + 1
+    assert graph_bytes(server) == [0, 0]
+
+
+def test_graphs_give_way_to_another_models_step(server, cpu, gpu):
+    server.client().load_model("llama")
+    answers(server, "llama", SHORT)
+    assert all(graph_bytes(server))
+    with gpu.crowded():
+        assert_same(server, cpu, "granite", [request(1, 3)])
+    assert graph_bytes(server) == [0, 0]
+
+
+def test_graphs_give_way_to_a_step_programs_load(server, gpu, models):
+    server.client().load_model("llama")
+    answers(server, "llama", SHORT)
+    assert all(graph_bytes(server))
+    write_model(models / "program", Gru())
+    with gpu.crowded():
+        server.client().load_model("program")
     assert graph_bytes(server) == [0, 0]
 
 

@@ -163,7 +163,8 @@ impl Backend for GpuBackend {
 
     fn resize_cache(&mut self, pages: usize) -> Result<(), ModelError> {
         self.graphs.clear();
-        self.model.resize_cache(pages + 1)
+        // It will be asked again soon, which would free any new graph.
+        self.model.resize_cache(pages + 1).inspect_err(|_| _ = self.graphs.release())
     }
 
     fn release_memory(&mut self) -> bool {

@@ -10,7 +10,7 @@ use super::choice::{Choice, GeneratedToken, PromptToken};
 use super::language_model::LanguageModel;
 use super::model::Prediction;
 use super::sampling::{Draw, Scratch};
-use super::speculation;
+use super::speculation::{self, Guesser};
 use super::task::{Task, TextJob, TextSubmission};
 use crate::api::Result;
 use crate::schedule::{AnswerKey, Chunk, RequestKey, TokenScheduler};
@@ -77,14 +77,13 @@ impl LiveRequests {
         }
         let offer = |chunk: &Chunk| {
             let most = self.scheduler.spare_slots(chunk).min(room);
-            match self.scheduler.get_mut_with_tokens(chunk.key) {
-                // Before the first token, the logits are shared with the request's other choices.
-                (
-                    Answer { choice: Choice { guesser: Some(guesser), last_token: Some(_), .. }, .. },
-                    tokens,
-                ) => guesser.guess(tokens, most),
-                _ => Vec::new(),
+            let (Answer { request, choice }, tokens) = self.scheduler.get_mut_with_tokens(chunk.key);
+            // Before the first token, the logits are shared with the request's other choices.
+            if choice.last_token.is_none() {
+                return Vec::new();
             }
+            choice.guesser.take_if(|guesser| charge_index(&mut self.tasks[*request], guesser).is_err());
+            choice.guesser.as_mut().map(|guesser| guesser.guess(tokens, most)).unwrap_or_default()
         };
         let offers: Vec<_> = chunks.iter().map(offer).collect();
         let counts = speculation::choose(&offers, known_tokens, room);
@@ -274,6 +273,14 @@ impl LiveRequests {
             self.scheduler.take_counts(),
         );
     }
+}
+
+/// It is not charged on admission, since a request that waits or shares a full batch never builds one.
+fn charge_index(task: &mut Task, guesser: &Guesser) -> Result<()> {
+    let Some(bytes) = guesser.unallocated_bytes() else { return Ok(()) };
+    task.replier.reserve(task.submission.bytes() + bytes, task.has_tokens)?;
+    task.submission.held_bytes += bytes;
+    Ok(())
 }
 
 /// A matcher grows with each token, and its grammar's tables grow as they are used.

@@ -122,9 +122,8 @@ impl LanguageModel {
         self.check_message(message_bytes, "stream it, or lower `max_tokens` or `logprobs`")?;
         let prompt_tokens = if let Prompt::Tokens(tokens) = prompt { tokens.len() } else { text_bytes };
         let max_tokens = context.min(prompt_tokens + new_tokens);
-        let (guesses, index_bytes) =
-            if self.speculates(request) { (MAX_GUESSES, Guesser::bytes(max_tokens)) } else { (0, 0) };
-        let sequence_bytes = size_of::<u32>() * max_tokens + index_bytes;
+        let guesses = if self.speculates(request) { MAX_GUESSES } else { 0 };
+        let sequence_bytes = size_of::<u32>() * max_tokens;
         let queued_bytes = piece_bytes + MESSAGE_OVERHEAD_BYTES;
         // Each further choice or guess of a step may send its token into a window that is full.
         let unread_bytes = (sampling.n * new_tokens * queued_bytes)

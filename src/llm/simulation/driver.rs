@@ -133,7 +133,7 @@ impl Simulation {
     }
 
     /// A constraint costs the same on admission however long the answer may be, and then more with each token.
-    /// Only an answer without one speculates, and pays for an index of its repeats.
+    /// An answer without one pays for an index of its repeats, but only once it guesses.
     pub fn check_charges_of_a_constraint(mut self) {
         let request = |max_tokens, is_constrained: bool| TextRequest {
             constraint: is_constrained.then(|| Constraint::Lark(EVERY_THIRD_IS_1.into())),
@@ -150,23 +150,27 @@ impl Simulation {
         let size =
             |tokens, is_constrained| self.model.check_and_size(&request(tokens, is_constrained)).unwrap();
         let growth = |is_constrained| size(most, is_constrained) - size(1, is_constrained);
-        assert_eq!(growth(true) + Guesser::bytes(1 + most) - Guesser::bytes(2), growth(false));
+        assert_eq!(growth(true), growth(false));
 
-        let mut long = request(most, true);
-        long.sampling.min_tokens = most;
-        let submission = self.model.constrain(self.model.prepare(long, NOW.get()).unwrap()).unwrap();
-        let (admitted, permit) = (submission.bytes(), self.queue.admit(0).unwrap());
-        let answers = self
-            .executor
-            .submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
-        let held = (0..4 * most).map(|_| {
-            compute_queued_masks();
+        let index_bytes = Guesser::new(1, most).unallocated_bytes().unwrap();
+        for (is_constrained, expected) in [(true, (most - 1) * MATCHER_TOKEN_BYTES), (false, index_bytes)] {
+            let mut long = request(most, is_constrained);
+            long.sampling.min_tokens = most;
+            let submission = self.model.constrain(self.model.prepare(long, NOW.get()).unwrap()).unwrap();
+            let (admitted, permit) = (submission.bytes(), self.queue.admit(0).unwrap());
+            let answers = self
+                .executor
+                .submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });
+            let held = (0..4 * most).map(|_| {
+                compute_queued_masks();
+                self.turn();
+                self.queue.held_bytes()
+            });
+            let grown = held.max().unwrap().saturating_sub(admitted);
+            assert!(grown >= expected, "{most} tokens were charged {grown} bytes, not {expected}");
+            drop(answers);
             self.turn();
-            self.queue.held_bytes()
-        });
-        let grown = held.max().unwrap().saturating_sub(admitted);
-        assert!(grown >= (most - 1) * MATCHER_TOKEN_BYTES, "{most} tokens were charged {grown} bytes");
-        drop(answers);
+        }
         self.finish();
     }
 

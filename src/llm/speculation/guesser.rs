@@ -34,9 +34,9 @@ impl Guesser {
         Self { max_tokens, index: None, unscored: prompt_tokens, chances }
     }
 
-    /// The most that it holds for a sequence of this length.
-    pub fn bytes(max_tokens: usize) -> usize {
-        RepeatIndex::bytes(max_tokens)
+    /// What the first guess will allocate, until it has.
+    pub fn unallocated_bytes(&self) -> Option<usize> {
+        self.index.is_none().then(|| RepeatIndex::bytes(self.max_tokens))
     }
 
     /// Up to `most` tokens that may follow `tokens`, which is the whole sequence so far.

@@ -45,6 +45,9 @@ class Benchmark:
         model = llama_cpp.gguf(smollm.INSTRUCT[part.size], part.weights)
         self.saved.put(f"{part.file}: bytes", model.stat().st_size)
         print(f"{part}, {time.time() - self.began:.0f} s into the run", file=sys.stderr)
+        # A shared machine's speed drifts, so a limit is the best that was ever seen.
+        now, before = dataclasses.asdict(limits.measure()), self.saved.get("limits", {})
+        self.saved.put("limits", {key: max(value, before.get(key, 0)) for key, value in now.items()})
         if part.row == PERPLEXITY:
             self.score(part, model)
         else:
@@ -136,9 +139,6 @@ def main() -> int:
             raise BenchError(
                 f"these options leave nothing to measure: F16 has only --models {LARGE} --rows 1"
             )
-        # A limit is the best that was ever seen.
-        now, before = dataclasses.asdict(limits.measure()), saved.get("limits", {})
-        saved.put("limits", {key: max(value, before.get(key, 0)) for key, value in now.items()})
         names = [name for name in (OURS, LLAMA) if name in options.engines]
         benchmark = Benchmark(names, options.server_flags, options.retune, saved)
         for part in parts:

@@ -31,4 +31,6 @@ def measure() -> Limits:
         run("cc", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", source, "-o", folder / "limits")
 
     folder = cached(WORK / "limits", f"{cpu_name()} {source.read_text()}", build)
-    return Limits(**json.loads(run(folder / "limits", env={"OMP_NUM_THREADS": str(CORES)})))
+    # Unpinned, the threads may share one core for all of so short a run.
+    threads = {"OMP_NUM_THREADS": str(CORES), "OMP_PROC_BIND": "true"}
+    return Limits(**json.loads(run(folder / "limits", env=threads)))

@@ -137,7 +137,7 @@ class Mock:
         return self._switched("hold")
 
     def together(self, server, typed, model, requests):
-        """Begins a `Generate` call with each set of fields. All are waiting, in order, before any of them runs."""
+        """Begins a `Generate` call with each set of fields. All wait, in order, before any runs."""
         with self._switched("wait"):
             offset = self._log.stat().st_size
             first = typed.begin(model=model, token_ids={"ids": [1, 2]}, sampling={"max_tokens": 1})

@@ -3,6 +3,7 @@
 
 mod expression;
 mod gguf;
+mod gguf_model;
 mod manifest;
 mod npy;
 mod openai;
@@ -18,6 +19,7 @@ use fastrand::Rng;
 
 pub use self::expression::EXPRESSION;
 pub use self::gguf::GGUF;
+pub use self::gguf_model::GGUF_MODEL;
 pub use self::manifest::MANIFEST;
 pub use self::npy::NPY;
 pub use self::openai::OPENAI;

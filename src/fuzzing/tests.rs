@@ -92,3 +92,8 @@ fn any_answer_has_the_same_tool_calls_however_it_is_split() {
 fn any_gguf_header_is_refused_in_one_line_or_gives_a_tokenizer() {
     exercise(&GGUF, include_str!("../../fuzz/dictionaries/gguf.dict"));
 }
+
+#[test]
+fn any_gguf_model_is_refused_in_one_line_or_runs_a_step() {
+    exercise(&GGUF_MODEL, include_str!("../../fuzz/dictionaries/gguf_model.dict"));
+}

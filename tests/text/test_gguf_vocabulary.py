@@ -171,7 +171,7 @@ def test_chat_has_the_files_templates_and_sampling(api):
         return api.post("/detokenize", model="chat", tokens=ids)["prompt"]
 
     assert rendered() == "<begin>[system] Be brief.<end>\n[user] Hello<end>\n[assistant] "
-    assert rendered(chat_template_kwargs={"tools": [{"function": {"name": "saw"}}]}) == "saw"
+    assert rendered(chat_template_kwargs={"tools": [{"function": {"name": "saw"}}]}) == "<begin>saw"
     assert api.says("chat", max_tokens=12, seed=1) == api.says("chat", max_tokens=12, temperature=0)
 
 

@@ -1,0 +1,3 @@
+#![no_main]
+
+stepserve_fuzz::target!(stepserve::fuzzing::GGUF_MODEL);

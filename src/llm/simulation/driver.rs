@@ -156,8 +156,11 @@ impl Simulation {
         for (is_constrained, expected) in [(true, (most - 1) * MATCHER_TOKEN_BYTES), (false, index_bytes)] {
             let mut long = request(most, is_constrained);
             long.sampling.min_tokens = most;
-            let submission = self.model.constrain(self.model.prepare(long, NOW.get()).unwrap()).unwrap();
-            let (admitted, permit) = (submission.bytes(), self.queue.admit(0).unwrap());
+            let mut submission = self.model.constrain(self.model.prepare(long, NOW.get()).unwrap()).unwrap();
+            let permit = self.queue.admit(0).unwrap();
+            // Or the room that every request gets would hide a small charge.
+            submission.held_bytes += self.queue.held_bytes();
+            let admitted = submission.bytes();
             let answers = self
                 .executor
                 .submit(permit, self.model.metrics.wait(), |replier| TextJob { submission, replier });

@@ -177,11 +177,11 @@ impl Tiled for Tile<'_> {
                 weights,
                 array(|p| (first + p).min(panels - 1)),
             );
-            for ((sums, query), total) in sums.into_iter().zip(&queries).zip(totals) {
+            for ((sums, query), total) in sums.iter().zip(&queries).zip(totals) {
                 // SAFETY: a token's query head belongs to one task.
                 let out =
                     unsafe { task.out.part(query.row, query.first_column..query.first_column + head_dim) };
-                for (sum, out) in sums.into_iter().zip(out.chunks_mut(LANES).skip(first)) {
+                for (&sum, out) in sums.iter().zip(out.chunks_mut(LANES).skip(first)) {
                     (sum / simd.splat(total)).store(out);
                 }
             }
@@ -211,7 +211,7 @@ fn score<S: Simd, const ROWS: usize, const PANELS: usize>(
         let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
         let prefetch = Prefetch::whole(array(|p| keys(first + p + PANELS.max(PAGES_AHEAD))));
         accumulate(simd, &mut sums, queries, array(|p| keys(first + p)), prefetch);
-        for (row, sums) in sums.into_iter().enumerate() {
+        for (row, sums) in sums.iter().enumerate() {
             for (index, sum) in (first..pages.len()).zip(sums) {
                 scores[row * pages.len() + index] = sum.to_array();
             }

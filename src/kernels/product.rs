@@ -105,8 +105,9 @@ impl<E: Element> Tiled for Tile<'_, E> {
             let starts = array(|p| prefetch_at.wrapping_add((first + p - panels.start) * depth * step_bytes));
             let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
             accumulate(simd, &mut sums, rows, weights, Prefetch { starts, step_bytes });
-            for (row, sums) in (first_row..).zip(sums) {
-                for (panel, sum) in (first..panels.end).zip(sums) {
+            // By reference: an array's own iterator copies the sums about the stack, which stalls the loads.
+            for (row, sums) in (first_row..).zip(&sums) {
+                for (panel, &sum) in (first..panels.end).zip(sums) {
                     // SAFETY: a panel belongs to one task.
                     unsafe { product.out.store(simd, row, panel, sum) }
                 }
